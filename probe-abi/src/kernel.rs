@@ -1,0 +1,92 @@
+//! What the eBPF programs send to the recorder, and how it configures them.
+
+use crate::call::Call;
+use crate::queue_pair::QueuePair;
+
+/// The kernel's largest possible `pid_max`.
+pub const PID_LIMIT: usize = 1 << 22;
+
+/// The first field of every event.
+pub mod kind {
+    /// `task` left the CPU to `other`. `value` is a [`leave`](super::leave).
+    pub const SWITCH: u16 = 1;
+    /// `task` was woken. `value` is 1 if its cgroup is throttled.
+    pub const WAKE: u16 = 2;
+    /// `task` moves from `cpu` to the CPU in `value`.
+    pub const MIGRATE: u16 = 3;
+    /// Interrupt `value`, named by `other`, held `task`'s CPU from `since`.
+    pub const DEVICE_IRQ: u16 = 4;
+    /// As above, for one of the CPU's own vectors: an index into [`super::VECTORS`].
+    pub const VECTOR_IRQ: u16 = 5;
+    /// As above, for a soft interrupt.
+    pub const SOFT_IRQ: u16 = 6;
+    /// `other` created `task`.
+    pub const SPAWN: u16 = 7;
+    pub const EXEC: u16 = 8;
+    pub const EXIT: u16 = 9;
+    /// A [`CallEvent`](super::CallEvent).
+    pub const CALL: u16 = 10;
+    /// A [`QueuePairEvent`](super::QueuePairEvent).
+    pub const QUEUE_PAIR: u16 = 11;
+    /// `task` asked libibverbs for its devices.
+    pub const USES_VERBS: u16 = 12;
+}
+
+/// Why a thread left its CPU.
+pub mod leave {
+    pub const PREEMPTED: u32 = 0;
+    pub const YIELDED: u32 = 1;
+    pub const SLEPT: u32 = 2;
+    pub const THROTTLED: u32 = 3;
+}
+
+/// x86's local interrupts. Each has an `_entry` and an `_exit` tracepoint.
+pub const VECTORS: [&str; 4] = ["local_timer", "call_function", "call_function_single", "irq_work"];
+
+/// Indices into the per-CPU array of events that were lost.
+pub mod lost {
+    pub const SCHED: u32 = 0;
+    pub const VERBS: u32 = 1;
+    pub const COUNT: u32 = 2;
+}
+
+/// In [`Offsets`], a field that this kernel lacks.
+pub const ABSENT: u32 = u32::MAX;
+
+plain! {
+    /// Byte offsets in the running kernel's structs, from its BTF.
+    struct Offsets {
+        task_pid: u32,
+        task_tgid: u32,
+        task_comm: u32,
+        task_state: u32,
+        task_wake_cpu: u32,
+        task_cfs_rq: u32,
+        cfs_rq_throttle_count: u32,
+        irqaction_name: u32,
+        regs_syscall: u32,
+    }
+
+    struct Task[24] { pid: u32, tid: u32, name: [u8; 16] }
+
+    struct TaskEvent[72] {
+        kind: u16,
+        cpu: u16,
+        value: u32,
+        time: u64,
+        since: u64,
+        task: Task,
+        other: Task,
+    }
+
+    struct CallEvent[64] { kind: u16, _padding: [u16; 3], pid: u32, tid: u32, call: Call }
+
+    struct QueuePairEvent[152] {
+        kind: u16,
+        _padding: [u16; 3],
+        pid: u32,
+        tid: u32,
+        time: u64,
+        queue_pair: QueuePair,
+    }
+}

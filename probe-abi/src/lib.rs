@@ -1,0 +1,23 @@
+//! Layouts shared by commprobe's eBPF programs, its tap and its recorder.
+//!
+//! This crate is internal to commprobe. Its items may change in any release.
+
+#![no_std]
+#![doc(hidden)]
+
+#[macro_use]
+mod plain;
+
+pub mod call;
+pub mod kernel;
+pub mod queue_pair;
+pub mod verbs;
+
+pub use plain::{Memory, Plain};
+
+/// Where launchers put a process's rank, most specific first: torchrun may run under srun.
+pub const RANK_VARIABLES: [&str; 5] =
+    ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
+
+#[cfg(not(target_arch = "bpf"))]
+pub mod segment;

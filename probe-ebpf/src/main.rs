@@ -1,0 +1,21 @@
+//! commprobe's eBPF programs, one module for each family. One object runs on Linux 5.15 and later.
+
+#![no_std]
+#![no_main]
+
+mod irq;
+mod output;
+mod sched;
+mod task;
+mod verbs;
+mod verbs_extended;
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier refuses this loop, so a program that can panic never loads.
+    loop {}
+}

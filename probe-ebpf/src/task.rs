@@ -1,0 +1,141 @@
+//! Reading the kernel's tasks at offsets from its BTF, and the set of traced processes.
+
+use aya_ebpf::Global;
+use aya_ebpf::bindings::BPF_F_MMAPABLE;
+use aya_ebpf::helpers::bpf_probe_read_kernel;
+use aya_ebpf::helpers::generated::{bpf_get_current_task_btf, bpf_task_pt_regs};
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::Array;
+use commprobe_abi::Plain;
+use commprobe_abi::kernel::{ABSENT, Offsets, PID_LIMIT, Task};
+
+#[cfg(bpf_target_arch = "aarch64")]
+const SCHED_YIELD: u32 = 124;
+#[cfg(not(bpf_target_arch = "aarch64"))]
+const SCHED_YIELD: u32 = 24;
+
+#[unsafe(no_mangle)]
+static OFFSETS: Global<Offsets> = Global::new(Offsets {
+    task_pid: ABSENT,
+    task_tgid: ABSENT,
+    task_comm: ABSENT,
+    task_state: ABSENT,
+    task_wake_cpu: ABSENT,
+    task_cfs_rq: ABSENT,
+    cfs_rq_throttle_count: ABSENT,
+    irqaction_name: ABSENT,
+    regs_syscall: ABSENT,
+});
+
+/// Loads one offset. The data is frozen, so the verifier treats it as a constant.
+macro_rules! offset {
+    ($field:ident) => {
+        $crate::task::offset_at(core::mem::offset_of!(commprobe_abi::kernel::Offsets, $field))
+    };
+}
+pub(crate) use offset;
+
+#[inline(always)]
+pub fn offset_at(position: usize) -> u32 {
+    // SAFETY: `offset!` passes the position of a `u32` inside the transparent global.
+    unsafe { (&raw const OFFSETS).byte_add(position).cast::<u32>().read_volatile() }
+}
+
+/// A byte for each pid: every switch on the host looks here, and a hash would cost more.
+#[map]
+static TRACED: Array<[u8; PID_LIMIT]> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+
+#[inline(always)]
+fn traced_byte(pid: u32) -> Option<*mut u8> {
+    Some(TRACED.get_ptr_mut(0)?.cast::<u8>().wrapping_add(pid as usize % PID_LIMIT))
+}
+
+#[inline(always)]
+pub fn is_traced(pid: u32) -> bool {
+    // SAFETY: the byte lies inside the map's value.
+    traced_byte(pid).is_some_and(|byte| unsafe { *byte } != 0)
+}
+
+#[inline(always)]
+pub fn set_traced(pid: u32, traced: bool) {
+    if let Some(byte) = traced_byte(pid) {
+        // SAFETY: the byte lies inside the map's value.
+        unsafe { *byte = traced as u8 };
+    }
+}
+
+#[inline(always)]
+pub fn read_field<T: Plain>(base: u64, offset: u32) -> Option<T> {
+    if offset == ABSENT {
+        return None;
+    }
+    // SAFETY: the helper checks the address.
+    unsafe { bpf_probe_read_kernel(base.wrapping_add(offset as u64) as *const T) }.ok()
+}
+
+/// A `task_struct` that a BTF tracepoint passed, so the verifier allows plain loads from it.
+#[derive(Clone, Copy)]
+pub struct KernelTask(pub *const u8);
+
+impl KernelTask {
+    #[inline(always)]
+    pub fn current() -> Self {
+        // SAFETY: the helper takes no arguments.
+        Self(unsafe { bpf_get_current_task_btf() }.cast())
+    }
+
+    #[inline(always)]
+    fn word(self, offset: u32) -> u32 {
+        // SAFETY: the verifier checks the offset against the kernel's BTF.
+        unsafe { self.0.add(offset as usize).cast::<u32>().read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn pid(self) -> u32 {
+        self.word(offset!(task_tgid))
+    }
+
+    #[inline(always)]
+    pub fn tid(self) -> u32 {
+        self.word(offset!(task_pid))
+    }
+
+    #[inline(always)]
+    pub fn is_traced(self) -> bool {
+        is_traced(self.pid())
+    }
+
+    #[inline(always)]
+    pub fn is_runnable(self) -> bool {
+        self.word(offset!(task_state)) == 0
+    }
+
+    /// The CPU that the task is queued on, or last ran on. Unlike `cpu`, it never changed struct.
+    #[inline(always)]
+    pub fn cpu(self) -> u32 {
+        self.word(offset!(task_wake_cpu))
+    }
+
+    /// Whether its cgroup, or one above it, has used up its CPU quota.
+    #[inline(always)]
+    pub fn is_throttled(self) -> bool {
+        read_field::<u64>(self.0 as u64, offset!(task_cfs_rq))
+            .and_then(|queue| read_field::<i32>(queue, offset!(cfs_rq_throttle_count)))
+            .is_some_and(|count| count > 0)
+    }
+
+    /// The scheduler does not tell a yield from a preemption on the way back to user space.
+    #[inline(always)]
+    pub fn is_yielding(self) -> bool {
+        // SAFETY: the pointer is a task that the verifier knows.
+        let registers = unsafe { bpf_task_pt_regs(self.0.cast_mut().cast()) };
+        read_field::<u32>(registers as u64, offset!(regs_syscall)) == Some(SCHED_YIELD)
+    }
+
+    #[inline(always)]
+    pub fn describe(self, task: &mut Task) {
+        task.pid = self.pid();
+        task.tid = self.tid();
+        task.name = read_field(self.0 as u64, offset!(task_comm)).unwrap_or_default();
+    }
+}

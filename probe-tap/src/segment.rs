@@ -1,0 +1,185 @@
+//! This process's shared memory: making it, offering it to a recorder, and its queue pairs.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::sync::{Mutex, Once};
+use std::{env, ptr};
+
+use commprobe_abi::RANK_VARIABLES;
+use commprobe_abi::queue_pair::QueuePair;
+use commprobe_abi::segment::{self as layout, Cursor, Header, Ring};
+
+use crate::{clock, sys, writer};
+
+/// A few seconds on either clock: time for the recorder to take over the lease.
+const FIRST_LEASE: u64 = 1 << 33;
+
+static SEGMENT: AtomicPtr<Segment> = AtomicPtr::new(ptr::null_mut());
+static NO_LEASE: AtomicU64 = AtomicU64::new(0);
+/// Points at the header's lease, so that a dormant call costs two loads.
+static LEASE: AtomicPtr<AtomicU64> = AtomicPtr::new(ptr::from_ref(&NO_LEASE).cast_mut());
+
+pub struct Segment {
+    pub header: &'static Header,
+    file: File,
+    inode: u64,
+    tables: Mutex<Tables>,
+}
+
+#[derive(Default)]
+struct Tables {
+    /// The address of the live queue pair in each slot, or zero.
+    queue_pairs: Vec<u64>,
+    next_slot: usize,
+    rings: Vec<&'static Ring>,
+}
+
+#[inline(always)]
+#[allow(unsafe_code)]
+fn lease() -> &'static AtomicU64 {
+    // SAFETY: it points at a static, or into a mapping that is never removed.
+    unsafe { &*LEASE.load(Acquire) }
+}
+
+#[inline(always)]
+pub fn is_recording() -> bool {
+    lease().load(Relaxed) != 0
+}
+
+/// Goes dormant if the recorder has not renewed its lease by the stamp `now`.
+#[inline(always)]
+pub fn check_lease(now: u64) {
+    let until = lease().load(Relaxed);
+    if now > until {
+        let _ = lease().compare_exchange(until, 0, Relaxed, Relaxed);
+    }
+}
+
+/// Tells recorders, present and future, about a queue pair that has connected.
+pub fn declare(queue_pair: &QueuePair) {
+    sys::keeping_errno(|| Segment::get_or_create()?.declare(queue_pair));
+}
+
+impl Segment {
+    #[allow(unsafe_code)]
+    pub fn get() -> Option<&'static Self> {
+        // SAFETY: it is null, or a segment that was leaked.
+        unsafe { SEGMENT.load(Acquire).as_ref() }
+    }
+
+    pub fn get_or_create() -> Option<&'static Self> {
+        if let Some(segment) = Self::get() {
+            return Some(segment);
+        }
+        static FORK_HANDLER: Once = Once::new();
+        FORK_HANDLER.call_once(|| sys::run_in_forked_children(forget_parent));
+        // A lock here could be inherited, held, by a forked child. Racing threads compare instead.
+        let created: &'static Self = Box::leak(Box::new(Self::create()?));
+        let pointer = ptr::from_ref(created).cast_mut();
+        if SEGMENT.compare_exchange(ptr::null_mut(), pointer, AcqRel, Acquire).is_err() {
+            sys::abandon(&created.file);
+            return Self::get();
+        }
+        LEASE.store(ptr::from_ref(&created.header.lease).cast_mut(), Release);
+        created.header.magic.store(layout::MAGIC, Release);
+        created.offer_to_recorder();
+        Some(created)
+    }
+
+    #[allow(unsafe_code)]
+    fn create() -> Option<Self> {
+        let file = sys::sealed_memory(layout::MEMFD_NAME, layout::SEGMENT_BYTES)?;
+        // SAFETY: a header is all atomic integers.
+        let header: &Header = unsafe { sys::map(&file, 0, false) }?;
+        let rank = RANK_VARIABLES.iter().find_map(|name| env::var(name).ok()?.parse().ok());
+        header.rank.store(rank.unwrap_or(layout::NO_RANK), Relaxed);
+        header.counts_cycles.store(clock::choose().into(), Relaxed);
+        header.clock_offset_ns.store(clock::namespace_offset_ns() as u64, Relaxed);
+        Some(Self { header, inode: file.metadata().ok()?.ino(), file, tables: Mutex::default() })
+    }
+
+    /// If a recorder launched this job, starts recording without waiting for it.
+    fn offer_to_recorder(&self) -> Option<()> {
+        let recorder = env::var(layout::RECORDER_VARIABLE).ok()?;
+        let (name, token) = recorder.split_once(':')?;
+        let socket = UnixDatagram::unbound().ok()?;
+        socket.connect_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?;
+        self.header.lease.store(clock::stamp().saturating_add(FIRST_LEASE), Relaxed);
+        // If the socket is full, the recorder finds the memory on its next scan.
+        sys::send_descriptor(&socket, token.as_bytes(), self.file.as_raw_fd()).then_some(())
+    }
+
+    /// The job may have closed the descriptor, and opened a file of its own under that number.
+    fn still_owns_descriptor(&self) -> bool {
+        self.file.metadata().is_ok_and(|file| {
+            file.ino() == self.inode && file.len() == layout::SEGMENT_BYTES as u64
+        })
+    }
+
+    fn declare(&self, queue_pair: &QueuePair) -> Option<()> {
+        let mut tables = self.tables.lock().ok()?;
+        tables.release(queue_pair.address);
+        let slot = tables.free_slot()?;
+        *tables.queue_pairs.get_mut(slot)? = queue_pair.address;
+        let serial = self.header.last_serial.load(Relaxed).wrapping_add(1);
+        self.header.queue_pairs.get(slot)?.publish(serial, clock::stamp(), queue_pair);
+        self.header.last_serial.store(serial, Release);
+        Some(())
+    }
+
+    /// Takes a ring that no thread owns and that holds no record of an earlier owner.
+    #[allow(unsafe_code)]
+    pub fn claim_ring(&self) -> Option<(&'static Cursor, &'static Ring)> {
+        let mut tables = self.tables.lock().ok()?;
+        let (index, cursor) = self.header.cursors.iter().enumerate().find(|(_, cursor)| {
+            cursor.writer.0.claimed.load(Acquire) == 0
+                && cursor.writer.0.written.load(Relaxed) == cursor.taken.0.load(Acquire)
+        })?;
+        if index == tables.rings.len() && self.still_owns_descriptor() {
+            // SAFETY: a ring is all atomic integers.
+            tables.rings.push(unsafe { sys::map(&self.file, layout::ring_offset(index), true) }?);
+        }
+        let ring = *tables.rings.get(index)?;
+        cursor.writer.0.tid.store(sys::thread_id(), Relaxed);
+        cursor.writer.0.claimed.store(1, Relaxed);
+        self.header.rings_used.store(tables.rings.len() as u32, Release);
+        Some((cursor, ring))
+    }
+}
+
+impl Tables {
+    fn release(&mut self, address: u64) {
+        if let Some(slot) = self.queue_pairs.iter_mut().find(|slot| **slot == address) {
+            *slot = 0;
+        }
+    }
+
+    /// Slots are reused as late as possible, so that a recorder sees even a short-lived queue pair.
+    fn free_slot(&mut self) -> Option<usize> {
+        let used = self.queue_pairs.len();
+        if used < layout::QUEUE_PAIRS {
+            self.queue_pairs.push(0);
+            return Some(used);
+        }
+        let mut slots = (self.next_slot..used).chain(0..self.next_slot);
+        let slot = slots.find(|&slot| self.queue_pairs.get(slot) == Some(&0))?;
+        self.next_slot = slot + 1;
+        Some(slot)
+    }
+}
+
+/// A forked child must not write to its parent's rings. It makes its own if it ever connects.
+extern "C" fn forget_parent() {
+    LEASE.store(ptr::from_ref(&NO_LEASE).cast_mut(), Relaxed);
+    let inherited = Segment::get();
+    SEGMENT.store(ptr::null_mut(), Relaxed);
+    writer::forget_ring();
+    if let Some(segment) = inherited.filter(|segment| segment.still_owns_descriptor()) {
+        sys::abandon(&segment.file);
+    }
+}

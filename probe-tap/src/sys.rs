@@ -1,0 +1,156 @@
+//! The few C library calls that `std` lacks. The values hold on both x86_64 and aarch64.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char, c_int, c_long, c_uint, c_void};
+use std::fs::File;
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::os::unix::net::UnixDatagram;
+use std::ptr::{self, NonNull};
+
+#[repr(C)]
+struct MessageHeader {
+    name: *const c_void,
+    name_length: c_uint,
+    parts: *const [usize; 2],
+    part_count: usize,
+    control: *const Rights,
+    control_length: usize,
+    flags: c_int,
+}
+
+#[repr(C)]
+struct Rights {
+    length: usize,
+    level: c_int,
+    kind: c_int,
+    descriptor: [c_int; 2],
+}
+
+unsafe extern "C" {
+    fn clock_gettime(clock: c_int, time: &mut [i64; 2]) -> c_int;
+    fn close(fd: c_int) -> c_int;
+    fn fcntl(fd: c_int, command: c_int, ...) -> c_int;
+    fn getrlimit(resource: c_int, limits: &mut [u64; 2]) -> c_int;
+    fn memfd_create(name: *const c_char, flags: c_uint) -> c_int;
+    fn mmap(at: *mut c_void, len: usize, prot: c_int, how: c_int, fd: c_int, from: i64) -> isize;
+    fn pthread_atfork(before: usize, parent: usize, child: extern "C" fn()) -> c_int;
+    fn sendmsg(socket: c_int, message: &MessageHeader, flags: c_int) -> isize;
+    fn syscall(number: c_long, ...) -> c_long;
+    safe fn sched_getcpu() -> c_int;
+    safe fn __errno_location() -> *mut c_int;
+}
+
+#[inline]
+pub fn monotonic_ns() -> u64 {
+    const CLOCK_MONOTONIC: c_int = 1;
+    let mut time = [0; 2];
+    // SAFETY: the array has the layout of a `timespec`.
+    unsafe { clock_gettime(CLOCK_MONOTONIC, &mut time) };
+    (time[0] as u64).wrapping_mul(1_000_000_000).wrapping_add(time[1] as u64)
+}
+
+#[inline(always)]
+pub fn cycles() -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: reading the counter has no side effect.
+    unsafe {
+        std::arch::x86_64::_rdtsc()
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: Linux lets user space read the virtual counter.
+    unsafe {
+        let count;
+        std::arch::asm!("isb", "mrs {}, cntvct_el0", out(reg) count, options(nostack));
+        count
+    }
+}
+
+/// A failure, -1, becomes `UNKNOWN_CPU`.
+#[inline(always)]
+pub fn current_cpu() -> u16 {
+    sched_getcpu() as u16
+}
+
+pub fn thread_id() -> u32 {
+    const GETTID: c_long = if cfg!(target_arch = "x86_64") { 186 } else { 178 };
+    // SAFETY: the call takes no arguments. glibc gained a wrapper only in 2.30.
+    unsafe { syscall(GETTID) as u32 }
+}
+
+/// Runs `work` without changing the `errno` that the job will read next.
+pub fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: the location is this thread's, and lives as long as it does.
+    let saved = unsafe { *__errno_location() };
+    let result = work();
+    // SAFETY: as above.
+    unsafe { *__errno_location() = saved };
+    result
+}
+
+/// Memory of a size that nobody can change, so that no access to it can raise SIGBUS.
+pub fn sealed_memory(name: &CStr, bytes: usize) -> Option<File> {
+    const RLIMIT_FSIZE: c_int = 1;
+    const CLOEXEC_AND_SEALABLE: c_uint = 3;
+    const F_ADD_SEALS: c_int = 1033;
+    const SEAL_SEALS_AND_SIZE: c_int = 7;
+    let mut limits = [0; 2];
+    // SAFETY: the array has the layout of an `rlimit`.
+    if unsafe { getrlimit(RLIMIT_FSIZE, &mut limits) } != 0 || limits[0] < bytes as u64 {
+        // Growing a file past this limit kills the process with SIGXFSZ.
+        return None;
+    }
+    // SAFETY: the name is a C string.
+    let fd = unsafe { memfd_create(name.as_ptr(), CLOEXEC_AND_SEALABLE) };
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    let file = (fd >= 0).then(|| unsafe { File::from_raw_fd(fd) })?;
+    file.set_len(bytes as u64).ok()?;
+    // SAFETY: the command takes one integer.
+    (unsafe { fcntl(fd, F_ADD_SEALS, SEAL_SEALS_AND_SIZE) } == 0).then_some(file)
+}
+
+/// Maps a `T` of atomic integers from sealed memory, for the life of the process.
+///
+/// # Safety
+/// Any bytes must be a valid `T`, which may change under a shared reference.
+pub unsafe fn map<T>(file: &File, offset: usize, prefault: bool) -> Option<&'static T> {
+    const READ_WRITE: c_int = 3;
+    const SHARED: c_int = 1;
+    const POPULATE: c_int = 0x8000;
+    let how = if prefault { SHARED | POPULATE } else { SHARED };
+    // SAFETY: the kernel picks the address, so nothing is overwritten.
+    let address = unsafe {
+        mmap(ptr::null_mut(), size_of::<T>(), READ_WRITE, how, file.as_raw_fd(), offset as i64)
+    };
+    let mapped = NonNull::new(address as *mut T).filter(|_| address != -1)?;
+    // SAFETY: the mapping is never removed, and the caller vouches for `T`.
+    Some(unsafe { mapped.as_ref() })
+}
+
+/// Sends `text` and a descriptor without ever blocking.
+pub fn send_descriptor(socket: &UnixDatagram, text: &[u8], fd: RawFd) -> bool {
+    const DONTWAIT_AND_NOSIGNAL: c_int = 0x4040;
+    let rights = Rights { length: 20, level: 1, kind: 1, descriptor: [fd, 0] };
+    let message = MessageHeader {
+        name: ptr::null(),
+        name_length: 0,
+        parts: &[text.as_ptr() as usize, text.len()],
+        part_count: 1,
+        control: &rights,
+        control_length: size_of::<Rights>(),
+        flags: 0,
+    };
+    // SAFETY: the structs have the kernel's layouts, and all that they point to outlives the call.
+    unsafe { sendmsg(socket.as_raw_fd(), &message, DONTWAIT_AND_NOSIGNAL) >= 0 }
+}
+
+pub fn run_in_forked_children(handler: extern "C" fn()) {
+    // SAFETY: the two zeros are null pointers, which stand for no handler.
+    unsafe { pthread_atfork(0, 0, handler) };
+}
+
+/// Closes the descriptor of a file that will never be used or dropped.
+pub fn abandon(file: &'static File) {
+    // SAFETY: the caller has made the file unreachable.
+    unsafe { close(file.as_raw_fd()) };
+}

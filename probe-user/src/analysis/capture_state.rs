@@ -1,0 +1,63 @@
+//! What the notes say about the recording itself.
+
+use std::collections::BTreeMap;
+
+use crate::trace::{Cost, Note, Probe, Source, Start, State};
+
+const MAX_REMARKS: usize = 32;
+
+#[derive(Default)]
+pub struct CaptureState {
+    pub start: Start,
+    pub started_unix_ns: Option<u64>,
+    pub ended: Option<u64>,
+    pub last_event: u64,
+    pub sources: Vec<Source>,
+    /// Lost and late events, by source.
+    pub losses: BTreeMap<String, (u64, u64)>,
+    pub caveats: Vec<String>,
+    pub sees_scheduler: bool,
+    costs: [Option<Cost>; Probe::ALL.len()],
+}
+
+impl CaptureState {
+    pub fn note(&mut self, note: &Note) {
+        match note {
+            Note::Start(start) => self.start = start.clone(),
+            Note::End { time } => self.ended = Some(*time),
+            Note::Clock { time, unix_ns, .. } if self.started_unix_ns.is_none() => {
+                self.started_unix_ns = unix_ns.checked_sub(time.saturating_sub(self.start.time));
+            }
+            Note::Cost { probe, cost } => self.costs[*probe as usize] = Some(*cost),
+            Note::Source(source) => {
+                let room = self.sources.len() < MAX_REMARKS;
+                match self.sources.iter_mut().find(|known| known.name == source.name) {
+                    Some(known) => *known = source.clone(),
+                    None if room => self.sources.push(source.clone()),
+                    None => {}
+                }
+                self.sees_scheduler = self.is_on(Source::SCHED);
+            }
+            Note::Progress { source, lost, late, .. } if self.losses.len() < MAX_REMARKS => {
+                self.losses.insert(source.clone(), (*lost, *late));
+            }
+            Note::Caveat { text } if self.caveats.len() < MAX_REMARKS => {
+                self.caveats.push(text.clone());
+            }
+            _ => {}
+        }
+    }
+
+    pub fn is_on(&self, name: &str) -> bool {
+        self.sources.iter().any(|source| source.name == name && source.state == State::On)
+    }
+
+    #[inline]
+    pub fn cost(&self, probe: Probe) -> Option<Cost> {
+        self.costs[probe as usize]
+    }
+
+    pub fn end(&self) -> u64 {
+        self.ended.unwrap_or(0).max(self.last_event)
+    }
+}

@@ -1,0 +1,154 @@
+//! Places a completion's arrival, which nothing can observe, and splits the time before it.
+
+use super::pairing::Load;
+
+/// A bracket up to this wide, plus the probes' cost, is split in the middle.
+const NARROW_NS: u64 = 600;
+/// One packet. No rate is needed to know that it takes little time.
+const SMALL_BYTES: u64 = 4096;
+/// A size term up to this long is known well enough from the port's nominal rate.
+const SMALL_SIZE_TERM_NS: u64 = 2000;
+const SAMPLES: usize = 15;
+
+/// A hop's undisturbed flight time, from its latest steps.
+#[derive(Default)]
+pub struct Baseline {
+    narrow: Recent<u64>,
+    median: Option<u64>,
+    /// Lower and upper bounds from wide brackets.
+    wide: Recent<(u64, u64)>,
+}
+
+#[derive(Default)]
+struct Recent<T> {
+    samples: [T; SAMPLES],
+    count: usize,
+}
+
+impl<T> Recent<T> {
+    #[inline]
+    fn push(&mut self, sample: T) {
+        self.samples[self.count % SAMPLES] = sample;
+        self.count += 1;
+    }
+
+    fn all(&self) -> &[T] {
+        &self.samples[..self.count.min(SAMPLES)]
+    }
+}
+
+impl Baseline {
+    #[inline]
+    fn learn(&mut self, flight: u64) {
+        self.narrow.push(flight);
+        if self.narrow.count <= SAMPLES || self.narrow.count.is_multiple_of(SAMPLES) {
+            self.median = None;
+        }
+    }
+
+    #[inline]
+    fn get(&mut self) -> Option<u64> {
+        if self.median.is_none() && self.narrow.count > 0 {
+            let mut sorted = self.narrow.samples;
+            let sorted = &mut sorted[..self.narrow.all().len()];
+            sorted.sort_unstable();
+            self.median = Some(sorted[(sorted.len() - 1) / 2]);
+        }
+        // Polls fall at random against arrivals, so some bound on each side comes close.
+        self.median.or_else(|| {
+            let lower = self.wide.all().iter().map(|bounds| bounds.0).max().filter(|ns| *ns > 0)?;
+            self.wide.all().iter().map(|bounds| bounds.1.min(lower)).min()
+        })
+    }
+}
+
+/// What a port's earlier transfers tell about the next.
+#[derive(Default)]
+pub struct PortHistory {
+    last_arrival: u64,
+    /// Decaying sums over large transfers whose arrival was well bracketed.
+    busy_ns: f64,
+    bytes: f64,
+}
+
+/// A transfer between the end of its post and the poll that found its completion.
+pub struct Transit {
+    pub start: u64,
+    /// The arrival lies in `earliest..=latest`, and not before `start`.
+    pub earliest: u64,
+    pub latest: u64,
+    /// When the poller was last woken.
+    pub woken: u64,
+    pub bytes: u64,
+    pub load: Load,
+    pub bytes_per_second: Option<u64>,
+    pub probe_ns: u64,
+}
+
+/// Flight, size and queued time add up to the time from the start to the arrival.
+#[derive(Debug)]
+pub struct Split {
+    pub arrival: u64,
+    pub flight: Option<u64>,
+    pub size: u64,
+    pub queued: u64,
+    pub estimated: bool,
+}
+
+impl Transit {
+    #[inline]
+    pub fn split(&self, baseline: &mut Baseline, port: &mut PortHistory) -> Split {
+        let nominal =
+            self.bytes_per_second.map(|rate| (self.bytes as f64 * 1e9 / rate as f64) as u64);
+        let is_small =
+            self.bytes <= SMALL_BYTES || nominal.is_some_and(|ns| ns <= SMALL_SIZE_TERM_NS);
+        let is_measured = is_small && self.load == Load::Idle;
+        let size = match nominal {
+            _ if !is_small && port.bytes > 0.0 => {
+                (self.bytes as f64 * port.busy_ns / port.bytes) as u64
+            }
+            nominal => nominal.unwrap_or(0),
+        };
+        let flight_to = |time: u64| (time - self.start).saturating_sub(size);
+
+        let width = self.latest - self.earliest;
+        let narrow_ns = NARROW_NS.saturating_add(self.probe_ns.saturating_mul(2));
+        let is_narrow = width <= narrow_ns.max((self.earliest - self.start) / 8);
+        let middle = self.earliest + width / 2;
+        match (is_measured, is_narrow) {
+            (true, true) => baseline.learn(flight_to(middle)),
+            (true, false) => baseline.wide.push((flight_to(self.earliest), flight_to(self.latest))),
+            _ => {}
+        }
+        let usual = if is_measured && is_narrow { None } else { baseline.get() };
+        let ahead = if self.load == Load::Idle { 0 } else { port.last_arrival };
+        let arrival = match usual {
+            _ if is_narrow => middle,
+            // With nothing else to go by, a poller that slept was woken by the completion.
+            None if is_small && (self.earliest..self.latest).contains(&self.woken) => self.woken,
+            _ => (self.start + usual.unwrap_or(0)).max(ahead).saturating_add(size),
+        };
+        let arrival = arrival.clamp(self.earliest, self.latest);
+        port.last_arrival = port.last_arrival.max(arrival);
+
+        let transit = arrival - self.start;
+        // How long it was the oldest transfer on the port.
+        let at_head = arrival.saturating_sub(ahead.max(self.start));
+        let flight = match usual {
+            None if is_measured => Some(flight_to(arrival)).filter(|ns| is_narrow || *ns > 0),
+            _ if is_measured => Some(flight_to(arrival)),
+            Some(usual) if is_small && self.load == Load::Light => {
+                Some(usual.min(transit).max(at_head.saturating_sub(size)))
+            }
+            usual => usual.map(|usual| usual.min(transit)),
+        };
+        let rest = transit - flight.unwrap_or(0);
+        let size = rest.min(if is_small && !is_measured { size } else { at_head });
+        if is_narrow && !is_small {
+            port.busy_ns = port.busy_ns * 0.98 + size as f64;
+            port.bytes = port.bytes * 0.98 + self.bytes as f64;
+        }
+        let estimated = !is_narrow || !is_measured && flight.is_some();
+        Split { arrival, flight, size, queued: rest - size, estimated }
+    }
+}

@@ -1,0 +1,98 @@
+//! Each hop's totals and histograms, and the slowest steps of all.
+
+use super::histogram::{Latencies, MemoryUsed};
+use super::ledger::Step;
+use super::terms::add;
+use super::threads::Culprits;
+use super::{Basis, Cause, Phase};
+use crate::trace::QpId;
+
+const SLOWEST_KEPT: usize = 10;
+
+pub struct Hop {
+    pub qp: QpId,
+    pub basis: Basis,
+    pub totals: Totals,
+}
+
+#[derive(Default)]
+pub struct Totals {
+    pub steps: u64,
+    pub bytes: u64,
+    pub empty_steps: u64,
+    pub unsized_steps: u64,
+    pub estimated_steps: u64,
+    pub perturbed_steps: u64,
+    pub first: Option<u64>,
+    pub last: u64,
+    pub size_ns: u64,
+    pub queued_ns: u64,
+    /// Of complete steps only.
+    pub alpha: Latencies,
+    pub phases: [Latencies; Phase::COUNT],
+    pub causes: Option<[u64; Cause::COUNT]>,
+    pub culprits: Culprits,
+}
+
+#[derive(Default)]
+pub struct Hops {
+    pub all: Vec<Hop>,
+    /// The slowest first.
+    pub slowest: Vec<Step>,
+    slow_enough: u64,
+    by_qp: Vec<[Option<u32>; Basis::COUNT]>,
+    memory: MemoryUsed,
+}
+
+impl Hops {
+    #[inline]
+    pub fn index(&mut self, qp: QpId, basis: Basis) -> usize {
+        if qp as usize >= self.by_qp.len() {
+            self.by_qp.resize(qp as usize + 1, [None; Basis::COUNT]);
+        }
+        *self.by_qp[qp as usize][basis as usize].get_or_insert_with(|| {
+            self.all.push(Hop { qp, basis, totals: Totals::default() });
+            self.all.len() as u32 - 1
+        }) as usize
+    }
+
+    pub fn has(&self, qp: QpId) -> bool {
+        self.by_qp.get(qp as usize).is_some_and(|bases| bases.iter().any(Option::is_some))
+    }
+
+    #[inline]
+    pub fn add(&mut self, step: &Step) {
+        let totals = &mut self.all[step.hop].totals;
+        totals.steps += 1;
+        add(&mut totals.bytes, step.bytes.unwrap_or(0));
+        totals.empty_steps += u64::from(step.bytes == Some(0));
+        totals.unsized_steps += u64::from(step.bytes.is_none());
+        let Some(start) = step.start else { return };
+        totals.first = Some(totals.first.map_or(start, |first| first.min(start)));
+        totals.last = totals.last.max(step.end);
+        totals.estimated_steps += u64::from(step.estimated);
+        totals.perturbed_steps += u64::from(step.perturbed);
+        add(&mut totals.size_ns, step.size_ns);
+        add(&mut totals.queued_ns, step.queued_ns);
+        for (latencies, ns) in totals.phases.iter_mut().zip(step.phases) {
+            ns.into_iter().for_each(|ns| latencies.add(ns, &mut self.memory));
+        }
+        if let Some(causes) = step.causes {
+            let sums = totals.causes.get_or_insert_default();
+            sums.iter_mut().zip(causes).for_each(|(sum, ns)| add(sum, ns));
+        }
+        if let Some((culprit, cause, ns)) = step.culprit {
+            totals.culprits.add(culprit, cause, ns);
+        }
+        let alpha = step.alpha();
+        if step.complete {
+            totals.alpha.add(alpha, &mut self.memory);
+        }
+        if alpha > self.slow_enough {
+            let place = self.slowest.partition_point(|slower| slower.alpha() >= alpha);
+            self.slowest.insert(place, *step);
+            self.slowest.truncate(SLOWEST_KEPT);
+            self.slow_enough = self.slowest.get(SLOWEST_KEPT - 1).map_or(0, Step::alpha);
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! Splits each transfer's α twice: by phase, and by what the responsible thread was doing.
+
+use super::capture_state::CaptureState;
+use super::flight::{Baseline, PortHistory, Split, Transit};
+use super::names::CulpritId;
+use super::pairing::{Load, Qp, Queues, Seen, Span, Transfer};
+use super::terms::add;
+use super::threads::{Occupancy, Threads};
+use super::{Cause, Phase};
+use crate::trace::Probe;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Step {
+    pub hop: usize,
+    pub start: Option<u64>,
+    pub end: u64,
+    pub bytes: Option<u64>,
+    pub phases: [Option<u64>; Phase::COUNT],
+    /// Absent without the scheduler's events.
+    pub causes: Option<[u64; Cause::COUNT]>,
+    /// Who took the longest stretch and how long that was, if it was a tenth of α or more.
+    pub culprit: Option<(CulpritId, Cause, u64)>,
+    pub size_ns: u64,
+    pub queued_ns: u64,
+    /// Its completion was seen, so its α is comparable with the hop's other steps.
+    pub complete: bool,
+    pub estimated: bool,
+    pub perturbed: bool,
+}
+
+impl Step {
+    #[inline]
+    pub fn alpha(&self) -> u64 {
+        self.phases.iter().flatten().sum()
+    }
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    baselines: Vec<Baseline>,
+    ports: Vec<PortHistory>,
+}
+
+/// Builds a step from intervals that follow one another, so that none is counted twice.
+struct Entries<'a> {
+    step: Step,
+    threads: &'a mut Threads,
+    /// The proxy whose wall time this step counts towards.
+    occupancy: Occupancy,
+    /// How much of a stamped call is the probe's doing.
+    probe_ns: u64,
+}
+
+#[inline]
+fn slot<T: Default>(all: &mut Vec<T>, index: usize) -> &mut T {
+    if index >= all.len() {
+        all.resize_with(index + 1, T::default);
+    }
+    &mut all[index]
+}
+
+impl Ledger {
+    #[inline]
+    pub fn step(
+        &mut self,
+        hop: usize,
+        transfer: &Transfer,
+        queues: &Queues,
+        threads: &mut Threads,
+        capture: &CaptureState,
+    ) -> Step {
+        let qp = &queues[transfer.qp];
+        let mut step = Step { hop, bytes: transfer.bytes, ..Step::default() };
+        let owner =
+            transfer.posted.map(|posted| posted.call.tid).or(transfer.seen.map(|seen| seen.tid));
+        let Some(owner) = owner.filter(|_| transfer.bytes != Some(0)) else { return step };
+        step.causes = capture.sees_scheduler.then_some([0; Cause::COUNT]);
+        step.estimated = transfer.guessed;
+        step.perturbed = qp.info.probe == Probe::Uprobe;
+        let occupancy = threads.get(owner).map(|thread| thread.occupancy).unwrap_or_default();
+        let probe_ns = capture.cost(qp.info.probe).map_or(0, |cost| cost.call_ns);
+        let mut entries = Entries { step, threads, occupancy, probe_ns };
+
+        if let Some(posted) = &transfer.posted {
+            if let Some(ready) = posted.ready {
+                let start = ready.min(posted.call.start);
+                entries.book(Phase::Pickup, Span { start, end: posted.call.start, ..posted.call });
+            }
+            // The data can arrive while the call is still returning, which then delays nothing.
+            let end = transfer.seen.map_or(posted.call.end, |seen| seen.time.min(posted.call.end));
+            entries.book(Phase::Doorbell, Span { end, ..posted.call });
+        }
+        if let Some(seen) = &transfer.seen {
+            self.book_arrival(&mut entries, transfer, seen, qp);
+            for (phase, span) in [(Phase::Flush, seen.flush), (Phase::Handoff, seen.handoff)] {
+                span.into_iter().for_each(|span| entries.book(phase, span));
+            }
+        }
+        if let Some(thread) = entries.threads.get(owner) {
+            thread.occupancy = entries.occupancy;
+        }
+        let alpha = entries.step.alpha();
+        entries.step.culprit.take_if(|(.., ns)| *ns < alpha / 10);
+        entries.step
+    }
+
+    #[inline]
+    fn book_arrival(&mut self, entries: &mut Entries, transfer: &Transfer, seen: &Seen, qp: &Qp) {
+        // A lone receiver has only its own post to measure from.
+        let start = if transfer.posted.is_some() { entries.step.end } else { seen.expected };
+        let latest = seen.time.max(start);
+        let earliest = seen.drained.clamp(start, latest);
+        if earliest == 0 {
+            return;
+        }
+        let is_sized = !qp.info.in_memory && transfer.posted.is_some();
+        let transit = Transit {
+            start: if start == 0 { earliest } else { start },
+            earliest,
+            latest,
+            woken: entries.threads.get(seen.tid).map_or(0, |thread| thread.last_woken),
+            bytes: transfer.bytes.filter(|_| is_sized).unwrap_or(0),
+            load: transfer.posted.filter(|_| is_sized).map_or(Load::Idle, |posted| posted.load),
+            bytes_per_second: qp.info.bytes_per_second.filter(|rate| *rate > 0),
+            probe_ns: entries.probe_ns,
+        };
+        let baseline = slot(&mut self.baselines, entries.step.hop);
+        let mut unused = PortHistory::default();
+        let port = if is_sized { slot(&mut self.ports, qp.port) } else { &mut unused };
+        let split = transit.split(baseline, port);
+        if transfer.posted.is_some() {
+            entries.book_transit(&split);
+        }
+        entries.book(Phase::Poll, Span { tid: seen.tid, start: split.arrival, end: latest });
+        entries.step.estimated |= split.estimated;
+        entries.step.complete = true;
+    }
+}
+
+impl Entries<'_> {
+    #[inline]
+    fn book(&mut self, phase: Phase, span: Span) {
+        let (start, end) = self.advance(span.start, span.end, |o| &mut o.alpha_ns);
+        self.step.phases[phase as usize] = Some(end - start);
+        let Some(causes) = &mut self.step.causes else { return };
+        let mut running = end - start;
+        if let Some(thread) = self.threads.get(span.tid) {
+            thread.timeline.overlaps(start, end, |stretch| {
+                let ns = stretch.end - stretch.start;
+                running -= ns;
+                causes[stretch.cause as usize] += ns;
+                if let Some(culprit) = stretch.culprit
+                    && self.step.culprit.is_none_or(|longest| ns > longest.2)
+                {
+                    self.step.culprit = Some((culprit, stretch.cause, ns));
+                }
+            });
+        }
+        let is_probed = matches!(phase, Phase::Doorbell | Phase::Poll);
+        let tracer = if is_probed { running.min(self.probe_ns) } else { 0 };
+        causes[Cause::Tracer as usize] += tracer;
+        causes[Cause::Running as usize] += running - tracer;
+    }
+
+    /// No thread is responsible for a flight, so it counts as `running`. It is booked before the
+    /// size term, because in a full pipeline it overlaps the previous step.
+    #[inline]
+    fn book_transit(&mut self, split: &Split) {
+        let start = self.step.end;
+        if let Some(flight) = split.flight {
+            self.advance(start, start + flight, |o| &mut o.alpha_ns);
+            self.step.phases[Phase::Flight as usize] = Some(flight);
+            if let Some(causes) = &mut self.step.causes {
+                causes[Cause::Running as usize] += flight;
+            }
+        }
+        self.advance(start, split.arrival, |o| &mut o.bytes_ns);
+        (self.step.size_ns, self.step.queued_ns) = (split.size, split.queued);
+    }
+
+    /// Moves the step's end over an interval, and gives the part of it that was not yet booked.
+    #[inline(always)]
+    fn advance(
+        &mut self,
+        start: u64,
+        end: u64,
+        share: fn(&mut Occupancy) -> &mut u64,
+    ) -> (u64, u64) {
+        let start = start.max(self.step.end);
+        let end = end.max(start);
+        self.step.start.get_or_insert(start);
+        self.step.end = end;
+        self.occupancy.first.get_or_insert(start);
+        let uncovered = end.saturating_sub(start.max(self.occupancy.frontier));
+        add(share(&mut self.occupancy), uncovered);
+        self.occupancy.frontier = self.occupancy.frontier.max(end);
+        (start, end)
+    }
+}

@@ -1,0 +1,132 @@
+//! From events to a report, in one pass and bounded memory. `docs/ledger.md` gives the rules.
+//!
+//! `pairing` turns calls into transfers, `threads` turns the scheduler's events into timelines,
+//! and `ledger` joins the two into steps. Nothing here touches the system.
+
+mod capture_state;
+mod flight;
+mod histogram;
+mod hops;
+mod ledger;
+mod names;
+mod pairing;
+pub mod report;
+mod scheduler;
+mod summary;
+mod terms;
+#[cfg(test)]
+mod tests;
+mod threads;
+mod timeline;
+
+use std::io::{self, Read};
+
+use self::capture_state::CaptureState;
+use self::hops::Hops;
+use self::ledger::{Ledger, Step};
+use self::names::Names;
+use self::pairing::Pairing;
+use self::report::{Report, StepEntry};
+use self::scheduler::Scheduler;
+pub use self::terms::{Basis, Cause, Phase};
+use self::threads::Threads;
+use crate::trace::{Block, Event, Note, Reader, What};
+
+#[derive(Default)]
+pub struct Analyser {
+    capture: CaptureState,
+    names: Names,
+    threads: Threads,
+    scheduler: Scheduler,
+    pairing: Pairing,
+    ledger: Ledger,
+    hops: Hops,
+    /// Holds each finished step until the caller takes it, if the caller wants them.
+    listed: Option<Vec<Step>>,
+}
+
+impl Analyser {
+    pub fn note(&mut self, note: &Note) {
+        self.capture.note(note);
+        self.names.note(note);
+        if let Note::QueuePair(queue_pair) = note {
+            self.pairing.declare(queue_pair);
+        }
+    }
+
+    #[inline]
+    pub fn event(&mut self, event: &Event) {
+        self.capture.last_event = self.capture.last_event.max(event.time);
+        match event.what {
+            What::Switch { .. }
+            | What::Wake { .. }
+            | What::Migrate { .. }
+            | What::Irq { .. }
+            | What::Hiccup { .. }
+            | What::Spawn
+            | What::Exit
+            | What::Found { .. }
+            | What::SchedGap { .. } => self.scheduler.event(event, &mut self.threads, &self.names),
+            _ => {
+                self.threads.count_call(event, &self.names);
+                self.pairing.event(event);
+                self.book_transfers();
+            }
+        }
+    }
+
+    #[inline]
+    fn book_transfers(&mut self) {
+        while let Some(transfer) = self.pairing.next_transfer() {
+            let queues = self.pairing.queues();
+            let hop = self.hops.index(transfer.qp, transfer.basis);
+            let step = self.ledger.step(hop, &transfer, queues, &mut self.threads, &self.capture);
+            self.hops.add(&step);
+            if let Some(listed) = &mut self.listed {
+                listed.push(step);
+            }
+        }
+    }
+
+    /// Ends the trace: books the transfers and stalls that are still open.
+    fn close(&mut self) {
+        self.scheduler.close(self.capture.end(), &mut self.threads, &self.names);
+        self.pairing.close();
+        self.book_transfers();
+    }
+
+    fn feed(&mut self, block: &Block) {
+        block.notes.iter().for_each(|note| self.note(note));
+        block.events.iter().for_each(|event| self.event(event));
+    }
+}
+
+pub fn report(mut reader: Reader<impl Read>) -> io::Result<Report> {
+    let (mut analyser, mut block) = (Analyser::default(), Block::default());
+    while reader.next_block(&mut block)? {
+        analyser.feed(&block);
+    }
+    analyser.close();
+    Ok(summary::report(&analyser, reader.damage()))
+}
+
+/// Gives every step to `visit`, in the order in which they ended.
+pub fn each_step(
+    mut reader: Reader<impl Read>,
+    mut visit: impl FnMut(StepEntry) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut analyser = Analyser { listed: Some(Vec::new()), ..Analyser::default() };
+    let (mut block, mut more) = (Block::default(), true);
+    while more {
+        more = reader.next_block(&mut block)?;
+        if more {
+            analyser.feed(&block)
+        } else {
+            analyser.close()
+        }
+        for step in analyser.listed.replace(Vec::new()).unwrap_or_default() {
+            visit(summary::step(&analyser, &step))?;
+        }
+    }
+    Ok(())
+}

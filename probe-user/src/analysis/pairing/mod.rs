@@ -1,0 +1,183 @@
+//! Turns verbs calls and step marks into transfers.
+//!
+//! A reliable connection completes in order, so posts pair with completions, and senders with
+//! receivers, by their place in each queue. Request ids serve only as a check.
+
+mod join;
+mod pieces;
+mod queues;
+mod receives;
+mod sends;
+mod sizes;
+
+use std::collections::VecDeque;
+
+use commprobe_abi::verbs::WC_RECV;
+
+use self::pieces::Pieces;
+pub use self::queues::{Qp, Queues};
+use super::Basis;
+use crate::trace::{Event, QpId, QueuePair, What};
+
+/// The longest queue kept for one queue pair. Older entries are given up on.
+const QUEUE_LIMIT: usize = 8192;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer {
+    /// Stands for the hop: the sender's first queue pair, or the receiver's if only it was seen.
+    pub qp: QpId,
+    pub basis: Basis,
+    pub bytes: Option<u64>,
+    pub posted: Option<Posted>,
+    pub seen: Option<Seen>,
+    /// Its ends were paired after a late start or a gap, with nothing to confirm it.
+    pub guessed: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Posted {
+    pub ready: Option<u64>,
+    pub call: Span,
+    pub load: Load,
+}
+
+/// What the port had outstanding when a transfer was posted.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Load {
+    Idle,
+    /// A few small transfers, whose completions can all be seen.
+    Light,
+    Heavy,
+}
+
+/// A completion, which arrived between `drained` and `time`, and what followed it.
+#[derive(Clone, Copy, Debug)]
+pub struct Seen {
+    pub tid: u32,
+    pub drained: u64,
+    pub time: u64,
+    /// When its receive was posted, or 0.
+    pub expected: u64,
+    pub flush: Option<Span>,
+    pub handoff: Option<Span>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    pub tid: u32,
+    pub start: u64,
+    pub end: u64,
+}
+
+impl Seen {
+    fn new(event: &Event, drained: u64) -> Self {
+        Self { tid: event.tid, drained, time: event.time, expected: 0, flush: None, handoff: None }
+    }
+}
+
+#[derive(Default)]
+pub struct Pairing {
+    queues: Queues,
+    pieces: Pieces,
+    done: VecDeque<Transfer>,
+}
+
+impl Pairing {
+    pub fn declare(&mut self, queue_pair: &QueuePair) {
+        self.queues.declare(queue_pair);
+    }
+
+    pub fn queues(&self) -> &Queues {
+        &self.queues
+    }
+
+    #[inline]
+    pub fn next_transfer(&mut self) -> Option<Transfer> {
+        self.done.pop_front()
+    }
+
+    #[inline]
+    pub fn event(&mut self, event: &Event) {
+        let known = |qp: QpId| (qp as usize) < self.queues.qps.len();
+        match event.what {
+            What::Post(post) if known(post.qp) => self.post(event, &post),
+            What::PostRecv { qp, wr_id, buffers } if known(qp) => {
+                self.post_recv(qp, event.time, wr_id, buffers);
+            }
+            What::Completion(done) if known(done.qp) => {
+                let seen = Seen::new(event, done.drained);
+                if done.status != 0 {
+                    self.fail(done.qp, done.status);
+                } else if u32::from(done.opcode) & WC_RECV != 0 {
+                    self.receive(done.qp, done.wr_id, Some(&done), seen);
+                } else {
+                    self.acknowledge(done.qp, done.wr_id, seen);
+                }
+            }
+            What::BareCompletion { cq, drained, wr_id, status } => {
+                self.bare_completion(cq, wr_id, status, Seen::new(event, drained));
+            }
+            What::Ready { qp, since } if known(qp) => self.queues[qp].sends.ready = Some(since),
+            What::Flush { qp, since } if known(qp) => {
+                self.flush_posted(qp, event.tid, since);
+                self.flush_done(qp, event.time);
+            }
+            What::Handoff { qp } if known(qp) => self.hand_off(qp, event),
+            What::VerbsGap { pid, until } => self.gap(pid, until),
+            _ => {}
+        }
+    }
+
+    /// Finds the request that a completion without a queue pair belongs to: the oldest with its id.
+    fn bare_completion(&mut self, cq: u32, wr_id: u64, status: u8, seen: Seen) {
+        let Some(cq) = self.queues.numbered_cq(cq) else { return };
+        let candidates = self.queues.cqs[cq].members.iter().flat_map(|&id| {
+            let qp = &self.queues[id];
+            let send = qp.sends.oldest_with(wr_id).filter(|_| qp.send_cq == cq);
+            let receive = qp.receives.oldest_with(wr_id).filter(|_| qp.recv_cq == cq);
+            [send.map(|time| (false, time, id)), receive.map(|time| (true, time, id))]
+        });
+        // Sends come first, since a receive may stay posted for ever.
+        match candidates.flatten().min() {
+            Some((.., qp)) if status != 0 => self.fail(qp, status),
+            Some((true, _, qp)) => self.receive(qp, wr_id, None, seen),
+            Some((false, _, qp)) => self.acknowledge(qp, wr_id, seen),
+            None => {}
+        }
+    }
+
+    /// A failed queue pair completes nothing more, so all that it has outstanding is given up.
+    fn fail(&mut self, qp: QpId, status: u8) {
+        let errors = &mut self.queues[qp].errors;
+        *errors = Some(errors.map_or((status, 1), |(first, count)| (first, count + 1)));
+        self.give_up(qp);
+    }
+
+    fn gap(&mut self, pid: u32, until: u64) {
+        for id in 0..self.queues.qps.len() as QpId {
+            let affected = |qp: &Qp| pid == 0 || qp.info.pid == pid;
+            let qp = &self.queues[id];
+            if affected(qp) || qp.peer.is_some_and(|peer| affected(&self.queues[peer])) {
+                self.give_up(id);
+                let qp = &mut self.queues[id];
+                qp.blind_until = qp.blind_until.max(until);
+            }
+        }
+    }
+
+    /// Books what the queue pair has outstanding as it stands, and forgets its place in the order.
+    fn give_up(&mut self, qp: QpId) {
+        self.release_all_held(qp);
+        self.give_up_sends(qp);
+        self.give_up_joins(qp);
+        self.queues[qp].receives.forget();
+        self.end_runs(self.queues[qp].send_cq);
+    }
+
+    pub fn close(&mut self) {
+        let ids = 0..self.queues.qps.len() as QpId;
+        ids.clone().for_each(|qp| self.release_all_held(qp));
+        ids.for_each(|qp| self.give_up(qp));
+        self.pieces.give_up(&mut self.done);
+    }
+}

@@ -1,0 +1,188 @@
+//! The trace's queue pairs, their completion queues and ports, and which is whose peer.
+
+use std::ops::{Index, IndexMut};
+
+use rustc_hash::FxHashMap;
+
+use super::join::Join;
+use super::pieces::Run;
+use super::receives::{Inbox, Receives};
+use super::sends::Sends;
+use super::sizes::SizeReader;
+use crate::trace::{Probe, QpId, QueuePair};
+
+const MAX_QUEUE_PAIRS: usize = 1 << 17;
+
+#[derive(Default)]
+pub struct Qp {
+    pub info: QueuePair,
+    pub peer: Option<QpId>,
+    /// The first queue pair that may belong to the same connection.
+    pub lead: QpId,
+    pub port: usize,
+    /// The first failed completion's status, and how many failed.
+    pub errors: Option<(u8, u64)>,
+    pub control_posts: u64,
+    pub(super) send_cq: usize,
+    pub(super) recv_cq: usize,
+    pub(super) blind_until: u64,
+    pub(super) sends: Sends,
+    pub(super) receives: Receives,
+    pub(super) join: Join,
+}
+
+impl Qp {
+    /// NCCL flushes a GPU's memory by reading it through such a queue pair.
+    pub fn is_looped(&self) -> bool {
+        self.info.peer_number == Some(self.info.number) && may_reach(&self.info, &self.info)
+    }
+
+    pub fn is_marked(&self) -> bool {
+        self.info.probe == Probe::Marks
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Cq {
+    pub members: Vec<QpId>,
+    /// Several members may belong to one connection.
+    pub has_siblings: bool,
+    pub has_flush_qp: bool,
+    pub takes_receives: bool,
+    /// Its receives have no buffer: they only wait for a write with immediate, as NCCL's do.
+    pub takes_notifications: bool,
+    pub sends_credits: bool,
+    pub inbox: Inbox,
+    pub sizes: SizeReader,
+    pub send_run: Option<Run>,
+    pub recv_run: Option<Run>,
+}
+
+/// What has been posted on a port and is not yet known to have left it.
+#[derive(Default)]
+pub(super) struct Port {
+    pub transfers: u64,
+    pub bytes: u64,
+    pub silent_transfers: u64,
+}
+
+#[derive(Default)]
+pub struct Queues {
+    pub qps: Vec<Qp>,
+    pub(super) cqs: Vec<Cq>,
+    pub(super) ports: Vec<Port>,
+    cq_ids: FxHashMap<Result<u32, QpId>, usize>,
+    port_ids: FxHashMap<(Option<String>, Option<u8>), usize>,
+    /// Queue pairs without a peer so far, by their own number and their peer's.
+    unmatched: FxHashMap<(u32, u32), Vec<QpId>>,
+}
+
+/// Hosts that are alike number their queue pairs alike, so numbers alone prove nothing.
+fn may_reach(from: &QueuePair, to: &QueuePair) -> bool {
+    match (&from.peer_address, &to.address) {
+        (Some(wanted), Some(found)) => wanted == found,
+        _ => from.device == to.device,
+    }
+}
+
+impl Queues {
+    pub(super) fn declare(&mut self, info: &QueuePair) {
+        let id = info.id;
+        if id as usize != self.qps.len() || self.qps.len() == MAX_QUEUE_PAIRS {
+            return;
+        }
+        let (send_cq, recv_cq) = (self.cq(info.send_cq, id), self.cq(info.recv_cq, id));
+        let key = (info.device.clone(), info.port);
+        let port = *self.port_ids.entry(key).or_insert_with(|| {
+            self.ports.push(Port::default());
+            self.ports.len() - 1
+        });
+        let mut qp = Qp { info: info.clone(), lead: id, port, send_cq, recv_cq, ..Qp::default() };
+        qp.sends.in_step = info.from_start;
+        if qp.is_looped() {
+            self.cqs[send_cq].has_flush_qp = true;
+        } else if let Some(lead) = self.sibling_of(&qp) {
+            qp.lead = lead;
+            self.cqs[send_cq].has_siblings = true;
+        }
+        self.qps.push(qp);
+        self.match_peer(id);
+    }
+
+    fn cq(&mut self, number: Option<u32>, member: QpId) -> usize {
+        let cq = *self.cq_ids.entry(number.ok_or(member)).or_insert_with(|| {
+            self.cqs.push(Cq::default());
+            self.cqs.len() - 1
+        });
+        if self.cqs[cq].members.last() != Some(&member) {
+            self.cqs[cq].members.push(member);
+        }
+        cq
+    }
+
+    pub(super) fn numbered_cq(&self, number: u32) -> Option<usize> {
+        self.cq_ids.get(&Ok(number)).copied()
+    }
+
+    /// NCCL gives each connection one CQ for each device, for all its queue pairs and both queues.
+    fn sibling_of(&self, qp: &Qp) -> Option<QpId> {
+        let earlier = self.cqs[qp.send_cq].members.iter().filter(|id| **id != qp.info.id).take(2);
+        earlier.copied().find(|id| {
+            let other = &self[*id];
+            qp.send_cq == qp.recv_cq
+                && !other.is_looped()
+                && other.info.number != qp.info.number
+                && other.info.peer_address == qp.info.peer_address
+        })
+    }
+
+    fn match_peer(&mut self, id: QpId) {
+        let info = &self.qps[id as usize].info;
+        let Some(peer_number) = info.peer_number.filter(|_| !self[id].is_looped()) else { return };
+        let waiting = self.unmatched.entry((peer_number, info.number)).or_default();
+        let found = waiting.iter().rposition(|other| {
+            let other = &self.qps[*other as usize].info;
+            may_reach(info, other) && may_reach(other, info)
+        });
+        match found.map(|at| waiting.remove(at)) {
+            Some(peer) => {
+                let in_step = info.from_start && self[peer].info.from_start;
+                for (one, other) in [(id, peer), (peer, id)] {
+                    self[one].peer = Some(other);
+                    self[one].join.in_step = in_step;
+                }
+            }
+            None => self.unmatched.entry((info.number, peer_number)).or_default().push(id),
+        }
+    }
+
+    /// The queue pair that stands for `id`'s connection, if its traffic has NCCL's pattern.
+    #[inline]
+    pub(super) fn connection(&self, id: QpId, is_nccl_like: bool) -> QpId {
+        let lead = self[id].lead;
+        let peer_cq = |id: QpId| self[id].peer.map(|peer| self[peer].recv_cq);
+        if lead != id && is_nccl_like && peer_cq(id) == peer_cq(lead) { lead } else { id }
+    }
+
+    /// The queue pairs of the connection that `lead` stands for.
+    pub fn members(&self, lead: QpId, hops: impl Fn(QpId) -> bool) -> impl Iterator<Item = &Qp> {
+        let all = self.cqs[self[lead].send_cq].members.iter().map(|id| &self[*id]);
+        all.filter(move |qp| qp.info.id == lead || qp.lead == lead && !hops(qp.info.id))
+    }
+}
+
+impl Index<QpId> for Queues {
+    type Output = Qp;
+
+    #[inline]
+    fn index(&self, id: QpId) -> &Qp {
+        &self.qps[id as usize]
+    }
+}
+
+impl IndexMut<QpId> for Queues {
+    #[inline]
+    fn index_mut(&mut self, id: QpId) -> &mut Qp {
+        &mut self.qps[id as usize]
+    }
+}

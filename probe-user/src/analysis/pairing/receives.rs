@@ -1,0 +1,180 @@
+//! The receiver's side: completions, and the flush and handoff that may follow each.
+
+use std::collections::VecDeque;
+
+use commprobe_abi::verbs::WC_RECV_RDMA_WITH_IMM;
+
+use super::pieces::PieceOf;
+use super::sizes::Size;
+use super::{Pairing, QUEUE_LIMIT, Seen, Span, Transfer};
+use crate::analysis::Basis;
+use crate::trace::{Completion, Event, QpId};
+
+/// A connection has eight slots, so an older transfer that was not flushed never will be.
+const HELD_LIMIT: usize = 8;
+
+#[derive(Clone, Copy)]
+pub struct Received {
+    qp: QpId,
+    piece: PieceOf,
+    pub wr_id: u64,
+    size: Size,
+    pub seen: Seen,
+    awaits: Awaits,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Awaits {
+    FlushPost,
+    FlushCompletion,
+    Handoff,
+    Nothing,
+}
+
+/// A CQ's received transfers whose step has not ended.
+#[derive(Default)]
+pub struct Inbox(VecDeque<Received>);
+
+impl Inbox {
+    fn oldest(&mut self, awaits: Awaits) -> Option<&mut Received> {
+        self.0.iter_mut().find(|received| received.awaits == awaits)
+    }
+}
+
+/// The id, time and piece of each receive that is posted.
+#[derive(Default)]
+pub struct Receives(VecDeque<(u64, u64, PieceOf)>);
+
+impl Receives {
+    pub fn oldest_with(&self, wr_id: u64) -> Option<u64> {
+        self.0.iter().find(|posted| posted.0 == wr_id).map(|posted| posted.1)
+    }
+
+    pub fn forget(&mut self) {
+        self.0.clear();
+    }
+
+    #[inline]
+    fn take(&mut self, wr_id: u64) -> Option<(u64, PieceOf)> {
+        for _ in 0..self.0.iter().position(|posted| posted.0 == wr_id)? {
+            self.0.pop_front();
+        }
+        self.0.pop_front().map(|(_, time, piece)| (time, piece))
+    }
+}
+
+impl Pairing {
+    #[inline]
+    pub(super) fn post_recv(&mut self, id: QpId, time: u64, wr_id: u64, buffers: u32) {
+        let (cq, has_peer) = (self.queues[id].recv_cq, self.queues[id].peer.is_some());
+        self.queues.cqs[cq].takes_receives = true;
+        self.queues.cqs[cq].takes_notifications |= buffers == 0;
+        let piece =
+            if buffers == 0 && !has_peer { self.receive_piece(cq, id, wr_id) } else { None };
+        let posted = &mut self.queues[id].receives.0;
+        if posted.len() == QUEUE_LIMIT {
+            posted.pop_front();
+        }
+        posted.push_back((wr_id, time, piece));
+    }
+
+    #[inline]
+    pub(super) fn receive(
+        &mut self,
+        id: QpId,
+        wr_id: u64,
+        wc: Option<&Completion>,
+        mut seen: Seen,
+    ) {
+        let cq_id = self.queues[id].recv_cq;
+        self.end_runs(cq_id);
+        let qp = &mut self.queues.qps[id as usize];
+        let cq = &mut self.queues.cqs[cq_id];
+        let piece;
+        (seen.expected, piece) = qp.receives.take(wr_id).unwrap_or((0, None));
+        let size = match wc {
+            Some(wc) if u32::from(wc.opcode) == WC_RECV_RDMA_WITH_IMM && cq.sends_credits => {
+                cq.sizes.read(wc.bytes, wc.immediate)
+            }
+            Some(wc) => Size::Piece(wc.bytes.into()),
+            None => Size::Unknown,
+        };
+        let flushes = qp.is_marked() || cq.has_flush_qp && size != Size::Piece(0);
+        let awaits = if flushes { Awaits::FlushPost } else { Awaits::Nothing };
+        let received = Received { qp: id, piece, wr_id, size, seen, awaits };
+        if seen.time < qp.blind_until || awaits == Awaits::Nothing && cq.inbox.0.is_empty() {
+            return self.deliver(received);
+        }
+        cq.inbox.0.push_back(received);
+        self.release_held(cq_id, HELD_LIMIT);
+    }
+
+    pub(super) fn flush_posted(&mut self, id: QpId, tid: u32, start: u64) {
+        let cq = self.queues[id].recv_cq;
+        if let Some(received) = self.queues.cqs[cq].inbox.oldest(Awaits::FlushPost) {
+            received.seen.flush = Some(Span { tid, start, end: start });
+            received.awaits = Awaits::FlushCompletion;
+        }
+    }
+
+    pub(super) fn flush_done(&mut self, id: QpId, end: u64) {
+        let (cq, is_marked) = (self.queues[id].recv_cq, self.queues[id].is_marked());
+        if let Some(received) = self.queues.cqs[cq].inbox.oldest(Awaits::FlushCompletion) {
+            received.seen.flush = received.seen.flush.map(|flush| Span { end, ..flush });
+            received.awaits = if is_marked { Awaits::Handoff } else { Awaits::Nothing };
+        }
+        self.release_held(cq, HELD_LIMIT);
+    }
+
+    pub(super) fn hand_off(&mut self, id: QpId, event: &Event) {
+        let cq = self.queues[id].recv_cq;
+        if let Some(received) = self.queues.cqs[cq].inbox.oldest(Awaits::Handoff) {
+            let start = received.seen.flush.map_or(received.seen.time, |flush| flush.end);
+            received.seen.handoff = Some(Span { tid: event.tid, start, end: event.time });
+            received.awaits = Awaits::Nothing;
+        }
+        self.release_held(cq, HELD_LIMIT);
+    }
+
+    #[inline]
+    fn release_held(&mut self, cq: usize, limit: usize) {
+        loop {
+            let held = &mut self.queues.cqs[cq].inbox.0;
+            let too_many = held.len() > limit;
+            let next = held.pop_front_if(|oldest| too_many || oldest.awaits == Awaits::Nothing);
+            let Some(mut received) = next else { return };
+            if received.awaits == Awaits::FlushCompletion {
+                received.seen.flush = None;
+            }
+            self.deliver(received);
+        }
+    }
+
+    pub(super) fn release_all_held(&mut self, id: QpId) {
+        self.release_held(self.queues[id].recv_cq, 0);
+    }
+
+    #[inline]
+    fn deliver(&mut self, received: Received) {
+        let qp = &self.queues[received.qp];
+        match qp.peer {
+            Some(_) if received.seen.time < qp.blind_until => {}
+            Some(sender) => self.join(sender, received),
+            None => self.finish_unjoined(received),
+        }
+    }
+
+    pub(super) fn finish_unjoined(&mut self, received: Received) {
+        let qp = &self.queues[received.qp];
+        let is_nccl_like = self.queues.cqs[qp.recv_cq].takes_notifications;
+        let transfer = Transfer {
+            qp: self.queues.connection(received.qp, is_nccl_like),
+            basis: Basis::ReceiverOnly,
+            bytes: None,
+            posted: None,
+            seen: Some(received.seen).filter(|seen| seen.time >= qp.blind_until),
+            guessed: false,
+        };
+        self.pieces.add(received.piece, transfer, received.size, &mut self.done);
+    }
+}

@@ -1,0 +1,180 @@
+//! The value that every view renders. Its field names are the JSON contract in `docs/json.md`.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+pub use super::histogram::BUCKETS_PER_DECADE;
+use super::{Basis, Cause, Phase};
+use crate::trace::Source;
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub schema: u32,
+    pub capture: Capture,
+    /// What a reader must know before trusting the figures, or their absence.
+    pub notices: Vec<Notice>,
+    pub proxy_time: Option<ProxyTime>,
+    pub ports: Vec<Port>,
+    pub hops: Vec<Hop>,
+    pub threads: Vec<Thread>,
+    pub slowest_steps: Vec<StepEntry>,
+    pub findings: Vec<Finding>,
+}
+
+/// Nothing diagnoses yet, so the contract's list of findings is always empty.
+#[derive(Debug, Serialize)]
+pub enum Finding {}
+
+#[derive(Debug, Serialize)]
+pub struct Capture {
+    pub subject: String,
+    pub host: String,
+    pub kernel: String,
+    pub started_unix_ns: Option<u64>,
+    pub duration_ns: u64,
+    pub lost_events: u64,
+    pub late_events: u64,
+    pub truncated: bool,
+    pub overhead_percent: Option<f64>,
+    pub sources: Vec<Source>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Notice {
+    pub kind: &'static str,
+    pub text: String,
+}
+
+/// The proxies' wall time from their first step to their last.
+#[derive(Debug, Serialize)]
+pub struct ProxyTime {
+    pub waiting_ns: u64,
+    pub bytes_ns: u64,
+    pub alpha_ns: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Port {
+    pub device: String,
+    pub sent_bytes_per_second: Option<f64>,
+    pub nominal_bytes_per_second: Option<u64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Hop {
+    pub id: String,
+    pub from: Option<String>,
+    pub to: Option<String>,
+    pub basis: Basis,
+    pub sender: End,
+    pub receiver: End,
+    pub steps: u64,
+    pub bytes: u64,
+    pub bytes_per_second: Option<f64>,
+    pub empty_steps: u64,
+    pub unsized_steps: u64,
+    /// Steps whose completion was seen. Only they enter α's percentiles.
+    pub timed_steps: u64,
+    pub estimated_steps: u64,
+    pub perturbed_steps: u64,
+    pub bandwidth_bound: bool,
+    pub size_ns: Option<u64>,
+    pub queued_ns: Option<u64>,
+    pub alpha_ns: Alpha,
+    pub culprits: Vec<Culprit>,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct End {
+    pub rank: Option<u32>,
+    pub pid: Option<u32>,
+    pub process: Option<String>,
+    pub device: Option<String>,
+    pub address: Option<String>,
+    pub queue_pairs: Vec<u32>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Alpha {
+    pub p50: Option<u64>,
+    pub p99: Option<u64>,
+    pub max: Option<u64>,
+    pub total: Option<u64>,
+    pub phases: BTreeMap<Phase, u64>,
+    pub causes: Option<BTreeMap<Cause, u64>>,
+    pub phase_spread: BTreeMap<Phase, Spread>,
+    pub histogram: Vec<Bucket>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Spread {
+    pub steps: u64,
+    pub p50: Option<u64>,
+    pub p99: Option<u64>,
+    pub max: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Bucket {
+    pub from_ns: u64,
+    pub to_ns: u64,
+    pub steps: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Culprit {
+    pub name: String,
+    pub pid: Option<u32>,
+    pub cause: Cause,
+    pub count: u64,
+    pub total_ns: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Thread {
+    pub pid: Option<u32>,
+    pub tid: u32,
+    pub name: Option<String>,
+    pub role: &'static str,
+    pub rank: Option<u32>,
+    pub cpus: Option<String>,
+    pub posts: u64,
+    pub completions: u64,
+    pub empty_polls: u64,
+    pub migrations: Option<u64>,
+    pub cross_node_migrations: Option<u64>,
+    pub remote_posts: Option<u64>,
+    pub scheduling: Option<Scheduling>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Scheduling {
+    pub on_cpu_ns: u64,
+    pub asleep_ns: u64,
+    pub stalls: u64,
+    pub stalled_ns: u64,
+    pub longest_stall_ns: u64,
+    pub lost_ns: BTreeMap<Cause, u64>,
+    pub switches: BTreeMap<&'static str, u64>,
+    pub culprits: Vec<Culprit>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct StepEntry {
+    pub hop: String,
+    pub from: Option<String>,
+    pub to: Option<String>,
+    pub basis: Basis,
+    /// Since the trace began.
+    pub start_ns: Option<u64>,
+    pub bytes: Option<u64>,
+    pub alpha_ns: Option<u64>,
+    pub phases: BTreeMap<Phase, u64>,
+    pub causes: Option<BTreeMap<Cause, u64>>,
+    pub culprit: Option<String>,
+    pub size_ns: Option<u64>,
+    pub queued_ns: Option<u64>,
+    pub estimated: bool,
+    pub perturbed: bool,
+}

@@ -1,0 +1,163 @@
+//! Hops, their ends, their ports and their steps.
+
+use std::collections::BTreeMap;
+
+use super::{by_cause, worst_culprits};
+use crate::analysis::histogram::Latencies;
+use crate::analysis::hops::{Hop, Totals};
+use crate::analysis::ledger::Step;
+use crate::analysis::pairing::Qp;
+use crate::analysis::report::{self, Alpha, End, Port, Spread, StepEntry};
+use crate::analysis::{Analyser, Basis, Phase};
+
+fn traced_end(analyser: &Analyser, qp: &Qp, queue_pairs: Vec<u32>) -> End {
+    let process = analyser.names.process(qp.info.pid);
+    End {
+        rank: process.and_then(|process| process.rank),
+        pid: Some(qp.info.pid),
+        process: process.map(|process| process.name.clone()),
+        device: qp.info.device.clone(),
+        address: qp.info.address.clone(),
+        queue_pairs,
+    }
+}
+
+/// The hop's sender and receiver.
+fn ends(analyser: &Analyser, hop: &Hop) -> (End, End) {
+    let queues = analyser.pairing.queues();
+    let members: Vec<&Qp> = queues.members(hop.qp, |qp| analyser.hops.has(qp)).collect();
+    let qp = &queues[hop.qp];
+    let near = traced_end(analyser, qp, members.iter().map(|qp| qp.info.number).collect());
+    let queue_pairs = members.iter().filter_map(|qp| qp.info.peer_number).collect();
+    let far = match qp.peer {
+        Some(peer) => traced_end(analyser, &queues[peer], queue_pairs),
+        None => End { address: qp.info.peer_address.clone(), queue_pairs, ..End::default() },
+    };
+    if hop.basis == Basis::ReceiverOnly { (far, near) } else { (near, far) }
+}
+
+fn name(end: &End) -> Option<String> {
+    match (end.rank, &end.process, end.pid) {
+        (Some(rank), ..) => Some(rank.to_string()),
+        (_, process, Some(pid)) => Some(format!("{}[{pid}]", process.as_deref().unwrap_or("pid"))),
+        _ => end.address.clone(),
+    }
+}
+
+/// The same in the traces of both hosts, where both know the addresses.
+fn id(sender: &End, receiver: &End) -> String {
+    let side = |end: &End| {
+        let place = end.address.as_ref().or(end.device.as_ref()).map_or("?", String::as_str);
+        format!("{place}/{}", end.queue_pairs.first().map_or("?".to_owned(), u32::to_string))
+    };
+    format!("{}>{}", side(sender), side(receiver))
+}
+
+fn rate(bytes: u64, first: Option<u64>, last: u64) -> Option<f64> {
+    let ns = last.checked_sub(first?).filter(|ns| *ns > 0)?;
+    Some(bytes as f64 * 1e9 / ns as f64)
+}
+
+fn alpha(totals: &Totals) -> Alpha {
+    let seen = || Phase::ALL.into_iter().zip(&totals.phases).filter(|(_, all)| all.count > 0);
+    let spread = |all: &Latencies| Spread {
+        steps: all.count,
+        p50: all.percentile(50.0),
+        p99: all.percentile(99.0),
+        max: all.max,
+    };
+    Alpha {
+        p50: totals.alpha.percentile(50.0),
+        p99: totals.alpha.percentile(99.0),
+        max: (totals.alpha.count > 0).then_some(totals.alpha.max),
+        total: seen().map(|(_, all)| all.total).reduce(u64::saturating_add),
+        phases: seen().map(|(phase, all)| (phase, all.total)).collect(),
+        causes: totals.causes.map(by_cause),
+        phase_spread: seen().map(|(phase, all)| (phase, spread(all))).collect(),
+        histogram: totals.alpha.buckets(),
+    }
+}
+
+fn entry(analyser: &Analyser, hop: &Hop) -> report::Hop {
+    let (totals, (sender, receiver)) = (&hop.totals, ends(analyser, hop));
+    let sees_transit = hop.basis != Basis::ReceiverOnly && totals.alpha.count > 0;
+    let has_flight = totals.phases[Phase::Flight as usize].count > 0;
+    report::Hop {
+        id: id(&sender, &receiver),
+        from: name(&sender),
+        to: name(&receiver),
+        basis: hop.basis,
+        sender,
+        receiver,
+        steps: totals.steps,
+        bytes: totals.bytes,
+        bytes_per_second: rate(totals.bytes, totals.first, totals.last)
+            .filter(|_| totals.unsized_steps == 0),
+        empty_steps: totals.empty_steps,
+        unsized_steps: totals.unsized_steps,
+        timed_steps: totals.alpha.count,
+        estimated_steps: totals.estimated_steps,
+        perturbed_steps: totals.perturbed_steps,
+        bandwidth_bound: sees_transit && !has_flight && totals.size_ns.max(totals.queued_ns) > 0,
+        size_ns: sees_transit.then_some(totals.size_ns),
+        queued_ns: sees_transit.then_some(totals.queued_ns),
+        alpha_ns: alpha(totals),
+        culprits: worst_culprits(analyser, &totals.culprits),
+    }
+}
+
+pub fn all(analyser: &Analyser) -> Vec<report::Hop> {
+    let mut hops: Vec<_> = analyser.hops.all.iter().map(|hop| entry(analyser, hop)).collect();
+    hops.sort_by_cached_key(|hop| {
+        let end = |end: &End| (end.rank, end.pid, end.queue_pairs.first().copied());
+        (end(&hop.sender), end(&hop.receiver), hop.basis)
+    });
+    hops
+}
+
+pub fn ports(analyser: &Analyser) -> Vec<Port> {
+    let mut ports = BTreeMap::new();
+    for hop in analyser.hops.all.iter().filter(|hop| hop.basis != Basis::ReceiverOnly) {
+        let info = &analyser.pairing.queues()[hop.qp].info;
+        if let Some(device) = info.device.as_ref().filter(|_| !info.in_memory) {
+            let (bytes, first, last, _) = ports.entry((device, info.port)).or_insert((
+                0u64,
+                u64::MAX,
+                0,
+                info.bytes_per_second,
+            ));
+            *bytes = bytes.saturating_add(hop.totals.bytes);
+            *first = hop.totals.first.unwrap_or(u64::MAX).min(*first);
+            *last = hop.totals.last.max(*last);
+        }
+    }
+    let entries = ports.into_iter().map(|((device, _), (bytes, first, last, nominal))| Port {
+        device: device.clone(),
+        sent_bytes_per_second: rate(bytes, Some(first), last),
+        nominal_bytes_per_second: nominal,
+    });
+    entries.collect()
+}
+
+pub fn step(analyser: &Analyser, step: &Step) -> StepEntry {
+    let hop = &analyser.hops.all[step.hop];
+    let (sender, receiver) = ends(analyser, hop);
+    let sees_transit = step.complete && hop.basis != Basis::ReceiverOnly;
+    let phases = Phase::ALL.into_iter().zip(step.phases);
+    StepEntry {
+        hop: id(&sender, &receiver),
+        from: name(&sender),
+        to: name(&receiver),
+        basis: hop.basis,
+        start_ns: step.start.map(|start| start.saturating_sub(analyser.capture.start.time)),
+        bytes: step.bytes,
+        alpha_ns: step.start.map(|_| step.alpha()),
+        phases: phases.filter_map(|(phase, ns)| Some((phase, ns?))).collect(),
+        causes: step.start.and(step.causes).map(by_cause),
+        culprit: step.culprit.map(|(id, ..)| analyser.names.culprit(id).name.clone()),
+        size_ns: sees_transit.then_some(step.size_ns),
+        queued_ns: sees_transit.then_some(step.queued_ns),
+        estimated: step.estimated,
+        perturbed: step.perturbed,
+    }
+}

@@ -1,0 +1,60 @@
+//! Reads the analyser's state out into a [`Report`].
+
+mod hops;
+mod notices;
+mod threads;
+
+use std::collections::BTreeMap;
+
+pub use self::hops::step;
+use super::report::{Capture, Culprit, Report};
+use super::threads::Culprits;
+use super::{Analyser, Cause};
+
+const CULPRITS_SHOWN: usize = 8;
+
+pub fn report(analyser: &Analyser, damage: Option<&str>) -> Report {
+    let capture = &analyser.capture;
+    let sum = |pick: fn(&(u64, u64)) -> u64| {
+        capture.losses.values().map(pick).fold(0, u64::saturating_add)
+    };
+    let mut report = Report {
+        schema: 1,
+        capture: Capture {
+            subject: capture.start.subject.clone(),
+            host: capture.start.host.clone(),
+            kernel: capture.start.kernel.clone(),
+            started_unix_ns: capture.started_unix_ns,
+            duration_ns: capture.end().saturating_sub(capture.start.time),
+            lost_events: sum(|losses| losses.0),
+            late_events: sum(|losses| losses.1),
+            truncated: capture.ended.is_none() || damage.is_some(),
+            overhead_percent: threads::overhead_percent(analyser),
+            sources: capture.sources.clone(),
+        },
+        notices: Vec::new(),
+        proxy_time: threads::proxy_time(analyser),
+        ports: hops::ports(analyser),
+        hops: hops::all(analyser),
+        threads: threads::all(analyser),
+        slowest_steps: analyser.hops.slowest.iter().map(|slow| step(analyser, slow)).collect(),
+        findings: Vec::new(),
+    };
+    report.notices = notices::all(analyser, &report, damage);
+    report
+}
+
+fn by_cause(ns: [u64; Cause::COUNT]) -> BTreeMap<Cause, u64> {
+    Cause::ALL.into_iter().zip(ns).collect()
+}
+
+fn worst_culprits(analyser: &Analyser, culprits: &Culprits) -> Vec<Culprit> {
+    let mut worst: Vec<_> = culprits.0.iter().collect();
+    worst.sort_by_key(|(key, tally)| (std::cmp::Reverse(tally.total_ns), **key));
+    let entries = worst.into_iter().take(CULPRITS_SHOWN).map(|((id, cause), tally)| {
+        let culprit = analyser.names.culprit(*id);
+        let (name, pid) = (culprit.name.clone(), culprit.pid);
+        Culprit { name, pid, cause: *cause, count: tally.count, total_ns: tally.total_ns }
+    });
+    entries.collect()
+}

@@ -1,0 +1,112 @@
+//! Threads, how the proxies' time divides, and what tracing cost them.
+
+use std::cmp::Reverse;
+
+use rustc_hash::FxHashMap;
+
+use super::{by_cause, worst_culprits};
+use crate::analysis::report::{self, ProxyTime, Scheduling};
+use crate::analysis::terms::add;
+use crate::analysis::threads::{Role, Thread};
+use crate::analysis::{Analyser, Cause};
+use crate::cpu_list;
+
+/// Of the threads that neither post, poll nor consume, only the busiest are listed.
+const OTHERS_LISTED: usize = 64;
+
+fn proxies(analyser: &Analyser) -> impl Iterator<Item = &Thread> {
+    analyser.threads.iter().filter(|thread| thread.role == Role::Proxy)
+}
+
+pub fn proxy_time(analyser: &Analyser) -> Option<ProxyTime> {
+    let mut time = None;
+    for occupancy in proxies(analyser).map(|thread| thread.occupancy) {
+        let Some(first) = occupancy.first else { continue };
+        let time = time.get_or_insert(ProxyTime { waiting_ns: 0, bytes_ns: 0, alpha_ns: 0 });
+        let busy = occupancy.alpha_ns.saturating_add(occupancy.bytes_ns);
+        add(&mut time.waiting_ns, occupancy.frontier.saturating_sub(first).saturating_sub(busy));
+        add(&mut time.bytes_ns, occupancy.bytes_ns);
+        add(&mut time.alpha_ns, occupancy.alpha_ns);
+    }
+    time
+}
+
+/// The share of the proxies' time that went to probes, or to the recorder taking their CPUs.
+pub fn overhead_percent(analyser: &Analyser) -> Option<f64> {
+    let qps = analyser.pairing.queues().qps.iter();
+    let probes: FxHashMap<_, _> = qps.map(|qp| (qp.info.pid, qp.info.probe)).collect();
+    let (mut spent, mut span) = (0.0, 0.0);
+    for thread in proxies(analyser) {
+        let cost = analyser.capture.cost(*probes.get(&thread.pid?)?)?;
+        let calls = &thread.calls;
+        let own_span = calls.last.saturating_sub(calls.first) as f64;
+        let own = calls.bracketed as f64 * cost.call_ns as f64
+            + calls.receives as f64 * cost.point_ns as f64
+            + calls.empty_polls as f64 * cost.empty_poll_ns as f64
+            + thread.lost_ns[Cause::Tracer as usize] as f64;
+        spent += own.min(own_span);
+        span += own_span;
+    }
+    (span > 0.0).then(|| (spent / span * 10_000.0).round() / 100.0)
+}
+
+fn scheduling(analyser: &Analyser, thread: &Thread) -> Scheduling {
+    let mut lost_ns = by_cause(thread.lost_ns);
+    lost_ns.remove(&Cause::Running);
+    let switches = ["preempted", "yielded", "slept", "throttled"].into_iter().zip(thread.switches);
+    Scheduling {
+        on_cpu_ns: thread.on_cpu_ns,
+        asleep_ns: thread.asleep_ns,
+        stalls: thread.stalls.count,
+        stalled_ns: thread.stalls.total_ns,
+        longest_stall_ns: thread.stalls.max_ns,
+        lost_ns,
+        switches: switches.collect(),
+        culprits: worst_culprits(analyser, &thread.culprits),
+    }
+}
+
+fn entry(analyser: &Analyser, thread: &Thread, nodes: &FxHashMap<u16, u32>) -> report::Thread {
+    let sees_scheduler = analyser.capture.sees_scheduler;
+    let crossings = thread.migrations.iter().map(|((from, to), count)| {
+        Some(if nodes.get(from)? == nodes.get(to)? { 0 } else { *count })
+    });
+    report::Thread {
+        pid: thread.pid,
+        tid: thread.tid,
+        name: analyser.names.task(thread.tid).map(|task| task.name.clone()),
+        role: match thread.role {
+            Role::Proxy => "proxy",
+            Role::Compute => "compute",
+            Role::Other => "other",
+        },
+        rank: thread.pid.and_then(|pid| analyser.names.process(pid)?.rank),
+        cpus: (!thread.cpus.is_empty()).then(|| cpu_list::format(thread.cpus.iter().copied())),
+        posts: thread.calls.posts,
+        completions: thread.calls.completions,
+        empty_polls: thread.calls.empty_polls,
+        migrations: sees_scheduler.then(|| thread.migrations.values().sum()),
+        cross_node_migrations: crossings.sum::<Option<u64>>().filter(|_| sees_scheduler),
+        remote_posts: None,
+        scheduling: sees_scheduler.then(|| scheduling(analyser, thread)),
+    }
+}
+
+/// Proxies and compute threads by rank, then the other threads, the busiest first.
+pub fn all(analyser: &Analyser) -> Vec<report::Thread> {
+    let nodes = analyser.capture.start.nodes.iter().flat_map(|(node, cpus)| {
+        cpu_list::parse(cpus).unwrap_or_default().into_iter().map(|cpu| (cpu, *node))
+    });
+    let nodes = nodes.collect();
+    let (mut others, mut with_role): (Vec<_>, Vec<_>) =
+        analyser.threads.iter().partition(|thread| thread.role == Role::Other);
+    with_role.sort_by_key(|thread| {
+        let rank = thread.pid.and_then(|pid| analyser.names.process(pid)?.rank);
+        (Reverse(thread.role), rank, thread.tid)
+    });
+    others.sort_by_key(|other| {
+        (Reverse(other.on_cpu_ns.saturating_add(other.stalls.total_ns)), other.tid)
+    });
+    others.truncate(OTHERS_LISTED);
+    with_role.into_iter().chain(others).map(|thread| entry(analyser, thread, &nodes)).collect()
+}

@@ -1,0 +1,114 @@
+//! Scripted and arbitrary event streams, checked against the ledger's rules.
+
+mod ledger;
+mod pairing;
+mod properties;
+mod scheduling;
+
+use commprobe_abi::verbs::{WC_RECV_RDMA_WITH_IMM, WR_RDMA_WRITE_WITH_IMM};
+
+use super::ledger::Step;
+use super::report::Report;
+use super::{Analyser, summary};
+use crate::trace::{
+    Completion, Event, Note, Post, Probe, Process, QpId, QueuePair, Source, Start, State, What,
+};
+
+const SENDER: u32 = 1;
+const RECEIVER: u32 = 2;
+const HOG: u32 = 4;
+const TRACER: u32 = 5;
+
+/// A trace in the making. Threads 1 to 3 are traced, each in a process with the same number.
+#[derive(Clone)]
+struct Script {
+    notes: Vec<Note>,
+    events: Vec<Event>,
+    queue_pairs: QpId,
+}
+
+impl Script {
+    fn new() -> Self {
+        let nodes = vec![(0, "0-1".to_owned()), (1, "2-3".to_owned())];
+        let mut notes = vec![
+            Note::Start(Start { tracer_pids: vec![TRACER], nodes, ..Start::default() }),
+            Source::note(Source::SCHED, State::On, ""),
+            Source::note(Probe::Uprobe.name(), State::On, ""),
+            Note::Irq { irq: 0, name: "mlx5_comp0".to_owned() },
+        ];
+        for (tid, name) in (1..).zip(["sender", "receiver", "third", "hog", "commprobe", "migration/0"]) {
+            notes.push(Note::Task { tid, pid: tid, name: name.to_owned() });
+            notes.extend((tid <= 3).then(|| Note::Process(Process { pid: tid, name: name.to_owned(), rank: None })));
+        }
+        Self { notes, events: Vec::new(), queue_pairs: 0 }
+    }
+
+    fn queue_pair(&mut self, pid: u32, (number, peer): (u32, u32), change: impl Fn(&mut QueuePair)) -> QpId {
+        let mut queue_pair = QueuePair {
+            id: self.queue_pairs,
+            pid,
+            number,
+            peer_number: Some(peer),
+            device: Some("mlx5_0".to_owned()),
+            send_cq: Some(pid),
+            recv_cq: Some(pid),
+            from_start: true,
+            ..QueuePair::default()
+        };
+        change(&mut queue_pair);
+        self.notes.push(Note::QueuePair(queue_pair));
+        self.queue_pairs += 1;
+        self.queue_pairs - 1
+    }
+
+    /// The sender's and the receiver's end of a new connection.
+    fn connection(&mut self, change: impl Fn(&mut QueuePair)) -> (QpId, QpId) {
+        let number = 100 + self.queue_pairs;
+        (self.queue_pair(SENDER, (number, number + 1), &change), self.queue_pair(RECEIVER, (number + 1, number), &change))
+    }
+
+    fn on(&mut self, cpu: u16, time: u64, tid: u32, what: What) {
+        self.events.push(Event { time, tid, cpu, what });
+    }
+
+    fn at(&mut self, time: u64, tid: u32, what: What) {
+        self.on(tid as u16 - 1, time, tid, what);
+    }
+
+    /// A post call of 100 ns that begins at `since`.
+    fn post(&mut self, tid: u32, since: u64, post: Post) {
+        self.at(since + 100, tid, What::Post(Post { since, ..post }));
+    }
+
+    /// A completion that a busy poller finds 50 ns after `arrival`.
+    fn found(&mut self, tid: u32, arrival: u64, completion: Completion) {
+        self.at(arrival + 50, tid, What::Completion(Completion { drained: arrival - 50, ..completion }));
+    }
+
+    fn in_given_order(&self) -> (Report, Vec<Step>) {
+        let mut analyser = Analyser { listed: Some(Vec::new()), ..Analyser::default() };
+        self.notes.iter().for_each(|note| analyser.note(note));
+        self.events.iter().for_each(|event| analyser.event(event));
+        analyser.note(&Note::End { time: 0 });
+        analyser.close();
+        (summary::report(&analyser, None), analyser.listed.unwrap())
+    }
+
+    fn run(mut self) -> (Report, Vec<Step>) {
+        self.events.sort_by_key(|event| event.time);
+        self.in_given_order()
+    }
+}
+
+fn write(qp: QpId, wr_id: u64, bytes: u32) -> Post {
+    let opcode = WR_RDMA_WRITE_WITH_IMM as u8;
+    Post { qp, since: 0, wr_id, bytes, immediate: bytes, opcode, signalled: true, chained: false }
+}
+
+fn ack(qp: QpId, wr_id: u64) -> Completion {
+    Completion { qp, drained: 0, wr_id, bytes: 0, immediate: 0, opcode: 1, status: 0 }
+}
+
+fn receipt(qp: QpId, wr_id: u64, bytes: u32) -> Completion {
+    Completion { bytes, immediate: bytes, opcode: WC_RECV_RDMA_WITH_IMM as u8, ..ack(qp, wr_id) }
+}

@@ -1,0 +1,207 @@
+//! What is known about each traced thread.
+
+use std::collections::BTreeSet;
+
+use rustc_hash::FxHashMap;
+
+use super::Cause;
+use super::names::{CulpritId, Names};
+use super::scheduler::{self, RunState};
+use super::terms::add;
+use super::timeline::{Stretch, Timeline};
+use crate::trace::{Event, Leave, UNKNOWN_CPU, What};
+
+/// A step that outlasts this many stretches of its thread is partly `unexplained`.
+const STRETCHES_KEPT: usize = 2048;
+/// A thread with no role needs only enough to explain its first call.
+const STRETCHES_KEPT_IN_CASE: usize = 16;
+const MAX_THREADS: usize = 1 << 15;
+const MAX_CULPRITS: usize = 256;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    #[default]
+    Other,
+    /// Takes data from a proxy.
+    Compute,
+    /// Posts or polls.
+    Proxy,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub count: u64,
+    pub total_ns: u64,
+    pub max_ns: u64,
+}
+
+impl Tally {
+    pub fn add(&mut self, ns: u64) {
+        self.count += 1;
+        add(&mut self.total_ns, ns);
+        self.max_ns = self.max_ns.max(ns);
+    }
+}
+
+/// Time taken, by who took it.
+#[derive(Default)]
+pub struct Culprits(pub FxHashMap<(CulpritId, Cause), Tally>);
+
+impl Culprits {
+    pub fn add(&mut self, culprit: CulpritId, cause: Cause, ns: u64) {
+        if self.0.len() >= MAX_CULPRITS {
+            let least = self.0.iter().min_by_key(|(_, tally)| tally.total_ns).map(|(key, _)| *key);
+            self.0.retain(|key, _| Some(*key) != least);
+        }
+        self.0.entry((culprit, cause)).or_default().add(ns);
+    }
+}
+
+/// How the wall time of a proxy's steps divides. Time in which steps overlap counts once.
+#[derive(Clone, Copy, Default)]
+pub struct Occupancy {
+    pub first: Option<u64>,
+    pub frontier: u64,
+    pub alpha_ns: u64,
+    pub bytes_ns: u64,
+}
+
+#[derive(Default)]
+pub struct Calls {
+    pub posts: u64,
+    pub receives: u64,
+    pub completions: u64,
+    pub empty_polls: u64,
+    /// Calls stamped at both ends: posts of a chain, and polls that found something.
+    pub bracketed: u64,
+    pub first: u64,
+    pub last: u64,
+}
+
+#[derive(Default)]
+pub struct Thread {
+    pub tid: u32,
+    pub pid: Option<u32>,
+    pub role: Role,
+    pub state: RunState,
+    pub timeline: Timeline,
+    pub calls: Calls,
+    pub occupancy: Occupancy,
+    pub cpus: BTreeSet<u16>,
+    last_cpu: Option<u16>,
+    pub on_cpu_ns: u64,
+    pub asleep_ns: u64,
+    pub last_woken: u64,
+    pub stalls: Tally,
+    pub lost_ns: [u64; Cause::COUNT],
+    pub culprits: Culprits,
+    pub switches: [u64; Leave::ALL.len()],
+    /// Counts by the CPUs left and entered.
+    pub migrations: FxHashMap<(u16, u16), u64>,
+}
+
+impl Thread {
+    #[inline]
+    pub fn seen_on(&mut self, cpu: u16) {
+        if self.last_cpu != Some(cpu) && cpu != UNKNOWN_CPU {
+            self.last_cpu = Some(cpu);
+            self.cpus.insert(cpu);
+        }
+    }
+
+    /// Puts `stretch` on the timeline, and gives how much of it was new.
+    pub fn mark(&mut self, stretch: Stretch) -> u64 {
+        let capacity =
+            if self.role == Role::Other { STRETCHES_KEPT_IN_CASE } else { STRETCHES_KEPT };
+        self.timeline.fill(stretch, capacity)
+    }
+
+    /// Books time in which the thread had work to do, and could not.
+    pub fn lose(&mut self, stretch: Stretch) {
+        let ns = self.mark(stretch);
+        add(&mut self.lost_ns[stretch.cause as usize], ns);
+        if let Some(culprit) = stretch.culprit.filter(|_| ns > 0) {
+            self.culprits.add(culprit, stretch.cause, ns);
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Threads {
+    all: Vec<Thread>,
+    by_tid: FxHashMap<u32, usize>,
+}
+
+impl Threads {
+    pub fn iter(&self) -> impl Iterator<Item = &Thread> {
+        self.all.iter()
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Thread> {
+        self.all.iter_mut()
+    }
+
+    #[inline]
+    pub fn get(&mut self, tid: u32) -> Option<&mut Thread> {
+        self.all.get_mut(*self.by_tid.get(&tid)?)
+    }
+
+    #[inline]
+    pub fn get_or_add(&mut self, tid: u32, names: &Names) -> &mut Thread {
+        match self.by_tid.get(&tid) {
+            Some(index) => &mut self.all[*index],
+            None => self.add(tid, names),
+        }
+    }
+
+    #[cold]
+    fn add(&mut self, tid: u32, names: &Names) -> &mut Thread {
+        if self.all.len() == MAX_THREADS {
+            // Short-lived helpers make way, the least busy first.
+            self.all.sort_by_key(|thread| {
+                std::cmp::Reverse((thread.role, thread.state != RunState::Gone, thread.on_cpu_ns))
+            });
+            self.all.truncate(MAX_THREADS / 2);
+            self.by_tid =
+                self.all.iter().enumerate().map(|(at, thread)| (thread.tid, at)).collect();
+        }
+        self.by_tid.insert(tid, self.all.len());
+        let pid = names.task(tid).and_then(|task| task.pid);
+        self.all.push_mut(Thread { tid, pid, ..Thread::default() })
+    }
+
+    #[inline]
+    pub fn count_call(&mut self, event: &Event, names: &Names) {
+        if matches!(event.what, What::VerbsGap { .. }) {
+            return;
+        }
+        let thread = self.get_or_add(event.tid, names);
+        thread.seen_on(event.cpu);
+        scheduler::seen_running(thread, event.time);
+        let calls = &mut thread.calls;
+        let mut role = Role::Proxy;
+        match event.what {
+            What::Post(post) => {
+                calls.posts += 1;
+                calls.bracketed += u64::from(!post.chained);
+            }
+            What::Completion(_) | What::BareCompletion { .. } => {
+                calls.completions += 1;
+                calls.bracketed += u64::from(event.time != calls.last);
+            }
+            What::EmptyPolls { count } => add(&mut calls.empty_polls, count),
+            // Programs post their first receives from whichever thread sets the connection up.
+            What::PostRecv { .. } => {
+                calls.receives += 1;
+                role = Role::Other;
+            }
+            What::Handoff { .. } => role = Role::Compute,
+            _ => {}
+        }
+        thread.role = thread.role.max(role);
+        if calls.first == 0 {
+            calls.first = event.time;
+        }
+        calls.last = calls.last.max(event.time);
+    }
+}

@@ -1,0 +1,197 @@
+//! Gives numbers and notes to what the sources mention: tasks, processes and queue pairs.
+
+use std::fs::{self, File};
+use std::io::Read;
+
+use commprobe_abi::RANK_VARIABLES;
+use commprobe_abi::call::queue_key;
+use commprobe_abi::queue_pair::{self as wire, flag};
+use rustc_hash::FxHashMap;
+
+use super::host::{self, Port};
+use super::recorder::Recorder;
+use crate::trace::{Note, Probe, Process, QpId, QueuePair};
+
+/// A job can invent threads and queue pairs without end.
+const LIMIT: usize = 1 << 17;
+const ENVIRONMENT_LIMIT: u64 = 1 << 20;
+
+#[derive(Default)]
+pub struct Catalogue {
+    /// Those that are running.
+    processes: FxHashMap<u32, Process>,
+    tasks: FxHashMap<u32, (u32, [u8; 16])>,
+    irqs: FxHashMap<(u16, u32), u32>,
+    /// By pid and queue key.
+    queue_pairs: FxHashMap<(u32, u64), QpId>,
+    /// By pid and address.
+    cqs: FxHashMap<(u32, u64), u32>,
+    next_qp: QpId,
+}
+
+pub fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned()
+}
+
+fn thread_name(pid: u32, tid: u32) -> Option<[u8; 16]> {
+    let line = fs::read(format!("/proc/{pid}/task/{tid}/comm")).ok()?;
+    let mut name = [0; 16];
+    let bytes = line.strip_suffix(b"\n").unwrap_or(&line);
+    name.iter_mut().zip(bytes).take(15).for_each(|(slot, byte)| *slot = *byte);
+    Some(name)
+}
+
+/// The rank is all that a trace keeps of a job's environment.
+fn rank_of(pid: u32) -> Option<u32> {
+    let mut environment = Vec::new();
+    let file = File::open(format!("/proc/{pid}/environ")).ok()?;
+    file.take(ENVIRONMENT_LIMIT).read_to_end(&mut environment).ok()?;
+    RANK_VARIABLES.iter().find_map(|name| {
+        let mut entries = environment.split(|byte| *byte == 0);
+        let value =
+            entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
+        str::from_utf8(value?).ok()?.parse().ok()
+    })
+}
+
+impl Catalogue {
+    pub fn is_traced(&self, pid: u32) -> bool {
+        self.processes.contains_key(&pid)
+    }
+
+    pub fn pids(&self) -> impl Iterator<Item = u32> {
+        self.processes.keys().copied()
+    }
+
+    /// Adds a traced process, or brings its name and rank up to date.
+    pub fn process(&mut self, recorder: &mut Recorder, pid: u32, rank: Option<u32>) {
+        let known = self.processes.get(&pid);
+        let name = thread_name(pid, pid).or(self.tasks.get(&pid).map(|task| task.1));
+        let process = Process {
+            pid,
+            name: name.map(|name| text(&name)).unwrap_or_default(),
+            rank: rank.or_else(|| rank_of(pid)).or(known.and_then(|known| known.rank)),
+        };
+        if known != Some(&process) {
+            recorder.note(&Note::Process(process.clone()));
+            self.processes.insert(pid, process);
+        }
+    }
+
+    pub fn forget_process(&mut self, pid: u32) {
+        self.processes.remove(&pid);
+        self.queue_pairs.retain(|key, _| key.0 != pid);
+    }
+
+    #[inline]
+    pub fn task(&mut self, recorder: &mut Recorder, pid: u32, tid: u32, name: [u8; 16]) {
+        if tid == 0 || self.tasks.get(&tid) == Some(&(pid, name)) {
+            return;
+        }
+        if self.tasks.len() == LIMIT {
+            self.tasks.clear();
+        }
+        self.tasks.insert(tid, (pid, name));
+        recorder.note(&Note::Task { tid, pid, name: text(&name) });
+    }
+
+    /// Adds a thread that came without its name.
+    #[inline]
+    pub fn thread(&mut self, recorder: &mut Recorder, pid: u32, tid: u32) {
+        if !self.tasks.contains_key(&tid) {
+            self.task(
+                recorder,
+                pid,
+                tid,
+                thread_name(pid, tid).unwrap_or(*b"?\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0"),
+            );
+        }
+    }
+
+    pub fn irq(
+        &mut self,
+        recorder: &mut Recorder,
+        key: (u16, u32),
+        name: impl FnOnce() -> String,
+    ) -> u32 {
+        let next = self.irqs.len() as u32;
+        *self.irqs.entry(key).or_insert_with(|| {
+            recorder.note(&Note::Irq { irq: next, name: name() });
+            next
+        })
+    }
+
+    pub fn declare(
+        &mut self,
+        recorder: &mut Recorder,
+        (pid, probe): (u32, Probe),
+        seen: &wire::QueuePair,
+        from_start: bool,
+    ) {
+        let (has_peer, is_global) =
+            (seen.flags & flag::HAS_PEER != 0, seen.flags & flag::GLOBAL != 0);
+        let in_memory = seen.flags & flag::IN_MEMORY != 0;
+        let device = text(&seen.device);
+        let port = Port::find(&device, seen.port);
+        let note = QueuePair {
+            id: self.next_qp,
+            pid,
+            probe,
+            number: seen.number,
+            port: Some(seen.port).filter(|port| *port != 0),
+            bytes_per_second: port.as_ref().and_then(Port::bytes_per_second),
+            in_memory,
+            send_cq: Some(self.cq(pid, seen.send_cq)),
+            recv_cq: Some(self.cq(pid, seen.recv_cq)),
+            address: port
+                .and_then(|port| if is_global { port.gid(seen.gid_index) } else { port.lid() }),
+            peer_address: (has_peer && !in_memory).then(|| match is_global {
+                true => host::gid_address(seen.peer_gid.into()),
+                false => host::lid_address(seen.peer_lid),
+            }),
+            peer_number: has_peer.then_some(seen.peer_number),
+            device: Some(device).filter(|name| !name.is_empty()),
+            from_start,
+        };
+        self.add(recorder, queue_key(seen.context, seen.number), note);
+    }
+
+    fn cq(&mut self, pid: u32, address: u64) -> u32 {
+        let next = self.cqs.len() as u32;
+        if self.next_qp as usize >= LIMIT {
+            next
+        } else {
+            *self.cqs.entry((pid, address)).or_insert(next)
+        }
+    }
+
+    fn add(&mut self, recorder: &mut Recorder, key: u64, note: QueuePair) -> Option<QpId> {
+        let id = Some(note.id).filter(|id| (*id as usize) < LIMIT)?;
+        self.queue_pairs.insert((note.pid, key), id);
+        self.next_qp += 1;
+        recorder.note(&Note::QueuePair(note));
+        Some(id)
+    }
+
+    /// A queue pair that has only completed so far is known by its number alone.
+    #[inline]
+    pub fn queue_pair(
+        &mut self,
+        recorder: &mut Recorder,
+        (pid, probe): (u32, Probe),
+        key: u64,
+    ) -> Option<QpId> {
+        self.queue_pairs.get(&(pid, key)).copied().or_else(|| {
+            let number = key as u32 & 0xff_ffff;
+            self.add(
+                recorder,
+                key,
+                QueuePair { id: self.next_qp, pid, probe, number, ..QueuePair::default() },
+            )
+        })
+    }
+
+    pub fn cq_number(&self, pid: u32, address: u64) -> Option<u32> {
+        self.cqs.get(&(pid, address)).copied()
+    }
+}

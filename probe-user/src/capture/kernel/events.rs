@@ -1,0 +1,70 @@
+//! Decodes the eBPF programs' events.
+
+use commprobe_abi::Plain;
+use commprobe_abi::kernel::{CallEvent, QueuePairEvent, TaskEvent, VECTORS, kind};
+
+use crate::capture::catalogue::text;
+use crate::capture::recorder::Stream;
+use crate::capture::sink::Sink;
+use crate::trace::{Event, Leave, What};
+
+const SOFT_IRQS: [&str; 10] =
+    ["HI", "TIMER", "NET_TX", "NET_RX", "BLOCK", "IRQ_POLL", "TASKLET", "SCHED", "HRTIMER", "RCU"];
+
+/// What the rest of the session has to deal with.
+pub enum Happening {
+    /// A traced process was created, or executed a new program.
+    Started(u32),
+    Exited(u32),
+    UsesVerbs(u32),
+    Connected(QueuePairEvent),
+    Called(CallEvent),
+}
+
+#[inline]
+pub fn decode(record: &[u8], sink: &mut Sink) -> Option<Happening> {
+    match u16::from_bytes(record)? {
+        kind::CALL => CallEvent::from_bytes(record).map(Happening::Called),
+        kind::QUEUE_PAIR => QueuePairEvent::from_bytes(record).map(Happening::Connected),
+        kind::USES_VERBS => Some(Happening::UsesVerbs(TaskEvent::from_bytes(record)?.task.pid)),
+        _ => task_event(&TaskEvent::from_bytes(record)?, sink),
+    }
+}
+
+fn irq_name(event: &TaskEvent) -> String {
+    let known = |names: &[&str]| {
+        names
+            .get(event.value as usize)
+            .map_or_else(|| event.value.to_string(), |name| (*name).to_owned())
+    };
+    match event.kind {
+        kind::DEVICE_IRQ => format!("{} {}", event.value, text(&event.other.name)),
+        kind::VECTOR_IRQ => known(&VECTORS),
+        _ => format!("soft {}", known(&SOFT_IRQS)),
+    }
+}
+
+fn task_event(event: &TaskEvent, sink: &mut Sink) -> Option<Happening> {
+    let TaskEvent { task, other, value, .. } = *event;
+    let Sink { recorder, catalogue, .. } = sink;
+    catalogue.task(recorder, task.pid, task.tid, task.name);
+    let is_leader = task.pid == task.tid;
+    let (what, happening) = match event.kind {
+        kind::SWITCH => {
+            catalogue.task(recorder, other.pid, other.tid, other.name);
+            (What::Switch { next: other.tid, leave: *Leave::ALL.get(value as usize)? }, None)
+        }
+        kind::WAKE => (What::Wake { throttled: value != 0 }, None),
+        kind::MIGRATE => (What::Migrate { to: value as u16 }, None),
+        kind::DEVICE_IRQ | kind::VECTOR_IRQ | kind::SOFT_IRQ => {
+            let irq = catalogue.irq(recorder, (event.kind, value), || irq_name(event));
+            (What::Irq { irq, since: event.since }, None)
+        }
+        kind::SPAWN => (What::Spawn, is_leader.then_some(Happening::Started(task.pid))),
+        kind::EXIT => (What::Exit, is_leader.then_some(Happening::Exited(task.pid))),
+        kind::EXEC => return Some(Happening::Started(task.pid)),
+        _ => return None,
+    };
+    recorder.event(Stream::Sched, Event { time: event.time, tid: task.tid, cpu: event.cpu, what });
+    happening
+}

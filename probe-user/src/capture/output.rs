@@ -1,0 +1,113 @@
+//! The trace's file: creating it safely, and writing it without holding up the recorder.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::thread::JoinHandle;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail};
+
+use super::user::Invoker;
+
+/// About 100 MB at most, which rides out a slow disk for several seconds.
+const BLOCKS_IN_FLIGHT: usize = 512;
+
+pub struct Output {
+    pub path: PathBuf,
+    pub file: File,
+    /// While an old file is being replaced, the new one has this name.
+    interim: Option<PathBuf>,
+}
+
+fn as_invoker<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    match Invoker::find() {
+        Some(invoker) => invoker.access_files(work),
+        None => work(),
+    }
+}
+
+impl Output {
+    fn create_new(path: PathBuf) -> io::Result<Self> {
+        let file =
+            as_invoker(|| File::options().read(true).write(true).create_new(true).open(&path))?;
+        Ok(Self { path, file, interim: None })
+    }
+
+    pub fn create(path: &Path, overwrite: bool) -> Result<Self> {
+        let shown = path.display();
+        if let Ok(existing) = fs::symlink_metadata(path) {
+            if !existing.is_file() {
+                bail!("{shown} is not a regular file: give -o the name of a new file");
+            } else if !overwrite {
+                bail!("{shown} already exists: choose another name, or add --force to replace it");
+            }
+            let interim = path.with_added_extension(format!("{}.new", std::process::id()));
+            let new = Self::create_new(interim).with_context(|| format!("cannot replace {shown}"))?;
+            return Ok(Self { path: path.to_owned(), file: new.file, interim: Some(new.path) });
+        }
+        Self::create_new(path.to_owned()).with_context(|| format!("cannot create {shown}"))
+    }
+
+    /// A new file named after the time: here, or in the temporary folder if this one is read-only.
+    pub fn create_default() -> Result<Self> {
+        let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+        let stem = format!("commprobe-{}", time.replace(['-', ':'], ""));
+        let create_in = |folder: PathBuf| {
+            let mut attempt = Self::create_new(folder.join(format!("{stem}.trace")));
+            for number in 2..1000 {
+                if attempt.as_ref().is_err_and(|error| error.kind() == ErrorKind::AlreadyExists) {
+                    attempt = Self::create_new(folder.join(format!("{stem}-{number}.trace")));
+                }
+            }
+            attempt
+        };
+        create_in(PathBuf::new())
+            .or_else(|_| create_in(std::env::temp_dir()))
+            .context("cannot create a trace here or in the temporary folder: name a file with -o")
+    }
+
+    /// Replaces the old file, now that the recording has begun.
+    pub fn commit(&mut self) -> io::Result<()> {
+        if let Some(interim) = &self.interim {
+            as_invoker(|| fs::rename(interim, &self.path))?;
+        }
+        self.interim = None;
+        Ok(())
+    }
+
+    pub fn discard(self) {
+        let _ = as_invoker(|| fs::remove_file(self.interim.as_ref().unwrap_or(&self.path)));
+    }
+}
+
+/// Hands each write to a thread. `flush` waits for the thread, and ends the writing.
+pub struct BackgroundFile {
+    blocks: Option<SyncSender<Vec<u8>>>,
+    thread: Option<JoinHandle<io::Result<()>>>,
+}
+
+impl BackgroundFile {
+    pub fn new(mut file: File) -> io::Result<Self> {
+        let (blocks, queue) = sync_channel::<Vec<u8>>(BLOCKS_IN_FLIGHT);
+        let thread = std::thread::Builder::new()
+            .spawn(move || queue.iter().try_for_each(|block| file.write_all(&block)))?;
+        Ok(Self { blocks: Some(blocks), thread: Some(thread) })
+    }
+}
+
+impl Write for BackgroundFile {
+    fn write(&mut self, block: &[u8]) -> io::Result<usize> {
+        if self.blocks.as_ref().is_some_and(|blocks| blocks.send(block.to_vec()).is_ok()) {
+            return Ok(block.len());
+        }
+        self.flush().and(Err(ErrorKind::BrokenPipe.into()))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.blocks = None;
+        let stopped = |_| Err(io::Error::other("the writing thread stopped"));
+        self.thread.take().map_or(Ok(()), |thread| thread.join().unwrap_or_else(stopped))
+    }
+}

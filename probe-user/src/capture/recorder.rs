@@ -1,0 +1,152 @@
+//! Takes notes and events from the sources, and writes the trace.
+
+use std::fs::File;
+use std::io;
+
+use super::clock::{self, MILLISECOND, SECOND};
+use super::output::BackgroundFile;
+use super::sequencer::Sequencer;
+use crate::trace::{Event, Note, Probe, Source, UNKNOWN_CPU, What, Writer};
+
+/// How long an event may take to arrive and still be put in order. A CPU quota can stop a thread
+/// for 100 ms between stamping an event and publishing it.
+const HOLD_NS: u64 = 150 * MILLISECOND;
+const BLOCK_EVERY_NS: u64 = 250 * MILLISECOND;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stream {
+    Sched,
+    Calls(Probe),
+}
+
+impl Stream {
+    const COUNT: usize = 1 + Probe::ALL.len();
+
+    #[inline(always)]
+    fn index(self) -> usize {
+        match self {
+            Self::Sched => 0,
+            Self::Calls(probe) => 1 + probe as usize,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Counts {
+    events: u64,
+    lost: u64,
+    late: u64,
+}
+
+pub struct Recorder {
+    writer: Writer<BackgroundFile>,
+    sequencer: Sequencer,
+    counts: [Counts; Stream::COUNT],
+    start: u64,
+    last_block: u64,
+    last_progress: u64,
+    caveats: Vec<String>,
+    failure: Option<io::Error>,
+}
+
+impl Recorder {
+    pub fn new(file: File, start: u64) -> io::Result<Self> {
+        Ok(Self {
+            writer: Writer::new(BackgroundFile::new(file)?)?,
+            sequencer: Sequencer::new(start),
+            counts: Default::default(),
+            start,
+            last_block: 0,
+            last_progress: 0,
+            caveats: Vec::new(),
+            failure: None,
+        })
+    }
+
+    fn check(&mut self, result: io::Result<()>) {
+        self.failure = self.failure.take().or(result.err());
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    pub fn note(&mut self, note: &Note) {
+        let result = self.writer.note(note);
+        self.check(result);
+    }
+
+    /// Notes a limit of this trace, once.
+    pub fn caveat(&mut self, text: impl Into<String>) {
+        let text = text.into();
+        if self.caveats.len() < 32 && !self.caveats.contains(&text) {
+            self.caveats.push(text.clone());
+            self.note(&Note::Caveat { text });
+        }
+    }
+
+    #[inline(always)]
+    pub fn event(&mut self, stream: Stream, event: Event) {
+        if event.time >= self.start {
+            let counts = &mut self.counts[stream.index()];
+            counts.events += 1;
+            counts.late += u64::from(!self.sequencer.push(event));
+        }
+    }
+
+    pub fn count_lost(&mut self, stream: Stream, events: u64) {
+        let lost = &mut self.counts[stream.index()].lost;
+        *lost = lost.saturating_add(events);
+    }
+
+    /// Marks a stretch in which events of `pid`, or of any process if it is 0, may be missing.
+    pub fn gap(&mut self, stream: Stream, pid: u32, from: u64, until: u64) {
+        let what = match stream {
+            Stream::Sched => What::SchedGap { until },
+            Stream::Calls(_) => What::VerbsGap { pid, until },
+        };
+        self.sequencer.push(Event { time: from.max(self.start), tid: 0, cpu: UNKNOWN_CPU, what });
+    }
+
+    /// Writes what can no longer be overtaken. All sources have been read since `read_at`.
+    pub fn advance(&mut self, read_at: u64) {
+        self.release(read_at.saturating_sub(HOLD_NS));
+        if read_at >= self.last_progress + SECOND {
+            self.last_progress = read_at;
+            self.note_progress(self.sequencer.watermark());
+        }
+        if read_at >= self.last_block + BLOCK_EVERY_NS {
+            self.last_block = read_at;
+            let result = self.writer.end_block();
+            self.check(result);
+        }
+    }
+
+    fn release(&mut self, before: u64) {
+        let mut result = Ok(());
+        self.sequencer.release(before, |events| {
+            if result.is_ok() {
+                result = events.iter().try_for_each(|event| self.writer.event(event));
+            }
+        });
+        self.check(result);
+    }
+
+    fn note_progress(&mut self, watermark: u64) {
+        self.note(&clock::calibration_point());
+        let names = [Source::SCHED].into_iter().chain(Probe::ALL.map(Probe::name));
+        for (name, Counts { events, lost, late }) in names.zip(self.counts) {
+            if events > 0 || lost > 0 {
+                self.note(&Note::Progress { source: name.to_owned(), watermark, lost, late });
+            }
+        }
+    }
+
+    pub fn finish(mut self, time: u64) -> io::Result<()> {
+        self.release(u64::MAX);
+        self.note_progress(time);
+        self.note(&Note::End { time });
+        let finished = self.writer.finish().map(drop);
+        self.failure.map_or(finished, Err)
+    }
+}

@@ -1,0 +1,128 @@
+//! Reads the shared-memory rings that jobs write their marks to.
+
+mod doorway;
+mod segment;
+
+use std::fs::{self, File};
+use std::hint::black_box;
+use std::time::Instant;
+
+use anyhow::Result;
+use commprobe_abi::Plain;
+use commprobe_abi::call::Call;
+use commprobe_abi::segment::MEMFD_NAME;
+use commprobe_tap::clock::stamp;
+
+use self::doorway::Doorway;
+use self::segment::Segment;
+use super::clock::CycleClock;
+use super::sink::Sink;
+use super::target;
+use crate::trace::{Cost, Note, Probe, Source, State};
+
+pub struct Rings {
+    clock: CycleClock,
+    doorway: Option<Doorway>,
+    segments: Vec<Segment>,
+    /// Which probes have been noted as on.
+    announced: [bool; Probe::ALL.len()],
+}
+
+impl Rings {
+    pub fn new() -> Self {
+        Self {
+            clock: CycleClock::calibrate(),
+            doorway: None,
+            segments: Vec::new(),
+            announced: Default::default(),
+        }
+    }
+
+    /// Lets launched processes hand in their rings, and gives the setting that tells them how.
+    pub fn open_doorway(&mut self) -> Result<String> {
+        Ok(self.doorway.insert(Doorway::open()?).setting())
+    }
+
+    pub fn reads(&self, pid: u32) -> bool {
+        self.segments.iter().any(|segment| segment.pid == pid)
+    }
+
+    /// Looks for rings among the descriptors of a running process.
+    pub fn search(&mut self, sink: &mut Sink, pid: u32) {
+        let wanted = format!("/memfd:{} (deleted)", MEMFD_NAME.to_string_lossy());
+        for entry in fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten() {
+            if fs::read_link(entry.path()).is_ok_and(|link| link.as_os_str() == wanted.as_str())
+                && let Ok(file) = segment::reopen(&entry.path())
+            {
+                self.adopt(sink, pid, file);
+            }
+        }
+    }
+
+    fn adopt(&mut self, sink: &mut Sink, pid: u32, file: File) {
+        if self.segments.iter().any(|segment| segment.is(&file)) {
+            return;
+        }
+        match Segment::adopt(pid, file, sink, &self.clock) {
+            Ok(segment) => self.segments.extend(segment),
+            Err(error) => {
+                sink.recorder.caveat(format!("The rings of pid {pid} cannot be read: {error:#}."))
+            }
+        }
+    }
+
+    pub fn drain(&mut self, sink: &mut Sink) {
+        while let Some((pid, file)) = self.doorway.as_ref().and_then(Doorway::receive) {
+            self.adopt(sink, pid, file);
+        }
+        if self.segments.is_empty() {
+            return;
+        }
+        self.clock.follow();
+        for segment in &mut self.segments {
+            segment.drain(sink, &self.clock);
+            if let Some(probe) = segment.probe
+                && !std::mem::replace(&mut self.announced[probe as usize], true)
+            {
+                let detail = "every phase of the built-in collective";
+                sink.recorder.note(&Source::note(probe.name(), State::On, detail));
+                sink.recorder.note(&Note::Cost { probe, cost: measure_cost() });
+            }
+        }
+    }
+
+    /// Lets go of the rings of processes that have ended, after reading them one last time.
+    pub fn drop_ended(&mut self, sink: &mut Sink) {
+        self.segments.retain_mut(|segment| {
+            let is_alive = target::is_alive(segment.pid);
+            if !is_alive {
+                segment.drain(sink, &self.clock);
+            }
+            is_alive
+        });
+    }
+}
+
+/// Times what a job's thread does for one record, on this host.
+fn measure_cost() -> Cost {
+    const CALLS: usize = 256;
+    commprobe_tap::clock::choose();
+    let mut records = [Call::zeroed(); CALLS];
+    let mut fastest = |work: fn(&mut Call)| {
+        let rounds = (0..8).map(|_| {
+            let start = Instant::now();
+            records.iter_mut().for_each(|record| work(black_box(record)));
+            start.elapsed().as_nanos() as u64 / CALLS as u64
+        });
+        rounds.min().unwrap_or(0)
+    };
+    fn record(slot: &mut Call, since: u64) {
+        let cpu = nix::sched::sched_getcpu().unwrap_or(0) as u16;
+        *slot = Call { cpu, ..Call::new(0, 0, since, stamp()) };
+    }
+    Cost {
+        call_ns: fastest(|slot| record(slot, stamp())),
+        point_ns: fastest(|slot| record(slot, 0)),
+        empty_poll_ns: fastest(|slot| slot.time = stamp()),
+    }
+}

@@ -1,0 +1,278 @@
+//! The recorder's side of one process's rings. Nothing in them is trusted.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use anyhow::{Result, ensure};
+use commprobe_abi::call::Call;
+use commprobe_abi::segment::{self as layout, Header, RING_RECORDS, Ring};
+use memmap2::MmapRaw;
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
+use procfs::process::Process;
+
+use crate::capture::clock::{self, CycleClock, SECOND};
+use crate::capture::recorder::Stream;
+use crate::capture::sink::{Caller, Sink};
+use crate::trace::Probe;
+
+/// A recorder that is stopped or killed costs the job nothing after this long.
+const LEASE_NS: u64 = 2 * SECOND;
+/// Set in the id of a thread that was gone before its id on the host could be looked up.
+const UNTRANSLATED: u32 = 1 << 30;
+
+/// Opens the memfd behind a `/proc` link, after making sure that it is nothing else. The new
+/// descriptor has a lock of its own, which ends with this process.
+pub fn reopen(link: &Path) -> Result<File> {
+    let pinned = File::options().read(true).custom_flags(libc::O_PATH).open(link)?;
+    let (metadata, system) = (pinned.metadata()?, fstatfs(&pinned)?.filesystem_type());
+    ensure!(metadata.is_file() && metadata.nlink() == 0 && system == TMPFS_MAGIC, "not a memfd");
+    Ok(File::options()
+        .read(true)
+        .write(true)
+        .open(format!("/proc/self/fd/{}", pinned.as_raw_fd()))?)
+}
+
+struct Mapping(MmapRaw);
+
+#[allow(unsafe_code)]
+impl Mapping {
+    fn header(&self) -> &Header {
+        // SAFETY: the file is sealed at its full size, and a header is all atomics.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+
+    fn ring(&self, index: usize) -> &Ring {
+        // SAFETY: as above, and the offset is that of a ring.
+        unsafe { &*self.0.as_ptr().add(layout::ring_offset(index % layout::RINGS)).cast() }
+    }
+}
+
+/// Converts between the job's stamps and the trace's time.
+#[derive(Clone, Copy)]
+struct JobClock {
+    counts_cycles: bool,
+    offset_ns: u64,
+}
+
+impl JobClock {
+    #[inline(always)]
+    fn time(self, stamp: u64, cycles: &CycleClock) -> u64 {
+        if self.counts_cycles { cycles.time(stamp) } else { stamp.wrapping_sub(self.offset_ns) }
+    }
+
+    fn stamp(self, time: u64, cycles: &CycleClock) -> u64 {
+        if self.counts_cycles { cycles.cycles(time) } else { time.wrapping_add(self.offset_ns) }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Reader {
+    taken: u64,
+    dropped: u64,
+    /// The owner's id in the job's namespace, and on the host.
+    tid: (u32, u32),
+    last_stamp: u64,
+    last_time: u64,
+}
+
+pub struct Segment {
+    pub pid: u32,
+    /// Known from the first queue pair on.
+    pub probe: Option<Probe>,
+    file: File,
+    mapping: Mapping,
+    clock: JobClock,
+    readers: Vec<Reader>,
+    last_serial: u64,
+    ringless_dropped: u64,
+    /// The job has recorded without a break since this time.
+    recording_since: u64,
+    lease_until: u64,
+}
+
+impl Segment {
+    /// Switches recording on. Gives nothing if the job is still setting the memory up.
+    pub fn adopt(
+        pid: u32,
+        file: File,
+        sink: &mut Sink,
+        cycles: &CycleClock,
+    ) -> Result<Option<Self>> {
+        let seals = SealFlag::from_bits_truncate(fcntl(&file, FcntlArg::F_GET_SEALS)?);
+        if !seals.contains(SealFlag::F_SEAL_SHRINK) {
+            return Ok(None);
+        }
+        let other_version = "they were made by another version of commprobe";
+        ensure!(file.metadata()?.len() == layout::SEGMENT_BYTES as u64, other_version);
+        let mapping = Mapping(MmapRaw::map_raw(&file)?);
+        let header = mapping.header();
+        match header.magic.load(Acquire) {
+            0 => return Ok(None),
+            magic => ensure!(magic == layout::MAGIC, other_version),
+        }
+        ensure!(file.try_lock().is_ok(), "another commprobe is recording them");
+
+        let rank = Some(header.rank.load(Relaxed)).filter(|rank| *rank != layout::NO_RANK);
+        sink.catalogue.process(&mut sink.recorder, pid, rank);
+        let counts_cycles = header.counts_cycles.load(Relaxed) != 0;
+        let clock = JobClock { counts_cycles, offset_ns: header.clock_offset_ns.load(Relaxed) };
+        // Only a job that this recorder launched is recording, with nothing taken so far.
+        let is_fresh = header.lease.load(Relaxed) != 0 && header.recorders.load(Relaxed) == 0;
+        header.recorders.fetch_add(1, Relaxed);
+        let mut readers = Vec::new();
+        for cursor in header
+            .cursors
+            .iter()
+            .take(header.rings_used.load(Acquire) as usize)
+            .filter(|_| !is_fresh)
+        {
+            let (taken, dropped) =
+                (cursor.writer.0.written.load(Acquire), cursor.writer.0.dropped.load(Relaxed));
+            cursor.taken.0.store(taken, Release);
+            readers.push(Reader { taken, dropped, ..Reader::default() });
+        }
+        let ringless_dropped = if is_fresh { 0 } else { header.dropped.load(Relaxed) };
+        let now = clock::now();
+        let lease_until = now + LEASE_NS;
+        header.lease.store(clock.stamp(lease_until, cycles), Relaxed);
+        let recording_since = if is_fresh { 0 } else { clock::now() };
+        Ok(Some(Self {
+            pid,
+            probe: None,
+            file,
+            mapping,
+            clock,
+            readers,
+            last_serial: 0,
+            ringless_dropped,
+            recording_since,
+            lease_until,
+        }))
+    }
+
+    pub fn is(&self, file: &File) -> bool {
+        let inode = |file: &File| file.metadata().map(|metadata| metadata.ino()).ok();
+        inode(file) == inode(&self.file)
+    }
+
+    fn stream(&self) -> Stream {
+        Stream::Calls(self.probe.unwrap_or(Probe::Marks))
+    }
+
+    pub fn drain(&mut self, sink: &mut Sink, cycles: &CycleClock) {
+        let rings = (self.mapping.header().rings_used.load(Acquire) as usize).min(layout::RINGS);
+        self.readers.resize(rings.max(self.readers.len()), Reader::default());
+        self.read_queue_pairs(sink, cycles);
+        for index in 0..rings {
+            self.drain_ring(index, sink, cycles);
+        }
+        let dropped = self.mapping.header().dropped.load(Relaxed);
+        sink.recorder.count_lost(self.stream(), dropped.saturating_sub(self.ringless_dropped));
+        self.ringless_dropped = dropped;
+        self.renew_lease(sink, cycles);
+    }
+
+    /// Seldom, since each renewal takes the lease's cache line from the job's threads.
+    fn renew_lease(&mut self, sink: &mut Sink, cycles: &CycleClock) {
+        let now = clock::now();
+        if now + LEASE_NS * 3 / 4 < self.lease_until {
+            return;
+        }
+        let lapsed_at = std::mem::replace(&mut self.lease_until, now + LEASE_NS);
+        if self.mapping.header().lease.swap(self.clock.stamp(self.lease_until, cycles), Relaxed)
+            == 0
+        {
+            self.recording_since = clock::now();
+            sink.recorder.gap(self.stream(), self.pid, lapsed_at.min(now), self.recording_since);
+            sink.recorder.caveat(
+                "The recorder was held up for seconds, and the job stopped recording meanwhile.",
+            );
+        }
+    }
+
+    fn read_queue_pairs(&mut self, sink: &mut Sink, cycles: &CycleClock) {
+        let header = self.mapping.header();
+        let newest = header.last_serial.load(Acquire);
+        if newest <= self.last_serial {
+            return;
+        }
+        let slots = header.queue_pairs.iter().take(newest.min(layout::QUEUE_PAIRS as u64) as usize);
+        let mut entries: Vec<_> = slots.filter_map(|slot| slot.read(self.last_serial)).collect();
+        entries.retain(|entry| entry.0 <= newest);
+        entries.sort_by_key(|entry| entry.0);
+        self.last_serial = newest;
+        for (_, stamp, queue_pair) in entries {
+            let probe = *self.probe.insert(Probe::Marks);
+            let from_start = self.clock.time(stamp, cycles) >= self.recording_since;
+            sink.catalogue.declare(&mut sink.recorder, (self.pid, probe), &queue_pair, from_start);
+        }
+    }
+
+    fn drain_ring(&mut self, index: usize, sink: &mut Sink, cycles: &CycleClock) {
+        let written = self.mapping.header().cursors[index].writer.0.written.load(Acquire);
+        if written != self.readers[index].taken {
+            // The records may name a queue pair that connected a moment ago.
+            self.read_queue_pairs(sink, cycles);
+            self.take_records(index, written, sink, cycles);
+        }
+        let (stream, reader) = (self.stream(), &mut self.readers[index]);
+        let dropped = self.mapping.header().cursors[index].writer.0.dropped.load(Relaxed);
+        if dropped != reader.dropped {
+            sink.recorder.count_lost(stream, dropped.saturating_sub(reader.dropped));
+            sink.recorder.gap(stream, self.pid, reader.last_time + 1, clock::now());
+            reader.dropped = dropped;
+        }
+    }
+
+    fn take_records(&mut self, index: usize, written: u64, sink: &mut Sink, cycles: &CycleClock) {
+        let (cursor, ring) = (&self.mapping.header().cursors[index], self.mapping.ring(index));
+        let (stream, mut reader) = (self.stream(), self.readers[index]);
+        let own_tid = cursor.writer.0.tid.load(Relaxed);
+        if own_tid != reader.tid.0 {
+            reader.tid = (own_tid, host_tid(self.pid, own_tid));
+            sink.catalogue.thread(&mut sink.recorder, self.pid, reader.tid.1);
+        }
+        let caller =
+            Caller { pid: self.pid, tid: reader.tid.1, probe: self.probe.unwrap_or(Probe::Marks) };
+        let (waiting, latest) = (written.wrapping_sub(reader.taken), clock::now() + SECOND);
+        for position in 0..waiting.min(RING_RECORDS as u64) {
+            let call = ring.load(reader.taken.wrapping_add(position));
+            if call.time != reader.last_stamp {
+                let time = self.clock.time(call.time, cycles);
+                if time > latest {
+                    sink.recorder.count_lost(stream, 1);
+                    continue;
+                }
+                // A step in the conversion must not reorder a thread's records.
+                (reader.last_stamp, reader.last_time) = (call.time, time.max(reader.last_time));
+            }
+            let since = if call.since == 0 { 0 } else { self.clock.time(call.since, cycles) };
+            sink.call(caller, &Call { time: reader.last_time, since, ..call });
+        }
+        reader.taken = written;
+        cursor.taken.0.store(written, Release);
+        self.readers[index] = reader;
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        self.mapping.header().lease.store(0, Relaxed);
+    }
+}
+
+/// The host's id of the thread that knows itself as `own_tid`.
+fn host_tid(pid: u32, own_tid: u32) -> u32 {
+    let Ok(process) = Process::new(pid as i32) else { return own_tid };
+    let innermost = |status: procfs::process::Status| status.nspid?.get(1..)?.last().copied();
+    if process.status().ok().and_then(innermost).is_none() {
+        return own_tid;
+    }
+    let mut tasks = process.tasks().into_iter().flatten().flatten();
+    let task = tasks.find(|task| task.status().ok().and_then(innermost) == Some(own_tid as i32));
+    task.map_or(UNTRANSLATED | pid.wrapping_add(own_tid), |task| task.tid as u32)
+}

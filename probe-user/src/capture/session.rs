@@ -1,0 +1,170 @@
+//! One recording, from starting the job to its end, a time limit or Ctrl-C.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{future, io};
+
+use anyhow::{Context, Result};
+use commprobe_abi::segment::RECORDER_VARIABLE;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::kernel::Kernel;
+use super::launch::{self, Forwarding, Held};
+use super::sources::Sources;
+use super::user::Invoker;
+use super::{Options, Target};
+use crate::helper;
+
+/// A ring holds several times this at the highest rate that the recorder keeps up with.
+const DRAIN_EVERY: Duration = Duration::from_millis(5);
+/// A command that ends sooner than this did no real work.
+const AT_ONCE: Duration = Duration::from_millis(50);
+
+pub struct Recorded {
+    /// Why the trace could not be written to its end, if it could not.
+    pub write_error: Option<io::Error>,
+    pub job: Option<Job>,
+}
+
+/// A launched command, which may outlast the recording.
+pub struct Job {
+    child: Child,
+    forwarding: Option<Forwarding>,
+    launched: Instant,
+    interrupted: bool,
+}
+
+impl Job {
+    pub fn has_ended(&mut self) -> bool {
+        if !matches!(self.child.try_wait(), Ok(None)) {
+            self.forwarding = None;
+        }
+        self.forwarding.is_none()
+    }
+
+    pub fn wait(mut self) -> io::Result<u8> {
+        Ok(launch::exit_code(self.child.wait()?, self.interrupted))
+    }
+}
+
+pub fn record(options: &Options, file: File, on_start: impl FnOnce()) -> Result<Recorded> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(async {
+        let roots = options.target.roots()?;
+        let mut sources = Sources::start(options, options.target.subject(&roots), file)?;
+        let mut stop_signals = StopSignals::listen()?;
+        let mut job = match command(&options.target) {
+            Some(command) => Some(launch(command, &mut sources)?),
+            None => sources.cover_running(&roots).map(|()| None)?,
+        };
+        on_start();
+        read_until_done(&mut sources, job.as_mut(), options.duration, &mut stop_signals).await?;
+        Ok(Recorded { write_error: sources.finish().err(), job })
+    })
+}
+
+fn command(target: &Target) -> Option<Command> {
+    match target {
+        Target::BuiltIn(arguments) => {
+            let mut command = helper::itself();
+            command.args(arguments).stdin(Stdio::null()).stdout(Stdio::null());
+            Some(command)
+        }
+        Target::Command(words) => {
+            let mut command = Command::new(words.first()?);
+            command.arg0(&words[0]).args(&words[1..]);
+            Invoker::find().inspect(|invoker| invoker.apply_to(&mut command));
+            Some(command)
+        }
+        Target::Running(_) => None,
+    }
+}
+
+fn launch(mut command: Command, sources: &mut Sources) -> Result<Job> {
+    match &mut sources.rings {
+        Some(rings) => {
+            command.env(RECORDER_VARIABLE, rings.open_doorway().context("cannot open a socket")?)
+        }
+        None => command.env_remove(RECORDER_VARIABLE),
+    };
+    let held = Held::start(command)?;
+    sources.cover_launched(held.pid);
+    let forwarding = Some(launch::forward_signals(held.pid)?);
+    Ok(Job { child: held.release()?, forwarding, launched: Instant::now(), interrupted: false })
+}
+
+struct StopSignals([tokio::signal::unix::Signal; 3]);
+
+impl StopSignals {
+    fn listen() -> io::Result<Self> {
+        Ok(Self([
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::hangup())?,
+        ]))
+    }
+
+    async fn next(&mut self) {
+        let [interrupt, terminate, hangup] = &mut self.0;
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+            _ = hangup.recv() => {}
+        }
+    }
+}
+
+#[allow(unsafe_code)]
+fn watch_doorbell(kernel: &Kernel) -> Result<AsyncFd<OwnedFd>> {
+    // SAFETY: the descriptor is owned, so it stays the same and open for as long as it is watched.
+    Ok(unsafe { AsyncFd::register_with_interest(kernel.doorbell()?, Interest::READABLE) }?)
+}
+
+async fn read_until_done(
+    sources: &mut Sources,
+    mut job: Option<&mut Job>,
+    duration: Option<Duration>,
+    stop_signals: &mut StopSignals,
+) -> Result<()> {
+    let start = Instant::now();
+    let doorbell = sources.kernel.as_ref().map(watch_doorbell).transpose()?;
+    let urgent_event = || async {
+        match &doorbell {
+            Some(doorbell) => doorbell.readable().await.map(|mut ready| ready.clear_ready()),
+            None => future::pending().await,
+        }
+    };
+    while duration.is_none_or(|limit| start.elapsed() < limit)
+        && !sources.sink.recorder.has_failed()
+    {
+        tokio::select! {
+            biased;
+            () = stop_signals.next() => {
+                job.iter_mut().for_each(|job| job.interrupted = true);
+                break;
+            }
+            woken = urgent_event() => woken?,
+            () = tokio::time::sleep(DRAIN_EVERY) => {}
+        }
+        sources.drain();
+        match &mut job {
+            Some(job) => {
+                if job.has_ended() {
+                    if job.launched.elapsed() < AT_ONCE {
+                        let text = "The command exited at once. To trace a job that it left running, use -p.";
+                        sources.sink.recorder.caveat(text);
+                    }
+                    break;
+                }
+            }
+            None if sources.sink.catalogue.pids().next().is_none() => break,
+            None => {}
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,132 @@
+//! Turns a job's records into the trace's events, whichever probe wrote them.
+
+use commprobe_abi::call::{Call, flag, kind};
+use rustc_hash::FxHashMap;
+
+use super::catalogue::Catalogue;
+use super::recorder::{Recorder, Stream};
+use crate::trace::{Completion, Event, Post, Probe, QpId, What};
+
+const STAGED_LIMIT: usize = 1 << 16;
+
+/// Who made a call, and how it was seen.
+#[derive(Clone, Copy)]
+pub struct Caller {
+    pub pid: u32,
+    pub tid: u32,
+    pub probe: Probe,
+}
+
+/// Where the sources put what they read.
+pub struct Sink {
+    pub recorder: Recorder,
+    pub catalogue: Catalogue,
+    /// Requests of the `ibv_wr_*` API that have not been posted yet.
+    staged: FxHashMap<QpId, Vec<Call>>,
+    staged_count: usize,
+}
+
+#[inline(always)]
+fn post(qp: QpId, request: &Call, since: u64, chained: bool) -> What {
+    let Call { id: wr_id, bytes, immediate, opcode, flags, .. } = *request;
+    let signalled = flags & flag::SIGNALLED != 0;
+    What::Post(Post { qp, since, wr_id, bytes, immediate, opcode, signalled, chained })
+}
+
+impl Sink {
+    pub fn new(recorder: Recorder) -> Self {
+        Self {
+            recorder,
+            catalogue: Catalogue::default(),
+            staged: FxHashMap::default(),
+            staged_count: 0,
+        }
+    }
+
+    /// Takes a record whose times are already on the trace's clock.
+    #[inline(always)]
+    pub fn call(&mut self, caller: Caller, call: &Call) {
+        if self.translate(caller, call).is_none() {
+            self.recorder.count_lost(Stream::Calls(caller.probe), 1);
+        }
+    }
+
+    #[inline(always)]
+    fn emit(&mut self, caller: Caller, call: &Call, what: What) {
+        let event = Event { time: call.time, tid: caller.tid, cpu: call.cpu, what };
+        self.recorder.event(Stream::Calls(caller.probe), event);
+    }
+
+    #[inline(always)]
+    fn translate(&mut self, caller: Caller, call: &Call) -> Option<()> {
+        let Call { since, id: wr_id, bytes, immediate, opcode, flags, .. } = *call;
+        let mut qp = || {
+            self.catalogue.queue_pair(&mut self.recorder, (caller.pid, caller.probe), call.queue)
+        };
+        let what = match call.kind {
+            kind::POST => post(qp()?, call, since, flags & flag::CHAINED != 0),
+            kind::POST_RECV => What::PostRecv { qp: qp()?, wr_id, buffers: bytes },
+            kind::COMPLETION => {
+                let (drained, status) = (since, flags);
+                What::Completion(Completion {
+                    qp: qp()?,
+                    drained,
+                    wr_id,
+                    bytes,
+                    immediate,
+                    opcode,
+                    status,
+                })
+            }
+            kind::BARE_COMPLETION => {
+                // No queue pair of this CQ has posted yet, so the request was not traced either.
+                let Some(cq) = self.catalogue.cq_number(caller.pid, call.queue) else {
+                    return Some(());
+                };
+                What::BareCompletion { cq, drained: since, wr_id, status: flags }
+            }
+            kind::EMPTY_POLLS => What::EmptyPolls { count: call.id },
+            kind::READY => What::Ready { qp: qp()?, since },
+            kind::FLUSH => What::Flush { qp: qp()?, since },
+            kind::HANDOFF => What::Handoff { qp: qp()? },
+            kind::HICCUP => What::Hiccup { since },
+            kind::STAGE | kind::STAGE_BYTES | kind::COMMIT | kind::ABORT => {
+                let qp = qp()?;
+                return self.stage(caller, qp, call);
+            }
+            _ => return None,
+        };
+        self.emit(caller, call, what);
+        Some(())
+    }
+
+    fn stage(&mut self, caller: Caller, qp: QpId, call: &Call) -> Option<()> {
+        let staged = self.staged.entry(qp).or_default();
+        match call.kind {
+            kind::STAGE if self.staged_count == STAGED_LIMIT => return None,
+            kind::STAGE => {
+                staged.push(*call);
+                self.staged_count += 1;
+            }
+            kind::STAGE_BYTES => {
+                staged.last_mut().into_iter().for_each(|last| last.bytes = call.bytes)
+            }
+            _ => {
+                let mut requests = std::mem::take(staged);
+                self.staged_count -= requests.len();
+                for (index, request) in
+                    requests.iter().enumerate().filter(|_| call.kind == kind::COMMIT)
+                {
+                    self.emit(
+                        caller,
+                        call,
+                        post(qp, request, call.since, index + 1 < requests.len()),
+                    );
+                }
+                requests.clear();
+                self.staged.insert(qp, requests);
+            }
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,58 @@
+//! The user behind `sudo`, who runs the launched command and owns the trace.
+
+use std::ffi::CString;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::{env, io};
+
+use nix::unistd::{self, Gid, Uid, User};
+
+#[derive(Clone)]
+pub struct Invoker {
+    uid: Uid,
+    gid: Gid,
+    groups: Vec<Gid>,
+    account: Option<User>,
+}
+
+impl Invoker {
+    /// Absent unless another user started this process through `sudo`.
+    pub fn find() -> Option<Self> {
+        let id = |name| env::var(name).ok()?.parse().ok();
+        let (uid, gid) = (Uid::from_raw(id("SUDO_UID")?), Gid::from_raw(id("SUDO_GID")?));
+        if !Uid::effective().is_root() || uid.is_root() {
+            return None;
+        }
+        let account = User::from_uid(uid).ok().flatten();
+        let name = account.as_ref().and_then(|user| CString::new(user.name.as_str()).ok());
+        let groups = name.and_then(|name| unistd::getgrouplist(&name, gid).ok());
+        Some(Self { uid, gid, groups: groups.unwrap_or_else(|| vec![gid]), account })
+    }
+
+    #[allow(unsafe_code)]
+    pub fn apply_to(&self, command: &mut Command) {
+        if let Some(user) = &self.account {
+            command.env("HOME", &user.dir).env("USER", &user.name).env("LOGNAME", &user.name);
+        }
+        let Self { uid, gid, groups, .. } = self.clone();
+        let become_user = move || {
+            unistd::setgroups(&groups)?;
+            unistd::setgid(gid)?;
+            Ok(unistd::setuid(uid)?)
+        };
+        // SAFETY: the closure only makes system calls, which is safe after a fork.
+        unsafe { command.pre_exec(become_user) };
+    }
+
+    /// Runs `work` with this user's access to files. Network file systems often refuse root.
+    pub fn access_files<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        let own_groups = unistd::getgroups()?;
+        unistd::setgroups(&self.groups)?;
+        let (own_gid, own_uid) = (unistd::setfsgid(self.gid), unistd::setfsuid(self.uid));
+        let result = work();
+        unistd::setfsuid(own_uid);
+        unistd::setfsgid(own_gid);
+        unistd::setgroups(&own_groups)?;
+        result
+    }
+}

@@ -1,0 +1,38 @@
+//! The helper processes that commprobe starts itself. They are no part of its interface.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::trace::{Block, Reader};
+use crate::{bench, capture};
+
+#[derive(clap::Subcommand)]
+pub enum Job {
+    Rank { plan: String },
+    Survey,
+    HoldProbes,
+    /// Prints a trace's notes and events, for debugging.
+    Dump { file: PathBuf },
+}
+
+pub fn run(job: Job) -> Result<()> {
+    match job {
+        Job::Rank { plan } => bench::run_rank(&serde_json::from_str(&plan)?),
+        Job::Survey => capture::survey_providers(),
+        Job::HoldProbes => capture::hold_probes(),
+        Job::Dump { file } => dump(&file),
+    }
+}
+
+fn dump(file: &Path) -> Result<()> {
+    let (mut reader, mut block) = (Reader::open(File::open(file)?)?, Block::default());
+    let mut out = BufWriter::new(io::stdout().lock());
+    while reader.next_block(&mut block)? {
+        block.notes.iter().try_for_each(|note| writeln!(out, "{note:?}"))?;
+        block.events.iter().try_for_each(|event| writeln!(out, "{event:?}"))?;
+    }
+    Ok(out.flush()?)
+}

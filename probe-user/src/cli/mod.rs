@@ -1,0 +1,85 @@
+//! The command line.
+
+mod bench;
+mod internal;
+mod report;
+mod trace;
+mod values;
+
+use std::io;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::capture::LaunchError;
+use crate::views::inert;
+
+/// Shows where every microsecond of a collective's step goes, and who took it.
+#[derive(Parser)]
+#[command(
+    name = "commprobe",
+    version,
+    after_help = "Start with:\n  sudo commprobe trace collective"
+)]
+struct Cli {
+    /// Log what commprobe and its eBPF programs do
+    #[arg(short, long, global = true)]
+    verbose: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Record a job and print its report
+    #[command(subcommand)]
+    Trace(trace::Subject),
+    Report(report::Arguments),
+    Bench(bench::Arguments),
+    #[command(subcommand, hide = true)]
+    Internal(internal::Job),
+}
+
+/// Runs the command that this process was started with.
+pub fn run() -> ExitCode {
+    let cli = Cli::parse();
+    crate::helper::name_thread("commprobe");
+    if cli.verbose {
+        env_logger::Builder::new()
+            .filter_level(log::LevelFilter::Debug)
+            .format_timestamp(None)
+            .init();
+    }
+    ExitCode::from(perform(cli.command).unwrap_or_else(|error| fail(&error)))
+}
+
+fn perform(command: Command) -> Result<u8> {
+    match command {
+        Command::Trace(trace::Subject::Collective(arguments)) => trace::run(arguments),
+        Command::Report(arguments) => report::run(&arguments).map(|()| 0),
+        Command::Bench(arguments) => bench::run(&arguments).map(|()| 0),
+        Command::Internal(job) => internal::run(job).map(|()| 0),
+    }
+}
+
+/// Prints the error, and gives its exit code.
+fn fail(error: &anyhow::Error) -> u8 {
+    // A reader such as `head` has seen all that it wants.
+    if error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    {
+        return 0;
+    }
+    say(&format!("{error:#}"));
+    error.downcast_ref::<LaunchError>().map_or(1, LaunchError::exit_code)
+}
+
+/// Tells the user something, without failing if standard error has closed.
+fn say(message: &str) {
+    let _ = io::Write::write_all(
+        &mut io::stderr(),
+        format!("commprobe: {}\n", inert(message)).as_bytes(),
+    );
+}

@@ -1,0 +1,62 @@
+//! `commprobe report`.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Seek, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use crate::analysis::{self, report::StepEntry};
+use crate::trace::Reader;
+use crate::views::{json, steps, text};
+
+/// Print the report of a stored trace. Needs no root
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  commprobe report job.trace --json")]
+pub struct Arguments {
+    /// A trace that `trace collective` wrote
+    file: PathBuf,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(clap::Args)]
+pub struct Format {
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+    /// Also list every step
+    #[arg(long)]
+    steps: bool,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let print_file =
+        || print(&File::open(&arguments.file)?, &arguments.format, &mut io::stdout().lock());
+    print_file().with_context(|| format!("cannot report on {}", arguments.file.display()))
+}
+
+/// Reports on the trace that starts at the file's present position.
+pub fn print(mut file: &File, format: &Format, out: &mut dyn Write) -> Result<()> {
+    let report = analysis::report(Reader::open(file)?)?;
+    let out = &mut BufWriter::new(out);
+    if format.steps {
+        // The steps have no bound, so they come from a second pass and not from memory.
+        file.rewind()
+            .context("--steps reads the trace twice, so it needs a file and not a pipe")?;
+    }
+    let each_step = |visit: &mut dyn FnMut(StepEntry) -> io::Result<()>| {
+        analysis::each_step(Reader::open(file).map_err(io::Error::other)?, visit)
+    };
+    match (format.json, format.steps) {
+        (true, true) => json::write_with_steps(out, &report, each_step)?,
+        (true, false) => json::write(out, &report)?,
+        (false, false) => text::write(out, &report)?,
+        (false, true) => {
+            text::write(out, &report)?;
+            steps::write_heading(out)?;
+            each_step(&mut |step| steps::write(out, &step))?;
+        }
+    }
+    Ok(out.flush()?)
+}

@@ -1,0 +1,119 @@
+//! `commprobe trace collective`.
+
+use std::ffi::OsString;
+use std::io::{self, Seek};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::report::{self, Format};
+use super::{fail, say, values};
+use crate::capture::{self, Options, Output, ProbeChoice, Recorded, Target};
+
+const BUILT_IN_DURATION: Duration = Duration::from_secs(2);
+const ATTACH_DURATION: Duration = Duration::from_secs(10);
+/// Leaves the recorder room to keep up, on a machine that has no CPU to spare for it.
+const BUILT_IN_COMPUTE: &str = "50us";
+
+#[derive(clap::Subcommand)]
+pub enum Subject {
+    Collective(Arguments),
+}
+
+/// Record a job's steps and print its report. With no target, trace the built-in ring all-reduce
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  sudo commprobe trace collective
+  sudo commprobe trace collective -p 4113 -d 5s -o job.trace
+  sudo commprobe trace collective -- ib_write_lat node07")]
+pub struct Arguments {
+    /// Trace this running process and its descendants. May be repeated
+    #[arg(
+        short,
+        long = "pid",
+        value_name = "PID",
+        value_delimiter = ',',
+        conflicts_with = "command"
+    )]
+    pids: Vec<u32>,
+    /// How long to record [default: 10s of a running job, 2s of the built-in ring, all of a command]
+    #[arg(short, long, value_name = "TIME", value_parser = values::duration)]
+    duration: Option<Duration>,
+    /// Where to keep the trace [default: commprobe-TIME.trace]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Replace the output file if it exists
+    #[arg(long, requires = "output")]
+    force: bool,
+    /// How to see the job's posts and polls
+    #[arg(long, default_value = "auto")]
+    probe: ProbeChoice,
+    #[command(flatten)]
+    format: Format,
+    /// Launch and trace this command. It keeps standard output, so the text report goes to standard error
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+impl Arguments {
+    fn options(&self) -> Options {
+        let (target, duration) = if !self.command.is_empty() {
+            (Target::Command(self.command.clone()), self.duration)
+        } else if !self.pids.is_empty() {
+            (Target::Running(self.pids.clone()), self.duration.or(Some(ATTACH_DURATION)))
+        } else {
+            let seconds = self.duration.unwrap_or(BUILT_IN_DURATION).as_secs_f64().to_string();
+            let words = ["bench", "all-reduce", "--compute", BUILT_IN_COMPUTE, "-d", &seconds];
+            (Target::BuiltIn(words.map(OsString::from).to_vec()), None)
+        };
+        Options { target, duration, probe: self.probe }
+    }
+}
+
+pub fn run(arguments: Arguments) -> Result<u8> {
+    let options = arguments.options();
+    let mut output = match &arguments.output {
+        Some(path) => Output::create(path, arguments.force)?,
+        None => Output::create_default()?,
+    };
+    let file = output.file.try_clone()?;
+    let announce = || {
+        if let Err(error) = output.commit() {
+            say(&format!("cannot replace {}, so the trace is beside it: {error}", output.path.display()));
+        }
+        if let (Target::Running(_), Some(duration)) = (&options.target, options.duration) {
+            say(&format!("recording for {}, or until Ctrl-C", humantime::format_duration(duration)));
+        }
+    };
+    let Recorded { write_error, job } = match capture::record(&options, file, announce) {
+        Ok(recorded) => recorded,
+        Err(error) => {
+            output.discard();
+            return Err(error);
+        }
+    };
+    let is_launched = matches!(options.target, Target::Command(_));
+    let show = || -> Result<()> {
+        (&output.file).rewind()?;
+        let printed = match is_launched && !arguments.format.json {
+            true => report::print(&output.file, &arguments.format, &mut io::stderr().lock()),
+            false => report::print(&output.file, &arguments.format, &mut io::stdout().lock()),
+        };
+        let path = output.path.display();
+        if let Some(error) = write_error {
+            return Err(error).context(format!(
+                "cannot write all of {path}: make room, or choose another place with -o"
+            ));
+        }
+        say(&format!("the trace is in {path}"));
+        printed
+    };
+    // Nothing that goes wrong with the report may cut a launched command short, or hide its failure.
+    let own_code = show().map_or_else(|error| fail(&error), |()| 0);
+    let Some(mut job) = job else { return Ok(own_code) };
+    if is_launched && !job.has_ended() {
+        say("the recording has ended, and the command is still running");
+    }
+    Ok(Some(job.wait()?).filter(|code| *code != 0).unwrap_or(own_code))
+}

@@ -1,0 +1,16 @@
+//! commprobe shows where every microsecond of a collective's step goes, and who took it.
+//!
+//! The supported interfaces are the command line, its JSON and the trace format. Data flows one
+//! way: `capture` → `trace` → `analysis` → `views`.
+
+mod analysis;
+mod bench;
+mod capture;
+mod cli;
+mod cpu_list;
+mod helper;
+mod trace;
+mod verbs;
+mod views;
+
+pub use cli::run;

@@ -1,0 +1,300 @@
+//! Packs events into two columns of variable-length integers.
+//!
+//! The shapes repeat and compress to almost nothing, as long as the noisy timings stay out of them.
+
+use super::{Completion, Event, Leave, Post, What};
+
+/// Later times are damage. The limit keeps sums of a few times from overflowing.
+pub const TIME_LIMIT: u64 = 1 << 60;
+
+/// Set in a tag when the thread or CPU differs from the last event's.
+const NEW_THREAD: u64 = 1;
+
+mod tag {
+    pub const POST: u64 = 0;
+    pub const POST_RECV: u64 = 1;
+    pub const COMPLETION: u64 = 2;
+    pub const BARE_COMPLETION: u64 = 3;
+    pub const EMPTY_POLLS: u64 = 4;
+    pub const READY: u64 = 5;
+    pub const FLUSH: u64 = 6;
+    pub const HANDOFF: u64 = 7;
+    pub const HICCUP: u64 = 8;
+    pub const SWITCH: u64 = 9;
+    pub const WAKE: u64 = 10;
+    pub const MIGRATE: u64 = 11;
+    pub const IRQ: u64 = 12;
+    pub const SPAWN: u64 = 13;
+    pub const EXIT: u64 = 14;
+    pub const FOUND: u64 = 15;
+    pub const SCHED_GAP: u64 = 16;
+    pub const VERBS_GAP: u64 = 17;
+}
+
+/// What both directions remember inside one block.
+struct Context {
+    time: u64,
+    thread: (u32, u16),
+    /// Request ids often count up, so each is stored as a difference from the last one like it.
+    wr_ids: [u64; 256],
+}
+
+impl Default for Context {
+    fn default() -> Self {
+        Self { time: 0, thread: (0, 0), wr_ids: [0; 256] }
+    }
+}
+
+impl Context {
+    #[inline(always)]
+    fn last_wr_id(&mut self, qp: u32, tag: u64) -> &mut u64 {
+        &mut self.wr_ids[(qp as usize * 4 + tag as usize) % 256]
+    }
+}
+
+#[inline(always)]
+fn zigzag(new: u64, old: u64) -> u64 {
+    let difference = new.wrapping_sub(old) as i64;
+    (difference << 1 ^ difference >> 63) as u64
+}
+
+#[inline(always)]
+fn unzigzag(code: u64, old: u64) -> u64 {
+    old.wrapping_add(code >> 1 ^ (code & 1).wrapping_neg())
+}
+
+#[inline(always)]
+fn put(column: &mut Vec<u8>, mut value: u64) {
+    while value >= 0x80 {
+        column.push(value as u8 | 0x80);
+        value >>= 7;
+    }
+    column.push(value as u8);
+}
+
+#[derive(Default)]
+pub struct Encoder {
+    pub shapes: Vec<u8>,
+    pub timings: Vec<u8>,
+    context: Context,
+}
+
+impl Encoder {
+    pub fn clear(&mut self) {
+        self.shapes.clear();
+        self.timings.clear();
+        self.context = Context::default();
+    }
+
+    #[inline(always)]
+    fn begin<const N: usize>(&mut self, tag: u64, event: &Event, fields: [u64; N]) {
+        let thread = (event.tid, event.cpu);
+        let changed = thread != self.context.thread;
+        put(&mut self.shapes, tag << 1 | if changed { NEW_THREAD } else { 0 });
+        if changed {
+            put(&mut self.shapes, event.tid.into());
+            put(&mut self.shapes, event.cpu.wrapping_add(1).into());
+        }
+        put(&mut self.timings, zigzag(event.time, self.context.time));
+        (self.context.time, self.context.thread) = (event.time, thread);
+        for field in fields {
+            put(&mut self.shapes, field);
+        }
+    }
+
+    /// An earlier time, where 0 stands for never.
+    #[inline(always)]
+    fn earlier(&mut self, time: u64) {
+        let code = if time == 0 { 0 } else { self.context.time.saturating_sub(time) + 1 };
+        put(&mut self.timings, code);
+    }
+
+    #[inline(always)]
+    fn wr_id(&mut self, qp: u32, tag: u64, wr_id: u64) {
+        let last = std::mem::replace(self.context.last_wr_id(qp, tag), wr_id);
+        put(&mut self.shapes, zigzag(wr_id, last));
+    }
+
+    #[inline]
+    pub fn push(&mut self, event: &Event) {
+        match event.what {
+            What::Post(post) => {
+                let mode = u64::from(post.opcode) << 2
+                    | u64::from(post.chained) << 1
+                    | u64::from(post.signalled);
+                let fields = [post.qp.into(), mode, post.bytes.into(), post.immediate.into()];
+                self.begin(tag::POST, event, fields);
+                self.wr_id(post.qp, tag::POST, post.wr_id);
+                self.earlier(post.since);
+            }
+            What::PostRecv { qp, wr_id, buffers } => {
+                self.begin(tag::POST_RECV, event, [qp.into(), buffers.into()]);
+                self.wr_id(qp, tag::POST_RECV, wr_id);
+            }
+            What::Completion(done) => {
+                let mode = u64::from(done.status) << 8 | u64::from(done.opcode);
+                let fields = [done.qp.into(), mode, done.bytes.into(), done.immediate.into()];
+                self.begin(tag::COMPLETION, event, fields);
+                self.wr_id(done.qp, tag::COMPLETION, done.wr_id);
+                self.earlier(done.drained);
+            }
+            What::BareCompletion { cq, drained, wr_id, status } => {
+                self.begin(tag::BARE_COMPLETION, event, [cq.into(), status.into()]);
+                self.wr_id(cq, tag::BARE_COMPLETION, wr_id);
+                self.earlier(drained);
+            }
+            What::EmptyPolls { count } => self.begin(tag::EMPTY_POLLS, event, [count]),
+            What::Ready { qp, since } => self.lasting(tag::READY, event, [qp.into()], since),
+            What::Flush { qp, since } => self.lasting(tag::FLUSH, event, [qp.into()], since),
+            What::Handoff { qp } => self.begin(tag::HANDOFF, event, [qp.into()]),
+            What::Hiccup { since } => self.lasting(tag::HICCUP, event, [], since),
+            What::Switch { next, leave } => {
+                self.begin(tag::SWITCH, event, [next.into(), leave as u64]);
+            }
+            What::Wake { throttled } => self.begin(tag::WAKE, event, [throttled.into()]),
+            What::Migrate { to } => self.begin(tag::MIGRATE, event, [to.into()]),
+            What::Irq { irq, since } => self.lasting(tag::IRQ, event, [irq.into()], since),
+            What::Spawn => self.begin(tag::SPAWN, event, []),
+            What::Exit => self.begin(tag::EXIT, event, []),
+            What::Found { runnable } => self.begin(tag::FOUND, event, [runnable.into()]),
+            What::SchedGap { until } => self.begin(tag::SCHED_GAP, event, [until]),
+            What::VerbsGap { pid, until } => self.begin(tag::VERBS_GAP, event, [pid.into(), until]),
+        }
+    }
+
+    #[inline(always)]
+    fn lasting<const N: usize>(&mut self, tag: u64, event: &Event, fields: [u64; N], since: u64) {
+        self.begin(tag, event, fields);
+        self.earlier(since);
+    }
+}
+
+#[inline(always)]
+fn take(column: &mut &[u8]) -> Option<u64> {
+    let mut value = 0;
+    for shift in (0..64).step_by(7) {
+        let (&byte, rest) = column.split_first()?;
+        *column = rest;
+        value |= u64::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return Some(value);
+        }
+    }
+    None
+}
+
+struct Decoder<'a> {
+    shapes: &'a [u8],
+    timings: &'a [u8],
+    context: Context,
+}
+
+/// Appends a block's events to `events`, or gives `None` if they are malformed or over `limit`.
+pub fn decode(shapes: &[u8], timings: &[u8], limit: usize, events: &mut Vec<Event>) -> Option<()> {
+    let mut decoder = Decoder { shapes, timings, context: Context::default() };
+    while !decoder.shapes.is_empty() && events.len() < limit {
+        events.push(decoder.event()?);
+    }
+    (decoder.shapes.is_empty() && decoder.timings.is_empty()).then_some(())
+}
+
+impl Decoder<'_> {
+    #[inline(always)]
+    fn field<T: TryFrom<u64>>(&mut self) -> Option<T> {
+        take(&mut self.shapes)?.try_into().ok()
+    }
+
+    fn flag(&mut self) -> Option<bool> {
+        Some(self.field::<u8>()? != 0)
+    }
+
+    fn later(&mut self) -> Option<u64> {
+        self.field().filter(|time| *time < TIME_LIMIT)
+    }
+
+    #[inline(always)]
+    fn earlier(&mut self) -> Option<u64> {
+        match take(&mut self.timings)? {
+            0 => Some(0),
+            code => self.context.time.checked_sub(code - 1),
+        }
+    }
+
+    #[inline(always)]
+    fn wr_id(&mut self, qp: u32, tag: u64) -> Option<u64> {
+        let code = self.field()?;
+        let last = self.context.last_wr_id(qp, tag);
+        *last = unzigzag(code, *last);
+        Some(*last)
+    }
+
+    #[inline(always)]
+    fn event(&mut self) -> Option<Event> {
+        let head: u64 = self.field()?;
+        if head & NEW_THREAD != 0 {
+            self.context.thread = (self.field()?, self.field::<u16>()?.wrapping_sub(1));
+        }
+        self.context.time = unzigzag(take(&mut self.timings)?, self.context.time);
+        let Context { time, thread: (tid, cpu), .. } = self.context;
+        let what = self.what(head >> 1)?;
+        (time < TIME_LIMIT).then_some(Event { time, tid, cpu, what })
+    }
+
+    #[inline(always)]
+    fn what(&mut self, tag: u64) -> Option<What> {
+        Some(match tag {
+            tag::POST => {
+                let (qp, mode): (_, u16) = (self.field()?, self.field()?);
+                What::Post(Post {
+                    qp,
+                    opcode: (mode >> 2) as u8,
+                    chained: mode & 2 != 0,
+                    signalled: mode & 1 != 0,
+                    bytes: self.field()?,
+                    immediate: self.field()?,
+                    wr_id: self.wr_id(qp, tag)?,
+                    since: self.earlier()?,
+                })
+            }
+            tag::POST_RECV => {
+                let qp = self.field()?;
+                What::PostRecv { qp, buffers: self.field()?, wr_id: self.wr_id(qp, tag)? }
+            }
+            tag::COMPLETION => {
+                let (qp, mode): (_, u16) = (self.field()?, self.field()?);
+                What::Completion(Completion {
+                    qp,
+                    status: (mode >> 8) as u8,
+                    opcode: mode as u8,
+                    bytes: self.field()?,
+                    immediate: self.field()?,
+                    wr_id: self.wr_id(qp, tag)?,
+                    drained: self.earlier()?,
+                })
+            }
+            tag::BARE_COMPLETION => {
+                let (cq, status) = (self.field()?, self.field()?);
+                let wr_id = self.wr_id(cq, tag)?;
+                What::BareCompletion { cq, status, wr_id, drained: self.earlier()? }
+            }
+            tag::EMPTY_POLLS => What::EmptyPolls { count: self.field()? },
+            tag::READY => What::Ready { qp: self.field()?, since: self.earlier()? },
+            tag::FLUSH => What::Flush { qp: self.field()?, since: self.earlier()? },
+            tag::HANDOFF => What::Handoff { qp: self.field()? },
+            tag::HICCUP => What::Hiccup { since: self.earlier()? },
+            tag::SWITCH => What::Switch {
+                next: self.field()?,
+                leave: *Leave::ALL.get(self.field::<usize>()?)?,
+            },
+            tag::WAKE => What::Wake { throttled: self.flag()? },
+            tag::MIGRATE => What::Migrate { to: self.field()? },
+            tag::IRQ => What::Irq { irq: self.field()?, since: self.earlier()? },
+            tag::SPAWN => What::Spawn,
+            tag::EXIT => What::Exit,
+            tag::FOUND => What::Found { runnable: self.flag()? },
+            tag::SCHED_GAP => What::SchedGap { until: self.later()? },
+            tag::VERBS_GAP => What::VerbsGap { pid: self.field()?, until: self.later()? },
+            _ => return None,
+        })
+    }
+}

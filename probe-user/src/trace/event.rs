@@ -1,0 +1,122 @@
+//! The timed part of a trace. Times are nanoseconds of the host's `CLOCK_MONOTONIC`.
+
+/// Indexes the trace's [`QueuePair`](super::QueuePair) notes.
+pub type QpId = u32;
+
+pub const UNKNOWN_CPU: u16 = u16::MAX;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Event {
+    /// When it happened. Something that lasted is placed at its end, and began at its `since`.
+    pub time: u64,
+    pub tid: u32,
+    pub cpu: u16,
+    pub what: What,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum What {
+    Post(Post),
+    PostRecv {
+        qp: QpId,
+        wr_id: u64,
+        buffers: u32,
+    },
+    Completion(Completion),
+    /// A completion of which only these fields were visible, on the CQ with this number.
+    BareCompletion {
+        cq: u32,
+        drained: u64,
+        wr_id: u64,
+        status: u8,
+    },
+    EmptyPolls {
+        count: u64,
+    },
+    /// The data and the peer of the next post were ready at `since`.
+    Ready {
+        qp: QpId,
+        since: u64,
+    },
+    Flush {
+        qp: QpId,
+        since: u64,
+    },
+    /// The consumer took the oldest flushed transfer.
+    Handoff {
+        qp: QpId,
+    },
+    /// A spinning thread made no progress.
+    Hiccup {
+        since: u64,
+    },
+    Switch {
+        next: u32,
+        leave: Leave,
+    },
+    Wake {
+        throttled: bool,
+    },
+    Migrate {
+        to: u16,
+    },
+    Irq {
+        irq: u32,
+        since: u64,
+    },
+    Spawn,
+    Exit,
+    /// The thread existed when tracing began.
+    Found {
+        runnable: bool,
+    },
+    /// Some of the scheduler's events from now to `until` are missing.
+    SchedGap {
+        until: u64,
+    },
+    /// Some verbs events or marks from now to `until` are missing. Pid 0 stands for any process.
+    VerbsGap {
+        pid: u32,
+        until: u64,
+    },
+}
+
+/// One send request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Post {
+    pub qp: QpId,
+    pub since: u64,
+    pub wr_id: u64,
+    pub bytes: u32,
+    pub immediate: u32,
+    pub opcode: u8,
+    pub signalled: bool,
+    /// The same call posted a further request.
+    pub chained: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Completion {
+    pub qp: QpId,
+    /// The last poll that left the queue empty, or 0.
+    pub drained: u64,
+    pub wr_id: u64,
+    pub bytes: u32,
+    pub immediate: u32,
+    pub opcode: u8,
+    pub status: u8,
+}
+
+/// Why a thread left its CPU.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Leave {
+    Preempted,
+    Yielded,
+    Slept,
+    Throttled,
+}
+
+impl Leave {
+    /// In the order of their codes, in the kernel's events and in the file.
+    pub const ALL: [Self; 4] = [Self::Preempted, Self::Yielded, Self::Slept, Self::Throttled];
+}

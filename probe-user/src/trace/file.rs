@@ -1,0 +1,297 @@
+//! The trace file: a signature and version, then checksummed blocks that each stand alone.
+
+use std::io::{self, Read, Write};
+
+use zstd::bulk::{Compressor, Decompressor};
+
+use super::codec::{self, Encoder};
+use super::{Event, Note};
+
+/// Like PNG's, it changes when a file is copied as text.
+const SIGNATURE: &[u8; 12] = b"\x89commprobe\r\n";
+const VERSION: u32 = 1;
+
+const BLOCK_EVENTS: usize = 1 << 15;
+const NOTES_PER_BLOCK_BYTES: usize = 1 << 20;
+/// No block or column that the writer makes comes near this.
+const LIMIT_BYTES: usize = 8 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("it is empty: the recording never started")]
+    Empty,
+    #[error("it is {0}, not a commprobe trace")]
+    OtherKind(&'static str),
+    #[error(
+        "it has format version {0}, and this commprobe reads up to {VERSION}: upgrade commprobe"
+    )]
+    Newer(u32),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+#[derive(Default, Debug, PartialEq)]
+pub struct Block {
+    pub notes: Vec<Note>,
+    pub events: Vec<Event>,
+}
+
+pub struct Writer<W> {
+    output: W,
+    notes: Vec<u8>,
+    encoder: Encoder,
+    events: usize,
+    compressor: Compressor<'static>,
+}
+
+impl<W: Write> Writer<W> {
+    pub fn new(mut output: W) -> io::Result<Self> {
+        output.write_all(&[SIGNATURE.as_slice(), &VERSION.to_le_bytes()].concat())?;
+        let compressor = Compressor::new(1)?;
+        Ok(Self { output, notes: Vec::new(), encoder: Encoder::default(), events: 0, compressor })
+    }
+
+    pub fn note(&mut self, note: &Note) -> io::Result<()> {
+        serde_json::to_writer(&mut self.notes, note)?;
+        self.notes.push(b'\n');
+        if self.notes.len() >= NOTES_PER_BLOCK_BYTES { self.end_block() } else { Ok(()) }
+    }
+
+    #[inline]
+    pub fn event(&mut self, event: &Event) -> io::Result<()> {
+        self.encoder.push(event);
+        self.events += 1;
+        if self.events == BLOCK_EVENTS { self.end_block() } else { Ok(()) }
+    }
+
+    /// Writes what has been given so far, so that it survives a crash.
+    pub fn end_block(&mut self) -> io::Result<()> {
+        if self.notes.is_empty() && self.events == 0 {
+            return Ok(());
+        }
+        let mut block = vec![0; 8];
+        for column in [&self.notes, &self.encoder.shapes, &self.encoder.timings] {
+            let packed = self.compressor.compress(column)?;
+            block.extend((column.len() as u32).to_le_bytes());
+            block.extend((packed.len() as u32).to_le_bytes());
+            block.extend(packed);
+        }
+        let (head, body) = block.split_at_mut(8);
+        head[..4].copy_from_slice(&(body.len() as u32).to_le_bytes());
+        head[4..].copy_from_slice(&crc32fast::hash(body).to_le_bytes());
+        self.notes.clear();
+        self.encoder.clear();
+        self.events = 0;
+        self.output.write_all(&block)
+    }
+
+    pub fn finish(mut self) -> io::Result<W> {
+        self.end_block()?;
+        self.output.flush()?;
+        Ok(self.output)
+    }
+}
+
+pub struct Reader<R> {
+    input: R,
+    offset: u64,
+    body: Vec<u8>,
+    columns: [Vec<u8>; 3],
+    decompressor: Decompressor<'static>,
+    damage: Option<String>,
+}
+
+fn kind_of(start: &[u8]) -> &'static str {
+    const KINDS: [(&[u8], &str); 9] = [
+        (b"\x1f\x8b", "a gzip archive (unpack it first)"),
+        (b"\x28\xb5\x2f\xfd", "a zstd archive (unpack it first)"),
+        (b"\xfd7zXZ", "an xz archive (unpack it first)"),
+        (b"PK\x03\x04", "a zip archive (unpack it first)"),
+        (b"PERFILE", "a perf recording"),
+        (b"\x7fELF", "a program"),
+        (b"{", "JSON"),
+        (b"<", "XML or HTML"),
+        (b"\xff\xfe", "a text file"),
+    ];
+    if start.windows(9).any(|window| window == b"commprobe") && !start.is_ascii() {
+        return "a trace that was altered by copying it as text (copy it again in binary mode)";
+    }
+    let known = KINDS.iter().find(|(magic, _)| start.starts_with(magic)).map(|(_, kind)| *kind);
+    let is_text = start.iter().all(|byte| *byte >= b' ' || b"\t\r\n\x1b".contains(byte));
+    known.unwrap_or(if is_text { "a text file" } else { "another kind of file" })
+}
+
+fn split_word(bytes: &[u8]) -> Option<(usize, &[u8])> {
+    let (word, rest) = bytes.split_first_chunk()?;
+    Some((u32::from_le_bytes(*word) as usize, rest))
+}
+
+impl<R: Read> Reader<R> {
+    pub fn open(mut input: R) -> Result<Self, OpenError> {
+        let mut start = Vec::new();
+        input.by_ref().take(SIGNATURE.len() as u64 + 4).read_to_end(&mut start)?;
+        if start.is_empty() {
+            return Err(OpenError::Empty);
+        }
+        let whole = start.strip_prefix(SIGNATURE).and_then(split_word);
+        let is_cut = start.iter().zip(SIGNATURE).all(|(found, expected)| found == expected);
+        match whole {
+            Some((version, _)) if version > VERSION as usize => {
+                return Err(OpenError::Newer(version as u32));
+            }
+            None if !is_cut => return Err(OpenError::OtherKind(kind_of(&start))),
+            _ => {}
+        }
+        Ok(Self {
+            input,
+            offset: start.len() as u64,
+            body: Vec::new(),
+            columns: Default::default(),
+            decompressor: Decompressor::new()?,
+            damage: None,
+        })
+    }
+
+    /// Why reading stopped before the end of the file, if it did.
+    pub fn damage(&self) -> Option<&str> {
+        self.damage.as_deref()
+    }
+
+    /// Replaces `block` with the next one. Gives false at the end of the file, or at damage.
+    pub fn next_block(&mut self, block: &mut Block) -> io::Result<bool> {
+        block.notes.clear();
+        block.events.clear();
+        if self.damage.is_some() || self.read(8)? == 0 {
+            return Ok(false);
+        }
+        let head = split_word(&self.body).and_then(|(len, rest)| Some((len, split_word(rest)?.0)));
+        let problem = match head {
+            None => "cut off",
+            Some((length, _)) if length > LIMIT_BYTES => "damaged",
+            Some((length, _)) if self.read(length)? < length => "cut off",
+            Some((_, checksum)) if crc32fast::hash(&self.body) as usize != checksum => "damaged",
+            Some((length, _)) if self.unpack(block).is_some() => {
+                self.offset += 8 + length as u64;
+                return Ok(true);
+            }
+            Some(_) => "damaged",
+        };
+        *block = Block::default();
+        self.damage = Some(format!("the file is {problem} after byte {}", self.offset));
+        Ok(false)
+    }
+
+    fn read(&mut self, bytes: usize) -> io::Result<usize> {
+        self.body.clear();
+        self.input.by_ref().take(bytes as u64).read_to_end(&mut self.body)
+    }
+
+    fn unpack(&mut self, block: &mut Block) -> Option<()> {
+        let mut rest = self.body.as_slice();
+        for column in &mut self.columns {
+            let (length, after) = split_word(rest).filter(|(length, _)| *length <= LIMIT_BYTES)?;
+            let (packed_length, after) = split_word(after)?;
+            let (packed, after) = after.split_at_checked(packed_length)?;
+            column.clear();
+            column.reserve(length);
+            self.decompressor.decompress_to_buffer(packed, column).ok().filter(|n| *n == length)?;
+            rest = after;
+        }
+        let [notes, shapes, timings] = &self.columns;
+        for note in serde_json::Deserializer::from_slice(notes).into_iter() {
+            block.notes.push(note.ok()?);
+        }
+        codec::decode(shapes, timings, BLOCK_EVENTS, &mut block.events)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::trace::strategies::{self, seeded};
+
+    fn written(blocks: &[Vec<Event>]) -> Vec<u8> {
+        let mut writer = Writer::new(Vec::new()).unwrap();
+        for events in blocks {
+            writer.note(&Note::End { time: events.len() as u64 }).unwrap();
+            events.iter().for_each(|event| writer.event(event).unwrap());
+            writer.end_block().unwrap();
+        }
+        writer.finish().unwrap()
+    }
+
+    fn read(file: &[u8]) -> (Vec<Vec<Event>>, Option<String>) {
+        let (mut reader, mut block) = (Reader::open(file).unwrap(), Block::default());
+        let mut blocks = Vec::new();
+        while reader.next_block(&mut block).unwrap() {
+            assert_eq!(block.notes, [Note::End { time: block.events.len() as u64 }]);
+            blocks.push(block.events.clone());
+        }
+        (blocks, reader.damage)
+    }
+
+    fn blocks() -> impl Strategy<Value = Vec<Vec<Event>>> {
+        prop::collection::vec(prop::collection::vec(strategies::event(), 0..40), 1..4)
+    }
+
+    proptest! {
+        #![proptest_config(seeded(200))]
+
+        #[test]
+        fn events_read_back_as_written(blocks in blocks()) {
+            prop_assert_eq!(read(&written(&blocks)), (blocks, None));
+        }
+
+        #[test]
+        fn a_cut_file_reads_up_to_the_cut(blocks in blocks(), cut: prop::sample::Index) {
+            let file = written(&blocks);
+            let length = 1 + cut.index(file.len() - 1);
+            let (found, damage) = read(&file[..length]);
+            let whole = (0..blocks.len()).rfind(|n| written(&blocks[..*n]).len() <= length);
+            prop_assert_eq!(&found, &blocks[..whole.unwrap_or(0)]);
+            prop_assert_eq!(damage.is_some(), length > written(&found).len());
+        }
+
+        #[test]
+        fn a_flipped_bit_is_noticed(blocks in blocks(), at: prop::sample::Index, bit in 0..8u8) {
+            let mut file = written(&blocks);
+            let at = 16 + at.index(file.len() - 16);
+            file[at] ^= 1u8 << bit;
+            let (found, damage) = read(&file);
+            prop_assert!(damage.is_some());
+            prop_assert!(found.len() < blocks.len() && blocks.starts_with(&found));
+        }
+
+        #[test]
+        fn any_columns_decode_or_are_refused(shapes: Vec<u8>, timings: Vec<u8>) {
+            let mut events = Vec::new();
+            codec::decode(&shapes, &timings, 10, &mut events);
+            prop_assert!(events.len() <= 10);
+            prop_assert!(events.iter().all(|event| event.time < codec::TIME_LIMIT));
+        }
+    }
+
+    #[test]
+    fn other_files_are_refused_by_name() {
+        let newer = [SIGNATURE.as_slice(), &[2, 0, 0, 0]].concat();
+        for (file, expected) in [
+            (b"".as_slice(), "empty"),
+            (&newer, "version 2"),
+            (b"\x1f\x8b\x08\0", "gzip"),
+            (b"PERFILE2h\0\0\0", "perf"),
+            (b"node07:12:12 [0] NCCL INFO", "text file"),
+            (b"\x89commprobe\n\x01\0\0\0\x20", "binary mode"),
+        ] {
+            let error = Reader::open(file).err().unwrap().to_string();
+            assert!(error.contains(expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn notes_of_later_releases_are_passed_over() {
+        let note: Note = serde_json::from_str(r#"{"note":"weather","rain":true}"#).unwrap();
+        assert_eq!(note, Note::Unknown);
+    }
+}

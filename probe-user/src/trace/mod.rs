@@ -1,0 +1,12 @@
+//! What a trace holds, and the file that stores it. `docs/trace-format.md` describes the bytes.
+
+mod codec;
+mod event;
+mod file;
+mod note;
+#[cfg(test)]
+pub mod strategies;
+
+pub use event::*;
+pub use file::{Block, Reader, Writer};
+pub use note::*;

@@ -1,0 +1,155 @@
+//! The untimed part of a trace: names, limits and the state of the capture.
+//!
+//! A note comes before the events that need it. A later note about the same thing replaces it.
+
+use serde::{Deserialize, Serialize};
+
+use super::QpId;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "note", rename_all = "snake_case")]
+pub enum Note {
+    Start(Start),
+    Source(Source),
+    Process(Process),
+    Task {
+        tid: u32,
+        pid: u32,
+        name: String,
+    },
+    Irq {
+        irq: u32,
+        name: String,
+    },
+    QueuePair(QueuePair),
+    Cost {
+        probe: Probe,
+        cost: Cost,
+    },
+    /// The same moment on three clocks.
+    Clock {
+        time: u64,
+        unix_ns: u64,
+        cycles: u64,
+    },
+    /// Totals so far. The source's events up to `watermark` are in the file, but for late ones.
+    Progress {
+        source: String,
+        watermark: u64,
+        lost: u64,
+        late: u64,
+    },
+    /// Something that limits what this trace can show.
+    Caveat {
+        text: String,
+    },
+    End {
+        time: u64,
+    },
+    /// From a later release, and not needed to read the events.
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Start {
+    pub time: u64,
+    pub version: String,
+    pub host: String,
+    pub kernel: String,
+    /// What was traced, in a few words. It holds no arguments, which may be secrets.
+    pub subject: String,
+    pub tracer_pids: Vec<u32>,
+    /// Each NUMA node's number and list of CPUs.
+    pub nodes: Vec<(u32, String)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Source {
+    pub name: String,
+    pub state: State,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    On,
+    Off,
+    Failed,
+}
+
+impl Source {
+    pub const SCHED: &str = "sched";
+    pub const IRQ: &str = "irq";
+
+    pub fn note(name: &str, state: State, detail: impl Into<String>) -> Note {
+        Note::Source(Self { name: name.to_owned(), state, detail: detail.into() })
+    }
+}
+
+/// A traced process.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Process {
+    pub pid: u32,
+    pub name: String,
+    pub rank: Option<u32>,
+}
+
+/// How a queue pair's calls were seen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Probe {
+    #[default]
+    Uprobe,
+    Marks,
+}
+
+impl Probe {
+    pub const ALL: [Self; 2] = [Self::Uprobe, Self::Marks];
+
+    /// Its name as a source.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Uprobe => "uprobe",
+            Self::Marks => "marks",
+        }
+    }
+}
+
+/// What a probe adds to the traced thread, as calibrated on the host.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cost {
+    /// To a post, or to a poll that finds something.
+    pub call_ns: u64,
+    /// To a call that is stamped once, such as posting a receive.
+    pub point_ns: u64,
+    pub empty_poll_ns: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct QueuePair {
+    pub id: QpId,
+    pub pid: u32,
+    pub probe: Probe,
+    pub number: u32,
+    pub device: Option<String>,
+    pub port: Option<u8>,
+    /// The port's nominal rate.
+    pub bytes_per_second: Option<u64>,
+    /// It is a FIFO in shared memory, where size costs no time.
+    pub in_memory: bool,
+    /// Its completion queues, by numbers that are unique in the trace.
+    pub send_cq: Option<u32>,
+    pub recv_cq: Option<u32>,
+    /// A GID or a LID.
+    pub address: Option<String>,
+    pub peer_address: Option<String>,
+    pub peer_number: Option<u32>,
+    /// Every call since it connected was traced.
+    pub from_start: bool,
+}

@@ -1,0 +1,36 @@
+//! Ways to show a report. All of them render the same value.
+
+pub mod bench;
+pub mod json;
+pub mod steps;
+mod table;
+pub mod text;
+pub mod units;
+
+/// Makes text from a job or a file harmless in a terminal, by spelling out control characters.
+pub fn inert(text: &str) -> String {
+    let is_invisible = |c: char| {
+        c.is_control()
+            || matches!(c, '\u{200e}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    text.chars().fold(String::new(), |mut shown, c| {
+        if is_invisible(c) {
+            shown.extend(c.escape_default())
+        } else {
+            shown.push(c)
+        }
+        shown
+    })
+}
+
+fn hop_name(from: Option<&str>, to: Option<&str>) -> String {
+    format!("{} → {}", from.unwrap_or("?"), to.unwrap_or("?"))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn escape_sequences_stay_text() {
+        assert_eq!(super::inert("a\x1b[2J\n\u{202e}µ"), "a\\u{1b}[2J\\n\\u{202e}µ");
+    }
+}

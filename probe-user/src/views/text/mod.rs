@@ -1,0 +1,93 @@
+//! The terminal report: the big picture first, then hops, threads, steps and sources.
+
+mod hops;
+mod threads;
+
+use std::collections::BTreeSet;
+use std::io::{self, Write};
+
+use super::inert;
+use super::table::Table;
+use super::units::{counted, percent, rate, time};
+use crate::analysis::report::Report;
+use crate::trace::State;
+
+const WRAP_COLUMNS: usize = 100;
+const PORTS_SHOWN: usize = 8;
+
+pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
+    writeln!(out, "{}", inert(&headline(report)))?;
+    if let Some(line) = time_division(report) {
+        writeln!(out, "{}", inert(&line))?;
+    }
+    for notice in &report.notices {
+        writeln!(out, "\n{}", wrapped(&notice.text))?;
+    }
+    hops::write(out, report)?;
+    threads::write(out, report)?;
+    hops::write_slowest_steps(out, report)?;
+    write_sources(out, report)
+}
+
+fn wrapped(text: &str) -> String {
+    let mut lines: Vec<String> = Vec::new();
+    for word in inert(text).split(' ') {
+        match lines.last_mut() {
+            Some(line) if line.chars().count() + word.chars().count() < WRAP_COLUMNS => {
+                line.extend([" ", word]);
+            }
+            _ => lines.push(word.to_owned()),
+        }
+    }
+    lines.join("\n")
+}
+
+fn headline(report: &Report) -> String {
+    let capture = &report.capture;
+    let ranks: BTreeSet<_> = report.threads.iter().filter_map(|thread| thread.rank).collect();
+    let sources = capture.sources.iter().filter(|source| source.state == State::On);
+    let parts = [
+        Some(capture.subject.clone()),
+        (!ranks.is_empty()).then(|| counted(ranks.len() as u64, "rank")),
+        Some(time(capture.duration_ns)),
+        Some(counted(report.hops.iter().map(|hop| hop.steps).sum(), "step")),
+        Some(sources.map(|source| source.name.as_str()).collect::<Vec<_>>().join(" + ")),
+        capture.overhead_percent.map(|cost| format!("tracer cost {cost:.1} %")),
+        Some(format!("{} lost", counted(capture.lost_events, "event"))),
+    ];
+    parts.into_iter().flatten().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(" · ")
+}
+
+fn time_division(report: &Report) -> Option<String> {
+    let proxy = report.proxy_time.as_ref()?;
+    let whole = proxy.waiting_ns.saturating_add(proxy.bytes_ns).saturating_add(proxy.alpha_ns);
+    let [waiting, bytes, alpha] =
+        [proxy.waiting_ns, proxy.bytes_ns, proxy.alpha_ns].map(|ns| percent(ns, whole));
+    let mut line = format!("proxy time: {waiting} waiting, {bytes} moving bytes, {alpha} α");
+    if let Some(stalled) = threads::stalled_share(report) {
+        line += &format!(" · stalled for {stalled}");
+    }
+    for port in report.ports.iter().take(PORTS_SHOWN) {
+        let Some(sent) = port.sent_bytes_per_second else { continue };
+        line += &format!(" · {} {}", port.device, rate(sent));
+        line.extend(port.nominal_bytes_per_second.map(|full| format!(" of {}", rate(full as f64))));
+    }
+    Some(line)
+}
+
+fn write_sources(out: &mut dyn Write, report: &Report) -> io::Result<()> {
+    let mut table = Table::new(["<source", "<state", "<"]);
+    for source in &report.capture.sources {
+        let state = match source.state {
+            State::On => "on",
+            State::Off => "off",
+            State::Failed => "failed",
+        };
+        table.row([source.name.clone(), state.to_owned(), source.detail.clone()]);
+    }
+    write!(out, "\n{table}")?;
+    match report.capture.late_events {
+        0 => Ok(()),
+        late => writeln!(out, "{} reached the recorder late.", counted(late, "event")),
+    }
+}

@@ -1,0 +1,100 @@
+//! Trace files: old, cut, damaged, foreign, and in the way.
+
+use std::fs;
+use std::process::Stdio;
+
+use serde_json::Value;
+
+use super::command_line::outcome;
+use crate::support::Scratch;
+use crate::support::needs::{WITNESS, built};
+
+trials! {
+    every_released_format_still_reads_whole,
+    the_json_contract_holds,
+    a_cut_or_damaged_trace_reads_up_to_there_and_says_so,
+    another_kind_of_file_is_refused_by_name,
+    an_existing_file_is_never_silently_overwritten,
+    a_closed_pipe_is_no_error,
+    the_verbs_structs_match_the_systems_headers [witness],
+}
+
+/// The built-in ring, recorded by the first release of format 1.
+const VERSION_1: &[u8] = include_bytes!("../../fixtures/v1-ring.trace");
+
+fn holding(trace: &[u8]) -> Scratch {
+    let scratch = Scratch::new();
+    fs::write(scratch.path(Scratch::TRACE), trace).unwrap();
+    scratch
+}
+
+fn every_released_format_still_reads_whole() {
+    let report = holding(VERSION_1).report();
+    report.assert_whole();
+    assert_eq!(report.counts(), [("one-way", 1200, 1200 * 512); 2]);
+}
+
+fn the_json_contract_holds() {
+    let json = outcome(&mut holding(VERSION_1).command("report job.trace --json")).1;
+    let report: Value = serde_json::from_str(&json).unwrap();
+    assert!(report["schema"] == 1 && report["findings"].is_array());
+    for (object, keys) in [
+        ("/capture", "lost_events truncated overhead_percent"),
+        ("/capture/sources/0", "name state detail"),
+        ("/hops/0", "from to basis steps bytes"),
+        ("/hops/0/alpha_ns", "p50 p99 max total"),
+        ("/hops/0/alpha_ns/phases", "pickup doorbell flight poll flush handoff"),
+        ("/hops/0/alpha_ns/causes", "running preempted throttled wakeup migration irq tracer unexplained"),
+        ("/threads/0", "pid tid name role migrations cross_node_migrations remote_posts"),
+    ] {
+        for key in keys.split(' ') {
+            assert!(report.pointer(&format!("{object}/{key}")).is_some(), "{object}/{key}");
+        }
+    }
+}
+
+fn a_cut_or_damaged_trace_reads_up_to_there_and_says_so() {
+    let at = VERSION_1.len() * 3 / 4;
+    let mut damaged = VERSION_1.to_vec();
+    damaged[at] ^= 1;
+    for (trace, word) in [(&VERSION_1[..at], "cut off"), (&damaged, "damaged")] {
+        let report = holding(trace).report();
+        assert!(report.capture.truncated && report.notices[0].text.contains(word), "{:?}", report.notices);
+        assert!((1..1200).contains(&report.hops[0].steps));
+    }
+}
+
+fn another_kind_of_file_is_refused_by_name() {
+    let mut newer = VERSION_1.to_vec();
+    newer[12] = 99;
+    for (file, words) in [(newer.as_slice(), "version 99"), (b"NCCL INFO", "a text file"), (b"", "empty")] {
+        let (code, stdout, stderr) = outcome(&mut holding(file).command("report job.trace"));
+        assert!(code == 1 && stdout.is_empty() && stderr.contains(words) && stderr.contains("job.trace"), "{stderr}");
+    }
+}
+
+fn an_existing_file_is_never_silently_overwritten() {
+    let scratch = holding(b"precious");
+    let (code, _, stderr) = outcome(&mut scratch.command("trace collective -o job.trace -- true"));
+    assert!(code == 1 && stderr.contains("--force"), "{stderr}");
+    assert_eq!(outcome(&mut scratch.tracer("-- no-such-program")).0, 127);
+    assert_eq!(fs::read(scratch.path(Scratch::TRACE)).unwrap(), b"precious");
+    (0..2).for_each(|_| assert_eq!(outcome(&mut scratch.command("trace collective -- true")).0, 0));
+    assert_eq!(fs::read_dir(scratch.path("")).unwrap().count(), 3);
+}
+
+fn a_closed_pipe_is_no_error() {
+    let scratch = holding(VERSION_1);
+    for flags in ["--steps", "--steps --json"] {
+        let mut command = scratch.command(&format!("report job.trace {flags}"));
+        let mut report = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        drop(report.stdout.take());
+        let output = report.wait_with_output().unwrap();
+        assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    }
+}
+
+fn the_verbs_structs_match_the_systems_headers() {
+    let (code, checked, stderr) = outcome(&mut Scratch::new().program(built(WITNESS), "layout"));
+    assert!(code == 0 && checked.trim().parse::<u32>().unwrap() > 100, "{stderr}");
+}

@@ -1,0 +1,21 @@
+//! What the tests share.
+
+pub mod needs;
+mod process;
+mod report;
+
+pub use process::{Background, Scratch, commprobe, pin, wait_for};
+pub use report::Report;
+
+/// Makes a trial of each function, which is skipped unless all its needs are met.
+macro_rules! trials {
+    ($($test:ident $([$($need:ident),*])?),* $(,)?) => {
+        pub fn all() -> Vec<libtest_mimic::Trial> {
+            vec![$({
+                let module = module_path!().split_once("::").unwrap().1;
+                let needs: &[fn() -> Result<(), String>] = &[$($($crate::support::needs::$need),*)?];
+                $crate::support::needs::trial(format!("{module}::{}", stringify!($test)), needs.to_vec(), $test)
+            }),*]
+        }
+    };
+}

@@ -1,0 +1,59 @@
+//! What a test may need from the machine. Each gives the reason if it is missing.
+
+use std::path::{Path, PathBuf};
+
+use libtest_mimic::{Completion, Trial};
+
+type Need = fn() -> Result<(), String>;
+
+pub fn trial(name: String, needs: Vec<Need>, test: impl FnOnce() + Send + 'static) -> Trial {
+    Trial::ignorable_test(name, move || match needs.iter().try_for_each(|need| need()) {
+        // The lab is built to meet every need, so a skip there would hide a fault.
+        Err(reason) if std::env::var_os("COMMPROBE_LAB").is_some() => Err(reason.into()),
+        Err(reason) => Ok(Completion::ignored_with(reason)),
+        Ok(()) => {
+            test();
+            Ok(Completion::Completed)
+        }
+    })
+}
+
+fn require(holds: bool, reason: &str) -> Result<(), String> {
+    holds.then_some(()).ok_or_else(|| reason.to_owned())
+}
+
+pub fn root() -> Result<(), String> {
+    require(nix::unistd::geteuid().is_root(), "needs root")
+}
+
+pub fn ebpf() -> Result<(), String> {
+    root()?;
+    let capabilities = procfs::process::Process::myself().unwrap().status().unwrap().capeff;
+    let on_host = std::fs::read_link("/proc/self/ns/pid").unwrap() == Path::new("pid:[4026531836]");
+    let has_btf = Path::new("/sys/kernel/btf/vmlinux").exists();
+    require(capabilities >> 21 & 1 == 1 && on_host && has_btf, "needs CAP_SYS_ADMIN, BTF and the host's pids")
+}
+
+pub fn allowed_cpus() -> Vec<usize> {
+    let allowed = nix::sched::sched_getaffinity(nix::unistd::Pid::from_raw(0)).unwrap();
+    (0..nix::sched::CpuSet::count()).filter(|cpu| allowed.is_set(*cpu).unwrap()).collect()
+}
+
+pub fn two_cpus() -> Result<(), String> {
+    require(std::thread::available_parallelism().unwrap().get() >= 2, "needs two CPUs")
+}
+
+pub fn lab() -> Result<(), String> {
+    require(std::env::var_os("COMMPROBE_LAB").is_some(), "needs the lab: run `cargo xtask test`")
+}
+
+/// Where xtask puts what it builds for the tests.
+pub fn built(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name(path)
+}
+
+pub const WITNESS: &str = "witness/debug/verbs-witness";
+
+pub fn witness() -> Result<(), String> {
+    require(built(WITNESS).exists(), "needs tests/verbs-witness: run `cargo xtask test`")
+}

@@ -1,0 +1,129 @@
+//! The JSON report, typed as a consumer of it would.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+pub type Split = BTreeMap<String, u64>;
+
+#[derive(Debug, Deserialize)]
+pub struct Report {
+    pub capture: Capture,
+    pub notices: Vec<Notice>,
+    pub hops: Vec<Hop>,
+    pub threads: Vec<Thread>,
+    #[serde(default)]
+    pub steps: Vec<Step>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Capture {
+    pub lost_events: u64,
+    pub truncated: bool,
+    pub overhead_percent: Option<f64>,
+    pub sources: Vec<Source>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Source {
+    pub name: String,
+    pub state: String,
+    pub detail: String,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Notice {
+    pub kind: String,
+    pub text: String,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Hop {
+    pub from: Option<String>,
+    pub to: Option<String>,
+    pub basis: String,
+    pub sender: End,
+    pub receiver: End,
+    pub steps: u64,
+    pub timed_steps: u64,
+    pub bytes: u64,
+    pub alpha_ns: Alpha,
+    pub culprits: Vec<Culprit>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct End {
+    pub pid: Option<u32>,
+    pub device: Option<String>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Alpha {
+    pub p50: Option<u64>,
+    pub total: Option<u64>,
+    pub phases: Split,
+    pub causes: Option<Split>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Culprit {
+    pub name: String,
+    pub cause: String,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Thread {
+    pub tid: u32,
+    pub name: Option<String>,
+    pub role: String,
+    pub migrations: Option<u64>,
+    pub cross_node_migrations: Option<u64>,
+    pub scheduling: Option<Scheduling>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Scheduling {
+    pub stalled_ns: u64,
+    pub lost_ns: Split,
+    pub switches: Split,
+    pub culprits: Vec<Culprit>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Step {
+    pub from: Option<String>,
+    pub phases: Split,
+    pub causes: Option<Split>,
+}
+
+impl Report {
+    #[track_caller]
+    pub fn source(&self, name: &str) -> &Source {
+        self.capture.sources.iter().find(|source| source.name == name).unwrap()
+    }
+
+    #[track_caller]
+    pub fn thread(&self, tid: u32) -> &Thread {
+        self.threads.iter().find(|thread| thread.tid == tid).unwrap()
+    }
+
+    pub fn has_notice(&self, kind: &str) -> bool {
+        self.notices.iter().any(|notice| notice.kind == kind)
+    }
+
+    /// Each hop's basis, steps and bytes.
+    pub fn counts(&self) -> Vec<(&str, u64, u64)> {
+        self.hops.iter().map(|hop| (hop.basis.as_str(), hop.steps, hop.bytes)).collect()
+    }
+
+    /// Nothing was lost, and both splits of each hop sum to its α.
+    #[track_caller]
+    pub fn assert_whole(&self) {
+        assert!(self.capture.lost_events == 0 && !self.capture.truncated, "{:?}", self.capture);
+        for alpha in self.hops.iter().map(|hop| &hop.alpha_ns) {
+            for split in alpha.causes.iter().chain([&alpha.phases]) {
+                assert_eq!(split.values().sum::<u64>(), alpha.total.unwrap_or(0));
+            }
+        }
+    }
+}

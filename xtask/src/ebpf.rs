@@ -1,0 +1,92 @@
+//! Builds the eBPF objects that commprobe embeds.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::setup::{self, LLVM_PREFIX};
+use crate::shell::{Run, cargo, root, target};
+
+#[path = "../../probe-user/ebpf/fingerprint.rs"]
+mod fingerprint;
+
+const ARCHITECTURES: [&str; 2] = ["x86_64", "aarch64"];
+
+pub struct Toolchain {
+    linker: PathBuf,
+    core_sources: PathBuf,
+}
+
+impl Toolchain {
+    pub fn install() -> Result<Self> {
+        Ok(Self { linker: setup::bpf_linker()?, core_sources: setup::core_sources()? })
+    }
+
+    fn cargo(&self, verb: &str, architecture: &str) -> Command {
+        let mut flags = vec![
+            format!("--cfg=bpf_target_arch=\"{architecture}\""),
+            format!("-Clinker={}", self.linker.display()),
+            "-Clink-arg=--btf".to_owned(),
+        ];
+        // The objects keep line numbers for the verifier's log, but not this machine's paths.
+        let cargo_home = std::env::var_os("CARGO_HOME").map(PathBuf::from);
+        let cargo_home = cargo_home.or_else(|| Some(std::env::home_dir()?.join(".cargo")));
+        let registries = cargo_home.and_then(|home| fs::read_dir(home.join("registry/src")).ok());
+        let prefixes = registries.into_iter().flatten().flatten().map(|entry| entry.path());
+        for prefix in prefixes.chain([root(), self.core_sources.clone()]) {
+            flags.push(format!("--remap-path-prefix={}=", prefix.display()));
+        }
+        let mut command = cargo();
+        command
+            .current_dir(root().join("probe-ebpf"))
+            .args([verb, "--quiet", "--release", "--target=bpfel-unknown-none", "-Zbuild-std=core"])
+            .env("CARGO_TARGET_DIR", build_folder(architecture))
+            .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
+            .env("RUSTC_BOOTSTRAP", "1")
+            .env("__CARGO_TESTS_ONLY_SRC_ROOT", &self.core_sources);
+        command
+    }
+
+    fn build(&self, architecture: &str) -> Result<PathBuf> {
+        // The paths to hide are known only once the registry has been unpacked.
+        cargo().current_dir(root().join("probe-ebpf")).args(["fetch", "--quiet"]).run()?;
+        self.cargo("build", architecture).run()?;
+        let built = build_folder(architecture).join("bpfel-unknown-none/release/commprobe-ebpf");
+        let stripped = built.with_extension("o");
+        let mut strip = Command::new(format!("{LLVM_PREFIX}/bin/llvm-objcopy"));
+        strip.arg("--strip-debug").arg(&built).arg(&stripped).run()?;
+        Ok(stripped)
+    }
+
+    pub fn lint(&self) -> Result<()> {
+        self.cargo("clippy", ARCHITECTURES[0]).args(["--", "-Dwarnings"]).run()
+    }
+}
+
+fn build_folder(architecture: &str) -> PathBuf {
+    target().join("ebpf").join(architecture)
+}
+
+fn committed(name: &str) -> PathBuf {
+    root().join("probe-user/ebpf").join(name)
+}
+
+pub fn update() -> Result<()> {
+    let toolchain = Toolchain::install()?;
+    for architecture in ARCHITECTURES {
+        let object = fs::read(toolchain.build(architecture)?)?;
+        fs::write(committed(&format!("{architecture}.o")), object)?;
+    }
+    Ok(fs::write(committed(fingerprint::FILE), fingerprint::of_checkout(&root())?)?)
+}
+
+pub fn check() -> Result<()> {
+    let recorded = fs::read_to_string(committed(fingerprint::FILE)).context("no fingerprint")?;
+    ensure!(
+        recorded == fingerprint::of_checkout(&root())?,
+        "the eBPF objects are stale: run `cargo xtask ebpf` and commit them"
+    );
+    Ok(())
+}

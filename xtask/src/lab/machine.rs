@@ -1,0 +1,62 @@
+//! The guest's hardware.
+
+use std::path::Path;
+use std::process::Command;
+
+use super::Options;
+
+/// QEMU reads a comma in an option's value as a separator unless it is doubled.
+fn escaped(path: &Path) -> String {
+    path.to_string_lossy().replace(',', ",,")
+}
+
+pub fn command(options: &Options, kernel: &Path, shared: &Path, scratch: &Path) -> Command {
+    let mut qemu = Command::new("qemu-system-x86_64");
+    let mut set = |flag: &str, value: &str| {
+        qemu.args([flag, value]);
+    };
+    set("-machine", "q35");
+    set("-accel", "tcg,thread=multi");
+    set("-cpu", "max");
+    set("-smp", "4,sockets=2");
+    set("-m", "4G");
+    set("-display", "none");
+    if options.iommu {
+        set("-device", "intel-iommu");
+    }
+    // Each node has two CPUs, a host bridge, and a NIC behind a switch. No link leaves the guest.
+    for node in 0..2 {
+        let (cpu, chassis, bus) = (node * 2, node * 2 + 1, 0x40 * (node + 1));
+        set("-object", &format!("memory-backend-ram,id=ram{node},size=2G"));
+        set("-numa", &format!("node,nodeid={node},memdev=ram{node},cpus={cpu}-{}", cpu + 1));
+        set("-netdev", &format!("user,id=net{node},restrict=on,ipv6=off"));
+        for device in [
+            format!("pxb-pcie,id=host{node},bus=pcie.0,bus_nr={bus},numa_node={node}"),
+            format!("pcie-root-port,id=root{node},bus=host{node},chassis={chassis}"),
+            format!("x3130-upstream,id=up{node},bus=root{node}"),
+            format!("xio3130-downstream,id=down{node},bus=up{node},chassis={}", chassis + 1),
+            format!("virtio-net-pci,bus=down{node},netdev=net{node},aer=on,romfile="),
+        ] {
+            set("-device", &device);
+        }
+    }
+    let sharing = "security_model=none,multidevs=remap";
+    set("-fsdev", &format!("local,id=root,path=/,readonly=on,{sharing}"));
+    set("-fsdev", &format!("local,id=shared,path={},{sharing}", escaped(shared)));
+    set("-device", "virtio-9p-pci,bus=pcie.0,fsdev=root,mount_tag=root");
+    set("-device", "virtio-9p-pci,bus=pcie.0,fsdev=shared,mount_tag=shared");
+
+    // The kernel's messages go to a file, and only the job's output to the user.
+    set("-chardev", &format!("file,id=log,path={}", escaped(&scratch.join("console.log"))));
+    set("-serial", "chardev:log");
+    let signals = if options.command.is_empty() { "off" } else { "on" };
+    set("-chardev", &format!("stdio,id=job,signal={signals}"));
+    set("-device", "virtio-serial-pci,bus=pcie.0");
+    set("-device", "virtconsole,chardev=job");
+
+    let iommu = if options.iommu { " intel_iommu=on" } else { "" };
+    set("-append", &format!("console=ttyS0 quiet panic=-1 mitigations=off{iommu}"));
+    qemu.args(["-nodefaults", "-no-reboot", "-kernel"]).arg(kernel);
+    qemu.arg("-initrd").arg(scratch.join("initramfs"));
+    qemu
+}

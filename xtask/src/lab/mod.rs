@@ -1,0 +1,115 @@
+//! The lab: a QEMU guest that sees this machine's files, and has the hardware that it lacks.
+
+mod initramfs;
+mod kernel;
+mod machine;
+
+use std::fs::{self, File};
+use std::io::{self, IsTerminal};
+use std::path::Path;
+use std::process::{Child, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context, Result, bail};
+
+pub use self::kernel::Kernel;
+use crate::shell::target;
+use crate::{run, setup};
+
+pub const PACKAGES: &[&str] = &[
+    "busybox-static",
+    "ibverbs-providers",
+    "ibverbs-utils",
+    "iproute2",
+    "kmod",
+    "perftest",
+    "qemu-system-x86",
+    "xz-utils",
+];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Which of Debian's kernels to boot
+    #[arg(long, default_value = "6.12")]
+    pub kernel: Kernel,
+    /// Stop the guest after this long, with exit code 124 [default: 10m, or 8h for a shell]
+    #[arg(long, value_parser = humantime::parse_duration)]
+    pub timeout: Option<Duration>,
+    /// Add an IOMMU, which also turns on ACS redirection
+    #[arg(long)]
+    pub iommu: bool,
+    /// What to run, with commprobe on its PATH [default: a shell]
+    #[arg(last = true)]
+    pub command: Vec<String>,
+}
+
+pub fn run(options: &Options) -> Result<u8> {
+    let binary = run::build_release()?;
+    boot(options, binary.parent().unwrap_or(&binary))
+}
+
+/// Runs the command in a fresh guest with `programs` on its PATH, and gives its exit code.
+pub fn boot(options: &Options, programs: &Path) -> Result<u8> {
+    setup::packages(PACKAGES)?;
+    let installed = options.kernel.install()?;
+    let shared = target().join("lab");
+    let scratch = shared.join(format!("guest-{}", std::process::id()));
+    fs::create_dir_all(&scratch)?;
+    let interactive = options.command.is_empty();
+    initramfs::write(&scratch.join("initramfs"), &installed, &job(options, programs, &scratch)?)?;
+
+    let mut qemu = machine::command(options, &installed.image, &shared, &scratch);
+    if !interactive {
+        qemu.stdin(Stdio::null());
+    }
+    let mut guest = qemu.spawn().context("cannot start qemu-system-x86_64")?;
+    let default_limit = Duration::from_secs(if interactive { 8 * 3600 } else { 600 });
+    let limit = options.timeout.unwrap_or(default_limit);
+    let console = scratch.join("console.log");
+    if !finishes_within(&mut guest, limit)? {
+        let limit = humantime::format_duration(limit);
+        eprintln!("xtask: stopped the guest after {limit}; its log is {}", console.display());
+        return Ok(124);
+    }
+    let code = fs::read_to_string(scratch.join("exit-code")).unwrap_or_default();
+    let Ok(code) = code.trim().parse() else {
+        io::copy(&mut File::open(&console)?, &mut io::stderr())?;
+        bail!("the guest stopped before its command ended; its log is above");
+    };
+    fs::remove_dir_all(&scratch)?;
+    Ok(code)
+}
+
+/// The script that the guest runs once its devices are up.
+fn job(options: &Options, programs: &Path, scratch: &Path) -> Result<initramfs::Job> {
+    let quote = |path: &Path| shell_words::quote(&path.to_string_lossy()).into_owned();
+    let command = if options.command.is_empty() {
+        "setsid --ctty --wait bash".to_owned()
+    } else {
+        // The port is a terminal, so a pipe stands between it and a command whose output is piped.
+        let sink = if io::stdout().is_terminal() { "" } else { " 2>&1 | cat" };
+        format!("stty -opost; {} </dev/null{sink}", shell_words::join(&options.command))
+    };
+    let script = format!(
+        "set -o pipefail\nexport PATH={}:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin\n\
+         cd {}\n{command}\necho $? >{}\n",
+        quote(programs),
+        quote(&env::current_dir()?),
+        quote(&scratch.join("exit-code")),
+    );
+    Ok(initramfs::Job { script, shared: quote(scratch.parent().unwrap_or(scratch)) })
+}
+
+fn finishes_within(guest: &mut Child, limit: Duration) -> Result<bool> {
+    let deadline = Instant::now() + limit;
+    while guest.try_wait()?.is_none() {
+        if Instant::now() > deadline {
+            guest.kill()?;
+            guest.wait()?;
+            return Ok(false);
+        }
+        thread::sleep(Duration::from_millis(100));
+    }
+    Ok(true)
+}

@@ -1,0 +1,58 @@
+//! `cargo xtask`: everything that needs more than a plain cargo command.
+
+mod ebpf;
+mod lab;
+mod run;
+mod setup;
+mod shell;
+mod test;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about = "Sets up, builds, tests and measures commprobe")]
+enum Task {
+    /// Build commprobe and run it, under sudo where that lets it see more
+    #[command(disable_help_flag = true)]
+    Run {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+    /// Run the linters and all tests, native and in the lab
+    Test(test::Options),
+    /// Rebuild the committed eBPF objects
+    Ebpf {
+        /// Change nothing, and fail if they are stale
+        #[arg(long)]
+        check: bool,
+    },
+    /// Run a command in a QEMU guest with Soft-RoCE, two NUMA nodes and PCIe switches
+    Lab(lab::Options),
+    /// Install all that the other tasks need
+    Setup,
+}
+
+fn perform(task: Task) -> Result<u8> {
+    match task {
+        Task::Run { arguments } => return run::commprobe(&arguments),
+        Task::Lab(options) => return lab::run(&options),
+        Task::Test(options) => test::run(&options)?,
+        Task::Ebpf { check: true } => ebpf::check()?,
+        Task::Ebpf { check: false } => ebpf::update()?,
+        Task::Setup => setup::everything()?,
+    }
+    Ok(0)
+}
+
+fn main() -> ExitCode {
+    perform(Task::parse()).map_or_else(
+        |error| {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        },
+        ExitCode::from,
+    )
+}

@@ -1,0 +1,24 @@
+//! `cargo xtask run`.
+
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::setup;
+use crate::shell::{as_root, built_executable, can_be_root, cargo};
+
+pub fn build_release() -> Result<PathBuf> {
+    setup::c_compiler()?;
+    built_executable(cargo().args(["build", "--release", "--package=commprobe"]), "commprobe")
+}
+
+pub fn commprobe(arguments: &[String]) -> Result<u8> {
+    let binary = build_release()?;
+    let records =
+        arguments.iter().find(|word| !word.starts_with('-')).is_some_and(|c| c == "trace");
+    let mut command = if records && can_be_root() { as_root(binary) } else { Command::new(binary) };
+    // Replacing this process leaves Ctrl-C and the exit code to commprobe.
+    Err(command.args(arguments).exec().into())
+}

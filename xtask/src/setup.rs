@@ -1,0 +1,111 @@
+//! Installs what a task lacks.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result, bail};
+
+use crate::shell::{Run, as_root, cache, cargo, find_program};
+use crate::{ebpf, lab, test};
+
+pub const LLVM_PREFIX: &str = "/usr/lib/llvm-22";
+const LINKER_VERSION: &str = "0.13.0";
+
+pub fn everything() -> Result<()> {
+    packages(&[lab::PACKAGES, test::PACKAGES].concat())?;
+    ebpf::Toolchain::install()?;
+    lab::Kernel::ALL.iter().try_for_each(|kernel| kernel.install().map(drop))
+}
+
+pub fn c_compiler() -> Result<()> {
+    if find_program("cc").is_some() { Ok(()) } else { packages(&["gcc", "libc6-dev"]) }
+}
+
+fn is_installed(package: &str) -> bool {
+    Command::new("dpkg-query")
+        .args(["--show", "--showformat=${db:Status-Status}", package])
+        .output()
+        .is_ok_and(|output| output.stdout == b"installed")
+}
+
+pub fn update_package_lists() {
+    static UPDATED: OnceLock<()> = OnceLock::new();
+    if UPDATED.set(()).is_ok() {
+        // One unreachable source fails the update, though the others may have all that is needed.
+        if let Err(error) = as_root("apt-get").args(["update", "-qq"]).run() {
+            eprintln!("xtask: {error:#}");
+        }
+    }
+}
+
+/// Installs Debian packages. Without apt it prints them, and trusts that they are there.
+pub fn packages(wanted: &[&str]) -> Result<()> {
+    if find_program("apt-get").is_none() {
+        eprintln!("xtask: this needs your system's versions of Debian's {}", wanted.join(", "));
+        return Ok(());
+    }
+    let missing: Vec<_> = wanted.iter().copied().filter(|name| !is_installed(name)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    eprintln!("xtask: installing {}", missing.join(" "));
+    update_package_lists();
+    as_root("env")
+        .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-qq", "--yes"])
+        .arg("--no-install-recommends")
+        .args(&missing)
+        .text()
+        .with_context(|| format!("cannot install {}", missing.join(" ")))?;
+    Ok(())
+}
+
+pub fn bpf_linker() -> Result<PathBuf> {
+    packages(&["llvm-22-dev"])?;
+    let prefix = cache(&format!("bpf-linker-{LINKER_VERSION}"))?;
+    let linker = prefix.join("bin/bpf-linker");
+    if !linker.exists() {
+        let path = std::env::var("PATH").unwrap_or_default();
+        cargo()
+            .args(["install", "--quiet", "--locked", "--no-default-features"])
+            .args(["--features=llvm-22", &format!("bpf-linker@{LINKER_VERSION}"), "--root"])
+            .arg(&prefix)
+            .env("LLVM_PREFIX", LLVM_PREFIX)
+            .env("PATH", format!("{LLVM_PREFIX}/bin:{path}"))
+            .run()?;
+    }
+    Ok(linker)
+}
+
+fn rust_version() -> Result<String> {
+    let banner = Command::new("rustc").arg("--version").text()?;
+    Ok(banner.split_whitespace().nth(1).context("rustc gave no version")?.to_owned())
+}
+
+/// The sources of `core`, which the eBPF target has no binary of.
+pub fn core_sources() -> Result<PathBuf> {
+    const LIBRARY: &str = "lib/rustlib/src/rust/library";
+    let sysroot = Command::new("rustc").args(["--print", "sysroot"]).text()?;
+    let own = PathBuf::from(sysroot.trim()).join(LIBRARY);
+    let version = rust_version()?;
+    let prefix = cache("rust-src")?.join(&version);
+    let packaged = prefix.join(LIBRARY);
+    let found = || [&own, &packaged].into_iter().find(|path| path.exists()).cloned();
+
+    let mut rustup = Command::new("timeout");
+    rustup.args(["60", "rustup", "component", "add", "rust-src"]);
+    let mut conda = Command::new("micromamba");
+    conda.args(["create", "--yes", "--quiet", "--no-deps", "--channel", "conda-forge", "--prefix"]);
+    conda.arg(&prefix).arg(format!("rust-src={version}"));
+    for mut installer in [rustup, conda] {
+        if found().is_none()
+            && let Err(error) = installer.run()
+        {
+            eprintln!("xtask: {error:#}");
+        }
+    }
+    match found() {
+        Some(path) => Ok(path),
+        None => bail!("the sources of Rust {version} are missing: rustup component add rust-src"),
+    }
+}

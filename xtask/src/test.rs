@@ -1,0 +1,107 @@
+//! `cargo xtask test`: the linters, then the tests natively and on each lab kernel.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use crate::lab::{self, Kernel};
+use crate::shell::{Run, as_root, built_executable, can_be_root, cargo, root, target};
+use crate::{ebpf, setup};
+
+pub const PACKAGES: &[&str] =
+    &["gcc", "libclang-14-dev", "libibverbs-dev", "librdmacm-dev", "pkg-config", "shellcheck"];
+
+const WITNESS: &str = "tests/verbs-witness";
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Stage {
+    Lint,
+    Unit,
+    Native,
+    Lab,
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Run only these stages
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Stage>,
+    /// Boot only this kernel in the lab
+    #[arg(long)]
+    kernel: Option<Kernel>,
+    /// Run only the tests whose names contain this
+    #[arg(default_value = "")]
+    filter: String,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let wants = |stage, title: &str| {
+        let wanted = options.only.is_empty() || options.only.contains(&stage);
+        if wanted {
+            println!("\n== {title}");
+        }
+        wanted
+    };
+    setup::packages(&[PACKAGES, lab::PACKAGES].concat())?;
+    if wants(Stage::Lint, "Linters") {
+        lint()?;
+    }
+    if wants(Stage::Unit, "Unit and property tests") {
+        cargo().args(["test", "--lib", "--bins", "--", &options.filter]).run()?;
+    }
+    if wants(Stage::Native, "End-to-end tests on this machine") {
+        let suite = end_to_end_suite()?;
+        let mut command = if can_be_root() { as_root(suite) } else { Command::new(suite) };
+        command.args(["--skip", "lab::", &options.filter]).run()?;
+    }
+    for kernel in options.kernel.map_or(Kernel::ALL.to_vec(), |kernel| vec![kernel]) {
+        if wants(Stage::Lab, &format!("End-to-end tests in the lab, Linux {}", kernel.version())) {
+            in_lab(kernel, &options.filter)?;
+        }
+    }
+    Ok(())
+}
+
+fn witness(verb: &str) -> Command {
+    let mut command = cargo();
+    command
+        .current_dir(root().join(WITNESS))
+        .args([verb, "--quiet"])
+        .env("CARGO_TARGET_DIR", target().join("witness"))
+        // The bindgen that rdma-sys uses panics with a newer libclang.
+        .env("LIBCLANG_PATH", "/usr/lib/llvm-14/lib");
+    command
+}
+
+fn lint() -> Result<()> {
+    for workspace in [".", "probe-ebpf", WITNESS] {
+        cargo().current_dir(root().join(workspace)).args(["fmt", "--all", "--check"]).run()?;
+    }
+    cargo()
+        .args(["clippy", "--quiet", "--workspace", "--all-targets", "--", "-Dwarnings"])
+        .run()?;
+    witness("clippy").args(["--", "-Dwarnings"]).run()?;
+    ebpf::Toolchain::install()?.lint()?;
+    ebpf::check()?;
+    Command::new("shellcheck").args([".ci/run", "xtask/src/lab/init.sh"]).current_dir(root()).run()
+}
+
+/// Builds the end-to-end tests, and the workloads that they look for.
+fn end_to_end_suite() -> Result<PathBuf> {
+    witness("build").run()?;
+    built_executable(cargo().args(["test", "--no-run", "--test=end-to-end"]), "end-to-end")
+}
+
+fn in_lab(kernel: Kernel, filter: &str) -> Result<()> {
+    let suite = end_to_end_suite()?.to_string_lossy().into_owned();
+    // The variable turns a missing device or workload from a skip into a failure.
+    let command =
+        ["env", "COMMPROBE_LAB=1", &suite, "--skip", "native::", filter].map(String::from);
+    let timeout = Some(Duration::from_secs(900));
+    let options = lab::Options { kernel, timeout, iommu: false, command: command.to_vec() };
+    let code = lab::boot(&options, &target().join("debug"))?;
+    ensure!(code == 0, "the tests on Linux {} failed with exit code {code}", kernel.version());
+    Ok(())
+}
