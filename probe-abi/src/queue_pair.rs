@@ -2,7 +2,7 @@
 
 use core::mem::offset_of;
 
-use crate::verbs::{Address, AhAttr, Context, Device, Qp, QpAttr};
+use crate::verbs::{Address, AhAttr, Context, Device, QPS_RTR, QPT_RC, QPT_UC, Qp, QpAttr};
 use crate::{Memory, Plain};
 
 pub mod flag {
@@ -14,6 +14,8 @@ pub mod flag {
     pub const MARKED: u8 = 4;
     /// It stands for a FIFO in shared memory, where size costs no time.
     pub const IN_MEMORY: u8 = 8;
+    /// It had a peer before it was first seen.
+    pub const WAS_CONNECTED: u8 = 16;
 }
 
 plain! {
@@ -49,6 +51,9 @@ impl QueuePair {
         self.send_cq = qp.send_cq;
         self.recv_cq = qp.recv_cq;
         self.number = qp.qp_num;
+        if qp.state >= QPS_RTR && (qp.qp_type == QPT_RC || qp.qp_type == QPT_UC) {
+            self.flags |= flag::WAS_CONNECTED;
+        }
     }
 
     /// Fills in this end from the `ibv_qp` at `address`. It works in place to spare eBPF's stack.

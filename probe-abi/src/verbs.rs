@@ -25,6 +25,7 @@ pub const WC_RECV_RDMA_WITH_IMM: u32 = 129;
 pub const SEND_SIGNALED: u32 = 2;
 
 pub const QPT_RC: u32 = 2;
+pub const QPT_UC: u32 = 3;
 pub const QPS_INIT: u32 = 1;
 pub const QPS_RTR: u32 = 2;
 pub const QPS_RTS: u32 = 3;

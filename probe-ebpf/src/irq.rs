@@ -1,15 +1,13 @@
 //! Time that interrupts take from a traced thread. Each is sent once, when it ends.
 
-use aya_ebpf::helpers::{
-    bpf_get_current_comm, bpf_get_current_pid_tgid, bpf_probe_read_kernel_str_bytes,
-};
+use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_probe_read_kernel_str_bytes};
 use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::PerCpuArray;
 use aya_ebpf::programs::RawTracePointContext;
 use commprobe_abi::kernel::{TaskEvent, kind, lost};
 
 use crate::output::{self, QUIETLY};
-use crate::task::{is_traced, offset, read_field};
+use crate::task::{KernelTask, is_traced, offset, read_field};
 
 /// A hard interrupt can arrive inside a soft one, so each has its own start.
 const HARD: u32 = 0;
@@ -37,15 +35,12 @@ fn leave(level: u32, kind: u16, value: u32, name: impl FnOnce(&mut [u8; 16])) {
         return;
     }
     output::send(lost::SCHED, QUIETLY, |event: &mut TaskEvent| {
-        let ids = bpf_get_current_pid_tgid();
         event.kind = kind;
         event.cpu = output::cpu() as u16;
         event.value = value;
         event.since = since;
         event.time = output::now();
-        event.task.pid = (ids >> 32) as u32;
-        event.task.tid = ids as u32;
-        event.task.name = bpf_get_current_comm().unwrap_or_default();
+        KernelTask::current().describe(&mut event.task);
         name(&mut event.other.name);
     });
 }

@@ -23,7 +23,14 @@ pub const URGENTLY: u64 = BPF_RB_FORCE_WAKEUP as u64;
 pub fn send<T: Plain>(source: u32, urgency: u64, fill: impl FnOnce(&mut T)) {
     match EVENTS.reserve::<T>(0) {
         Some(mut entry) => {
-            fill(entry.write(T::zeroed()));
+            const { assert!(size_of::<T>().is_multiple_of(8)) };
+            // A plain zeroing would become a call to a `memset` that stores a byte at a time.
+            for word in 0..size_of::<T>() / 8 {
+                // SAFETY: the word lies inside the entry, which the kernel aligns.
+                unsafe { entry.as_mut_ptr().cast::<u64>().add(word).write_volatile(0) };
+            }
+            // SAFETY: zeros are a valid `T`.
+            fill(unsafe { entry.assume_init_mut() });
             entry.submit(urgency);
         }
         None => count_lost(source),

@@ -2,8 +2,8 @@
 
 use aya_ebpf::Global;
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
-use aya_ebpf::helpers::bpf_probe_read_kernel;
 use aya_ebpf::helpers::generated::{bpf_get_current_task_btf, bpf_task_pt_regs};
+use aya_ebpf::helpers::{bpf_probe_read_kernel, bpf_probe_read_kernel_buf};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 use commprobe_abi::Plain;
@@ -136,6 +136,8 @@ impl KernelTask {
     pub fn describe(self, task: &mut Task) {
         task.pid = self.pid();
         task.tid = self.tid();
-        task.name = read_field(self.0 as u64, offset!(task_comm)).unwrap_or_default();
+        let name = self.0.wrapping_add(offset!(task_comm) as usize);
+        // SAFETY: the helper checks the address. The name stays empty if it fails.
+        let _ = unsafe { bpf_probe_read_kernel_buf(name, &mut task.name) };
     }
 }

@@ -1,6 +1,8 @@
 //! Uprobes on a provider's classic entry points, and on the call that connects a queue pair.
 //!
 //! Requests are read when the call returns, so that reading them does not delay the doorbell.
+//!
+//! The bodies of loops are exported functions, which the verifier checks once and not on each turn.
 
 use core::mem::offset_of;
 
@@ -18,8 +20,7 @@ use commprobe_abi::{Memory, Plain};
 use crate::output::{self, QUIETLY, URGENTLY};
 
 /// Loops must be bounded. A call that goes past a bound is counted as a lost event.
-const MAX_CHAIN: u32 = 256;
-const MAX_COMPLETIONS: u32 = 1024;
+const MAX_REQUESTS: u32 = 1024;
 const MAX_BUFFERS: u64 = 32;
 
 const EMPTY_POLL_SUMMARY_NS: u64 = 100_000_000;
@@ -82,7 +83,8 @@ pub fn returning() -> Option<(&'static mut Thread, u64)> {
 
 #[inline(always)]
 pub fn argument(context: &ProbeContext, index: usize) -> u64 {
-    context.arg(index).unwrap_or(0)
+    // Otherwise the compiler may pick between two arguments by address, which the verifier refuses.
+    core::hint::black_box(context.arg(index).unwrap_or(0))
 }
 
 #[inline(always)]
@@ -130,8 +132,9 @@ pub fn declared_key(qp: Address) -> Option<u64> {
 }
 
 /// Sums a list of `ibv_sge` or `ibv_data_buf`, which both keep their length at the same place.
+#[unsafe(no_mangle)]
 #[inline(never)]
-pub fn total_length(list: Address, count: u64) -> u32 {
+pub extern "C" fn total_length(list: Address, count: u64) -> u32 {
     let mut total = 0u32;
     for index in 0..count.min(MAX_BUFFERS) {
         let at = field(list, index as usize * size_of::<Sge>() + offset_of!(Sge, length));
@@ -191,38 +194,55 @@ pub fn call_entry(context: ProbeContext) {
     }
 }
 
-#[uretprobe]
-pub fn post_send(context: RetProbeContext) {
-    let now = output::now();
-    let Some((thread, entered)) = returning() else { return };
-    let [qp, mut next, bad_wr] = thread.arguments;
-    let Some(key) = declared_key(qp) else { return output::count_lost(lost::VERBS) };
-    let end = if context.ret::<i32>() == 0 { 0 } else { User.read(bad_wr).unwrap_or(next) };
-    for _ in 0..MAX_CHAIN {
-        if next == end || next == 0 {
-            return;
-        }
-        let Some(request) = User.read::<SendWrHead>(next) else { break };
-        let bytes = total_length(request.sg_list, request.num_sge as u32 as u64);
-        send(Call::new(kind::POST, key, entered, now).with_send(&request, bytes, end));
-        next = request.next;
-    }
-    if next != end {
+/// Sends the request at `wr`, and gives the next one. A request that cannot be read ends the chain.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn send_post(
+    wr: Address,
+    end: Address,
+    key: u64,
+    entered: u64,
+    now: u64,
+) -> Address {
+    let Some(request) = User.read::<SendWrHead>(wr) else {
         output::count_lost(lost::VERBS);
-    }
+        return 0;
+    };
+    let bytes = total_length(request.sg_list, request.num_sge as u32 as u64);
+    send(Call::new(kind::POST, key, entered, now).with_send(&request, bytes, end));
+    if request.next == end { 0 } else { request.next }
 }
 
-#[uprobe]
-pub fn post_recv(context: ProbeContext) {
-    let now = output::now();
-    let Some(key) = declared_key(argument(&context, 0)) else { return };
-    let mut next = argument(&context, 1);
-    for _ in 0..MAX_COMPLETIONS {
-        let Some(request) = User.read::<RecvWr>(next) else { return };
-        let call = Call::new(kind::POST_RECV, key, 0, now);
-        send(Call { id: request.wr_id, bytes: request.num_sge as u32, ..call });
-        next = request.next;
-        if next == 0 {
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn send_receive(wr: Address, key: u64, now: u64) -> Address {
+    let Some(request) = User.read::<RecvWr>(wr) else { return 0 };
+    let call = Call::new(kind::POST_RECV, key, 0, now);
+    send(Call { id: request.wr_id, bytes: request.num_sge as u32, ..call });
+    request.next
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn send_completion(
+    wc: Address,
+    context: Address,
+    drained: u64,
+    now: u64,
+) -> Address {
+    match User.read::<Wc>(wc) {
+        Some(completion) => send(Call::completion(context, &completion, drained, now)),
+        None => output::count_lost(lost::VERBS),
+    }
+    field(wc, size_of::<Wc>())
+}
+
+/// Follows a list from `next` until `visit` gives `end`.
+#[inline(always)]
+fn walk(mut next: Address, end: Address, visit: impl Fn(Address) -> Address) {
+    for _ in 0..MAX_REQUESTS {
+        next = visit(next);
+        if next == end {
             return;
         }
     }
@@ -230,20 +250,35 @@ pub fn post_recv(context: ProbeContext) {
 }
 
 #[uretprobe]
+pub fn post_send(context: RetProbeContext) {
+    let now = output::now();
+    let Some((thread, entered)) = returning() else { return };
+    let [qp, first, bad_wr] = thread.arguments;
+    let Some(key) = declared_key(qp) else { return output::count_lost(lost::VERBS) };
+    let end = if context.ret::<i32>() == 0 { 0 } else { User.read(bad_wr).unwrap_or(first) };
+    if first != end {
+        walk(first, 0, |wr| send_post(wr, end, key, entered, now));
+    }
+}
+
+#[uprobe]
+pub fn post_recv(context: ProbeContext) {
+    let now = output::now();
+    if let Some(key) = declared_key(argument(&context, 0)) {
+        walk(argument(&context, 1), 0, |wr| send_receive(wr, key, now));
+    }
+}
+
+#[uretprobe]
 pub fn poll_cq(context: RetProbeContext) {
     let Ok(found) = u32::try_from(context.ret::<i32>()) else { return };
     let now = if found > 0 { output::now() } else { 0 };
     let Some((thread, entered)) = returning() else { return };
-    let [cq, room, mut next] = thread.arguments;
+    let [cq, room, first] = thread.arguments;
     let drained = note_poll(thread, cq, entered, found, room as u32);
-    if found == 0 {
-        return;
-    }
-    let device_context = User.read(cq).unwrap_or(0);
-    for index in 0..found {
-        let wc = if index < MAX_COMPLETIONS { User.read::<Wc>(next) } else { None };
-        let Some(wc) = wc else { return output::count_lost(lost::VERBS) };
-        send(Call::completion(device_context, &wc, drained, now));
-        next = field(next, size_of::<Wc>());
+    if found > 0 {
+        let device_context = User.read(cq).unwrap_or(0);
+        let end = field(first, found as usize * size_of::<Wc>());
+        walk(first, end, |wc| send_completion(wc, device_context, drained, now));
     }
 }

@@ -9,13 +9,16 @@ use anyhow::Result;
 use crate::setup;
 use crate::shell::{as_root, built_executable, can_be_root, cargo};
 
-pub fn build_release() -> Result<PathBuf> {
+pub fn build(profile: &str) -> Result<PathBuf> {
     setup::c_compiler()?;
-    built_executable(cargo().args(["build", "--release", "--package=commprobe"]), "commprobe")
+    built_executable(
+        cargo().args(["build", "--profile", profile, "--package=commprobe"]),
+        "commprobe",
+    )
 }
 
 pub fn commprobe(arguments: &[String]) -> Result<u8> {
-    let binary = build_release()?;
+    let binary = build("release")?;
     let records =
         arguments.iter().find(|word| !word.starts_with('-')).is_some_and(|c| c == "trace");
     let mut command = if records && can_be_root() { as_root(binary) } else { Command::new(binary) };

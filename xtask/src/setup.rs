@@ -13,7 +13,8 @@ pub const LLVM_PREFIX: &str = "/usr/lib/llvm-22";
 const LINKER_VERSION: &str = "0.13.0";
 
 pub fn everything() -> Result<()> {
-    packages(&[lab::PACKAGES, test::PACKAGES].concat())?;
+    packages(test::PACKAGES)?;
+    lab::install()?;
     ebpf::Toolchain::install()?;
     lab::Kernel::ALL.iter().try_for_each(|kernel| kernel.install().map(drop))
 }
@@ -33,7 +34,7 @@ pub fn update_package_lists() {
     static UPDATED: OnceLock<()> = OnceLock::new();
     if UPDATED.set(()).is_ok() {
         // One unreachable source fails the update, though the others may have all that is needed.
-        if let Err(error) = as_root("apt-get").args(["update", "-qq"]).run() {
+        if let Err(error) = apt_get().arg("update").run() {
             eprintln!("xtask: {error:#}");
         }
     }
@@ -51,13 +52,46 @@ pub fn packages(wanted: &[&str]) -> Result<()> {
     }
     eprintln!("xtask: installing {}", missing.join(" "));
     update_package_lists();
-    as_root("env")
-        .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-qq", "--yes"])
-        .arg("--no-install-recommends")
+    apt_get()
+        .arg("install")
         .args(&missing)
         .text()
         .with_context(|| format!("cannot install {}", missing.join(" ")))?;
     Ok(())
+}
+
+/// Installs a package from Debian 12's backports, without adding them to the system's sources.
+pub fn backport(package: &str) -> Result<()> {
+    update_package_lists();
+    let query = ["indextargets", "--format", "$(REPO_URI)", "Codename: bookworm", "Origin: Debian"];
+    let mirrors = Command::new("apt-get").args(query).text()?;
+    let mirror = mirrors.lines().next().context("this is not Debian 12")?;
+    let folder = cache("backports")?;
+    std::fs::create_dir_all(folder.join("lists/partial"))?;
+    let sources = format!("deb {mirror} bookworm main\ndeb {mirror} bookworm-backports main\n");
+    std::fs::write(folder.join("sources.list"), sources)?;
+    eprintln!("xtask: installing {package} from bookworm-backports");
+    let apt = || {
+        let mut apt = apt_get();
+        apt.arg(format!("-oDir::Etc::SourceList={}/sources.list", folder.display()));
+        apt.arg(format!("-oDir::State::Lists={}/lists", folder.display()));
+        apt.args(["-oDir::Etc::SourceParts=-", "-oAPT::Sandbox::User=root"]);
+        apt
+    };
+    apt().arg("update").run()?;
+    apt().args(["install", "--target-release=bookworm-backports", package]).text().map(drop)
+}
+
+fn apt_get() -> Command {
+    let mut apt = as_root("env");
+    apt.args([
+        "DEBIAN_FRONTEND=noninteractive",
+        "apt-get",
+        "-qq",
+        "--yes",
+        "--no-install-recommends",
+    ]);
+    apt
 }
 
 pub fn bpf_linker() -> Result<PathBuf> {

@@ -44,7 +44,7 @@ pub fn run(options: &Options) -> Result<()> {
         }
         wanted
     };
-    setup::packages(&[PACKAGES, lab::PACKAGES].concat())?;
+    setup::packages(PACKAGES)?;
     if wants(Stage::Lint, "Linters") {
         lint()?;
     }
@@ -100,7 +100,8 @@ fn in_lab(kernel: Kernel, filter: &str) -> Result<()> {
     let command =
         ["env", "COMMPROBE_LAB=1", &suite, "--skip", "native::", filter].map(String::from);
     let timeout = Some(Duration::from_secs(900));
-    let options = lab::Options { kernel, timeout, iommu: false, command: command.to_vec() };
+    let options =
+        lab::Options { kernel, timeout, iommu: false, dev: true, command: command.to_vec() };
     let code = lab::boot(&options, &target().join("debug"))?;
     ensure!(code == 0, "the tests on Linux {} failed with exit code {code}", kernel.version());
     Ok(())

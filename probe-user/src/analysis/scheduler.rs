@@ -74,7 +74,8 @@ fn traced<'a>(threads: &'a mut Threads, tid: u32, names: &Names) -> Option<&'a m
 /// never seen to get. Nobody is blamed for a wait whose end is unknown.
 #[inline]
 pub fn seen_running(thread: &mut Thread, time: u64) {
-    if let RunState::Waiting(Wait { booked: start, .. }) | RunState::Asleep { since: start } = thread.state
+    if let RunState::Waiting(Wait { booked: start, .. }) | RunState::Asleep { since: start } =
+        thread.state
         && time > start + CLOCK_SKEW_NS
     {
         thread.lose(Stretch { start, end: time, cause: Cause::Unexplained, culprit: None });

@@ -6,7 +6,7 @@ use std::io::Read;
 use commprobe_abi::RANK_VARIABLES;
 use commprobe_abi::call::queue_key;
 use commprobe_abi::queue_pair::{self as wire, flag};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::host::{self, Port};
 use super::recorder::Recorder;
@@ -24,6 +24,8 @@ pub struct Catalogue {
     irqs: FxHashMap<(u16, u32), u32>,
     /// By pid and queue key.
     queue_pairs: FxHashMap<(u32, u64), QpId>,
+    /// Those whose peer is not known. Receives are posted before a queue pair connects.
+    peerless: FxHashSet<QpId>,
     /// By pid and address.
     cqs: FxHashMap<(u32, u64), u32>,
     next_qp: QpId,
@@ -78,9 +80,9 @@ impl Catalogue {
         }
     }
 
+    /// Its queue pairs stay, because its rings may still hold records.
     pub fn forget_process(&mut self, pid: u32) {
         self.processes.remove(&pid);
-        self.queue_pairs.retain(|key, _| key.0 != pid);
     }
 
     #[inline]
@@ -133,8 +135,10 @@ impl Catalogue {
         let in_memory = seen.flags & flag::IN_MEMORY != 0;
         let device = text(&seen.device);
         let port = Port::find(&device, seen.port);
+        let key = queue_key(seen.context, seen.number);
+        let known = self.queue_pairs.get(&(pid, key)).filter(|id| self.peerless.remove(id));
         let note = QueuePair {
-            id: self.next_qp,
+            id: known.copied().unwrap_or(self.next_qp),
             pid,
             probe,
             number: seen.number,
@@ -153,7 +157,7 @@ impl Catalogue {
             device: Some(device).filter(|name| !name.is_empty()),
             from_start,
         };
-        self.add(recorder, queue_key(seen.context, seen.number), note);
+        self.add(recorder, key, note);
     }
 
     fn cq(&mut self, pid: u32, address: u64) -> u32 {
@@ -168,7 +172,10 @@ impl Catalogue {
     fn add(&mut self, recorder: &mut Recorder, key: u64, note: QueuePair) -> Option<QpId> {
         let id = Some(note.id).filter(|id| (*id as usize) < LIMIT)?;
         self.queue_pairs.insert((note.pid, key), id);
-        self.next_qp += 1;
+        self.next_qp = self.next_qp.max(id + 1);
+        if note.peer_number.is_none() {
+            self.peerless.insert(id);
+        }
         recorder.note(&Note::QueuePair(note));
         Some(id)
     }

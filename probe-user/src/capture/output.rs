@@ -44,7 +44,8 @@ impl Output {
                 bail!("{shown} already exists: choose another name, or add --force to replace it");
             }
             let interim = path.with_added_extension(format!("{}.new", std::process::id()));
-            let new = Self::create_new(interim).with_context(|| format!("cannot replace {shown}"))?;
+            let new =
+                Self::create_new(interim).with_context(|| format!("cannot replace {shown}"))?;
             return Ok(Self { path: path.to_owned(), file: new.file, interim: Some(new.path) });
         }
         Self::create_new(path.to_owned()).with_context(|| format!("cannot create {shown}"))

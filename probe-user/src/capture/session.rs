@@ -152,18 +152,17 @@ async fn read_until_done(
             () = tokio::time::sleep(DRAIN_EVERY) => {}
         }
         sources.drain();
-        match &mut job {
-            Some(job) => {
-                if job.has_ended() {
-                    if job.launched.elapsed() < AT_ONCE {
-                        let text = "The command exited at once. To trace a job that it left running, use -p.";
-                        sources.sink.recorder.caveat(text);
-                    }
-                    break;
-                }
+        let Sources { sink, .. } = sources;
+        if job
+            .as_mut()
+            .map_or_else(|| sink.catalogue.pids().next().is_none(), |job| job.has_ended())
+        {
+            if job.is_some_and(|job| job.launched.elapsed() < AT_ONCE) {
+                sink.recorder.caveat(
+                    "The command exited at once. To trace a job that it left running, use -p.",
+                );
             }
-            None if sources.sink.catalogue.pids().next().is_none() => break,
-            None => {}
+            break;
         }
     }
     Ok(())

@@ -11,11 +11,15 @@ use crate::{bench, capture};
 
 #[derive(clap::Subcommand)]
 pub enum Job {
-    Rank { plan: String },
+    Rank {
+        plan: String,
+    },
     Survey,
     HoldProbes,
     /// Prints a trace's notes and events, for debugging.
-    Dump { file: PathBuf },
+    Dump {
+        file: PathBuf,
+    },
 }
 
 pub fn run(job: Job) -> Result<()> {

@@ -47,7 +47,7 @@ pub fn run() -> ExitCode {
     crate::helper::name_thread("commprobe");
     if cli.verbose {
         env_logger::Builder::new()
-            .filter_level(log::LevelFilter::Debug)
+            .filter_module("commprobe", log::LevelFilter::Debug)
             .format_timestamp(None)
             .init();
     }

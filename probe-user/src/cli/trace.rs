@@ -80,10 +80,16 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let file = output.file.try_clone()?;
     let announce = || {
         if let Err(error) = output.commit() {
-            say(&format!("cannot replace {}, so the trace is beside it: {error}", output.path.display()));
+            say(&format!(
+                "cannot replace {}, so the trace is beside it: {error}",
+                output.path.display()
+            ));
         }
         if let (Target::Running(_), Some(duration)) = (&options.target, options.duration) {
-            say(&format!("recording for {}, or until Ctrl-C", humantime::format_duration(duration)));
+            say(&format!(
+                "recording for {}, or until Ctrl-C",
+                humantime::format_duration(duration)
+            ));
         }
     };
     let Recorded { write_error, job } = match capture::record(&options, file, announce) {

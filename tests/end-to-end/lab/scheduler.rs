@@ -34,7 +34,8 @@ fn a_cpu_quota_shows_as_throttled() {
     fs::create_dir("/sys/fs/cgroup/quota").unwrap();
     fs::write("/sys/fs/cgroup/quota/cpu.max", "20000 100000").unwrap();
     fs::write("/sys/fs/cgroup/quota/cgroup.procs", job.pid().to_string()).unwrap();
-    let (report, text) = scratch.record(&mut scratch.tracer(&format!("-p {} -d 2 --probe sched", job.pid())));
+    let (report, text) =
+        scratch.record(&mut scratch.tracer(&format!("-p {} -d 2 --probe sched", job.pid())));
     let times = report.thread(job.pid()).scheduling.as_ref().unwrap();
     assert!(times.lost_ns["throttled"] > times.stalled_ns / 2, "{times:?}");
     assert!(text.contains("its CPU quota"), "{text}");

@@ -43,7 +43,11 @@ fn a_launched_command_keeps_its_input_output_and_exit_code() {
 fn a_command_that_exits_at_once_is_told_so() {
     let scratch = Scratch::new();
     let (report, _) = scratch.record(&mut scratch.tracer("-- true"));
-    assert!(report.notices.iter().any(|notice| notice.text.contains("exited at once")), "{:?}", report.notices);
+    assert!(
+        report.notices.iter().any(|notice| notice.text.contains("exited at once")),
+        "{:?}",
+        report.notices
+    );
 }
 
 fn a_missing_command_exits_as_in_a_shell() {
@@ -61,14 +65,17 @@ fn no_such_process_is_named() {
 fn attaching_without_privileges_says_how_to_get_them() {
     let scratch = Scratch::new();
     let job = Background::start(workloads::command(&scratch, "spin").arg("job"));
-    let (code, _, stderr) = outcome(&mut scratch.unprivileged(&format!("trace collective -p {}", job.pid())));
+    let (code, _, stderr) =
+        outcome(&mut scratch.unprivileged(&format!("trace collective -p {}", job.pid())));
     assert!(code == 1 && stderr.contains("sudo") && stderr.contains("CAP_BPF"), "{stderr}");
 }
 
 fn ctrl_c_is_a_normal_finish() {
     let scratch = Scratch::new();
     let tracer = Background::start(&mut scratch.tracer("-d 60"));
-    wait_for("events", || fs::metadata(scratch.path(Scratch::TRACE)).ok().filter(|file| file.len() > 20_000));
+    wait_for("events", || {
+        fs::metadata(scratch.path(Scratch::TRACE)).ok().filter(|file| file.len() > 20_000)
+    });
     assert_eq!(tracer.interrupt(), Some(0));
     let report = scratch.report();
     assert!(!report.capture.truncated && report.hops[0].steps > 0);
@@ -84,13 +91,15 @@ fn a_signal_for_commprobe_alone_reaches_the_command() {
 }
 
 fn a_time_limit_does_not_cut_the_command_short() {
-    let (code, stdout, _) = outcome(Scratch::new().tracer("-d 0.1 -- sh -c").arg("sleep 0.6; echo done; exit 3"));
+    let (code, stdout, _) =
+        outcome(Scratch::new().tracer("-d 0.1 -- sh -c").arg("sleep 0.6; echo done; exit 3"));
     assert_eq!((code, stdout.as_str()), (3, "done\n"));
 }
 
 fn under_sudo_the_user_runs_the_command_and_owns_the_trace() {
     let scratch = Scratch::new();
-    let (code, stdout, _) = outcome(scratch.tracer("-- id -u").env("SUDO_UID", "4242").env("SUDO_GID", "4343"));
+    let (code, stdout, _) =
+        outcome(scratch.tracer("-- id -u").env("SUDO_UID", "4242").env("SUDO_GID", "4343"));
     let trace = fs::metadata(scratch.path(Scratch::TRACE)).unwrap();
     assert_eq!((code, stdout.as_str(), trace.uid(), trace.gid()), (0, "4242\n", 4242, 4343));
 }

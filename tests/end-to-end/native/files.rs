@@ -44,7 +44,10 @@ fn the_json_contract_holds() {
         ("/hops/0", "from to basis steps bytes"),
         ("/hops/0/alpha_ns", "p50 p99 max total"),
         ("/hops/0/alpha_ns/phases", "pickup doorbell flight poll flush handoff"),
-        ("/hops/0/alpha_ns/causes", "running preempted throttled wakeup migration irq tracer unexplained"),
+        (
+            "/hops/0/alpha_ns/causes",
+            "running preempted throttled wakeup migration irq tracer unexplained",
+        ),
         ("/threads/0", "pid tid name role migrations cross_node_migrations remote_posts"),
     ] {
         for key in keys.split(' ') {
@@ -59,7 +62,11 @@ fn a_cut_or_damaged_trace_reads_up_to_there_and_says_so() {
     damaged[at] ^= 1;
     for (trace, word) in [(&VERSION_1[..at], "cut off"), (&damaged, "damaged")] {
         let report = holding(trace).report();
-        assert!(report.capture.truncated && report.notices[0].text.contains(word), "{:?}", report.notices);
+        assert!(
+            report.capture.truncated && report.notices[0].text.contains(word),
+            "{:?}",
+            report.notices
+        );
         assert!((1..1200).contains(&report.hops[0].steps));
     }
 }
@@ -67,9 +74,17 @@ fn a_cut_or_damaged_trace_reads_up_to_there_and_says_so() {
 fn another_kind_of_file_is_refused_by_name() {
     let mut newer = VERSION_1.to_vec();
     newer[12] = 99;
-    for (file, words) in [(newer.as_slice(), "version 99"), (b"NCCL INFO", "a text file"), (b"", "empty")] {
+    for (file, words) in
+        [(newer.as_slice(), "version 99"), (b"NCCL INFO", "a text file"), (b"", "empty")]
+    {
         let (code, stdout, stderr) = outcome(&mut holding(file).command("report job.trace"));
-        assert!(code == 1 && stdout.is_empty() && stderr.contains(words) && stderr.contains("job.trace"), "{stderr}");
+        assert!(
+            code == 1
+                && stdout.is_empty()
+                && stderr.contains(words)
+                && stderr.contains("job.trace"),
+            "{stderr}"
+        );
     }
 }
 

@@ -20,11 +20,22 @@ fn traced_bench(scratch: &Scratch, flags: &str) -> Report {
 
 fn results_are_right_for_any_shape() {
     let scratch = Scratch::new();
-    for (ranks, bytes, proxy) in [(1, "64", "inline"), (2, "0", "thread"), (3, "4", "inline"), (5, "1004", "thread"), (2, "4M", "inline")] {
-        let words = format!("bench all-reduce --transport shm -n 20 --ranks {ranks} -b {bytes} --proxy {proxy}");
+    for (ranks, bytes, proxy) in [
+        (1, "64", "inline"),
+        (2, "0", "thread"),
+        (3, "4", "inline"),
+        (5, "1004", "thread"),
+        (2, "4M", "inline"),
+    ] {
+        let words = format!(
+            "bench all-reduce --transport shm -n 20 --ranks {ranks} -b {bytes} --proxy {proxy}"
+        );
         let output = scratch.command(&words).output().unwrap();
         let text = String::from_utf8(output.stdout).unwrap();
-        assert!(output.status.success() && text.contains("20 iterations") && text.ends_with(" 0\n"), "{words}: {text}");
+        assert!(
+            output.status.success() && text.contains("20 iterations") && text.ends_with(" 0\n"),
+            "{words}: {text}"
+        );
     }
 }
 
@@ -45,7 +56,8 @@ fn the_default_trace_shows_every_phase_of_every_hop() {
 
 fn without_privileges_the_marks_still_give_a_ledger() {
     let scratch = Scratch::new();
-    let (report, text) = scratch.record(&mut scratch.unprivileged("trace collective -d 0.2 -o job.trace"));
+    let (report, text) =
+        scratch.record(&mut scratch.unprivileged("trace collective -d 0.2 -o job.trace"));
     assert_eq!(report.source("sched").state, "off");
     assert!(report.source("sched").detail.contains("sudo") && text.contains("sudo"), "{text}");
     let alpha = &report.hops[0].alpha_ns;
@@ -71,20 +83,36 @@ fn a_known_delay_shows_in_its_phase_and_hop() {
     const DELAY_NS: u64 = 200_000;
     let scratch = Scratch::new();
     for delayed in PHASES {
-        traced_bench(&scratch, &format!("--ranks 2 --proxy inline -n 1000 --compute 20us --delay {delayed}=200us@1"));
+        traced_bench(
+            &scratch,
+            &format!("--ranks 2 --proxy inline -n 1000 --compute 20us --delay {delayed}=200us@1"),
+        );
         let report = scratch.report_with("--steps");
         report.assert_whole();
         // Rank 1 sends on one hop and receives on the other. Medians ignore the machine's noise.
-        let (own, other) = if matches!(delayed, "pickup" | "doorbell") { ("1", "0") } else { ("0", "1") };
-        let steps = |from: &'static str| report.steps.iter().filter(move |step| step.from.as_deref() == Some(from));
+        let (own, other) =
+            if matches!(delayed, "pickup" | "doorbell") { ("1", "0") } else { ("0", "1") };
+        let steps = |from: &'static str| {
+            report.steps.iter().filter(move |step| step.from.as_deref() == Some(from))
+        };
         let hit = || steps(own).skip(9).step_by(10);
         assert_eq!(hit().count(), 200);
         for phase in PHASES {
-            let (found, expected) = (median(hit().map(|step| step.phases[phase])), if phase == delayed { DELAY_NS } else { 0 });
-            assert!(found.abs_diff(expected) < DELAY_NS / 10, "{delayed} delayed, {phase} took {found} ns");
+            let (found, expected) = (
+                median(hit().map(|step| step.phases[phase])),
+                if phase == delayed { DELAY_NS } else { 0 },
+            );
+            assert!(
+                found.abs_diff(expected) < DELAY_NS / 10,
+                "{delayed} delayed, {phase} took {found} ns"
+            );
         }
-        assert!(median(hit().map(|step| step.causes.as_ref().unwrap()["unexplained"])) < DELAY_NS / 20);
-        assert!(median(steps(own).skip(5).step_by(10).map(|step| step.phases[delayed])) < DELAY_NS / 10);
+        assert!(
+            median(hit().map(|step| step.causes.as_ref().unwrap()["unexplained"])) < DELAY_NS / 20
+        );
+        assert!(
+            median(steps(own).skip(5).step_by(10).map(|step| step.phases[delayed])) < DELAY_NS / 10
+        );
         // A proxy that is held up polls late on its other hop too, but no other phase may grow.
         let elsewhere = median(steps(other).skip(9).step_by(10).map(|step| step.phases[delayed]));
         assert!(elsewhere < DELAY_NS / 10, "{delayed} took {elsewhere} ns on the other hop");

@@ -33,7 +33,9 @@ fn a_busy_loop_on_a_proxys_cpu_is_named() {
     let hop = report.hops.iter().find(|hop| hop.to.as_deref() == Some("1")).unwrap();
     let causes = hop.alpha_ns.causes.as_ref().unwrap();
     assert!(causes["preempted"] > hop.alpha_ns.total.unwrap() / 2, "{causes:?}");
-    for culprit in [&hop.culprits[0], &report.thread(victim).scheduling.as_ref().unwrap().culprits[0]] {
+    for culprit in
+        [&hop.culprits[0], &report.thread(victim).scheduling.as_ref().unwrap().culprits[0]]
+    {
         assert_eq!((culprit.name.as_str(), culprit.cause.as_str()), ("data_loader", "preempted"));
     }
     assert!(text.contains("data_loader"), "{text}");
@@ -55,12 +57,21 @@ fn forced_migrations_are_counted_exactly() {
 
 fn a_job_with_no_network_hop_still_gets_its_stalls() {
     let scratch = Scratch::new();
-    let [job, _hog] = ["inference", "\x1b[31mhog"].map(|name| workloads::spinner(&scratch, name, allowed_cpus()[0]));
+    let [job, _hog] = ["inference", "\x1b[31mhog"]
+        .map(|name| workloads::spinner(&scratch, name, allowed_cpus()[0]));
     let (report, text) = scratch.record(&mut scratch.tracer(&format!("-p {} -d 0.5", job.pid())));
     assert!(report.has_notice("no-network-hop") && report.hops.is_empty());
     let thread = report.thread(job.pid());
-    assert!(thread.migrations == Some(0) && thread.scheduling.as_ref().unwrap().stalled_ns > 100_000_000);
-    assert!(text.contains("No network hop") && text.contains("\\u{1b}[31mhog") && !text.contains('\x1b'), "{text}");
+    assert!(
+        thread.migrations == Some(0)
+            && thread.scheduling.as_ref().unwrap().stalled_ns > 100_000_000
+    );
+    assert!(
+        text.contains("No network hop")
+            && text.contains("\\u{1b}[31mhog")
+            && !text.contains('\x1b'),
+        "{text}"
+    );
 }
 
 fn yields_are_told_from_preemptions() {
@@ -68,8 +79,13 @@ fn yields_are_told_from_preemptions() {
     let yielder = Background::start(workloads::command(&scratch, "yield").arg("yielder"));
     pin(yielder.descendant("yielder"), cpu);
     let spinner = workloads::spinner(&scratch, "spinner", cpu);
-    let (report, _) = scratch.record(&mut scratch.tracer(&format!("-p {},{} -d 0.5", yielder.pid(), spinner.pid())));
-    let switches = |job: &Background| &report.thread(job.pid()).scheduling.as_ref().unwrap().switches;
+    let (report, _) = scratch.record(&mut scratch.tracer(&format!(
+        "-p {},{} -d 0.5",
+        yielder.pid(),
+        spinner.pid()
+    )));
+    let switches =
+        |job: &Background| &report.thread(job.pid()).scheduling.as_ref().unwrap().switches;
     assert!(switches(&yielder)["yielded"] > 10, "{:?}", switches(&yielder));
     assert!(switches(&spinner)["yielded"] == 0 && switches(&spinner)["preempted"] > 10);
 }

@@ -31,7 +31,10 @@ pub fn ebpf() -> Result<(), String> {
     let capabilities = procfs::process::Process::myself().unwrap().status().unwrap().capeff;
     let on_host = std::fs::read_link("/proc/self/ns/pid").unwrap() == Path::new("pid:[4026531836]");
     let has_btf = Path::new("/sys/kernel/btf/vmlinux").exists();
-    require(capabilities >> 21 & 1 == 1 && on_host && has_btf, "needs CAP_SYS_ADMIN, BTF and the host's pids")
+    require(
+        capabilities >> 21 & 1 == 1 && on_host && has_btf,
+        "needs CAP_SYS_ADMIN, BTF and the host's pids",
+    )
 }
 
 pub fn allowed_cpus() -> Vec<usize> {

@@ -106,14 +106,21 @@ impl Scratch {
 
     #[track_caller]
     pub fn report_with(&self, flags: &str) -> Report {
-        let json = succeeded(self.command(&format!("report {} --json {flags}", Self::TRACE)).output().unwrap());
+        let json = succeeded(
+            self.command(&format!("report {} --json {flags}", Self::TRACE)).output().unwrap(),
+        );
         serde_json::from_str(&json).unwrap()
     }
 }
 
 #[track_caller]
 fn succeeded(output: Output) -> String {
-    assert!(output.status.success(), "{}: {}", output.status, String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{}: {}",
+        output.status,
+        String::from_utf8_lossy(&output.stderr)
+    );
     String::from_utf8(output.stdout).unwrap()
 }
 
@@ -146,7 +153,10 @@ impl Background {
     /// The pid of the descendant with this name, once there is one.
     pub fn descendant(&self, name: &str) -> u32 {
         wait_for(name, || {
-            let stats = procfs::process::all_processes().unwrap().flatten().filter_map(|process| process.stat().ok());
+            let stats = procfs::process::all_processes()
+                .unwrap()
+                .flatten()
+                .filter_map(|process| process.stat().ok());
             let mut own = stats.filter(|stat| stat.pgrp == self.pid() as i32);
             own.find(|stat| stat.comm == name).map(|stat| stat.pid as u32)
         })

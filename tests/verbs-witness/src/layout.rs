@@ -111,6 +111,8 @@ pub fn check() -> usize {
         SEND_SIGNALED => ibv_send_flags::IBV_SEND_SIGNALED.0,
         QP_DEST_QPN => ibv_qp_attr_mask::IBV_QP_DEST_QPN.0,
         QP_AV => ibv_qp_attr_mask::IBV_QP_AV.0,
+        QPT_UC => ibv_qp_type::IBV_QPT_UC,
+        QPS_RTR => ibv_qp_state::IBV_QPS_RTR,
         ours::PORT_ACTIVE => ibv_port_state::IBV_PORT_ACTIVE,
     }
     count

@@ -1,6 +1,6 @@
 //! Two connected queue pairs on the lab's device. Any failure is a panic.
 
-use std::mem::zeroed;
+use std::mem::{offset_of, zeroed};
 use std::ptr::null_mut;
 
 use rdma_sys::*;
@@ -21,24 +21,39 @@ impl Loopback {
         unsafe {
             let context = ibv_open_device(*ibv_get_device_list(null_mut()));
             let pd = ibv_alloc_pd(context);
+            // The wrappers in rdma-sys look for these functions in the wrong place.
+            let extensions =
+                &*context.byte_sub(offset_of!(verbs_context, context)).cast::<verbs_context>();
             let buffer = vec![0u8; BUFFER_BYTES as usize].leak();
             let mr = ibv_reg_mr(pd, buffer.as_mut_ptr().cast(), buffer.len(), 7).read();
             let cq = match extended {
-                true => ibv_create_cq_ex(context, &mut ibv_cq_init_attr_ex { cqe: DEPTH, ..zeroed() }).unwrap(),
+                true => extensions.create_cq_ex.unwrap()(
+                    context,
+                    &mut ibv_cq_init_attr_ex { cqe: DEPTH, ..zeroed() },
+                ),
                 false => ibv_create_cq(context, DEPTH as i32, null_mut(), null_mut(), 0).cast(),
             };
             let [sender, receiver] = [(); 2].map(|()| {
                 let mut attributes = ibv_qp_init_attr_ex {
                     send_cq: cq.cast(),
                     recv_cq: cq.cast(),
-                    cap: ibv_qp_cap { max_send_wr: DEPTH, max_recv_wr: DEPTH, max_send_sge: 3, max_recv_sge: 1, max_inline_data: 48 },
+                    cap: ibv_qp_cap {
+                        max_send_wr: DEPTH,
+                        max_recv_wr: DEPTH,
+                        max_send_sge: 3,
+                        max_recv_sge: 1,
+                        max_inline_data: 48,
+                    },
                     qp_type: ibv_qp_type::IBV_QPT_RC,
-                    comp_mask: if extended { 0x41 } else { 0x01 },
+                    comp_mask: 0x41,
                     pd,
                     send_ops_flags: 0x1f,
                     ..zeroed()
                 };
-                ibv_create_qp_ex(context, &mut attributes).unwrap()
+                match extended {
+                    true => extensions.create_qp_ex.unwrap()(context, &mut attributes),
+                    false => ibv_create_qp(pd, (&raw mut attributes).cast()),
+                }
             });
             connect(sender, receiver);
             connect(receiver, sender);
@@ -72,7 +87,8 @@ unsafe fn connect(qp: *mut ibv_qp, peer: *mut ibv_qp) {
             ..zeroed()
         };
         let path = &mut attributes.ah_attr;
-        (path.is_global, path.port_num, path.grh.sgid_index, path.grh.hop_limit) = (1, 1, GID_INDEX, 1);
+        (path.is_global, path.port_num, path.grh.sgid_index, path.grh.hop_limit) =
+            (1, 1, GID_INDEX, 1);
         assert_eq!(ibv_query_gid((*qp).context, 1, GID_INDEX.into(), &mut path.grh.dgid), 0);
         // The attributes that the specification requires for INIT, RTR and RTS.
         for (state, mask) in [(1, 0x39), (2, 0x12_9181), (3, 0x1_2e01)] {

@@ -63,7 +63,10 @@ impl Kernel {
         eprintln!("xtask: unpacking {package}");
         let _ = fs::remove_dir_all(root);
         fs::create_dir_all(root)?;
-        Command::new("apt-get").args(["download", "-qq", package]).current_dir(root).run()?;
+        Command::new("apt-get")
+            .args(["download", "-qq", "-oAPT::Sandbox::User=root", package])
+            .current_dir(root)
+            .run()?;
         let archive = fs::read_dir(root)?.next().context("apt downloaded nothing")??.path();
         Command::new("dpkg-deb").arg("--extract").arg(&archive).arg(root).run()?;
         fs::remove_file(archive)?;

@@ -10,8 +10,17 @@ fn escaped(path: &Path) -> String {
     path.to_string_lossy().replace(',', ",,")
 }
 
+const QEMU: &str = "qemu-system-x86_64";
+
+pub fn qemu_version() -> Option<(u32, u32)> {
+    let banner =
+        String::from_utf8(Command::new(QEMU).arg("--version").output().ok()?.stdout).ok()?;
+    let mut numbers = banner.split_once("version ")?.1.split('.').map(str::parse);
+    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+}
+
 pub fn command(options: &Options, kernel: &Path, shared: &Path, scratch: &Path) -> Command {
-    let mut qemu = Command::new("qemu-system-x86_64");
+    let mut qemu = Command::new(QEMU);
     let mut set = |flag: &str, value: &str| {
         qemu.args([flag, value]);
     };

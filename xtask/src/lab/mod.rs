@@ -17,14 +17,14 @@ pub use self::kernel::Kernel;
 use crate::shell::target;
 use crate::{run, setup};
 
-pub const PACKAGES: &[&str] = &[
+const QEMU_PACKAGE: &str = "qemu-system-x86";
+const PACKAGES: &[&str] = &[
     "busybox-static",
     "ibverbs-providers",
     "ibverbs-utils",
     "iproute2",
     "kmod",
     "perftest",
-    "qemu-system-x86",
     "xz-utils",
 ];
 
@@ -39,19 +39,33 @@ pub struct Options {
     /// Add an IOMMU, which also turns on ACS redirection
     #[arg(long)]
     pub iommu: bool,
+    /// Use the dev build of commprobe, which compiles faster
+    #[arg(long)]
+    pub dev: bool,
     /// What to run, with commprobe on its PATH [default: a shell]
     #[arg(last = true)]
     pub command: Vec<String>,
 }
 
+pub fn install() -> Result<()> {
+    // Before 8.1, QEMU's threads can run stale code, and the guest crashes as probes are attached.
+    if machine::qemu_version().is_none_or(|version| version < (8, 1))
+        && let Err(error) = setup::backport(QEMU_PACKAGE)
+    {
+        eprintln!("xtask: {error:#}. With a QEMU older than 8.1 the guest may crash");
+        setup::packages(&[QEMU_PACKAGE])?;
+    }
+    setup::packages(PACKAGES)
+}
+
 pub fn run(options: &Options) -> Result<u8> {
-    let binary = run::build_release()?;
+    let binary = run::build(if options.dev { "dev" } else { "release" })?;
     boot(options, binary.parent().unwrap_or(&binary))
 }
 
 /// Runs the command in a fresh guest with `programs` on its PATH, and gives its exit code.
 pub fn boot(options: &Options, programs: &Path) -> Result<u8> {
-    setup::packages(PACKAGES)?;
+    install()?;
     let installed = options.kernel.install()?;
     let shared = target().join("lab");
     let scratch = shared.join(format!("guest-{}", std::process::id()));

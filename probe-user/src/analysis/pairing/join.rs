@@ -57,7 +57,7 @@ impl Pairing {
         let position = number.checked_sub(qp.join.first_number);
         if let Some(sent) = position.and_then(|at| qp.join.unreceived.get_mut(at as usize)) {
             sent.ack = Some(ack);
-            sent.leave(&mut self.queues.ports[qp.port]);
+            sent.leave(&mut self.queues.ports);
         }
     }
 
@@ -85,7 +85,7 @@ impl Pairing {
         let next_began = join.unreceived.front().map(|next| next.posted.call.start);
         join.in_step |= !sent.guessed && next_began.is_none_or(|start| start > received.seen.time);
         sent.guessed = !join.in_step && !is_marked;
-        self.finish(sender, sent, Basis::OneWay, Some(received.seen));
+        self.finish(sent, Basis::OneWay, Some(received.seen));
     }
 
     /// Finds the place again after a late start or a gap. Marks carry the transfer's number.
@@ -104,7 +104,7 @@ impl Pairing {
     fn skip_post(&mut self, sender: QpId) {
         if let Some(sent) = self.queues[sender].join.pop() {
             let basis = if sent.ack.is_some() { Basis::SenderAck } else { Basis::OneWay };
-            self.finish(sender, sent, basis, sent.ack);
+            self.finish(sent, basis, sent.ack);
         }
     }
 
@@ -116,14 +116,20 @@ impl Pairing {
         }
     }
 
+    pub(super) fn drop_all_early(&mut self, sender: QpId) {
+        while !self.queues[sender].join.early.is_empty() {
+            self.drop_early(sender);
+        }
+    }
+
     pub(super) fn give_up_joins(&mut self, sender: QpId) {
         while !self.queues[sender].join.unreceived.is_empty() {
             self.skip_post(sender);
         }
-        while !self.queues[sender].join.early.is_empty() {
-            self.drop_early(sender);
+        let qp = &mut self.queues[sender];
+        if qp.sends.has_posted {
+            qp.join.early.clear();
         }
-        let join = &mut self.queues[sender].join;
-        (join.in_step, join.anchored) = (false, false);
+        (qp.join.in_step, qp.join.anchored) = (false, false);
     }
 }

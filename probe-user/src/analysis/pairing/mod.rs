@@ -177,6 +177,7 @@ impl Pairing {
     pub fn close(&mut self) {
         let ids = 0..self.queues.qps.len() as QpId;
         ids.clone().for_each(|qp| self.release_all_held(qp));
+        ids.clone().for_each(|qp| self.drop_all_early(qp));
         ids.for_each(|qp| self.give_up(qp));
         self.pieces.give_up(&mut self.done);
     }

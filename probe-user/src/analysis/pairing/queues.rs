@@ -86,26 +86,29 @@ fn may_reach(from: &QueuePair, to: &QueuePair) -> bool {
 }
 
 impl Queues {
+    /// Adds a queue pair, or completes one whose peer was not known.
     pub(super) fn declare(&mut self, info: &QueuePair) {
         let id = info.id;
-        if id as usize != self.qps.len() || self.qps.len() == MAX_QUEUE_PAIRS {
+        if id as usize == self.qps.len() && self.qps.len() < MAX_QUEUE_PAIRS {
+            self.qps.push(Qp::default());
+        } else if self.qps.get(id as usize).is_none_or(|known| known.info.peer_number.is_some()) {
             return;
         }
         let (send_cq, recv_cq) = (self.cq(info.send_cq, id), self.cq(info.recv_cq, id));
-        let key = (info.device.clone(), info.port);
-        let port = *self.port_ids.entry(key).or_insert_with(|| {
+        let port = *self.port_ids.entry((info.device.clone(), info.port)).or_insert_with(|| {
             self.ports.push(Port::default());
             self.ports.len() - 1
         });
-        let mut qp = Qp { info: info.clone(), lead: id, port, send_cq, recv_cq, ..Qp::default() };
+        let qp = &mut self[id];
+        (qp.info, qp.lead, qp.port, qp.send_cq, qp.recv_cq) =
+            (info.clone(), id, port, send_cq, recv_cq);
         qp.sends.in_step = info.from_start;
         if qp.is_looped() {
             self.cqs[send_cq].has_flush_qp = true;
-        } else if let Some(lead) = self.sibling_of(&qp) {
-            qp.lead = lead;
+        } else if let Some(sibling) = self.sibling_of(&self[id]) {
+            self[id].lead = self[sibling].lead;
             self.cqs[send_cq].has_siblings = true;
         }
-        self.qps.push(qp);
         self.match_peer(id);
     }
 
@@ -114,8 +117,8 @@ impl Queues {
             self.cqs.push(Cq::default());
             self.cqs.len() - 1
         });
-        if self.cqs[cq].members.last() != Some(&member) {
-            self.cqs[cq].members.push(member);
+        if let Err(place) = self.cqs[cq].members.binary_search(&member) {
+            self.cqs[cq].members.insert(place, member);
         }
         cq
     }
@@ -130,6 +133,7 @@ impl Queues {
         earlier.copied().find(|id| {
             let other = &self[*id];
             qp.send_cq == qp.recv_cq
+                && other.info.peer_number.is_some()
                 && !other.is_looped()
                 && other.info.number != qp.info.number
                 && other.info.peer_address == qp.info.peer_address

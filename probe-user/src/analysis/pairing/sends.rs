@@ -8,6 +8,7 @@ use commprobe_abi::verbs::{
 };
 
 use super::pieces::PieceOf;
+use super::queues::Port;
 use super::{Load, Pairing, Posted, QUEUE_LIMIT, Seen, Span, Transfer};
 use crate::analysis::Basis;
 use crate::trace::{Event, Post, QpId};
@@ -27,8 +28,8 @@ pub struct Sent {
     pub posted: Posted,
     pub ack: Option<Seen>,
     pub guessed: bool,
-    /// Whether it still counts towards its port's load.
-    on_port: bool,
+    /// The port whose load it still counts towards.
+    port: Option<usize>,
     /// No completion will tell when it arrives.
     silent: bool,
 }
@@ -204,8 +205,17 @@ impl Pairing {
         let call = Span { tid: event.tid, start: post.since, end: event.time };
         let posted = Posted { ready, call, load };
         let wr_id = post.wr_id;
-        let sent =
-            Sent { hop, piece, wr_id, bytes, posted, ack: None, guessed, on_port: true, silent };
+        let sent = Sent {
+            hop,
+            piece,
+            wr_id,
+            bytes,
+            posted,
+            ack: None,
+            guessed,
+            port: Some(qp.port),
+            silent,
+        };
         Some(if joins {
             Request::Joined(self.await_receiver(id, sent))
         } else {
@@ -231,7 +241,7 @@ impl Pairing {
     fn retire(&mut self, id: QpId, ack: Option<Seen>) {
         let Some(entry) = self.queues[id].sends.unacknowledged.pop_front() else { return };
         match (entry.request, ack) {
-            (Request::Data(sent), _) => self.finish(id, sent, Basis::SenderAck, ack),
+            (Request::Data(sent), _) => self.finish(sent, Basis::SenderAck, ack),
             (Request::Joined(number), Some(ack)) => self.note_ack(id, number, ack),
             (Request::Flush, Some(ack)) => self.flush_done(id, ack.time),
             _ => {}
@@ -239,9 +249,8 @@ impl Pairing {
     }
 
     #[inline]
-    pub(super) fn finish(&mut self, id: QpId, mut sent: Sent, basis: Basis, seen: Option<Seen>) {
-        let port = self.queues[id].port;
-        sent.leave(&mut self.queues.ports[port]);
+    pub(super) fn finish(&mut self, mut sent: Sent, basis: Basis, seen: Option<Seen>) {
+        sent.leave(&mut self.queues.ports);
         let Sent { hop, piece, bytes, posted, guessed, .. } = sent;
         let (bytes, posted, guessed) = (Some(bytes), Some(posted), guessed && seen.is_some());
         self.emit(piece, Transfer { qp: hop, basis, bytes, posted, seen, guessed });
@@ -259,8 +268,8 @@ impl Pairing {
 
 impl Sent {
     #[inline]
-    pub(super) fn leave(&mut self, port: &mut super::queues::Port) {
-        if std::mem::take(&mut self.on_port) {
+    pub(super) fn leave(&mut self, ports: &mut [Port]) {
+        if let Some(port) = self.port.take().map(|port| &mut ports[port]) {
             port.transfers -= 1;
             port.bytes -= self.bytes;
             port.silent_transfers -= u64::from(self.silent);

@@ -34,7 +34,10 @@ fn a_wide_bracket_is_split_at_the_usual_flight_and_marked() {
     let late = Completion { drained: 100_200, ..receipt(into, 0, 64) };
     script.at(5_100_000, RECEIVER, What::Completion(late));
     let step = script.run().1[5];
-    assert_eq!((phase(&step, Phase::Flight), phase(&step, Phase::Poll)), (Some(2000), Some(4_997_900)));
+    assert_eq!(
+        (phase(&step, Phase::Flight), phase(&step, Phase::Poll)),
+        (Some(2000), Some(4_997_900))
+    );
     assert!(step.estimated);
 }
 
@@ -98,7 +101,9 @@ fn data_that_arrives_during_the_post_call_ends_the_doorbell() {
 #[test]
 fn the_probes_cost_is_booked_to_the_tracer() {
     let (mut script, ..) = warmed_up();
-    script.notes.push(Note::Cost { probe: Probe::Uprobe, cost: Cost { call_ns: 80, ..Cost::default() } });
+    script
+        .notes
+        .push(Note::Cost { probe: Probe::Uprobe, cost: Cost { call_ns: 80, ..Cost::default() } });
     let causes = script.run().1[0].causes.unwrap();
     assert_eq!((causes[Cause::Tracer as usize], causes[Cause::Running as usize]), (130, 2020));
 }

@@ -36,14 +36,25 @@ impl Script {
             Source::note(Probe::Uprobe.name(), State::On, ""),
             Note::Irq { irq: 0, name: "mlx5_comp0".to_owned() },
         ];
-        for (tid, name) in (1..).zip(["sender", "receiver", "third", "hog", "commprobe", "migration/0"]) {
+        for (tid, name) in
+            (1..).zip(["sender", "receiver", "third", "hog", "commprobe", "migration/0"])
+        {
             notes.push(Note::Task { tid, pid: tid, name: name.to_owned() });
-            notes.extend((tid <= 3).then(|| Note::Process(Process { pid: tid, name: name.to_owned(), rank: None })));
+            notes.extend(
+                (tid <= 3).then(|| {
+                    Note::Process(Process { pid: tid, name: name.to_owned(), rank: None })
+                }),
+            );
         }
         Self { notes, events: Vec::new(), queue_pairs: 0 }
     }
 
-    fn queue_pair(&mut self, pid: u32, (number, peer): (u32, u32), change: impl Fn(&mut QueuePair)) -> QpId {
+    fn queue_pair(
+        &mut self,
+        pid: u32,
+        (number, peer): (u32, u32),
+        change: impl Fn(&mut QueuePair),
+    ) -> QpId {
         let mut queue_pair = QueuePair {
             id: self.queue_pairs,
             pid,
@@ -64,7 +75,10 @@ impl Script {
     /// The sender's and the receiver's end of a new connection.
     fn connection(&mut self, change: impl Fn(&mut QueuePair)) -> (QpId, QpId) {
         let number = 100 + self.queue_pairs;
-        (self.queue_pair(SENDER, (number, number + 1), &change), self.queue_pair(RECEIVER, (number + 1, number), &change))
+        (
+            self.queue_pair(SENDER, (number, number + 1), &change),
+            self.queue_pair(RECEIVER, (number + 1, number), &change),
+        )
     }
 
     fn on(&mut self, cpu: u16, time: u64, tid: u32, what: What) {
@@ -82,7 +96,11 @@ impl Script {
 
     /// A completion that a busy poller finds 50 ns after `arrival`.
     fn found(&mut self, tid: u32, arrival: u64, completion: Completion) {
-        self.at(arrival + 50, tid, What::Completion(Completion { drained: arrival - 50, ..completion }));
+        self.at(
+            arrival + 50,
+            tid,
+            What::Completion(Completion { drained: arrival - 50, ..completion }),
+        );
     }
 
     fn in_given_order(&self) -> (Report, Vec<Step>) {

@@ -32,7 +32,9 @@ fn a_chain_that_ends_in_a_write_with_immediate_is_one_transfer() {
     for (writes, last, bytes) in [(1, 0, 9000), (3, 12, 27_000)] {
         let mut script = Script::new();
         let (out, into) = script.connection(|_| ());
-        (0..writes).for_each(|_| script.post(SENDER, 1000, Post { chained: true, ..plain_write(out, 9000) }));
+        (0..writes).for_each(|_| {
+            script.post(SENDER, 1000, Post { chained: true, ..plain_write(out, 9000) })
+        });
         script.post(SENDER, 1000, write(out, 0, last));
         script.found(RECEIVER, 9000, receipt(into, 0, last));
         assert_eq!(counts(script), [(Basis::OneWay, 1, bytes)]);
@@ -44,7 +46,11 @@ fn unsignalled_writes_have_bytes_and_no_flight() {
     let mut script = Script::new();
     let (out, _) = script.connection(|_| ());
     for number in 0..20 {
-        script.post(SENDER, 1000, Post { chained: number < 19, signalled: number == 19, ..plain_write(out, 10) });
+        script.post(
+            SENDER,
+            1000,
+            Post { chained: number < 19, signalled: number == 19, ..plain_write(out, 10) },
+        );
     }
     script.found(SENDER, 9000, ack(out, 0));
     let hop = &script.run().0.hops[0];
@@ -78,7 +84,9 @@ fn a_flush_read_is_a_phase_of_the_step_before_it() {
 fn pieces_on_several_queue_pairs_are_one_step_but_a_rotation_is_not() {
     for (acks_between, steps) in [(false, 1), (true, 2)] {
         let mut script = Script::new();
-        for (index, (out, into)) in (0..).zip([script.connection(|_| ()), script.connection(|_| ())]) {
+        for (index, (out, into)) in
+            (0..).zip([script.connection(|_| ()), script.connection(|_| ())])
+        {
             let start = 1000 + index * if acks_between { 10_000 } else { 200 };
             script.post(SENDER, start, write(out, 0, 128));
             script.found(RECEIVER, start + 2000, receipt(into, 0, 128));
@@ -106,9 +114,14 @@ fn a_lone_receiver_reads_sizes_in_either_byte_order_and_admits_what_it_cannot() 
         let mut script = Script::new();
         let into = script.queue_pair(RECEIVER, (1, 2), |_| ());
         // 64 KiB reads as 256 B in the other order, until a transfer of 100 B settles it.
-        for (time, length, size) in [(10_000, 0, 1 << 16), (20_000, 100, 100), (30_000, 0, 1 << 16)] {
+        for (time, length, size) in [(10_000, 0, 1 << 16), (20_000, 100, 100), (30_000, 0, 1 << 16)]
+        {
             clear_to_send(&mut script, time, into);
-            script.found(RECEIVER, time + 5000, Completion { immediate: order(size), ..receipt(into, 0, length) });
+            script.found(
+                RECEIVER,
+                time + 5000,
+                Completion { immediate: order(size), ..receipt(into, 0, length) },
+            );
         }
         let hop = &script.run().0.hops[0];
         assert_eq!((hop.steps, hop.unsized_steps, hop.bytes), (3, 1, 65_636));
@@ -130,7 +143,8 @@ fn a_late_start_in_a_full_pipeline_never_pairs_a_post_with_anothers_receipt() {
     }
     let (report, steps) = script.run();
     assert_eq!(steps.len(), 27);
-    let one_way: Vec<_> = steps.iter().filter(|step| step.end - step.start.unwrap() == 35_150).collect();
+    let one_way: Vec<_> =
+        steps.iter().filter(|step| step.end - step.start.unwrap() == 35_150).collect();
     let hop = report.hops.iter().find(|hop| hop.basis == Basis::OneWay).unwrap();
     assert_eq!((one_way.len(), hop.steps), (26, 26));
 }

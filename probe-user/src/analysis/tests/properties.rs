@@ -13,7 +13,9 @@ fn stage() -> Script {
     script.connection(|qp| (qp.from_start, qp.bytes_per_second) = (false, Some(1 << 30)));
     script.connection(|qp| (qp.probe, qp.send_cq, qp.recv_cq) = (Probe::Marks, None, None));
     script.queue_pair(RECEIVER, (7, 7), |_| ());
-    script.notes.push(Note::Cost { probe: Probe::Uprobe, cost: Cost { call_ns: 70, ..Cost::default() } });
+    script
+        .notes
+        .push(Note::Cost { probe: Probe::Uprobe, cost: Cost { call_ns: 70, ..Cost::default() } });
     script
 }
 
@@ -27,7 +29,10 @@ fn check_sums(script: &Script) -> Result<usize, TestCaseError> {
     let total = |parts: &mut dyn Iterator<Item = &u64>| parts.copied().reduce(u64::saturating_add);
     for alpha in report.hops.iter().map(|hop| &hop.alpha_ns) {
         prop_assert_eq!(total(&mut alpha.phases.values()), alpha.total);
-        prop_assert_eq!(total(&mut alpha.causes.iter().flat_map(|causes| causes.values())), alpha.total);
+        prop_assert_eq!(
+            total(&mut alpha.causes.iter().flat_map(|causes| causes.values())),
+            alpha.total
+        );
     }
     prop_assert_eq!(report.hops.iter().map(|hop| hop.steps).sum::<u64>(), steps.len() as u64);
     crate::views::text::write(&mut Vec::new(), &report).unwrap();
@@ -76,7 +81,7 @@ proptest! {
             script.at(start + 1900, 3, What::Handoff { qp: into });
             script.found(SENDER, start + 2000, ack(out, number));
         }
-        let is_scheduling = |event: &Event| !matches!(event.what, What::Post(_) | What::Completion(_));
+        let is_scheduling = |event: &Event| !matches!(event.what, What::Post(_) | What::Completion(_) | What::BareCompletion { .. });
         script.events.extend(noise.into_iter().filter(is_scheduling));
         script.events.sort_by_key(|event| event.time);
         for (at, mishap) in &mishaps {

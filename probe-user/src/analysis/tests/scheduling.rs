@@ -18,7 +18,11 @@ fn during_a_late_poll(events: &[(u16, u64, u32, What)]) -> (Report, Vec<(Cause, 
     for (cpu, microseconds, tid, what) in events {
         script.on(*cpu, microseconds * 1000, *tid, *what);
     }
-    script.at(110_000, RECEIVER, What::Completion(Completion { drained: 10_000, ..receipt(into, 0, 8) }));
+    script.at(
+        110_000,
+        RECEIVER,
+        What::Completion(Completion { drained: 10_000, ..receipt(into, 0, 8) }),
+    );
     let (report, steps) = script.run();
     let causes = Cause::ALL.into_iter().zip(steps[0].causes.unwrap().map(|ns| ns / 1000));
     (report, causes.filter(|(cause, time)| *time > 0 && *cause != Cause::Running).collect())
@@ -50,7 +54,10 @@ fn a_poller_that_slept_was_woken_by_its_completion() {
 
 #[test]
 fn a_quota_is_not_blamed_on_whoever_ran_meanwhile() {
-    let events = [(1, 20, RECEIVER, switch(HOG, Leave::Throttled)), (1, 90, HOG, switch(RECEIVER, Leave::Preempted))];
+    let events = [
+        (1, 20, RECEIVER, switch(HOG, Leave::Throttled)),
+        (1, 90, HOG, switch(RECEIVER, Leave::Preempted)),
+    ];
     assert_eq!(during_a_late_poll(&events).1, [(Cause::Throttled, 70)]);
 }
 
@@ -78,7 +85,11 @@ fn nested_interrupts_count_once_and_the_rest_of_a_hiccup_is_unexplained() {
 
 #[test]
 fn nobody_is_blamed_where_the_schedulers_events_are_missing() {
-    let lost = [(1, 1, RECEIVER, What::Found { runnable: true }), (1, 20, 0, What::SchedGap { until: 50_000 }), (1, 30, RECEIVER, switch(HOG, Leave::Preempted))];
+    let lost = [
+        (1, 1, RECEIVER, What::Found { runnable: true }),
+        (1, 20, 0, What::SchedGap { until: 50_000 }),
+        (1, 30, RECEIVER, switch(HOG, Leave::Preempted)),
+    ];
     assert_eq!(during_a_late_poll(&lost).1, [(Cause::Unexplained, 30)]);
     let (report, causes) = during_a_late_poll(&[(1, 30, RECEIVER, switch(HOG, Leave::Preempted))]);
     assert_eq!((causes, &report.slowest_steps[0].culprit), (vec![(Cause::Unexplained, 80)], &None));

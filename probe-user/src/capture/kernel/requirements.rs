@@ -21,7 +21,7 @@ fn has(capability: u32) -> bool {
 /// Why the tracepoints cannot be used, if they cannot.
 pub fn tracepoint_obstacle() -> Option<&'static str> {
     let namespace = std::fs::metadata("/proc/self/ns/pid").map(|link| link.ino());
-    if !has(CAP_SYS_ADMIN) && !(has(CAP_BPF) && has(CAP_PERFMON)) {
+    if !(has(CAP_SYS_ADMIN) || has(CAP_BPF) && has(CAP_PERFMON)) {
         Some("needs root, or CAP_BPF and CAP_PERFMON: run it with sudo")
     } else if namespace.is_ok_and(|number| number != HOST_PID_NAMESPACE) {
         Some("needs the host's pids: run it on the host, or in a container with --pid=host")

@@ -141,7 +141,7 @@ impl Uprobes {
             tables::queue_pair_sites(&memory, &code, queue_pair.address)
         });
         let was_covered = !self.request(pid, sites.unwrap_or_default());
-        let from_start = was_covered && queue_pair.flags & flag::HAS_PEER != 0;
+        let from_start = was_covered && queue_pair.flags & flag::WAS_CONNECTED == 0;
         if !from_start {
             sink.recorder.caveat(
                 "Some queue pairs were traced only after they had connected, so their first transfers may be missing.",

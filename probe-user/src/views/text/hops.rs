@@ -89,7 +89,8 @@ fn overview(hops: &[(String, &Hop)]) -> Table {
 }
 
 fn remarks(report: &Report) -> Vec<String> {
-    let kinds: [(fn(&Hop) -> u64, &str, &str); 6] = [
+    type Count = fn(&Hop) -> u64;
+    let kinds: [(Count, &str, &str); 6] = [
         (|hop| hop.perturbed_steps, "step", "perturbed: timed under uprobes, which slow the job."),
         (|hop| hop.estimated_steps, "step", "estimated: the arrival or the flight was inferred."),
         (|hop| hop.empty_steps, "step", "empty, and left out of α."),
