@@ -7,7 +7,7 @@ mod machine;
 use std::fs::{self, File};
 use std::io::{self, IsTerminal};
 use std::path::Path;
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -17,6 +17,7 @@ pub use self::kernel::Kernel;
 use crate::shell::target;
 use crate::{run, setup};
 
+const BOOT_LIMIT: Duration = Duration::from_secs(60);
 const QEMU_PACKAGE: &str = "qemu-system-x86";
 const PACKAGES: &[&str] = &[
     "busybox-static",
@@ -77,11 +78,11 @@ pub fn boot(options: &Options, programs: &Path) -> Result<u8> {
     if !interactive {
         qemu.stdin(Stdio::null());
     }
-    let mut guest = qemu.spawn().context("cannot start qemu-system-x86_64")?;
+    let mut guest = start(&mut qemu, &scratch.join("booted"))?;
     let default_limit = Duration::from_secs(if interactive { 8 * 3600 } else { 600 });
     let limit = options.timeout.unwrap_or(default_limit);
     let console = scratch.join("console.log");
-    if !finishes_within(&mut guest, limit)? {
+    if !waits_for(&mut guest, limit, || false)? {
         let limit = humantime::format_duration(limit);
         eprintln!("xtask: stopped the guest after {limit}; its log is {}", console.display());
         return Ok(124);
@@ -107,17 +108,34 @@ fn job(options: &Options, programs: &Path, scratch: &Path) -> Result<initramfs::
     };
     let script = format!(
         "set -o pipefail\nexport PATH={}:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin\n\
-         cd {}\n{command}\necho $? >{}\n",
+         cd {}\n: >{}\n{command}\necho $? >{}\n",
         quote(programs),
         quote(&env::current_dir()?),
+        quote(&scratch.join("booted")),
         quote(&scratch.join("exit-code")),
     );
     Ok(initramfs::Job { script, shared: quote(scratch.parent().unwrap_or(scratch)) })
 }
 
-fn finishes_within(guest: &mut Child, limit: Duration) -> Result<bool> {
+/// Under emulation, Linux 6.1 now and then hangs before it starts its first process.
+fn start(qemu: &mut Command, booted: &Path) -> Result<Child> {
+    for _ in 0..3 {
+        let mut guest = qemu.spawn().context("cannot start qemu-system-x86_64")?;
+        if waits_for(&mut guest, BOOT_LIMIT, || booted.exists())? {
+            return Ok(guest);
+        }
+        eprintln!("xtask: the guest hung as it booted, before the command began");
+    }
+    bail!(
+        "the guest does not boot; its log is in {}",
+        booted.with_file_name("console.log").display()
+    )
+}
+
+/// Waits until the guest ends or `is_done`. Past `limit` it stops the guest, and gives false.
+fn waits_for(guest: &mut Child, limit: Duration, is_done: impl Fn() -> bool) -> Result<bool> {
     let deadline = Instant::now() + limit;
-    while guest.try_wait()?.is_none() {
+    while guest.try_wait()?.is_none() && !is_done() {
         if Instant::now() > deadline {
             guest.kill()?;
             guest.wait()?;
