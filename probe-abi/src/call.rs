@@ -30,6 +30,17 @@ pub mod kind {
     pub const HANDOFF: u8 = 12;
     /// Mark: a spinning thread made no progress from `since` to `time`.
     pub const HICCUP: u8 = 13;
+    /// NCCL began collective `id`, number `bytes` of communicator `queue`. `opcode` is its function,
+    /// and `flags` its algorithm and protocol, four bits each. An odd `id` is point-to-point.
+    pub const COLLECTIVE: u8 = 14;
+    /// NCCL's proxy took up operation `id` of collective `queue`, on channel `opcode`, between rank
+    /// `immediate` and peer `bytes`. `since` is no time but the communicator. An odd `id` sends.
+    pub const PROXY_OP: u8 = 15;
+    pub const PROXY_OP_END: u8 = 16;
+    /// Step `id` entered state `opcode`. For a send that was just posted, `since` is when that began.
+    pub const STEP_STATE: u8 = 17;
+    /// The next request on `queue` belongs to step `id`.
+    pub const LABEL: u8 = 18;
 }
 
 /// Bits of [`Call::flags`] on a post.

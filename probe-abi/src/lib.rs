@@ -21,3 +21,6 @@ pub const RANK_VARIABLES: [&str; 5] =
 
 #[cfg(not(target_arch = "bpf"))]
 pub mod segment;
+
+#[cfg(not(target_arch = "bpf"))]
+pub mod nccl;

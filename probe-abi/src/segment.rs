@@ -46,6 +46,10 @@ pub struct Header {
     /// Whether stamps count CPU cycles, rather than nanoseconds.
     pub counts_cycles: AtomicU32,
     pub rank: AtomicU32,
+    /// The ABI version with which NCCL started the profiler plugin, or 0.
+    pub plugin_version: AtomicU32,
+    /// Whether the user's own plugin gets no events, because it has no ABI in common with the tap.
+    pub plugin_displaced: AtomicU32,
     /// How many recorders have read these rings.
     pub recorders: AtomicU32,
     /// No ring from this index on has been claimed.
@@ -95,6 +99,8 @@ pub struct QueuePairSlot {
     serial: AtomicU64,
     /// The job's clock when it connected.
     stamp: AtomicU64,
+    /// Whether it has since been destroyed, or replaced by a newer entry.
+    pub retired: AtomicU32,
     words: Words<16>,
 }
 
@@ -103,6 +109,7 @@ impl QueuePairSlot {
         self.serial.store(0, Relaxed);
         fence(Release);
         self.stamp.store(stamp, Relaxed);
+        self.retired.store(0, Relaxed);
         self.words.store(queue_pair);
         self.serial.store(serial, Release);
     }

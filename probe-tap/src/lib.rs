@@ -1,4 +1,7 @@
-//! commprobe's side inside a traced process: a clock, and a ring for each thread to write to.
+//! commprobe's side inside a traced process: a ring for each thread to write to, wrappers for a
+//! verbs provider, and an NCCL profiler plugin.
+//!
+//! The build script compiles these sources a second time, with `cfg(preload)`, into [`LIBRARY`].
 //!
 //! This crate is internal to commprobe. Its items may change in any release.
 
@@ -7,9 +10,15 @@
 #![warn(clippy::indexing_slicing, clippy::expect_used, clippy::panic)]
 
 pub mod clock;
+pub mod plugin;
 mod segment;
 mod sys;
+pub mod verbs;
 mod writer;
 
 pub use segment::{declare, is_recording};
 pub use writer::{prepare_thread, record};
+
+/// The shared library to preload into a job.
+#[cfg(not(preload))]
+pub static LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libcommprobe_tap.so"));

@@ -65,6 +65,14 @@ pub fn declare(queue_pair: &QueuePair) {
     sys::keeping_errno(|| Segment::get_or_create()?.declare(queue_pair));
 }
 
+pub fn retire(queue_pair: u64) {
+    if let Some(segment) = Segment::get()
+        && let Ok(mut tables) = segment.tables.lock()
+    {
+        segment.release(&mut tables, queue_pair);
+    }
+}
+
 impl Segment {
     #[allow(unsafe_code)]
     pub fn get() -> Option<&'static Self> {
@@ -123,13 +131,21 @@ impl Segment {
 
     fn declare(&self, queue_pair: &QueuePair) -> Option<()> {
         let mut tables = self.tables.lock().ok()?;
-        tables.release(queue_pair.address);
+        self.release(&mut tables, queue_pair.address);
         let slot = tables.free_slot()?;
         *tables.queue_pairs.get_mut(slot)? = queue_pair.address;
         let serial = self.header.last_serial.load(Relaxed).wrapping_add(1);
         self.header.queue_pairs.get(slot)?.publish(serial, clock::stamp(), queue_pair);
         self.header.last_serial.store(serial, Release);
         Some(())
+    }
+
+    fn release(&self, tables: &mut Tables, address: u64) {
+        let mut slots = tables.queue_pairs.iter_mut().zip(&self.header.queue_pairs);
+        if let Some((owner, slot)) = slots.find(|(owner, _)| **owner == address) {
+            *owner = 0;
+            slot.retired.store(1, Relaxed);
+        }
     }
 
     /// Takes a ring that no thread owns and that holds no record of an earlier owner.
@@ -153,12 +169,6 @@ impl Segment {
 }
 
 impl Tables {
-    fn release(&mut self, address: u64) {
-        if let Some(slot) = self.queue_pairs.iter_mut().find(|slot| **slot == address) {
-            *slot = 0;
-        }
-    }
-
     /// Slots are reused as late as possible, so that a recorder sees even a short-lived queue pair.
     fn free_slot(&mut self) -> Option<usize> {
         let used = self.queue_pairs.len();

@@ -8,6 +8,8 @@ use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::net::UnixDatagram;
 use std::ptr::{self, NonNull};
 
+use commprobe_abi::Plain;
+
 #[repr(C)]
 struct MessageHeader {
     name: *const c_void,
@@ -30,6 +32,10 @@ struct Rights {
 unsafe extern "C" {
     fn clock_gettime(clock: c_int, time: &mut [i64; 2]) -> c_int;
     fn close(fd: c_int) -> c_int;
+    fn dladdr(address: u64, found: &mut [usize; 4]) -> c_int;
+    fn dlclose(library: usize) -> c_int;
+    fn dlopen(name: *const c_char, flags: c_int) -> usize;
+    fn dlsym(library: usize, name: *const c_char) -> u64;
     fn fcntl(fd: c_int, command: c_int, ...) -> c_int;
     fn getrlimit(resource: c_int, limits: &mut [u64; 2]) -> c_int;
     fn memfd_create(name: *const c_char, flags: c_uint) -> c_int;
@@ -37,6 +43,7 @@ unsafe extern "C" {
     fn pthread_atfork(before: usize, parent: usize, child: extern "C" fn()) -> c_int;
     fn sendmsg(socket: c_int, message: &MessageHeader, flags: c_int) -> isize;
     fn syscall(number: c_long, ...) -> c_long;
+    fn write(fd: c_int, bytes: u64, length: usize) -> isize;
     safe fn sched_getcpu() -> c_int;
     safe fn __errno_location() -> *mut c_int;
 }
@@ -147,6 +154,72 @@ pub fn send_descriptor(socket: &UnixDatagram, text: &[u8], fd: RawFd) -> bool {
 pub fn run_in_forked_children(handler: extern "C" fn()) {
     // SAFETY: the two zeros are null pointers, which stand for no handler.
     unsafe { pthread_atfork(0, 0, handler) };
+}
+
+const RTLD_NOW: c_int = 2;
+
+/// The name and the base of the loaded file that holds `address`.
+fn file_at(address: u64) -> Option<(*const c_char, usize)> {
+    let mut found = [0; 4];
+    // SAFETY: the array has the layout of a `Dl_info`, and the address is only compared.
+    (unsafe { dladdr(address, &mut found) } != 0).then_some((found[0] as *const c_char, found[1]))
+}
+
+pub fn in_same_file(one: u64, other: u64) -> bool {
+    file_at(one).is_some_and(|file| Some(file) == file_at(other))
+}
+
+/// Looks a symbol up in the library that holds `address` and in those that it depends on. Unlike
+/// `RTLD_NEXT`, this reaches a library that was opened with `RTLD_LOCAL`.
+pub fn symbol_seen_from(address: u64, name: &CStr) -> Option<u64> {
+    const LAZY_AND_NOLOAD: c_int = 5;
+    // SAFETY: the names are C strings, and the library stays loaded, since the job holds it too.
+    unsafe {
+        let library =
+            Some(dlopen(file_at(address)?.0, LAZY_AND_NOLOAD)).filter(|found| *found != 0)?;
+        let symbol = dlsym(library, name.as_ptr());
+        dlclose(library);
+        Some(symbol).filter(|symbol| *symbol != 0)
+    }
+}
+
+pub fn next_symbol(name: &CStr) -> Option<u64> {
+    const RTLD_NEXT: usize = usize::MAX;
+    Library(RTLD_NEXT).symbol(name)
+}
+
+/// A library that is never closed.
+pub struct Library(usize);
+
+impl Library {
+    pub fn open(name: &CStr) -> Option<Self> {
+        // SAFETY: the job would have loaded this library itself.
+        Some(Self(unsafe { dlopen(name.as_ptr(), RTLD_NOW) })).filter(|library| library.0 != 0)
+    }
+
+    pub fn symbol(&self, name: &CStr) -> Option<u64> {
+        // SAFETY: the handle is live, and the name is a C string.
+        Some(unsafe { dlsym(self.0, name.as_ptr()) }).filter(|symbol| *symbol != 0)
+    }
+}
+
+/// Copies a struct that the job has passed.
+///
+/// # Safety
+/// `address` must point at a live `T`.
+#[inline(always)]
+pub unsafe fn read<T: Plain>(address: u64) -> T {
+    // SAFETY: the caller vouches for the address.
+    unsafe { (address as *const T).read_unaligned() }
+}
+
+/// Copies a struct from an address that may lead nowhere, by passing it through a socket.
+pub fn read_if_mapped<T: Plain>(address: u64) -> Option<T> {
+    let ((sender, receiver), mut bytes) = (UnixDatagram::pair().ok()?, vec![0; size_of::<T>()]);
+    // SAFETY: the kernel checks the address.
+    (unsafe { write(sender.as_raw_fd(), address, bytes.len()) } > 0).then_some(())?;
+    receiver.recv(&mut bytes).ok()?;
+    T::from_bytes(&bytes)
 }
 
 /// Closes the descriptor of a file that will never be used or dropped.

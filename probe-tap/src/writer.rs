@@ -18,6 +18,8 @@ pub struct Writer {
     /// The ring has room up to here. A copy, as the recorder's cursor is in its own cache.
     room_until: Cell<u64>,
     retry_in: Cell<u32>,
+    /// The step that NCCL is about to post on this thread, or 0, and since when.
+    pub step: Cell<(u64, u64)>,
 }
 
 /// Kept apart from [`Writer`], because a thread-local with a destructor is slower to reach.
@@ -43,6 +45,12 @@ pub fn record(call: Call) {
     WRITER.with(|writer| writer.push(call));
 }
 
+/// Reaches the thread's writer once for several records.
+#[inline(always)]
+pub fn with_writer<T>(work: impl FnOnce(&Writer) -> T) -> T {
+    WRITER.with(work)
+}
+
 /// Takes the cost of mapping this thread's ring now, and not at its first record.
 pub fn prepare_thread() {
     if segment::is_recording() {
@@ -58,12 +66,13 @@ pub fn forget_ring() {
 }
 
 impl Writer {
-    pub const fn new() -> Self {
+    const fn new() -> Self {
         Self {
             ring: Cell::new(None),
             written: Cell::new(0),
             room_until: Cell::new(0),
             retry_in: Cell::new(0),
+            step: Cell::new((0, 0)),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::trace::{Cost, Note, Probe, Source, Start, State};
+use crate::trace::{Cost, Note, Probe, Source, Start, State, Windows};
 
 const MAX_REMARKS: usize = 32;
 
@@ -17,6 +17,9 @@ pub struct CaptureState {
     pub losses: BTreeMap<String, (u64, u64)>,
     pub caveats: Vec<String>,
     pub sees_scheduler: bool,
+    pub windows: Option<Windows>,
+    /// When the present window opened, if one is open.
+    pub window_opened: Option<u64>,
     costs: [Option<Cost>; Probe::ALL.len()],
 }
 
@@ -24,6 +27,7 @@ impl CaptureState {
     pub fn note(&mut self, note: &Note) {
         match note {
             Note::Start(start) => self.start = start.clone(),
+            Note::Windows(windows) => self.windows = Some(*windows),
             Note::End { time } => self.ended = Some(*time),
             Note::Clock { time, unix_ns, .. } if self.started_unix_ns.is_none() => {
                 self.started_unix_ns = unix_ns.checked_sub(time.saturating_sub(self.start.time));
@@ -50,6 +54,15 @@ impl CaptureState {
 
     pub fn is_on(&self, name: &str) -> bool {
         self.sources.iter().any(|source| source.name == name && source.state == State::On)
+    }
+
+    /// Whether any verbs call that the job made would have been seen.
+    pub fn watched_verbs(&self) -> bool {
+        let has_failed =
+            |source: &Source| source.state == State::Failed && source.name == Probe::Uprobe.name();
+        let was_ready = self.sources.iter().any(|source| source.detail == Source::NOT_NEEDED);
+        (was_ready || self.is_on(Probe::Uprobe.name()) || self.is_on(Probe::Tap.name()))
+            && !self.sources.iter().any(has_failed)
     }
 
     #[inline]

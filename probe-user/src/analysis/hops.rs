@@ -2,6 +2,7 @@
 
 use super::histogram::{Latencies, MemoryUsed};
 use super::ledger::Step;
+use super::nccl::Origin;
 use super::terms::add;
 use super::threads::Culprits;
 use super::{Basis, Cause, Phase};
@@ -32,6 +33,9 @@ pub struct Totals {
     pub phases: [Latencies; Phase::COUNT],
     pub causes: Option<[u64; Cause::COUNT]>,
     pub culprits: Culprits,
+    /// Of its first step that NCCL's profiler named.
+    pub origin: Option<Origin>,
+    pub named_steps: u64,
 }
 
 #[derive(Default)]
@@ -64,6 +68,10 @@ impl Hops {
     pub fn add(&mut self, step: &Step) {
         let totals = &mut self.all[step.hop].totals;
         totals.steps += 1;
+        if step.origin.is_some() {
+            totals.origin = totals.origin.or(step.origin);
+            totals.named_steps += 1;
+        }
         add(&mut totals.bytes, step.bytes.unwrap_or(0));
         totals.empty_steps += u64::from(step.bytes == Some(0));
         totals.unsized_steps += u64::from(step.bytes.is_none());

@@ -3,6 +3,7 @@
 use super::capture_state::CaptureState;
 use super::flight::{Baseline, PortHistory, Split, Transit};
 use super::names::CulpritId;
+use super::nccl::Origin;
 use super::pairing::{Load, Qp, Queues, Seen, Span, Transfer};
 use super::terms::add;
 use super::threads::{Occupancy, Threads};
@@ -26,6 +27,7 @@ pub struct Step {
     pub complete: bool,
     pub estimated: bool,
     pub perturbed: bool,
+    pub origin: Option<Origin>,
 }
 
 impl Step {
@@ -109,7 +111,9 @@ impl Ledger {
         // A lone receiver has only its own post to measure from.
         let start = if transfer.posted.is_some() { entries.step.end } else { seen.expected };
         let latest = seen.time.max(start);
-        let earliest = seen.drained.clamp(start, latest);
+        // NCCL's profiler tells when a transfer was seen to end, and nothing about the polls before.
+        let sees_polls = qp.info.probe != Probe::Plugin;
+        let earliest = if sees_polls { seen.drained.clamp(start, latest) } else { latest };
         if earliest == 0 {
             return;
         }
@@ -131,9 +135,11 @@ impl Ledger {
         if transfer.posted.is_some() {
             entries.book_transit(&split);
         }
-        entries.book(Phase::Poll, Span { tid: seen.tid, start: split.arrival, end: latest });
-        entries.step.estimated |= split.estimated;
-        entries.step.complete = true;
+        if sees_polls {
+            entries.book(Phase::Poll, Span { tid: seen.tid, start: split.arrival, end: latest });
+        }
+        entries.step.estimated |= split.estimated || !sees_polls;
+        entries.step.complete = sees_polls || transfer.posted.is_some();
     }
 }
 

@@ -9,6 +9,7 @@ mod histogram;
 mod hops;
 mod ledger;
 mod names;
+mod nccl;
 mod pairing;
 pub mod report;
 mod scheduler;
@@ -25,12 +26,13 @@ use self::capture_state::CaptureState;
 use self::hops::Hops;
 use self::ledger::{Ledger, Step};
 use self::names::Names;
+use self::nccl::Nccl;
 use self::pairing::Pairing;
 use self::report::{Report, StepEntry};
 use self::scheduler::Scheduler;
 pub use self::terms::{Basis, Cause, Phase};
 use self::threads::Threads;
-use crate::trace::{Block, Event, Note, Reader, What};
+use crate::trace::{Block, Completion, Event, Note, Probe, Reader, What};
 
 #[derive(Default)]
 pub struct Analyser {
@@ -38,6 +40,7 @@ pub struct Analyser {
     names: Names,
     threads: Threads,
     scheduler: Scheduler,
+    nccl: Nccl,
     pairing: Pairing,
     ledger: Ledger,
     hops: Hops,
@@ -49,6 +52,7 @@ impl Analyser {
     pub fn note(&mut self, note: &Note) {
         self.capture.note(note);
         self.names.note(note);
+        self.nccl.note(note);
         if let Note::QueuePair(queue_pair) = note {
             self.pairing.declare(queue_pair);
         }
@@ -67,6 +71,17 @@ impl Analyser {
             | What::Exit
             | What::Found { .. }
             | What::SchedGap { .. } => self.scheduler.event(event, &mut self.threads, &self.names),
+            What::Collective { .. } | What::ProxyOp(_) | What::StepState { .. } => {
+                self.threads.count_callback(event, &self.names);
+                self.nccl.event(event);
+            }
+            What::Window { open } => {
+                self.capture.window_opened = open.then_some(event.time);
+                self.pairing.forget_uprobes();
+                self.book_transfers();
+                self.threads.pause_probed(self.pairing.queues());
+            }
+            _ if self.is_outside_window(event) => {}
             _ => {
                 self.threads.count_call(event, &self.names);
                 self.pairing.event(event);
@@ -75,12 +90,28 @@ impl Analyser {
         }
     }
 
+    /// While probes are being attached or detached, only some of a transfer's calls are seen.
+    #[inline]
+    fn is_outside_window(&self, event: &Event) -> bool {
+        let (qp, since) = match event.what {
+            _ if self.capture.windows.is_none() => return false,
+            What::Post(post) => (post.qp, post.since),
+            What::PostRecv { qp, .. } | What::Completion(Completion { qp, .. }) => (qp, event.time),
+            _ => return false,
+        };
+        let qp = self.pairing.queues().qps.get(qp as usize);
+        qp.is_some_and(|qp| qp.info.probe == Probe::Uprobe)
+            && self.capture.window_opened.is_none_or(|opened| since < opened)
+    }
+
     #[inline]
     fn book_transfers(&mut self) {
         while let Some(transfer) = self.pairing.next_transfer() {
             let queues = self.pairing.queues();
             let hop = self.hops.index(transfer.qp, transfer.basis);
-            let step = self.ledger.step(hop, &transfer, queues, &mut self.threads, &self.capture);
+            let mut step =
+                self.ledger.step(hop, &transfer, queues, &mut self.threads, &self.capture);
+            step.origin = transfer.label.and_then(|label| self.nccl.book(label, &step));
             self.hops.add(&step);
             if let Some(listed) = &mut self.listed {
                 listed.push(step);

@@ -73,6 +73,10 @@ impl Names {
         self.processes.get(&pid)
     }
 
+    pub fn has_rdma_device_open(&self) -> bool {
+        self.processes.values().any(|process| process.has_rdma_device_open)
+    }
+
     pub fn is_traced(&self, tid: u32) -> bool {
         self.task(tid).and_then(|task| self.process(task.pid?)).is_some()
     }

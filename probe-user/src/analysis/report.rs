@@ -17,6 +17,7 @@ pub struct Report {
     pub proxy_time: Option<ProxyTime>,
     pub ports: Vec<Port>,
     pub hops: Vec<Hop>,
+    pub collectives: Vec<Collective>,
     pub threads: Vec<Thread>,
     pub slowest_steps: Vec<StepEntry>,
     pub findings: Vec<Finding>,
@@ -38,6 +39,49 @@ pub struct Capture {
     pub truncated: bool,
     pub overhead_percent: Option<f64>,
     pub sources: Vec<Source>,
+    pub windows: Option<Windows>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Windows {
+    pub count: u64,
+    pub budget_percent: f64,
+    /// The share of the trace in which every call was seen.
+    pub coverage_percent: f64,
+}
+
+/// NCCL's collectives of one communicator, function, algorithm and protocol.
+#[derive(Debug, Serialize)]
+pub struct Collective {
+    pub communicator: String,
+    pub function: Option<String>,
+    pub algorithm: Option<String>,
+    pub protocol: Option<String>,
+    /// Summed over the traced ranks.
+    pub calls: u64,
+    pub steps: u64,
+    pub bytes: u64,
+    pub alpha_ns: u64,
+    /// The time that its steps spent in each of NCCL's states.
+    pub states: BTreeMap<&'static str, StateTime>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct StateTime {
+    pub steps: u64,
+    pub total_ns: u64,
+}
+
+/// Where in NCCL a step belongs. The ranks are the communicator's.
+#[derive(Debug, Serialize)]
+pub struct NcclStep {
+    pub communicator: Option<String>,
+    pub function: Option<String>,
+    pub sequence: Option<u32>,
+    pub channel: u8,
+    pub rank: u32,
+    pub peer: u32,
+    pub step: u32,
 }
 
 #[derive(Debug, Serialize)]
@@ -67,6 +111,8 @@ pub struct Hop {
     pub from: Option<String>,
     pub to: Option<String>,
     pub basis: Basis,
+    pub communicator: Option<String>,
+    pub channel: Option<u8>,
     pub sender: End,
     pub receiver: End,
     pub steps: u64,
@@ -88,6 +134,7 @@ pub struct Hop {
 #[derive(Debug, Default, Serialize)]
 pub struct End {
     pub rank: Option<u32>,
+    pub communicator_rank: Option<u32>,
     pub pid: Option<u32>,
     pub process: Option<String>,
     pub device: Option<String>,
@@ -177,4 +224,5 @@ pub struct StepEntry {
     pub queued_ns: Option<u64>,
     pub estimated: bool,
     pub perturbed: bool,
+    pub nccl: Option<NcclStep>,
 }

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Cause;
 use super::names::{CulpritId, Names};
+use super::pairing::Queues;
 use super::scheduler::{self, RunState};
 use super::terms::add;
 use super::timeline::{Stretch, Timeline};
-use crate::trace::{Event, Leave, UNKNOWN_CPU, What};
+use crate::trace::{Event, Leave, Probe, UNKNOWN_CPU, What};
 
 /// A step that outlasts this many stretches of its thread is partly `unexplained`.
 const STRETCHES_KEPT: usize = 2048;
@@ -62,14 +63,24 @@ impl Culprits {
 pub struct Occupancy {
     pub first: Option<u64>,
     pub frontier: u64,
+    /// The length of the stretches before `first`, each in a window of its own.
+    pub earlier_ns: u64,
     pub alpha_ns: u64,
     pub bytes_ns: u64,
+}
+
+impl Occupancy {
+    pub fn span_ns(&self) -> u64 {
+        self.earlier_ns
+            .saturating_add(self.first.map_or(0, |first| self.frontier.saturating_sub(first)))
+    }
 }
 
 #[derive(Default)]
 pub struct Calls {
     pub posts: u64,
-    pub receives: u64,
+    /// Calls stamped once: receives and profiler callbacks.
+    pub points: u64,
     pub completions: u64,
     pub empty_polls: u64,
     /// Calls stamped at both ends: posts of a chain, and polls that found something.
@@ -170,6 +181,21 @@ impl Threads {
         self.all.push_mut(Thread { tid, pid, ..Thread::default() })
     }
 
+    /// The time between two windows is not the proxies' waiting: nothing is known about it.
+    pub fn pause_probed(&mut self, queues: &Queues) {
+        let probed = queues.qps.iter().filter(|qp| qp.info.probe == Probe::Uprobe);
+        let probed: FxHashSet<_> = probed.map(|qp| Some(qp.info.pid)).collect();
+        for thread in self.all.iter_mut().filter(|thread| probed.contains(&thread.pid)) {
+            let span = thread.occupancy.span_ns();
+            (thread.occupancy.earlier_ns, thread.occupancy.first) = (span, None);
+        }
+    }
+
+    #[inline]
+    pub fn count_callback(&mut self, event: &Event, names: &Names) {
+        self.get_or_add(event.tid, names).calls.points += 1;
+    }
+
     #[inline]
     pub fn count_call(&mut self, event: &Event, names: &Names) {
         if matches!(event.what, What::VerbsGap { .. }) {
@@ -192,9 +218,10 @@ impl Threads {
             What::EmptyPolls { count } => add(&mut calls.empty_polls, count),
             // Programs post their first receives from whichever thread sets the connection up.
             What::PostRecv { .. } => {
-                calls.receives += 1;
+                calls.points += 1;
                 role = Role::Other;
             }
+            What::Label { .. } => role = Role::Other,
             What::Handoff { .. } => role = Role::Compute,
             _ => {}
         }

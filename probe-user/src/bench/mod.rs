@@ -116,6 +116,8 @@ pub fn run(plan: &Plan) -> Result<Outcome> {
         crate::helper::command("rank")
             .arg(serde_json::to_string(plan)?)
             .env("RANK", rank.to_string())
+            // The marks say more than the tap, which would record each transfer a second time.
+            .envs([crate::capture::tap::preload_without_tap()])
             .stdin(Stdio::from(file.try_clone()?))
             .spawn()
             .with_context(|| format!("cannot start rank {rank}"))

@@ -1,7 +1,6 @@
 //! Gives numbers and notes to what the sources mention: tasks, processes and queue pairs.
 
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 
 use commprobe_abi::RANK_VARIABLES;
 use commprobe_abi::call::queue_key;
@@ -10,11 +9,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::host::{self, Port};
 use super::recorder::Recorder;
+use super::target;
 use crate::trace::{Note, Probe, Process, QpId, QueuePair};
 
 /// A job can invent threads and queue pairs without end.
 const LIMIT: usize = 1 << 17;
-const ENVIRONMENT_LIMIT: u64 = 1 << 20;
 
 #[derive(Default)]
 pub struct Catalogue {
@@ -45,15 +44,7 @@ fn thread_name(pid: u32, tid: u32) -> Option<[u8; 16]> {
 
 /// The rank is all that a trace keeps of a job's environment.
 fn rank_of(pid: u32) -> Option<u32> {
-    let mut environment = Vec::new();
-    let file = File::open(format!("/proc/{pid}/environ")).ok()?;
-    file.take(ENVIRONMENT_LIMIT).read_to_end(&mut environment).ok()?;
-    RANK_VARIABLES.iter().find_map(|name| {
-        let mut entries = environment.split(|byte| *byte == 0);
-        let value =
-            entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
-        str::from_utf8(value?).ok()?.parse().ok()
-    })
+    target::first_number_in_environment(pid, &RANK_VARIABLES)
 }
 
 impl Catalogue {
@@ -73,10 +64,20 @@ impl Catalogue {
             pid,
             name: name.map(|name| text(&name)).unwrap_or_default(),
             rank: rank.or_else(|| rank_of(pid)).or(known.and_then(|known| known.rank)),
+            has_rdma_device_open: known.is_some_and(|known| known.has_rdma_device_open),
         };
         if known != Some(&process) {
             recorder.note(&Note::Process(process.clone()));
             self.processes.insert(pid, process);
+        }
+    }
+
+    pub fn note_open_device(&mut self, recorder: &mut Recorder, pid: u32) {
+        if let Some(process) =
+            self.processes.get_mut(&pid).filter(|known| !known.has_rdma_device_open)
+        {
+            process.has_rdma_device_open = true;
+            recorder.note(&Note::Process(process.clone()));
         }
     }
 
@@ -196,6 +197,16 @@ impl Catalogue {
                 QueuePair { id: self.next_qp, pid, probe, number, ..QueuePair::default() },
             )
         })
+    }
+
+    pub fn knows_peer_of(&self, pid: u32, queue_pair: &wire::QueuePair) -> bool {
+        let id = self.queue_pairs.get(&(pid, queue_key(queue_pair.context, queue_pair.number)));
+        id.is_some_and(|id| !self.peerless.contains(id))
+    }
+
+    /// Adds a connection that has no queue pair of its own.
+    pub fn stand_in(&mut self, recorder: &mut Recorder, note: QueuePair) -> Option<QpId> {
+        self.add(recorder, u64::MAX, QueuePair { id: self.next_qp, ..note })
     }
 
     pub fn cq_number(&self, pid: u32, address: u64) -> Option<u32> {

@@ -18,6 +18,10 @@ pub fn now() -> u64 {
     monotonic_ns().wrapping_sub(*OFFSET as u64)
 }
 
+pub fn unix_ns() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
+}
+
 #[derive(Clone, Copy)]
 struct Reading {
     cycles: u64,
@@ -83,6 +87,5 @@ impl CycleClock {
 
 pub fn calibration_point() -> Note {
     let Reading { cycles, time } = Reading::take();
-    let unix_ns = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
-    Note::Clock { time, unix_ns, cycles }
+    Note::Clock { time, unix_ns: unix_ns(), cycles }
 }

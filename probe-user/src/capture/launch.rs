@@ -40,7 +40,8 @@ impl Held {
                 // SAFETY: this copy is never used, and would keep the gate shut if commprobe died.
                 unsafe { libc::close(gate_descriptor) };
                 pid_writer.write_all(&std::process::id().to_ne_bytes())?;
-                gate_reader.read_exact(&mut [0])
+                // If commprobe has died meanwhile, the command still runs.
+                gate_reader.read_exact(&mut [0]).or(Ok(()))
             };
             // SAFETY: the closure only makes system calls, which is safe after a fork.
             unsafe { command.pre_exec(wait_at_gate) };

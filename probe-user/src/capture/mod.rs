@@ -5,9 +5,11 @@
 
 mod catalogue;
 mod clock;
+mod code;
 mod host;
 mod kernel;
 mod launch;
+mod nccl;
 mod output;
 mod recorder;
 mod rings;
@@ -15,6 +17,7 @@ mod sequencer;
 mod session;
 mod sink;
 mod sources;
+pub mod tap;
 mod target;
 mod uprobes;
 mod user;
@@ -24,13 +27,15 @@ use std::time::Duration;
 pub use self::launch::LaunchError;
 pub use self::output::Output;
 pub use self::session::{Recorded, record};
-pub use self::target::Target;
+pub use self::target::{Selector, Target};
 pub use self::uprobes::{hold_probes, survey_providers};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum ProbeChoice {
-    /// The cheapest source that each process allows
+    /// The tap where a process has it, and uprobes elsewhere
     Auto,
+    /// Only the tap, which must have been loaded at launch
+    Tap,
     /// eBPF uprobes on the verbs provider
     Uprobe,
     /// Only the scheduler, which costs a running thread nothing
@@ -41,4 +46,6 @@ pub struct Options {
     pub target: Target,
     pub duration: Option<Duration>,
     pub probe: ProbeChoice,
+    /// The share of time for which uprobes may be on, up to 1.
+    pub budget: f64,
 }

@@ -9,7 +9,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail};
 
-use super::user::Invoker;
+use super::user::as_invoker;
 
 /// About 100 MB at most, which rides out a slow disk for several seconds.
 const BLOCKS_IN_FLIGHT: usize = 512;
@@ -19,13 +19,6 @@ pub struct Output {
     pub file: File,
     /// While an old file is being replaced, the new one has this name.
     interim: Option<PathBuf>,
-}
-
-fn as_invoker<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-    match Invoker::find() {
-        Some(invoker) => invoker.access_files(work),
-        None => work(),
-    }
 }
 
 impl Output {

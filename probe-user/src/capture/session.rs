@@ -17,8 +17,9 @@ use super::kernel::Kernel;
 use super::launch::{self, Forwarding, Held};
 use super::sources::Sources;
 use super::user::Invoker;
-use super::{Options, Target};
+use super::{Options, ProbeChoice, Target, tap};
 use crate::helper;
+use crate::trace::{Probe, Source, State};
 
 /// A ring holds several times this at the highest rate that the recorder keeps up with.
 const DRAIN_EVERY: Duration = Duration::from_millis(5);
@@ -59,7 +60,7 @@ pub fn record(options: &Options, file: File, on_start: impl FnOnce()) -> Result<
         let mut sources = Sources::start(options, options.target.subject(&roots), file)?;
         let mut stop_signals = StopSignals::listen()?;
         let mut job = match command(&options.target) {
-            Some(command) => Some(launch(command, &mut sources)?),
+            Some(command) => Some(launch(command, &mut sources, options)?),
             None => sources.cover_running(&roots).map(|()| None)?,
         };
         on_start();
@@ -81,11 +82,22 @@ fn command(target: &Target) -> Option<Command> {
             Invoker::find().inspect(|invoker| invoker.apply_to(&mut command));
             Some(command)
         }
-        Target::Running(_) => None,
+        Target::Running { .. } => None,
     }
 }
 
-fn launch(mut command: Command, sources: &mut Sources) -> Result<Job> {
+fn launch(mut command: Command, sources: &mut Sources, options: &Options) -> Result<Job> {
+    if sources.rings.is_some() && matches!(options.target, Target::Command(_)) {
+        let (state, detail) = match tap::install(None) {
+            Ok(library) => {
+                command.envs(tap::environment(&library));
+                (State::On, "preloaded into the command".to_owned())
+            }
+            Err(error) if options.probe == ProbeChoice::Tap => return Err(error),
+            Err(error) => (State::Failed, format!("{error:#}")),
+        };
+        sources.sink.recorder.note(&Source::note(Probe::Tap.name(), state, detail));
+    }
     match &mut sources.rings {
         Some(rings) => {
             command.env(RECORDER_VARIABLE, rings.open_doorway().context("cannot open a socket")?)

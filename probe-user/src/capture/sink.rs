@@ -4,6 +4,7 @@ use commprobe_abi::call::{Call, flag, kind};
 use rustc_hash::FxHashMap;
 
 use super::catalogue::Catalogue;
+use super::nccl::Nccl;
 use super::recorder::{Recorder, Stream};
 use crate::trace::{Completion, Event, Post, Probe, QpId, What};
 
@@ -15,6 +16,8 @@ pub struct Caller {
     pub pid: u32,
     pub tid: u32,
     pub probe: Probe,
+    /// The process has been recorded since it started.
+    pub from_start: bool,
 }
 
 /// Where the sources put what they read.
@@ -24,6 +27,7 @@ pub struct Sink {
     /// Requests of the `ibv_wr_*` API that have not been posted yet.
     staged: FxHashMap<QpId, Vec<Call>>,
     staged_count: usize,
+    pub(super) nccl: Nccl,
 }
 
 #[inline(always)]
@@ -40,6 +44,7 @@ impl Sink {
             catalogue: Catalogue::default(),
             staged: FxHashMap::default(),
             staged_count: 0,
+            nccl: Nccl::default(),
         }
     }
 
@@ -52,7 +57,7 @@ impl Sink {
     }
 
     #[inline(always)]
-    fn emit(&mut self, caller: Caller, call: &Call, what: What) {
+    pub(super) fn emit(&mut self, caller: Caller, call: &Call, what: What) {
         let event = Event { time: call.time, tid: caller.tid, cpu: call.cpu, what };
         self.recorder.event(Stream::Calls(caller.probe), event);
     }
@@ -93,6 +98,14 @@ impl Sink {
             kind::STAGE | kind::STAGE_BYTES | kind::COMMIT | kind::ABORT => {
                 let qp = qp()?;
                 return self.stage(caller, qp, call);
+            }
+            kind::LABEL => {
+                let qp = qp()?;
+                self.label(caller, qp, call);
+                return Some(());
+            }
+            kind::COLLECTIVE | kind::PROXY_OP | kind::PROXY_OP_END | kind::STEP_STATE => {
+                return self.profiler_event(caller, call);
             }
             _ => return None,
         };

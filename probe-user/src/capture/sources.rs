@@ -6,77 +6,126 @@ use anyhow::{Result, bail};
 use procfs::process::Process;
 
 use super::clock::{self, MILLISECOND};
+use super::code::Code;
 use super::kernel::{Happening, Kernel, requirements};
 use super::recorder::{Recorder, Stream};
 use super::rings::Rings;
 use super::sink::{Caller, Sink};
-use super::uprobes::Uprobes;
-use super::{Options, ProbeChoice, Target, host, target};
+use super::uprobes::{self, Uprobes};
+use super::{Options, ProbeChoice, Selector, Target, host, target};
 use crate::trace::{Event, Note, Probe, Source, State, What};
 
 const UPKEEP_NS: u64 = 250 * MILLISECOND;
+/// Reading a process's maps briefly locks them, so those without a source are looked at seldom.
+const INSPECT_EVERY_UPKEEPS: u64 = 4;
 
 pub struct Sources {
     pub sink: Sink,
     pub kernel: Option<Kernel>,
     pub rings: Option<Rings>,
     uprobes: Option<Uprobes>,
+    choice: ProbeChoice,
+    selectors: Vec<Selector>,
+    has_seen_tap: bool,
     last_upkeep: u64,
+    upkeeps: u64,
 }
 
 impl Sources {
     pub fn start(options: &Options, subject: String, file: File) -> Result<Self> {
-        let (mut kernel, kernel_states) = Kernel::start();
-        let off = |why| (None, Source::note(Probe::Uprobe.name(), State::Off, why));
-        let (uprobes, uprobe_state) = match (options.probe, &options.target) {
-            (ProbeChoice::Sched, _) => off("--probe sched was given"),
+        let (kernel, kernel_states) = Kernel::start();
+        let off = |why| Err(uprobes::state(State::Off, why).into());
+        let uprobes = match (options.probe, &options.target) {
+            (ProbeChoice::Sched | ProbeChoice::Tap, _) => off("another --probe was chosen"),
             (ProbeChoice::Auto, Target::BuiltIn(_)) => off("not needed with marks"),
-            _ => Uprobes::start(kernel.as_mut()),
+            _ => Uprobes::start(kernel.as_ref(), options.budget),
         };
-        let rings = (options.probe == ProbeChoice::Auto).then(Rings::new);
+        let rings = matches!(options.probe, ProbeChoice::Auto | ProbeChoice::Tap).then(Rings::new);
 
         let mut start = host::start_note(clock::now(), subject);
         start.tracer_pids.extend(uprobes.as_ref().map(Uprobes::holder_pid));
         let mut recorder = Recorder::new(file, start.time)?;
         recorder.note(&Note::Start(start));
-        kernel_states.iter().chain([&uprobe_state]).for_each(|state| recorder.note(state));
-        Ok(Self { sink: Sink::new(recorder), kernel, rings, uprobes, last_upkeep: 0 })
+        let unused = uprobes::state(State::Off, Source::NOT_NEEDED);
+        let uprobe_state = uprobes.as_ref().err().map_or(&unused, |why| why);
+        kernel_states.iter().chain([uprobe_state]).for_each(|state| recorder.note(state));
+        Ok(Self {
+            sink: Sink::new(recorder),
+            kernel,
+            rings,
+            uprobes: uprobes.ok(),
+            choice: options.probe,
+            selectors: options.target.selectors().to_vec(),
+            has_seen_tap: false,
+            last_upkeep: 0,
+            upkeeps: 0,
+        })
     }
 
     /// Traces a command that is held before its first instruction.
     pub fn cover_launched(&mut self, pid: u32) {
         self.sink.catalogue.process(&mut self.sink.recorder, pid, None);
-        if let Some(uprobes) = &mut self.uprobes {
-            uprobes.cover_now(&mut self.sink, pid);
+        if let Some(uprobes) = self.uprobes.as_mut().filter(|_| self.choice == ProbeChoice::Uprobe)
+        {
+            uprobes.cover_launched(&mut self.sink, pid);
         }
         self.kernel.iter().for_each(|kernel| kernel.follow(pid));
     }
 
     /// Traces running processes and their descendants.
     pub fn cover_running(&mut self, roots: &[u32]) -> Result<()> {
-        // Children born from now on are followed by the kernel, and the scan finds the others.
-        self.kernel.iter().for_each(|kernel| roots.iter().for_each(|pid| kernel.follow(*pid)));
-        let family = target::family(roots.iter().copied());
-        family.iter().for_each(|pid| self.cover(*pid));
-        let has_rings = |rings: &Rings| family.iter().any(|pid| rings.reads(*pid));
-        if self.kernel.is_none() && !self.rings.as_ref().is_some_and(has_rings) {
+        let how = "start the job after eval \"$(commprobe env)\"";
+        if self.rings.is_some() {
+            self.sink.recorder.note(&Source::note(
+                Probe::Tap.name(),
+                State::Off,
+                format!("not in this job: {how}"),
+            ));
+        }
+        self.cover_families(roots);
+        if self.choice == ProbeChoice::Tap && !self.has_seen_tap {
+            bail!("the job does not have the tap: {how}, or leave out --probe tap");
+        }
+        if self.kernel.is_none() && !self.has_seen_tap {
             let obstacle = requirements::tracepoint_obstacle()
                 .unwrap_or("failed to load its eBPF programs (-v says why)");
-            bail!("tracing a running job {obstacle}");
+            bail!("tracing a running job {obstacle}. To need no privileges, {how}");
         }
         Ok(())
     }
 
-    fn cover(&mut self, pid: u32) {
-        let sink = &mut self.sink;
-        sink.catalogue.process(&mut sink.recorder, pid, None);
-        if let Some(kernel) = &self.kernel {
-            kernel.follow(pid);
-            note_threads(sink, pid);
+    fn cover_families(&mut self, roots: &[u32]) {
+        // Children born from now on are followed by the kernel, and the scan finds the others.
+        self.kernel.iter().for_each(|kernel| roots.iter().for_each(|pid| kernel.follow(*pid)));
+        for pid in target::family(roots.iter().copied()) {
+            let sink = &mut self.sink;
+            if !sink.catalogue.is_traced(pid) && target::is_alive(pid) {
+                sink.catalogue.process(&mut sink.recorder, pid, None);
+                if let Some(kernel) = &self.kernel {
+                    kernel.follow(pid);
+                    note_threads(sink, pid);
+                }
+                self.inspect(pid);
+            }
         }
-        self.rings.iter_mut().for_each(|rings| rings.search(sink, pid));
-        if !self.rings.as_ref().is_some_and(|rings| rings.reads(pid)) {
-            self.uprobes.iter_mut().for_each(|uprobes| uprobes.watch(pid));
+    }
+
+    /// Gives a process the best source for its verbs calls, if it may make any.
+    fn inspect(&mut self, pid: u32) {
+        let Some(code) = Code::of(pid) else { return };
+        let sink = &mut self.sink;
+        if code.has_rdma_device_open {
+            sink.catalogue.note_open_device(&mut sink.recorder, pid);
+        }
+        match (&mut self.rings, &mut self.uprobes) {
+            (Some(rings), _) if code.may_have_rings() => {
+                if !std::mem::replace(&mut self.has_seen_tap, true) {
+                    rings.announce_tap(sink, &code);
+                }
+                rings.search(sink, pid);
+            }
+            (_, Some(uprobes)) if code.has_libibverbs() => uprobes.discover(pid, &code),
+            _ => {}
         }
     }
 
@@ -86,11 +135,9 @@ impl Sources {
         let Self { sink, kernel, rings, uprobes, .. } = self;
         rings.iter_mut().for_each(|rings| rings.drain(sink));
         if let Some(kernel) = kernel {
-            kernel.drain(sink, |sink, happening| {
-                react(sink, rings.as_ref(), uprobes.as_mut(), happening)
-            });
+            kernel.drain(sink, |sink, happening| react(sink, uprobes.as_mut(), happening));
         }
-        uprobes.iter_mut().for_each(|uprobes| uprobes.take_replies(sink));
+        uprobes.iter_mut().for_each(|uprobes| uprobes.drain(sink));
         if began >= self.last_upkeep + UPKEEP_NS {
             self.last_upkeep = began;
             self.upkeep();
@@ -102,46 +149,52 @@ impl Sources {
         let sink = &mut self.sink;
         self.uprobes.iter_mut().for_each(Uprobes::renew);
         self.rings.iter_mut().for_each(|rings| rings.drop_ended(sink));
-        if self.kernel.is_none() {
-            let ended: Vec<_> =
-                sink.catalogue.pids().filter(|pid| !target::is_alive(*pid)).collect();
-            ended.into_iter().for_each(|pid| sink.catalogue.forget_process(pid));
+        self.upkeeps += 1;
+        if !self.upkeeps.is_multiple_of(INSPECT_EVERY_UPKEEPS) {
+            return;
+        }
+        let (alive, ended): (Vec<_>, Vec<_>) =
+            sink.catalogue.pids().partition(|pid| target::is_alive(*pid));
+        ended.into_iter().for_each(|pid| sink.catalogue.forget_process(pid));
+        let mut new = target::select(&self.selectors);
+        new.retain(|pid| !self.sink.catalogue.is_traced(*pid));
+        // Without the kernel's events, only looking finds new children.
+        new.extend(alive.iter().filter(|_| self.kernel.is_none()));
+        if !new.is_empty() {
+            self.cover_families(&new);
+        }
+        for pid in alive {
+            if !self.rings.as_ref().is_some_and(|rings| rings.reads(pid)) {
+                self.inspect(pid);
+            }
         }
     }
 
-    /// Ends the trace, and then takes every probe away.
+    /// Takes every probe away, and ends the trace.
     pub fn finish(mut self) -> std::io::Result<()> {
         self.drain();
-        let written = self.sink.recorder.finish(clock::now());
-        drop(self.rings);
-        self.uprobes.into_iter().for_each(Uprobes::stop);
-        written
+        let end = clock::now();
+        drop((self.rings, self.kernel));
+        self.uprobes.into_iter().for_each(|uprobes| uprobes.stop(&mut self.sink));
+        self.sink.recorder.finish(end)
     }
 }
 
 #[inline]
-fn react(
-    sink: &mut Sink,
-    rings: Option<&Rings>,
-    uprobes: Option<&mut Uprobes>,
-    happening: Happening,
-) {
-    // A process's own rings are cheaper and say more than its uprobes.
-    let is_probed = |sink: &Sink, pid| {
-        sink.catalogue.is_traced(pid) && !rings.is_some_and(|rings| rings.reads(pid))
-    };
+fn react(sink: &mut Sink, uprobes: Option<&mut Uprobes>, happening: Happening) {
     match (happening, uprobes) {
-        (Happening::Called(event), _) if is_probed(sink, event.pid) => {
+        // The holder's calibration makes calls too.
+        (Happening::Called(event), _) if sink.catalogue.is_traced(event.pid) => {
             sink.catalogue.thread(&mut sink.recorder, event.pid, event.tid);
-            sink.call(Caller { pid: event.pid, tid: event.tid, probe: Probe::Uprobe }, &event.call);
+            let caller =
+                Caller { pid: event.pid, tid: event.tid, probe: Probe::Uprobe, from_start: false };
+            sink.call(caller, &event.call);
         }
-        (Happening::Connected(event), Some(uprobes)) if is_probed(sink, event.pid) => {
-            uprobes.connected(sink, &event);
-        }
-        (Happening::UsesVerbs(pid), Some(uprobes)) if is_probed(sink, pid) => uprobes.cover(pid),
+        (Happening::Connected(event), Some(uprobes)) => uprobes.connected(sink, &event),
+        (Happening::UsesVerbs(pid), Some(uprobes)) => _ = uprobes.cover(sink, pid),
         (Happening::Started(pid), uprobes) => {
             sink.catalogue.process(&mut sink.recorder, pid, None);
-            uprobes.into_iter().for_each(|uprobes| uprobes.watch(pid));
+            uprobes.into_iter().for_each(|uprobes| uprobes.watch(sink, pid));
         }
         (Happening::Exited(pid), uprobes) => {
             sink.catalogue.forget_process(pid);

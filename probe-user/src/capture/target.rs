@@ -2,16 +2,112 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
+use std::fmt;
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Result, bail};
 use procfs::process::{Process, all_processes};
 
+use super::code::Code;
+
 pub enum Target {
     /// commprobe's own arguments for running the built-in collective.
     BuiltIn(Vec<OsString>),
     Command(Vec<OsString>),
-    Running(Vec<u32>),
+    Running {
+        pids: Vec<u32>,
+        selectors: Vec<Selector>,
+    },
+}
+
+/// Picks running processes by what they belong to.
+#[derive(Clone, Debug)]
+pub enum Selector {
+    SlurmJob(u32),
+    Pod(String),
+    Cgroup(String),
+    /// Every process that has loaded libibverbs or NCCL.
+    All,
+}
+
+impl Selector {
+    /// Whether a process in the cgroup at `path` is meant. Both versions of cgroups and both of
+    /// Kubernetes' drivers have their own spelling.
+    fn matches_cgroup(&self, path: &str) -> bool {
+        match self {
+            Self::SlurmJob(id) => path.split('/').any(|part| part == format!("job_{id}")),
+            Self::Pod(uid) => {
+                let wanted = format!("pod{}", uid.to_lowercase().replace('-', "_"));
+                let mut parts =
+                    path.split('/').map(|part| part.trim_end_matches(".slice").replace('-', "_"));
+                parts.any(|part| part.ends_with(&wanted))
+            }
+            Self::Cgroup(wanted) => {
+                let wanted = Path::new(wanted);
+                let wanted = wanted.strip_prefix("/sys/fs/cgroup").unwrap_or(wanted);
+                Path::new(path).starts_with(Path::new("/").join(wanted))
+            }
+            Self::All => false,
+        }
+    }
+
+    fn matches(&self, process: &Process) -> bool {
+        let pid = process.pid as u32;
+        let is_in_cgroup = || {
+            process
+                .cgroups()
+                .is_ok_and(|all| all.0.iter().any(|one| self.matches_cgroup(&one.pathname)))
+        };
+        match self {
+            Self::All => Code::of(pid)
+                .is_some_and(|code| code.has_libibverbs() || code.library("libnccl").is_some()),
+            // Not every cluster puts its jobs in cgroups.
+            Self::SlurmJob(id) => {
+                is_in_cgroup() || first_number_in_environment(pid, &["SLURM_JOB_ID"]) == Some(*id)
+            }
+            _ => is_in_cgroup(),
+        }
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::SlurmJob(id) => write!(out, "Slurm job {id}"),
+            Self::Pod(uid) => write!(out, "pod {uid}"),
+            Self::Cgroup(path) => write!(out, "cgroup {path}"),
+            Self::All => write!(out, "any RDMA or NCCL job"),
+        }
+    }
+}
+
+/// The processes that any selector picks, but for commprobe's own.
+pub fn select(selectors: &[Selector]) -> Vec<u32> {
+    let own = std::process::id() as i32;
+    let all = all_processes().into_iter().flatten().flatten().filter(|_| !selectors.is_empty());
+    let picked = all.filter(|process| selectors.iter().any(|selector| selector.matches(process)));
+    let others = picked
+        .filter(|process| process.pid != own && process.stat().is_ok_and(|stat| stat.ppid != own));
+    others.map(|process| process.pid as u32).filter(|pid| is_alive(*pid)).collect()
+}
+
+/// The number in the first of these variables that holds one.
+pub fn first_number_in_environment(pid: u32, names: &[&str]) -> Option<u32> {
+    const LIMIT: u64 = 1 << 20;
+    let mut environment = Vec::new();
+    File::open(format!("/proc/{pid}/environ"))
+        .ok()?
+        .take(LIMIT)
+        .read_to_end(&mut environment)
+        .ok()?;
+    names.iter().find_map(|name| {
+        let mut entries = environment.split(|byte| *byte == 0);
+        let value =
+            entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
+        str::from_utf8(value?).ok()?.parse().ok()
+    })
 }
 
 /// Whether the process has a thread that has not exited.
@@ -30,8 +126,8 @@ fn process_of(id: u32) -> Result<u32> {
     }
 }
 
-/// `roots` and all their descendants, but for commprobe's own processes.
-pub fn family(roots: impl IntoIterator<Item = u32>) -> BTreeSet<u32> {
+/// `roots` and all their descendants, the oldest first, but for commprobe's own processes.
+pub fn family(roots: impl IntoIterator<Item = u32>) -> Vec<u32> {
     let stats =
         all_processes().into_iter().flatten().flatten().filter_map(|process| process.stat().ok());
     let mut children: Vec<_> = stats.map(|stat| (stat.ppid as u32, stat.pid as u32)).collect();
@@ -45,16 +141,31 @@ pub fn family(roots: impl IntoIterator<Item = u32>) -> BTreeSet<u32> {
             );
         }
     }
+    let mut family = Vec::from_iter(family);
+    let started = |pid: &u32| {
+        Process::new(*pid as i32).and_then(|process| process.stat()).ok().map(|stat| stat.starttime)
+    };
+    family.sort_by_cached_key(started);
     family
 }
 
 impl Target {
     /// The running processes that were asked for, without their descendants.
     pub fn roots(&self) -> Result<Vec<u32>> {
-        match self {
-            Self::Running(ids) => ids.iter().map(|id| process_of(*id)).collect(),
-            _ => Ok(Vec::new()),
+        let Self::Running { pids, selectors } = self else { return Ok(Vec::new()) };
+        let mut roots = pids.iter().map(|id| process_of(*id)).collect::<Result<Vec<_>>>()?;
+        for selector in selectors {
+            let picked = select(std::slice::from_ref(selector));
+            if picked.is_empty() {
+                bail!("no process on this host belongs to {selector}");
+            }
+            roots.extend(picked);
         }
+        Ok(roots)
+    }
+
+    pub fn selectors(&self) -> &[Selector] {
+        if let Self::Running { selectors, .. } = self { selectors } else { &[] }
     }
 
     pub fn subject(&self, roots: &[u32]) -> String {
@@ -65,8 +176,36 @@ impl Target {
                 let program = words.first().and_then(|word| Path::new(word).file_name());
                 program.unwrap_or_default().to_string_lossy().into_owned()
             }
+            _ if let [selector] = self.selectors() => selector.to_string(),
             (_, [pid]) => format!("{} (pid {pid})", name(pid).unwrap_or_default()),
             _ => format!("{} processes", roots.len()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Selector::{Cgroup, Pod, SlurmJob};
+
+    #[test]
+    fn cgroups_match_in_every_spelling_and_only_whole() {
+        let pod = || Pod("0A1b-2c".to_owned());
+        for (selector, path, expected) in [
+            (SlurmJob(41), "/system.slice/slurmstepd.scope/job_41/step_0/user/task_0", true),
+            (SlurmJob(41), "/slurm/uid_1000/job_41/step_batch", true),
+            (SlurmJob(41), "/slurm/uid_1000/job_412", false),
+            (pod(), "/kubepods/burstable/pod0a1b-2c/9f3e", true),
+            (
+                pod(),
+                "/kubepods.slice/kubepods-burstable-pod0a1b_2c.slice/cri-containerd-9f.scope",
+                true,
+            ),
+            (pod(), "/kubepods/pod0a1b-2cd", false),
+            (Cgroup("/sys/fs/cgroup/train/".to_owned()), "/train/worker", true),
+            (Cgroup("train".to_owned()), "/train", true),
+            (Cgroup("/train".to_owned()), "/training", false),
+        ] {
+            assert_eq!(selector.matches_cgroup(path), expected, "{selector} in {path}");
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::CString;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::Command;
 use std::{env, io};
 
@@ -29,6 +30,14 @@ impl Invoker {
         Some(Self { uid, gid, groups: groups.unwrap_or_else(|| vec![gid]), account })
     }
 
+    pub fn uid(&self) -> Uid {
+        self.uid
+    }
+
+    pub fn home(&self) -> Option<PathBuf> {
+        Some(self.account.as_ref()?.dir.clone())
+    }
+
     #[allow(unsafe_code)]
     pub fn apply_to(&self, command: &mut Command) {
         if let Some(user) = &self.account {
@@ -45,7 +54,7 @@ impl Invoker {
     }
 
     /// Runs `work` with this user's access to files. Network file systems often refuse root.
-    pub fn access_files<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    fn access_files<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         let own_groups = unistd::getgroups()?;
         unistd::setgroups(&self.groups)?;
         let (own_gid, own_uid) = (unistd::setfsgid(self.gid), unistd::setfsuid(self.uid));
@@ -54,5 +63,13 @@ impl Invoker {
         unistd::setfsgid(own_gid);
         unistd::setgroups(&own_groups)?;
         result
+    }
+}
+
+/// Runs `work` with the invoking user's access to files.
+pub fn as_invoker<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    match Invoker::find() {
+        Some(invoker) => invoker.access_files(work),
+        None => work(),
     }
 }

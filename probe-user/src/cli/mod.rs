@@ -1,6 +1,7 @@
 //! The command line.
 
 mod bench;
+mod env;
 mod internal;
 mod report;
 mod trace;
@@ -37,6 +38,7 @@ enum Command {
     Trace(trace::Subject),
     Report(report::Arguments),
     Bench(bench::Arguments),
+    Env(env::Arguments),
     #[command(subcommand, hide = true)]
     Internal(internal::Job),
 }
@@ -59,6 +61,7 @@ fn perform(command: Command) -> Result<u8> {
         Command::Trace(trace::Subject::Collective(arguments)) => trace::run(arguments),
         Command::Report(arguments) => report::run(&arguments).map(|()| 0),
         Command::Bench(arguments) => bench::run(&arguments).map(|()| 0),
+        Command::Env(arguments) => env::run(&arguments).map(|()| 0),
         Command::Internal(job) => internal::run(job).map(|()| 0),
     }
 }

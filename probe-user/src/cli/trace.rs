@@ -6,12 +6,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use clap::builder::NonEmptyStringValueParser;
 
 use super::report::{self, Format};
 use super::{fail, say, values};
-use crate::capture::{self, Options, Output, ProbeChoice, Recorded, Target};
+use crate::capture::{self, Options, Output, ProbeChoice, Recorded, Selector, Target};
 
 const BUILT_IN_DURATION: Duration = Duration::from_secs(2);
+const DEFAULT_BUDGET: f64 = 0.01;
 const ATTACH_DURATION: Duration = Duration::from_secs(10);
 /// Leaves the recorder room to keep up, on a machine that has no CPU to spare for it.
 const BUILT_IN_COMPUTE: &str = "50us";
@@ -37,6 +39,18 @@ pub struct Arguments {
         conflicts_with = "command"
     )]
     pids: Vec<u32>,
+    /// Trace this Slurm job's processes on this host
+    #[arg(long, value_name = "SLURM_ID", conflicts_with = "command")]
+    job: Option<u32>,
+    /// Trace this Kubernetes pod's processes
+    #[arg(long, value_name = "UID", conflicts_with = "command", value_parser = NonEmptyStringValueParser::new())]
+    pod: Option<String>,
+    /// Trace the processes in and below this cgroup
+    #[arg(long, value_name = "PATH", conflicts_with = "command", value_parser = NonEmptyStringValueParser::new())]
+    cgroup: Option<String>,
+    /// Trace every process that has loaded libibverbs or NCCL
+    #[arg(long, conflicts_with = "command")]
+    all: bool,
     /// How long to record [default: 10s of a running job, 2s of the built-in ring, all of a command]
     #[arg(short, long, value_name = "TIME", value_parser = values::duration)]
     duration: Option<Duration>,
@@ -49,6 +63,9 @@ pub struct Arguments {
     /// How to see the job's posts and polls
     #[arg(long, default_value = "auto")]
     probe: ProbeChoice,
+    /// The share of time for which uprobes may be on. 100% traces every call [default: 1%, or 100% for a launch with --probe uprobe]
+    #[arg(long, value_name = "PERCENT", value_parser = values::budget)]
+    budget: Option<f64>,
     #[command(flatten)]
     format: Format,
     /// Launch and trace this command. It keeps standard output, so the text report goes to standard error
@@ -58,16 +75,29 @@ pub struct Arguments {
 
 impl Arguments {
     fn options(&self) -> Options {
+        let selectors = [
+            self.job.map(Selector::SlurmJob),
+            self.pod.clone().map(Selector::Pod),
+            self.cgroup.clone().map(Selector::Cgroup),
+            self.all.then_some(Selector::All),
+        ];
+        let selectors: Vec<_> = selectors.into_iter().flatten().collect();
         let (target, duration) = if !self.command.is_empty() {
             (Target::Command(self.command.clone()), self.duration)
-        } else if !self.pids.is_empty() {
-            (Target::Running(self.pids.clone()), self.duration.or(Some(ATTACH_DURATION)))
+        } else if !self.pids.is_empty() || !selectors.is_empty() {
+            (
+                Target::Running { pids: self.pids.clone(), selectors },
+                self.duration.or(Some(ATTACH_DURATION)),
+            )
         } else {
             let seconds = self.duration.unwrap_or(BUILT_IN_DURATION).as_secs_f64().to_string();
             let words = ["bench", "all-reduce", "--compute", BUILT_IN_COMPUTE, "-d", &seconds];
             (Target::BuiltIn(words.map(OsString::from).to_vec()), None)
         };
-        Options { target, duration, probe: self.probe }
+        let wants_every_call =
+            self.probe == ProbeChoice::Uprobe && !matches!(target, Target::Running { .. });
+        let budget = self.budget.unwrap_or(if wants_every_call { 1.0 } else { DEFAULT_BUDGET });
+        Options { target, duration, probe: self.probe, budget }
     }
 }
 
@@ -85,7 +115,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
                 output.path.display()
             ));
         }
-        if let (Target::Running(_), Some(duration)) = (&options.target, options.duration) {
+        if let (Target::Running { .. }, Some(duration)) = (&options.target, options.duration) {
             say(&format!(
                 "recording for {}, or until Ctrl-C",
                 humantime::format_duration(duration)

@@ -33,6 +33,16 @@ pub fn bytes(text: &str) -> Result<u64, String> {
     bytes.ok_or("give a size such as 8, 64K or 1M".to_owned())
 }
 
+/// A share of time, from a percentage such as `1%`.
+pub fn budget(text: &str) -> Result<f64, String> {
+    let percent =
+        text.trim().strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
+    let percent = percent.filter(|percent| (0.01..=100.0).contains(percent));
+    percent
+        .map(|percent| percent / 100.0)
+        .ok_or("give a percentage from 0.01% to 100%, such as 1%".to_owned())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

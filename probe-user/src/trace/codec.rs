@@ -2,7 +2,7 @@
 //!
 //! The shapes repeat and compress to almost nothing, as long as the noisy timings stay out of them.
 
-use super::{Completion, Event, Leave, Post, What};
+use super::{Completion, Event, Leave, Post, ProxyOp, What};
 
 /// Later times are damage. The limit keeps sums of a few times from overflowing.
 pub const TIME_LIMIT: u64 = 1 << 60;
@@ -29,26 +29,31 @@ mod tag {
     pub const FOUND: u64 = 15;
     pub const SCHED_GAP: u64 = 16;
     pub const VERBS_GAP: u64 = 17;
+    pub const WINDOW: u64 = 18;
+    pub const COLLECTIVE: u64 = 19;
+    pub const PROXY_OP: u64 = 20;
+    pub const STEP_STATE: u64 = 21;
+    pub const LABEL: u64 = 22;
 }
 
 /// What both directions remember inside one block.
 struct Context {
     time: u64,
     thread: (u32, u16),
-    /// Request ids often count up, so each is stored as a difference from the last one like it.
-    wr_ids: [u64; 256],
+    /// Ids often count up, so each is stored as a difference from the last one like it.
+    counts: [u64; 256],
 }
 
 impl Default for Context {
     fn default() -> Self {
-        Self { time: 0, thread: (0, 0), wr_ids: [0; 256] }
+        Self { time: 0, thread: (0, 0), counts: [0; 256] }
     }
 }
 
 impl Context {
     #[inline(always)]
-    fn last_wr_id(&mut self, qp: u32, tag: u64) -> &mut u64 {
-        &mut self.wr_ids[(qp as usize * 4 + tag as usize) % 256]
+    fn last_count(&mut self, qp: u32, tag: u64) -> &mut u64 {
+        &mut self.counts[(qp as usize * 4 + tag as usize) % 256]
     }
 }
 
@@ -110,9 +115,9 @@ impl Encoder {
     }
 
     #[inline(always)]
-    fn wr_id(&mut self, qp: u32, tag: u64, wr_id: u64) {
-        let last = std::mem::replace(self.context.last_wr_id(qp, tag), wr_id);
-        put(&mut self.shapes, zigzag(wr_id, last));
+    fn counter(&mut self, qp: u32, tag: u64, value: u64) {
+        let last = std::mem::replace(self.context.last_count(qp, tag), value);
+        put(&mut self.shapes, zigzag(value, last));
     }
 
     #[inline]
@@ -124,23 +129,23 @@ impl Encoder {
                     | u64::from(post.signalled);
                 let fields = [post.qp.into(), mode, post.bytes.into(), post.immediate.into()];
                 self.begin(tag::POST, event, fields);
-                self.wr_id(post.qp, tag::POST, post.wr_id);
+                self.counter(post.qp, tag::POST, post.wr_id);
                 self.earlier(post.since);
             }
             What::PostRecv { qp, wr_id, buffers } => {
                 self.begin(tag::POST_RECV, event, [qp.into(), buffers.into()]);
-                self.wr_id(qp, tag::POST_RECV, wr_id);
+                self.counter(qp, tag::POST_RECV, wr_id);
             }
             What::Completion(done) => {
                 let mode = u64::from(done.status) << 8 | u64::from(done.opcode);
                 let fields = [done.qp.into(), mode, done.bytes.into(), done.immediate.into()];
                 self.begin(tag::COMPLETION, event, fields);
-                self.wr_id(done.qp, tag::COMPLETION, done.wr_id);
+                self.counter(done.qp, tag::COMPLETION, done.wr_id);
                 self.earlier(done.drained);
             }
             What::BareCompletion { cq, drained, wr_id, status } => {
                 self.begin(tag::BARE_COMPLETION, event, [cq.into(), status.into()]);
-                self.wr_id(cq, tag::BARE_COMPLETION, wr_id);
+                self.counter(cq, tag::BARE_COMPLETION, wr_id);
                 self.earlier(drained);
             }
             What::EmptyPolls { count } => self.begin(tag::EMPTY_POLLS, event, [count]),
@@ -159,6 +164,25 @@ impl Encoder {
             What::Found { runnable } => self.begin(tag::FOUND, event, [runnable.into()]),
             What::SchedGap { until } => self.begin(tag::SCHED_GAP, event, [until]),
             What::VerbsGap { pid, until } => self.begin(tag::VERBS_GAP, event, [pid.into(), until]),
+            What::Window { open } => self.begin(tag::WINDOW, event, [open.into()]),
+            What::Collective { id, kind, sequence } => {
+                self.begin(tag::COLLECTIVE, event, [kind.into()]);
+                self.counter(0, tag::COLLECTIVE, id);
+                self.counter(kind, tag::PROXY_OP, sequence.into());
+            }
+            What::ProxyOp(ProxyOp { op, collective, channel, rank, peer }) => {
+                self.begin(tag::PROXY_OP, event, [channel.into(), rank.into(), peer.into()]);
+                self.counter(0, tag::COLLECTIVE, collective);
+                self.counter(0, tag::STEP_STATE, op.into());
+            }
+            What::StepState { op, step, state } => {
+                self.begin(tag::STEP_STATE, event, [step.into(), state.into()]);
+                self.counter(0, tag::STEP_STATE, op.into());
+            }
+            What::Label { qp, op, step } => {
+                self.begin(tag::LABEL, event, [qp.into(), step.into()]);
+                self.counter(0, tag::STEP_STATE, op.into());
+            }
         }
     }
 
@@ -221,9 +245,9 @@ impl Decoder<'_> {
     }
 
     #[inline(always)]
-    fn wr_id(&mut self, qp: u32, tag: u64) -> Option<u64> {
+    fn counter(&mut self, qp: u32, tag: u64) -> Option<u64> {
         let code = self.field()?;
-        let last = self.context.last_wr_id(qp, tag);
+        let last = self.context.last_count(qp, tag);
         *last = unzigzag(code, *last);
         Some(*last)
     }
@@ -252,13 +276,13 @@ impl Decoder<'_> {
                     signalled: mode & 1 != 0,
                     bytes: self.field()?,
                     immediate: self.field()?,
-                    wr_id: self.wr_id(qp, tag)?,
+                    wr_id: self.counter(qp, tag)?,
                     since: self.earlier()?,
                 })
             }
             tag::POST_RECV => {
                 let qp = self.field()?;
-                What::PostRecv { qp, buffers: self.field()?, wr_id: self.wr_id(qp, tag)? }
+                What::PostRecv { qp, buffers: self.field()?, wr_id: self.counter(qp, tag)? }
             }
             tag::COMPLETION => {
                 let (qp, mode): (_, u16) = (self.field()?, self.field()?);
@@ -268,13 +292,13 @@ impl Decoder<'_> {
                     opcode: mode as u8,
                     bytes: self.field()?,
                     immediate: self.field()?,
-                    wr_id: self.wr_id(qp, tag)?,
+                    wr_id: self.counter(qp, tag)?,
                     drained: self.earlier()?,
                 })
             }
             tag::BARE_COMPLETION => {
                 let (cq, status) = (self.field()?, self.field()?);
-                let wr_id = self.wr_id(cq, tag)?;
+                let wr_id = self.counter(cq, tag)?;
                 What::BareCompletion { cq, status, wr_id, drained: self.earlier()? }
             }
             tag::EMPTY_POLLS => What::EmptyPolls { count: self.field()? },
@@ -294,6 +318,26 @@ impl Decoder<'_> {
             tag::FOUND => What::Found { runnable: self.flag()? },
             tag::SCHED_GAP => What::SchedGap { until: self.later()? },
             tag::VERBS_GAP => What::VerbsGap { pid: self.field()?, until: self.later()? },
+            tag::WINDOW => What::Window { open: self.flag()? },
+            tag::COLLECTIVE => {
+                let (kind, id) = (self.field()?, self.counter(0, tag)?);
+                What::Collective { id, kind, sequence: self.counter(kind, tag::PROXY_OP)? as u32 }
+            }
+            tag::PROXY_OP => What::ProxyOp(ProxyOp {
+                channel: self.field()?,
+                rank: self.field()?,
+                peer: self.field()?,
+                collective: self.counter(0, tag::COLLECTIVE)?,
+                op: self.counter(0, tag::STEP_STATE)? as u32,
+            }),
+            tag::STEP_STATE => {
+                let (step, state) = (self.field()?, self.field()?);
+                What::StepState { step, state, op: self.counter(0, tag)? as u32 }
+            }
+            tag::LABEL => {
+                let (qp, step) = (self.field()?, self.field()?);
+                What::Label { qp, step, op: self.counter(0, tag::STEP_STATE)? as u32 }
+            }
             _ => return None,
         })
     }

@@ -79,6 +79,42 @@ pub enum What {
         pid: u32,
         until: u64,
     },
+    /// The uprobes have all been put in place, or are about to be taken away.
+    Window {
+        open: bool,
+    },
+    /// NCCL began a collective of a [`CollectiveKind`](super::CollectiveKind). Point-to-point
+    /// operations have an odd `id`, and no sequence number.
+    Collective {
+        id: u64,
+        kind: u32,
+        sequence: u32,
+    },
+    ProxyOp(ProxyOp),
+    /// One of NCCL's steps entered a state of `commprobe_abi::nccl::state`.
+    StepState {
+        op: u32,
+        step: u32,
+        state: u8,
+    },
+    /// The next data post or receive on `qp` belongs to this step.
+    Label {
+        qp: QpId,
+        op: u32,
+        step: u32,
+    },
+}
+
+/// A proxy's part in a collective: the steps of one channel, to or from one peer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ProxyOp {
+    pub op: u32,
+    /// 0 if it is not known.
+    pub collective: u64,
+    pub channel: u8,
+    /// Ranks in the collective's communicator.
+    pub rank: u32,
+    pub peer: u32,
 }
 
 /// One send request.

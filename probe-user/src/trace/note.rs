@@ -22,6 +22,8 @@ pub enum Note {
         name: String,
     },
     QueuePair(QueuePair),
+    CollectiveKind(CollectiveKind),
+    Windows(Windows),
     Cost {
         probe: Probe,
         cost: Cost,
@@ -83,6 +85,8 @@ pub enum State {
 impl Source {
     pub const SCHED: &str = "sched";
     pub const IRQ: &str = "irq";
+    /// The detail of a source that was ready, and found nothing to trace.
+    pub const NOT_NEEDED: &str = "no process needed them";
 
     pub fn note(name: &str, state: State, detail: impl Into<String>) -> Note {
         Note::Source(Self { name: name.to_owned(), state, detail: detail.into() })
@@ -96,6 +100,31 @@ pub struct Process {
     pub pid: u32,
     pub name: String,
     pub rank: Option<u32>,
+    pub has_rdma_device_open: bool,
+}
+
+/// What NCCL's collectives of one communicator have in common.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CollectiveKind {
+    pub id: u32,
+    /// Its hash, as NCCL logs it.
+    pub communicator: String,
+    pub function: Option<String>,
+    pub algorithm: Option<String>,
+    pub protocol: Option<String>,
+}
+
+/// Uprobes are on only in windows. These are the totals so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Windows {
+    pub budget_percent: f64,
+    pub count: u64,
+    /// With every probe in place.
+    pub open_ns: u64,
+    /// With any probe in place.
+    pub charged_ns: u64,
 }
 
 /// How a queue pair's calls were seen.
@@ -105,16 +134,21 @@ pub enum Probe {
     #[default]
     Uprobe,
     Marks,
+    Tap,
+    /// A connection of which only NCCL's profiler events were seen.
+    Plugin,
 }
 
 impl Probe {
-    pub const ALL: [Self; 2] = [Self::Uprobe, Self::Marks];
+    pub const ALL: [Self; 4] = [Self::Uprobe, Self::Marks, Self::Tap, Self::Plugin];
 
     /// Its name as a source.
     pub fn name(self) -> &'static str {
         match self {
             Self::Uprobe => "uprobe",
             Self::Marks => "marks",
+            Self::Tap => "tap",
+            Self::Plugin => "plugin",
         }
     }
 }

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::{Completion, Event, Leave, Post, What};
+use super::{Completion, Event, Leave, Post, ProxyOp, What};
 
 pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
@@ -40,6 +40,15 @@ fn what(time: u64) -> impl Strategy<Value = What> {
         3 => any::<bool>().prop_map(|throttled| What::Wake { throttled }),
         2 => (0..3u16).prop_map(|to| What::Migrate { to }),
         3 => (0..2u32, earlier()).prop_map(|(irq, since)| What::Irq { irq, since }),
+        1 => any::<bool>().prop_map(|open| What::Window { open }),
+        1 => (0..4u64, 0..3u32, any::<u32>())
+            .prop_map(|(id, kind, sequence)| What::Collective { id, kind, sequence }),
+        1 => (0..3u32, 0..4u64, any::<(u8, u32, u32)>()).prop_map(|(op, collective, (channel, rank, peer))| {
+            What::ProxyOp(ProxyOp { op, collective, channel, rank, peer })
+        }),
+        2 => (0..3u32, 0..20u32, select(&[0, 8, 9, 10, 11, 12, 20, 99]))
+            .prop_map(|(op, step, state)| What::StepState { op, step, state }),
+        2 => (qp(), 0..3u32, 0..20u32).prop_map(|(qp, op, step)| What::Label { qp, op, step }),
         1 => select(&[What::Spawn, What::Exit, What::Found { runnable: true }]),
         1 => (0..3u32, 0..2000u64, any::<bool>()).prop_map(move |(pid, length, sched)| {
             let until = time + length;

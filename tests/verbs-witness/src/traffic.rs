@@ -49,7 +49,8 @@ pub fn extended() -> Sent {
     unsafe {
         let link = Loopback::open(true);
         let qp = ibv_qp_to_qp_ex(link.sender);
-        let buffers = [20, 300].map(|length| link.buffer(length));
+        // Soft-RoCE in rdma-core 44 takes every buffer of a list to be as long as the first.
+        let buffers = [160, 160].map(|length| link.buffer(length));
         for round in 0..ROUNDS {
             ibv_wr_start(qp);
             ibv_wr_send(qp);
@@ -58,9 +59,10 @@ pub fn extended() -> Sent {
 
             (0..3).for_each(|index| link.post_receive(1000 + round * 3 + index));
             ibv_wr_start(qp);
-            ((*qp).wr_id, (*qp).wr_flags) = (round, SIGNALLED);
+            ((*qp).wr_id, (*qp).wr_flags) = (round, SIGNALLED | ibv_send_flags::IBV_SEND_INLINE.0);
             ibv_wr_send(qp);
             ibv_wr_set_inline_data(qp, link.mr.addr, 5);
+            (*qp).wr_flags = SIGNALLED;
             ibv_wr_send_imm(qp, 7);
             ibv_wr_set_sge_list(qp, 2, buffers.as_ptr());
             ibv_wr_rdma_write_imm(qp, link.mr.rkey, link.mr.addr as u64, 7);

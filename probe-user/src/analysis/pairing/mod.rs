@@ -17,7 +17,7 @@ use commprobe_abi::verbs::WC_RECV;
 use self::pieces::Pieces;
 pub use self::queues::{Qp, Queues};
 use super::Basis;
-use crate::trace::{Event, QpId, QueuePair, What};
+use crate::trace::{Event, Probe, QpId, QueuePair, What};
 
 /// The longest queue kept for one queue pair. Older entries are given up on.
 const QUEUE_LIMIT: usize = 8192;
@@ -32,6 +32,14 @@ pub struct Transfer {
     pub seen: Option<Seen>,
     /// Its ends were paired after a late start or a gap, with nothing to confirm it.
     pub guessed: bool,
+    pub label: Option<Label>,
+}
+
+/// One of NCCL's steps.
+#[derive(Clone, Copy, Debug)]
+pub struct Label {
+    pub op: u32,
+    pub step: u32,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -123,6 +131,9 @@ impl Pairing {
                 self.flush_done(qp, event.time);
             }
             What::Handoff { qp } if known(qp) => self.hand_off(qp, event),
+            What::Label { qp, op, step } if known(qp) => {
+                self.queues[qp].label = Some(Label { op, step })
+            }
             What::VerbsGap { pid, until } => self.gap(pid, until),
             _ => {}
         }
@@ -161,6 +172,15 @@ impl Pairing {
                 self.give_up(id);
                 let qp = &mut self.queues[id];
                 qp.blind_until = qp.blind_until.max(until);
+            }
+        }
+    }
+
+    /// A window has opened or closed, and no call outside it was seen.
+    pub fn forget_uprobes(&mut self) {
+        for id in 0..self.queues.qps.len() as QpId {
+            if self.queues[id].info.probe == Probe::Uprobe {
+                self.give_up(id);
             }
         }
     }

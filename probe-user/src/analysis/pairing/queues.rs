@@ -4,6 +4,7 @@ use std::ops::{Index, IndexMut};
 
 use rustc_hash::FxHashMap;
 
+use super::Label;
 use super::join::Join;
 use super::pieces::Run;
 use super::receives::{Inbox, Receives};
@@ -22,10 +23,11 @@ pub struct Qp {
     pub port: usize,
     /// The first failed completion's status, and how many failed.
     pub errors: Option<(u8, u64)>,
-    pub control_posts: u64,
     pub(super) send_cq: usize,
     pub(super) recv_cq: usize,
     pub(super) blind_until: u64,
+    /// For its next data post or receive.
+    pub(super) label: Option<Label>,
     pub(super) sends: Sends,
     pub(super) receives: Receives,
     pub(super) join: Join,

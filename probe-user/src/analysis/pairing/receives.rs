@@ -6,9 +6,9 @@ use commprobe_abi::verbs::WC_RECV_RDMA_WITH_IMM;
 
 use super::pieces::PieceOf;
 use super::sizes::Size;
-use super::{Pairing, QUEUE_LIMIT, Seen, Span, Transfer};
+use super::{Label, Pairing, QUEUE_LIMIT, Seen, Span, Transfer};
 use crate::analysis::Basis;
-use crate::trace::{Completion, Event, QpId};
+use crate::trace::{Completion, Event, Probe, QpId};
 
 /// A connection has eight slots, so an older transfer that was not flushed never will be.
 const HELD_LIMIT: usize = 8;
@@ -19,6 +19,7 @@ pub struct Received {
     piece: PieceOf,
     pub wr_id: u64,
     size: Size,
+    label: Option<Label>,
     pub seen: Seen,
     awaits: Awaits,
 }
@@ -41,13 +42,21 @@ impl Inbox {
     }
 }
 
-/// The id, time and piece of each receive that is posted.
+#[derive(Clone, Copy, Default)]
+struct Expected {
+    wr_id: u64,
+    time: u64,
+    piece: PieceOf,
+    label: Option<Label>,
+}
+
+/// The receives that are posted.
 #[derive(Default)]
-pub struct Receives(VecDeque<(u64, u64, PieceOf)>);
+pub struct Receives(VecDeque<Expected>);
 
 impl Receives {
     pub fn oldest_with(&self, wr_id: u64) -> Option<u64> {
-        self.0.iter().find(|posted| posted.0 == wr_id).map(|posted| posted.1)
+        self.0.iter().find(|posted| posted.wr_id == wr_id).map(|posted| posted.time)
     }
 
     pub fn forget(&mut self) {
@@ -55,11 +64,11 @@ impl Receives {
     }
 
     #[inline]
-    fn take(&mut self, wr_id: u64) -> Option<(u64, PieceOf)> {
-        for _ in 0..self.0.iter().position(|posted| posted.0 == wr_id)? {
+    fn take(&mut self, wr_id: u64) -> Option<Expected> {
+        for _ in 0..self.0.iter().position(|posted| posted.wr_id == wr_id)? {
             self.0.pop_front();
         }
-        self.0.pop_front().map(|(_, time, piece)| (time, piece))
+        self.0.pop_front()
     }
 }
 
@@ -71,11 +80,12 @@ impl Pairing {
         self.queues.cqs[cq].takes_notifications |= buffers == 0;
         let piece =
             if buffers == 0 && !has_peer { self.receive_piece(cq, id, wr_id) } else { None };
+        let label = self.queues[id].label.take();
         let posted = &mut self.queues[id].receives.0;
         if posted.len() == QUEUE_LIMIT {
             posted.pop_front();
         }
-        posted.push_back((wr_id, time, piece));
+        posted.push_back(Expected { wr_id, time, piece, label });
     }
 
     #[inline]
@@ -90,8 +100,8 @@ impl Pairing {
         self.end_runs(cq_id);
         let qp = &mut self.queues.qps[id as usize];
         let cq = &mut self.queues.cqs[cq_id];
-        let piece;
-        (seen.expected, piece) = qp.receives.take(wr_id).unwrap_or((0, None));
+        let Expected { time, piece, label, .. } = qp.receives.take(wr_id).unwrap_or_default();
+        seen.expected = time;
         let size = match wc {
             Some(wc) if u32::from(wc.opcode) == WC_RECV_RDMA_WITH_IMM && cq.sends_credits => {
                 cq.sizes.read(wc.bytes, wc.immediate)
@@ -99,9 +109,10 @@ impl Pairing {
             Some(wc) => Size::Piece(wc.bytes.into()),
             None => Size::Unknown,
         };
-        let flushes = qp.is_marked() || cq.has_flush_qp && size != Size::Piece(0);
+        let flushes = matches!(qp.info.probe, Probe::Marks | Probe::Plugin)
+            || cq.has_flush_qp && size != Size::Piece(0);
         let awaits = if flushes { Awaits::FlushPost } else { Awaits::Nothing };
-        let received = Received { qp: id, piece, wr_id, size, seen, awaits };
+        let received = Received { qp: id, piece, wr_id, size, label, seen, awaits };
         if seen.time < qp.blind_until || awaits == Awaits::Nothing && cq.inbox.0.is_empty() {
             return self.deliver(received);
         }
@@ -174,6 +185,7 @@ impl Pairing {
             posted: None,
             seen: Some(received.seen).filter(|seen| seen.time >= qp.blind_until),
             guessed: false,
+            label: received.label,
         };
         self.pieces.add(received.piece, transfer, received.size, &mut self.done);
     }

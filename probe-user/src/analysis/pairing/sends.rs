@@ -9,7 +9,7 @@ use commprobe_abi::verbs::{
 
 use super::pieces::PieceOf;
 use super::queues::Port;
-use super::{Load, Pairing, Posted, QUEUE_LIMIT, Seen, Span, Transfer};
+use super::{Label, Load, Pairing, Posted, QUEUE_LIMIT, Seen, Span, Transfer};
 use crate::analysis::Basis;
 use crate::trace::{Event, Post, QpId};
 
@@ -28,6 +28,7 @@ pub struct Sent {
     pub posted: Posted,
     pub ack: Option<Seen>,
     pub guessed: bool,
+    label: Option<Label>,
     /// The port whose load it still counts towards.
     port: Option<usize>,
     /// No completion will tell when it arrives.
@@ -143,7 +144,6 @@ impl Pairing {
         };
         let qp = &mut self.queues[post.qp];
         qp.sends.signals |= post.signalled;
-        qp.control_posts += u64::from(matches!(request, Some(Request::Flush | Request::Control)));
         let request = request
             .filter(|request| !is_blind && (post.signalled || matches!(request, Request::Data(_))));
         let Some(request) = request else { return };
@@ -177,14 +177,14 @@ impl Pairing {
             WR_RDMA_WRITE_WITH_IMM | WR_SEND | WR_SEND_WITH_IMM | WR_SEND_WITH_INV
         );
         let joins = notifies && qp.peer.is_some();
-        let ready = qp.sends.ready.take();
+        let (ready, label) = (qp.sends.ready.take(), qp.label.take());
         qp.sends.has_posted = true;
         if event.time < qp.blind_until {
             let basis = if joins { Basis::OneWay } else { Basis::SenderAck };
             let bytes = Some(bytes);
             self.emit(
                 piece,
-                Transfer { qp: hop, basis, bytes, posted: None, seen: None, guessed: false },
+                Transfer { qp: hop, basis, bytes, posted: None, seen: None, guessed: false, label },
             );
             return None;
         }
@@ -212,6 +212,7 @@ impl Pairing {
             bytes,
             posted,
             ack: None,
+            label,
             guessed,
             port: Some(qp.port),
             silent,
@@ -251,9 +252,9 @@ impl Pairing {
     #[inline]
     pub(super) fn finish(&mut self, mut sent: Sent, basis: Basis, seen: Option<Seen>) {
         sent.leave(&mut self.queues.ports);
-        let Sent { hop, piece, bytes, posted, guessed, .. } = sent;
+        let Sent { hop, piece, bytes, posted, guessed, label, .. } = sent;
         let (bytes, posted, guessed) = (Some(bytes), Some(posted), guessed && seen.is_some());
-        self.emit(piece, Transfer { qp: hop, basis, bytes, posted, seen, guessed });
+        self.emit(piece, Transfer { qp: hop, basis, bytes, posted, seen, guessed, label });
     }
 
     pub(super) fn give_up_sends(&mut self, id: QpId) {

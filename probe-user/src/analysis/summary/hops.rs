@@ -2,18 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use super::{by_cause, worst_culprits};
+use super::{by_cause, nccl, worst_culprits};
 use crate::analysis::histogram::Latencies;
 use crate::analysis::hops::{Hop, Totals};
 use crate::analysis::ledger::Step;
 use crate::analysis::pairing::Qp;
 use crate::analysis::report::{self, Alpha, End, Port, Spread, StepEntry};
 use crate::analysis::{Analyser, Basis, Phase};
+use crate::trace::Probe;
 
 fn traced_end(analyser: &Analyser, qp: &Qp, queue_pairs: Vec<u32>) -> End {
     let process = analyser.names.process(qp.info.pid);
     End {
         rank: process.and_then(|process| process.rank),
+        communicator_rank: None,
         pid: Some(qp.info.pid),
         process: process.map(|process| process.name.clone()),
         device: qp.info.device.clone(),
@@ -27,17 +29,26 @@ fn ends(analyser: &Analyser, hop: &Hop) -> (End, End) {
     let queues = analyser.pairing.queues();
     let members: Vec<&Qp> = queues.members(hop.qp, |qp| analyser.hops.has(qp)).collect();
     let qp = &queues[hop.qp];
-    let near = traced_end(analyser, qp, members.iter().map(|qp| qp.info.number).collect());
+    let mut near = traced_end(analyser, qp, members.iter().map(|qp| qp.info.number).collect());
     let queue_pairs = members.iter().filter_map(|qp| qp.info.peer_number).collect();
-    let far = match qp.peer {
+    let mut far = match qp.peer {
         Some(peer) => traced_end(analyser, &queues[peer], queue_pairs),
         None => End { address: qp.info.peer_address.clone(), queue_pairs, ..End::default() },
     };
+    if let Some(origin) = hop.totals.origin {
+        (near.communicator_rank, far.communicator_rank) = (Some(origin.rank), Some(origin.peer));
+    }
     if hop.basis == Basis::ReceiverOnly { (far, near) } else { (near, far) }
 }
 
-fn name(end: &End) -> Option<String> {
-    match (end.rank, &end.process, end.pid) {
+/// The launcher's ranks serve if both ends have one, and else those of NCCL's communicator.
+fn name(end: &End, other: &End) -> Option<String> {
+    let differ = end.rank.is_some() && other.rank.is_some() && end.rank != other.rank;
+    match (
+        if differ { end.rank } else { end.communicator_rank.or(end.rank) },
+        &end.process,
+        end.pid,
+    ) {
         (Some(rank), ..) => Some(rank.to_string()),
         (_, process, Some(pid)) => Some(format!("{}[{pid}]", process.as_deref().unwrap_or("pid"))),
         _ => end.address.clone(),
@@ -56,6 +67,12 @@ fn id(sender: &End, receiver: &End) -> String {
 fn rate(bytes: u64, first: Option<u64>, last: u64) -> Option<f64> {
     let ns = last.checked_sub(first?).filter(|ns| *ns > 0)?;
     Some(bytes as f64 * 1e9 / ns as f64)
+}
+
+/// Whether only its steps inside windows were seen.
+fn is_sampled(analyser: &Analyser, hop: &Hop) -> bool {
+    analyser.capture.windows.is_some()
+        && analyser.pairing.queues()[hop.qp].info.probe == Probe::Uprobe
 }
 
 fn alpha(totals: &Totals) -> Alpha {
@@ -84,15 +101,17 @@ fn entry(analyser: &Analyser, hop: &Hop) -> report::Hop {
     let has_flight = totals.phases[Phase::Flight as usize].count > 0;
     report::Hop {
         id: id(&sender, &receiver),
-        from: name(&sender),
-        to: name(&receiver),
+        from: name(&sender, &receiver),
+        to: name(&receiver, &sender),
         basis: hop.basis,
+        communicator: totals.origin.and_then(|origin| nccl::step(analyser, origin).communicator),
+        channel: totals.origin.map(|origin| origin.channel),
         sender,
         receiver,
         steps: totals.steps,
         bytes: totals.bytes,
         bytes_per_second: rate(totals.bytes, totals.first, totals.last)
-            .filter(|_| totals.unsized_steps == 0),
+            .filter(|_| totals.unsized_steps == 0 && !is_sampled(analyser, hop)),
         empty_steps: totals.empty_steps,
         unsized_steps: totals.unsized_steps,
         timed_steps: totals.alpha.count,
@@ -109,7 +128,15 @@ fn entry(analyser: &Analyser, hop: &Hop) -> report::Hop {
 pub fn all(analyser: &Analyser) -> Vec<report::Hop> {
     let mut hops: Vec<_> = analyser.hops.all.iter().map(|hop| entry(analyser, hop)).collect();
     hops.sort_by_cached_key(|hop| {
-        let end = |end: &End| (end.rank, end.pid, end.queue_pairs.first().copied());
+        let end = |end: &End| {
+            (
+                end.rank,
+                end.communicator_rank,
+                end.pid,
+                hop.channel,
+                end.queue_pairs.first().copied(),
+            )
+        };
         (end(&hop.sender), end(&hop.receiver), hop.basis)
     });
     hops
@@ -117,7 +144,12 @@ pub fn all(analyser: &Analyser) -> Vec<report::Hop> {
 
 pub fn ports(analyser: &Analyser) -> Vec<Port> {
     let mut ports = BTreeMap::new();
-    for hop in analyser.hops.all.iter().filter(|hop| hop.basis != Basis::ReceiverOnly) {
+    for hop in analyser
+        .hops
+        .all
+        .iter()
+        .filter(|hop| hop.basis != Basis::ReceiverOnly && !is_sampled(analyser, hop))
+    {
         let info = &analyser.pairing.queues()[hop.qp].info;
         if let Some(device) = info.device.as_ref().filter(|_| !info.in_memory) {
             let (bytes, first, last, _) = ports.entry((device, info.port)).or_insert((
@@ -146,8 +178,8 @@ pub fn step(analyser: &Analyser, step: &Step) -> StepEntry {
     let phases = Phase::ALL.into_iter().zip(step.phases);
     StepEntry {
         hop: id(&sender, &receiver),
-        from: name(&sender),
-        to: name(&receiver),
+        from: name(&sender, &receiver),
+        to: name(&receiver, &sender),
         basis: hop.basis,
         start_ns: step.start.map(|start| start.saturating_sub(analyser.capture.start.time)),
         bytes: step.bytes,
@@ -159,5 +191,6 @@ pub fn step(analyser: &Analyser, step: &Step) -> StepEntry {
         queued_ns: sees_transit.then_some(step.queued_ns),
         estimated: step.estimated,
         perturbed: step.perturbed,
+        nccl: step.origin.map(|origin| nccl::step(analyser, origin)),
     }
 }

@@ -1,13 +1,14 @@
 //! Reads the analyser's state out into a [`Report`].
 
 mod hops;
+mod nccl;
 mod notices;
 mod threads;
 
 use std::collections::BTreeMap;
 
 pub use self::hops::step;
-use super::report::{Capture, Culprit, Report};
+use super::report::{Capture, Culprit, Report, Windows};
 use super::threads::Culprits;
 use super::{Analyser, Cause};
 
@@ -18,6 +19,7 @@ pub fn report(analyser: &Analyser, damage: Option<&str>) -> Report {
     let sum = |pick: fn(&(u64, u64)) -> u64| {
         capture.losses.values().map(pick).fold(0, u64::saturating_add)
     };
+    let duration_ns = capture.end().saturating_sub(capture.start.time);
     let mut report = Report {
         schema: 1,
         capture: Capture {
@@ -25,17 +27,25 @@ pub fn report(analyser: &Analyser, damage: Option<&str>) -> Report {
             host: capture.start.host.clone(),
             kernel: capture.start.kernel.clone(),
             started_unix_ns: capture.started_unix_ns,
-            duration_ns: capture.end().saturating_sub(capture.start.time),
+            duration_ns,
             lost_events: sum(|losses| losses.0),
             late_events: sum(|losses| losses.1),
             truncated: capture.ended.is_none() || damage.is_some(),
             overhead_percent: threads::overhead_percent(analyser),
             sources: capture.sources.clone(),
+            windows: capture.windows.map(|windows| Windows {
+                count: windows.count,
+                budget_percent: windows.budget_percent,
+                coverage_percent: (windows.open_ns as f64 / duration_ns.max(1) as f64 * 10_000.0)
+                    .round()
+                    / 100.0,
+            }),
         },
         notices: Vec::new(),
         proxy_time: threads::proxy_time(analyser),
         ports: hops::ports(analyser),
         hops: hops::all(analyser),
+        collectives: nccl::collectives(analyser),
         threads: threads::all(analyser),
         slowest_steps: analyser.hops.slowest.iter().map(|slow| step(analyser, slow)).collect(),
         findings: Vec::new(),

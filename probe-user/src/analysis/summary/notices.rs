@@ -1,7 +1,7 @@
 //! What the trace could not see. An unseen data path must never read as a healthy one.
 
 use crate::analysis::Analyser;
-use crate::analysis::report::{Notice, Report};
+use crate::analysis::report::{Notice, Report, Windows};
 use crate::trace::Probe;
 
 const FAILURES_LISTED: usize = 8;
@@ -17,8 +17,32 @@ pub fn all(analyser: &Analyser, report: &Report, damage: Option<&str>) -> Vec<No
         let text = "Events were lost, so counts are lower bounds, and steps near a loss have no α.";
         add("lost-events", text.to_owned());
     }
+    match &report.capture.windows {
+        Some(Windows { count: 0, .. }) => {
+            add("windows", "The trace ended before the first uprobe window, so the job's data path is unseen. Record for longer.".to_owned());
+        }
+        Some(Windows { count, budget_percent, coverage_percent }) => add(
+            "windows",
+            format!(
+                "To stay within their budget of {budget_percent} %, uprobes saw {coverage_percent} % of the time, in {count} window{}. \
+                 Steps and bytes are those of the windows. --budget 100% traces every call.",
+                if *count == 1 { "" } else { "s" },
+            ),
+        ),
+        None => {}
+    }
+    if let Some(steps) = unnamed_steps(analyser) {
+        add(
+            "hidden-collectives",
+            format!(
+                "{steps} steps are counted but belong to no collective that NCCL's profiler showed. It hides collectives \
+                 that were captured in a CUDA graph, or enqueued, before the recording began."
+            ),
+        );
+    }
     analyser.capture.caveats.iter().for_each(|text| add("caveat", text.clone()));
-    if report.hops.is_empty() && !report.capture.truncated {
+    let had_no_window = report.capture.windows.as_ref().is_some_and(|windows| windows.count == 0);
+    if report.hops.is_empty() && !report.capture.truncated && !had_no_window {
         let (kind, text) = why_no_hop(analyser);
         add(kind, text);
     }
@@ -37,6 +61,11 @@ pub fn all(analyser: &Analyser, report: &Report, damage: Option<&str>) -> Vec<No
     notices
 }
 
+fn unnamed_steps(analyser: &Analyser) -> Option<u64> {
+    let steps = analyser.hops.all.iter().map(|hop| hop.totals.steps - hop.totals.named_steps).sum();
+    (steps > 0 && analyser.capture.is_on(Probe::Plugin.name())).then_some(steps)
+}
+
 fn why_no_hop(analyser: &Analyser) -> (&'static str, String) {
     let capture = &analyser.capture;
     let connections = analyser.pairing.queues().qps.len();
@@ -47,10 +76,14 @@ fn why_no_hop(analyser: &Analyser) -> (&'static str, String) {
              direct, doorbells rung by the GPU). Its data path is unseen."
         );
         ("no-posts", text)
-    } else if capture.is_on(Probe::Uprobe.name()) {
+    } else if capture.watched_verbs() {
         let text = "No network hop: the job used no RDMA connection while it was traced. Traffic \
                     over NVLink, shared memory or TCP does not pass through verbs, and is unseen.";
-        ("no-network-hop", text.to_owned())
+        let direct = " It has an RDMA device open, so it may also drive the NIC directly, as UCX and GPU-rung doorbells can.";
+        (
+            "no-network-hop",
+            format!("{text}{}", if analyser.names.has_rdma_device_open() { direct } else { "" }),
+        )
     } else {
         let text = "The job's data path is unseen, because its verbs calls were not traced. The \
                     sources below say why.";

@@ -10,6 +10,7 @@ use crate::analysis::terms::add;
 use crate::analysis::threads::{Role, Thread};
 use crate::analysis::{Analyser, Cause};
 use crate::cpu_list;
+use crate::trace::Probe;
 
 /// Of the threads that neither post, poll nor consume, only the busiest are listed.
 const OTHERS_LISTED: usize = 64;
@@ -21,10 +22,12 @@ fn proxies(analyser: &Analyser) -> impl Iterator<Item = &Thread> {
 pub fn proxy_time(analyser: &Analyser) -> Option<ProxyTime> {
     let mut time = None;
     for occupancy in proxies(analyser).map(|thread| thread.occupancy) {
-        let Some(first) = occupancy.first else { continue };
+        if occupancy.span_ns() == 0 {
+            continue;
+        }
         let time = time.get_or_insert(ProxyTime { waiting_ns: 0, bytes_ns: 0, alpha_ns: 0 });
         let busy = occupancy.alpha_ns.saturating_add(occupancy.bytes_ns);
-        add(&mut time.waiting_ns, occupancy.frontier.saturating_sub(first).saturating_sub(busy));
+        add(&mut time.waiting_ns, occupancy.span_ns().saturating_sub(busy));
         add(&mut time.bytes_ns, occupancy.bytes_ns);
         add(&mut time.alpha_ns, occupancy.alpha_ns);
     }
@@ -36,15 +39,25 @@ pub fn overhead_percent(analyser: &Analyser) -> Option<f64> {
     let qps = analyser.pairing.queues().qps.iter();
     let probes: FxHashMap<_, _> = qps.map(|qp| (qp.info.pid, qp.info.probe)).collect();
     let (mut spent, mut span) = (0.0, 0.0);
+    let duration = analyser.capture.end().saturating_sub(analyser.capture.start.time) as f64;
     for thread in proxies(analyser) {
-        let cost = analyser.capture.cost(*probes.get(&thread.pid?)?)?;
-        let calls = &thread.calls;
-        let own_span = calls.last.saturating_sub(calls.first) as f64;
-        let own = calls.bracketed as f64 * cost.call_ns as f64
-            + calls.receives as f64 * cost.point_ns as f64
-            + calls.empty_polls as f64 * cost.empty_poll_ns as f64
-            + thread.lost_ns[Cause::Tracer as usize] as f64;
-        spent += own.min(own_span);
+        let (probe, calls) = (*probes.get(&thread.pid?)?, &thread.calls);
+        let (probes_ns, own_span) = match analyser.capture.windows {
+            Some(windows) if probe == Probe::Uprobe => (windows.charged_ns as f64, duration),
+            _ => {
+                let cost = analyser.capture.cost(probe)?;
+                let each = [
+                    (calls.bracketed, cost.call_ns),
+                    (calls.points, cost.point_ns),
+                    (calls.empty_polls, cost.empty_poll_ns),
+                ];
+                (
+                    each.iter().map(|(count, ns)| *count as f64 * *ns as f64).sum(),
+                    calls.last.saturating_sub(calls.first) as f64,
+                )
+            }
+        };
+        spent += own_span.min(probes_ns + thread.lost_ns[Cause::Tracer as usize] as f64);
         span += own_span;
     }
     (span > 0.0).then(|| (spent / span * 10_000.0).round() / 100.0)

@@ -40,11 +40,9 @@ impl Script {
             (1..).zip(["sender", "receiver", "third", "hog", "commprobe", "migration/0"])
         {
             notes.push(Note::Task { tid, pid: tid, name: name.to_owned() });
-            notes.extend(
-                (tid <= 3).then(|| {
-                    Note::Process(Process { pid: tid, name: name.to_owned(), rank: None })
-                }),
-            );
+            notes.extend((tid <= 3).then(|| {
+                Note::Process(Process { pid: tid, name: name.to_owned(), ..Process::default() })
+            }));
         }
         Self { notes, events: Vec::new(), queue_pairs: 0 }
     }

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use anyhow::{Context, Result, bail};
 use aya::maps::{Map, MapData, PerCpuArray, RingBuf};
-use aya::programs::{BtfTracePoint, RawTracePoint, UProbe};
+use aya::programs::{BtfTracePoint, RawTracePoint};
 use aya::{Btf, Ebpf, EbpfLoader, Endianness};
 use aya_log::EbpfLogger;
 use commprobe_abi::kernel::{Offsets, PID_LIMIT, VECTORS, lost};
@@ -22,9 +22,9 @@ use super::sink::Sink;
 use crate::trace::{Note, Probe, Source, State};
 
 #[cfg(target_arch = "x86_64")]
-static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/x86_64.o");
+pub static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/x86_64.o");
 #[cfg(target_arch = "aarch64")]
-static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/aarch64.o");
+pub static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/aarch64.o");
 
 const SCHEDULER_TRACEPOINTS: [&str; 6] = [
     "task_newtask",
@@ -45,7 +45,15 @@ struct OffsetsGlobal(Offsets);
 // SAFETY: it is a struct of `u32`s.
 unsafe impl aya::Pod for OffsetsGlobal {}
 
+/// The kernel's ids of the loaded object's maps and types.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct Shared {
+    pub maps: Vec<(String, u32)>,
+    pub btf: u32,
+}
+
 pub struct Kernel {
+    shared: Shared,
     ebpf: Ebpf,
     ring: RingBuf<MapData>,
     traced: MmapRaw,
@@ -93,8 +101,10 @@ impl Kernel {
         }
         let Some(Map::Array(traced)) = ebpf.map("TRACED") else { bail!("no array TRACED") };
         let traced = MmapOptions::new().len(PID_LIMIT).map_raw(&traced.fd().as_fd())?;
+        let shared = shared_ids(&ebpf)?;
         let mut map = |name| ebpf.take_map(name).with_context(|| format!("no map {name}"));
         Ok(Self {
+            shared,
             traced,
             ring: map("EVENTS")?.try_into()?,
             lost: map("LOST")?.try_into()?,
@@ -129,13 +139,9 @@ impl Kernel {
         Ok(())
     }
 
-    /// Loads a uprobe program, and gives the id by which another process can attach it.
-    pub fn uprobe_id(&mut self, name: &str) -> Result<u32> {
-        let program: &mut UProbe = program(&mut self.ebpf, name)?;
-        if program.fd().is_err() {
-            program.load().with_context(|| name.to_owned())?;
-        }
-        Ok(program.info()?.id())
+    /// What another process needs in order to load further programs of the same object.
+    pub fn shared(&self) -> Shared {
+        self.shared.clone()
     }
 
     /// Traces a process, and from now on its children.
@@ -174,6 +180,17 @@ impl Kernel {
         self.last_drained = began;
         self.logger.iter_mut().for_each(EbpfLogger::flush);
     }
+}
+
+fn shared_ids(ebpf: &Ebpf) -> Result<Shared> {
+    let maps = ebpf.maps().map(|(name, map)| match map {
+        Map::Array(data) | Map::PerCpuArray(data) | Map::RingBuf(data) | Map::LruHashMap(data) => {
+            Ok((name.to_owned(), data.info()?.id()))
+        }
+        _ => bail!("the map {name} is of an unexpected type"),
+    });
+    let btf = ebpf.programs().find_map(|(_, program)| program.info().ok()?.btf_id());
+    Ok(Shared { maps: maps.collect::<Result<_>>()?, btf: btf.context("the programs have no BTF")? })
 }
 
 fn program<'a, T>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut T>

@@ -1,4 +1,4 @@
-//! Reads the shared-memory rings that jobs write their marks to.
+//! Reads the shared-memory rings that the tap and the built-in collective write to.
 
 mod doorway;
 mod segment;
@@ -16,6 +16,7 @@ use commprobe_tap::clock::stamp;
 use self::doorway::Doorway;
 use self::segment::Segment;
 use super::clock::CycleClock;
+use super::code::Code;
 use super::sink::Sink;
 use super::target;
 use crate::trace::{Cost, Note, Probe, Source, State};
@@ -45,6 +46,13 @@ impl Rings {
 
     pub fn reads(&self, pid: u32) -> bool {
         self.segments.iter().any(|segment| segment.pid == pid)
+    }
+
+    /// Notes that a process has the tap, even if it never connects a queue pair.
+    pub fn announce_tap(&self, sink: &mut Sink, code: &Code) {
+        if code.library(super::tap::FILE_PREFIX).is_some() {
+            sink.recorder.note(&Source::note(Probe::Tap.name(), State::On, detail(Probe::Tap)));
+        }
     }
 
     /// Looks for rings among the descriptors of a running process.
@@ -81,12 +89,17 @@ impl Rings {
         self.clock.follow();
         for segment in &mut self.segments {
             segment.drain(sink, &self.clock);
-            if let Some(probe) = segment.probe
-                && !std::mem::replace(&mut self.announced[probe as usize], true)
-            {
-                let detail = "every phase of the built-in collective";
-                sink.recorder.note(&Source::note(probe.name(), State::On, detail));
-                sink.recorder.note(&Note::Cost { probe, cost: measure_cost() });
+            for probe in segment.probes() {
+                if !std::mem::replace(&mut self.announced[probe as usize], true) {
+                    sink.recorder.note(&Source::note(probe.name(), State::On, detail(probe)));
+                    sink.recorder.note(&Note::Cost { probe, cost: measure_cost() });
+                }
+            }
+            if segment.displaces_a_plugin() {
+                sink.recorder.caveat(
+                    "The job's own NCCL profiler plugin gets no events, because it has none of the ABI versions 4 to 6. \
+                     Set NCCL_PROFILER_PLUGIN to it again in the job.",
+                );
             }
         }
     }
@@ -100,6 +113,14 @@ impl Rings {
             }
             is_alive
         });
+    }
+}
+
+fn detail(probe: Probe) -> &'static str {
+    match probe {
+        Probe::Marks => "every phase of the built-in collective",
+        Probe::Plugin => "NCCL's collectives, channels and step states",
+        Probe::Tap | Probe::Uprobe => "every post and poll of the verbs provider",
     }
 }
 

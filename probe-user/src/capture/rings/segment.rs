@@ -7,7 +7,8 @@ use std::path::Path;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use anyhow::{Result, ensure};
-use commprobe_abi::call::Call;
+use commprobe_abi::call::{Call, kind};
+use commprobe_abi::queue_pair::flag;
 use commprobe_abi::segment::{self as layout, Header, RING_RECORDS, Ring};
 use memmap2::MmapRaw;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
@@ -82,7 +83,7 @@ struct Reader {
 pub struct Segment {
     pub pid: u32,
     /// Known from the first queue pair on.
-    pub probe: Option<Probe>,
+    probe: Option<Probe>,
     file: File,
     mapping: Mapping,
     clock: JobClock,
@@ -159,8 +160,18 @@ impl Segment {
         inode(file) == inode(&self.file)
     }
 
+    /// The probes that write to these rings.
+    pub fn probes(&self) -> impl Iterator<Item = Probe> {
+        let has_plugin = self.mapping.header().plugin_version.load(Relaxed) != 0;
+        self.probe.into_iter().chain(has_plugin.then_some(Probe::Plugin))
+    }
+
+    pub fn displaces_a_plugin(&self) -> bool {
+        self.mapping.header().plugin_displaced.load(Relaxed) != 0
+    }
+
     fn stream(&self) -> Stream {
-        Stream::Calls(self.probe.unwrap_or(Probe::Marks))
+        Stream::Calls(self.probe.unwrap_or(Probe::Tap))
     }
 
     pub fn drain(&mut self, sink: &mut Sink, cycles: &CycleClock) {
@@ -201,12 +212,16 @@ impl Segment {
             return;
         }
         let slots = header.queue_pairs.iter().take(newest.min(layout::QUEUE_PAIRS as u64) as usize);
+        // What ended before this recorder came is of no interest.
+        let is_history = self.last_serial == 0 && self.recording_since != 0;
+        let slots = slots.filter(|slot| !is_history || slot.retired.load(Relaxed) == 0);
         let mut entries: Vec<_> = slots.filter_map(|slot| slot.read(self.last_serial)).collect();
         entries.retain(|entry| entry.0 <= newest);
         entries.sort_by_key(|entry| entry.0);
         self.last_serial = newest;
         for (_, stamp, queue_pair) in entries {
-            let probe = *self.probe.insert(Probe::Marks);
+            let is_marked = queue_pair.flags & flag::MARKED != 0;
+            let probe = *self.probe.insert(if is_marked { Probe::Marks } else { Probe::Tap });
             let from_start = self.clock.time(stamp, cycles) >= self.recording_since;
             sink.catalogue.declare(&mut sink.recorder, (self.pid, probe), &queue_pair, from_start);
         }
@@ -236,8 +251,12 @@ impl Segment {
             reader.tid = (own_tid, host_tid(self.pid, own_tid));
             sink.catalogue.thread(&mut sink.recorder, self.pid, reader.tid.1);
         }
-        let caller =
-            Caller { pid: self.pid, tid: reader.tid.1, probe: self.probe.unwrap_or(Probe::Marks) };
+        let caller = Caller {
+            pid: self.pid,
+            from_start: self.recording_since == 0,
+            tid: reader.tid.1,
+            probe: self.probe.unwrap_or(Probe::Tap),
+        };
         let (waiting, latest) = (written.wrapping_sub(reader.taken), clock::now() + SECOND);
         for position in 0..waiting.min(RING_RECORDS as u64) {
             let call = ring.load(reader.taken.wrapping_add(position));
@@ -250,7 +269,8 @@ impl Segment {
                 // A step in the conversion must not reorder a thread's records.
                 (reader.last_stamp, reader.last_time) = (call.time, time.max(reader.last_time));
             }
-            let since = if call.since == 0 { 0 } else { self.clock.time(call.since, cycles) };
+            let is_time = call.since != 0 && call.kind != kind::PROXY_OP;
+            let since = if is_time { self.clock.time(call.since, cycles) } else { call.since };
             sink.call(caller, &Call { time: reader.last_time, since, ..call });
         }
         reader.taken = written;

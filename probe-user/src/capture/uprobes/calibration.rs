@@ -7,10 +7,11 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use aya::programs::ProbeKind;
 
+use super::bpf::Edge;
 use super::links::{Attacher, Links};
-use super::sites::{Code, Function};
+use super::sites::Function;
+use crate::capture::code::Code;
 use crate::trace::Cost;
 
 const CALLS: u32 = 50;
@@ -54,9 +55,9 @@ pub fn measure(attacher: &mut Attacher, is_emulated: bool, links: &mut Links) ->
         (if is_emulated { emulated } else { stepped }, std::process::id());
     let site = Code::of(pid).and_then(|code| code.site(Function::PollCq, poll as usize as u64));
     let site = site.context("cannot find commprobe's own code")?;
-    attacher.attach_one(pid, &site, "call_entry", ProbeKind::Entry, links)?;
+    attacher.attach_program(pid, "call_entry", Edge::Entry, &[&site], links)?;
     let point_ns = time(poll);
-    attacher.attach_one(pid, &site, "poll_cq", ProbeKind::Return, links)?;
+    attacher.attach_program(pid, "poll_cq", Edge::Return, &[&site], links)?;
     let call_ns = time(poll);
     Ok(Cost { call_ns, point_ns, empty_poll_ns: call_ns })
 }

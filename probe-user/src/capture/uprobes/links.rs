@@ -1,48 +1,55 @@
 //! Attaches programs to sites, in one process only.
 
-use std::collections::HashMap;
-use std::num::NonZeroU32;
-use std::sync::Mutex;
+use std::collections::{BTreeMap, HashMap};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result, ensure};
-use aya::programs::uprobe::{UProbeAttachPoint, UProbeLink, UProbeScope};
-use aya::programs::{ProbeKind, UProbe, loaded_programs};
 use procfs::process::Process;
 
+use super::bpf::{self, Edge, Loader};
 use super::sites::Site;
 use crate::capture::host;
+use crate::capture::kernel::Shared;
 
-const CLOSING_THREADS: usize = 32;
+const CLOSING_THREADS: usize = 256;
 
+/// A probe lasts until its descriptor is closed.
 #[derive(Default)]
-pub struct Links(Vec<UProbeLink>);
+pub struct Links(Vec<OwnedFd>);
 
 impl Links {
     pub fn len(&self) -> usize {
         self.0.len()
     }
 
-    pub fn extend(&mut self, other: Self) {
-        self.0.extend(other.0);
+    pub fn take_from(&mut self, other: &mut Self) {
+        self.0.append(&mut other.0);
     }
 
-    /// Each link waits out grace periods as it closes, and threads let them share those.
-    pub fn close(self) {
+    /// Closing a link removes its breakpoints and then waits out grace periods. With a thread for
+    /// each, no breakpoint stays for another link's wait.
+    pub fn close(&mut self) -> Vec<JoinHandle<()>> {
         let threads = self.len().min(CLOSING_THREADS);
-        let links = Mutex::new(self.0.into_iter());
-        let next = || links.lock().ok()?.next();
-        std::thread::scope(|scope| {
-            for _ in 0..threads {
-                let _ =
-                    std::thread::Builder::new().spawn_scoped(scope, || while next().is_some() {});
-            }
-        });
+        let links = Arc::new(Mutex::new(std::mem::take(&mut self.0).into_iter()));
+        let closer = |_| {
+            let links = links.clone();
+            let next = move || links.lock().ok()?.next();
+            thread::Builder::new()
+                .stack_size(64 << 10)
+                .spawn(move || while next().is_some() {})
+                .ok()
+        };
+        (0..threads).filter_map(closer).collect()
     }
 }
 
 pub struct Attacher {
-    ids: HashMap<String, u32>,
-    programs: HashMap<&'static str, UProbe>,
+    loader: Loader,
+    /// Links that take several sites, and detach in microseconds, exist from Linux 6.6 on.
+    is_multi: bool,
+    programs: HashMap<&'static str, OwnedFd>,
 }
 
 /// These kernels return from a probed function through a system call that seccomp filters do not
@@ -58,39 +65,46 @@ fn is_filtered(pid: u32) -> Result<bool> {
 }
 
 impl Attacher {
-    pub fn new(programs: &[(String, u32)]) -> Result<Self> {
-        Ok(Self { ids: programs.iter().cloned().collect(), programs: HashMap::new() })
+    pub fn new(object: &Shared) -> Result<Self> {
+        let loader = Loader::new(object)?;
+        let is_multi = loader
+            .load("get_device_list", true)
+            .is_ok_and(|program| bpf::has_multi_links(&program));
+        Ok(Self { loader, is_multi, programs: HashMap::new() })
     }
 
-    #[allow(unsafe_code)]
-    fn program(&mut self, name: &'static str, kind: ProbeKind) -> Result<&mut UProbe> {
+    /// Takes the verifier's time now, and not inside a window.
+    pub fn prepare(&mut self, sites: &[Site]) -> Result<()> {
+        let names = sites.iter().map(|site| site.function.programs());
+        names
+            .flat_map(|(entry, exit)| exit.into_iter().chain([entry]))
+            .try_for_each(|name| self.program(name).map(drop))
+    }
+
+    fn program(&mut self, name: &'static str) -> Result<&OwnedFd> {
         if !self.programs.contains_key(name) {
-            let id = self.ids.get(name).copied();
-            let info = loaded_programs().flatten().find(|info| Some(info.id()) == id);
-            // SAFETY: the recorder loaded this program as a uprobe of this kind.
-            let program =
-                unsafe { UProbe::from_program_info(info.context(name)?, name.into(), kind) }?;
-            self.programs.insert(name, program);
+            self.programs.insert(name, self.loader.load(name, self.is_multi).context(name)?);
         }
-        self.programs.get_mut(name).context(name)
+        self.programs.get(name).context(name)
     }
 
-    pub fn attach_one(
+    /// The sites must be in one file.
+    pub fn attach_program(
         &mut self,
         pid: u32,
-        site: &Site,
         name: &'static str,
-        kind: ProbeKind,
+        edge: Edge,
+        sites: &[&Site],
         links: &mut Links,
     ) -> Result<()> {
-        let scope = UProbeScope::OneProcess(NonZeroU32::new(pid).context("pid 0")?);
-        let point = UProbeAttachPoint {
-            location: site.offset.into(),
-            cookie: Some(site.function.cookie()),
-        };
-        let program = self.program(name, kind)?;
-        let link = program.attach(point, &site.path, scope)?;
-        links.0.push(program.take_link(link)?);
+        let (is_multi, program) = (self.is_multi, self.program(name)?);
+        if is_multi {
+            links.0.push(bpf::multi_link(program, pid, edge, sites).context(name)?);
+        } else {
+            for site in sites {
+                links.0.push(bpf::perf_link(program, pid, edge, site).context(name)?);
+            }
+        }
         Ok(())
     }
 
@@ -100,14 +114,20 @@ impl Attacher {
                 && is_filtered(pid)?),
             "on this kernel a return probe would kill a process that has a seccomp filter. Upgrade to 6.12.14 or 6.13.3"
         );
+        // The probes on connecting come last, so that a connection seen is one whose calls all are.
+        let mut groups = BTreeMap::<_, Vec<&Site>>::new();
         for site in sites {
-            let (entry, exit) = site.function.programs();
-            if let Some(exit) = exit {
-                self.attach_one(pid, site, exit, ProbeKind::Return, links)?;
+            let ((entry, exit), is_last) =
+                (site.function.programs(), !site.function.is_on_data_path());
+            for (edge, name) in
+                exit.map(|exit| (Edge::Return, exit)).into_iter().chain([(Edge::Entry, entry)])
+            {
+                groups.entry((is_last, edge, name, site.inode)).or_default().push(site);
             }
-            self.attach_one(pid, site, entry, ProbeKind::Entry, links)?;
         }
-        Ok(())
+        groups.iter().try_for_each(|((_, edge, name, _), sites)| {
+            self.attach_program(pid, name, *edge, sites, links)
+        })
     }
 }
 

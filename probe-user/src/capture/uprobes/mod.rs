@@ -1,12 +1,17 @@
 //! Decides which uprobes each traced process needs, and has the holder attach them.
 
+mod bpf;
 mod calibration;
+mod elf;
 mod holder;
 mod links;
+mod peers;
 mod protocol;
+mod scan;
 mod sites;
 mod survey;
 mod tables;
+mod windows;
 
 use std::collections::{HashMap, HashSet};
 use std::process::{Child, ChildStdin, Stdio};
@@ -15,174 +20,239 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use commprobe_abi::kernel::QueuePairEvent;
-use commprobe_abi::queue_pair::flag;
+use commprobe_abi::queue_pair::{QueuePair, flag};
 
 pub use self::holder::hold_probes;
 use self::protocol::{Reply, Request};
-use self::sites::{Code, Function, Site};
+use self::scan::Scanner;
+use self::sites::{Function, Site};
 pub use self::survey::survey_providers;
 use self::tables::ProcessMemory;
+use super::code::Code;
 use super::kernel::{self, Kernel};
 use super::recorder::Stream;
 use super::sink::Sink;
 use crate::helper;
-use crate::trace::{Note, Probe, Source, State};
+use crate::trace::{Event, Note, Probe, Source, State, UNKNOWN_CPU, What, Windows};
 
-const ATTACH_TIMEOUT: Duration = Duration::from_secs(30);
-
-struct Holder {
-    process: Child,
-    requests: ChildStdin,
-    replies: Receiver<Reply>,
-}
-
-impl Holder {
-    fn start(kernel: &mut Kernel) -> Result<Self> {
-        let programs =
-            Function::PROGRAMS.iter().map(|name| Ok((name.to_string(), kernel.uprobe_id(name)?)));
-        let programs = Request::Programs(programs.collect::<Result<_>>()?);
-        let mut command = helper::command("hold-probes");
-        let mut process =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-        let (mut requests, replies) =
-            process.stdin.take().zip(process.stdout.take()).context("no pipes")?;
-        protocol::send(&mut requests, &programs);
-        Ok(Self { process, requests, replies: protocol::listen(replies)? })
-    }
-}
+const ATTACH_TIMEOUT: Duration = Duration::from_secs(60);
+const STREAM: Stream = Stream::Calls(Probe::Uprobe);
 
 pub struct Uprobes {
-    /// The host's own providers.
+    holder: Child,
+    requests: Option<ChildStdin>,
+    replies: Receiver<Reply>,
+    scanner: Scanner,
+    /// The host's own providers, known only for a launch that is probed from its start.
     surveyed: Vec<Site>,
-    holder: Holder,
     requested: HashMap<u32, HashSet<(Function, u64, u64)>>,
+    scanned: HashSet<u32>,
+    windows: Option<Windows>,
+    is_announced: bool,
 }
 
-fn state(state: State, detail: impl Into<String>) -> Note {
+pub fn state(state: State, detail: impl Into<String>) -> Note {
     Source::note(Probe::Uprobe.name(), state, detail)
 }
 
 impl Uprobes {
-    pub fn start(kernel: Option<&mut Kernel>) -> (Option<Self>, Note) {
+    /// Gives the note that says why, if there can be none.
+    pub fn start(kernel: Option<&Kernel>, budget: f64) -> Result<Self, Box<Note>> {
         let obstacle = kernel::requirements::uprobe_obstacle();
         let Some(kernel) = kernel.filter(|_| obstacle.is_none()) else {
-            return (None, state(State::Off, obstacle.unwrap_or("needs sched")));
+            return Err(state(State::Off, obstacle.unwrap_or("needs sched")).into());
         };
-        let surveyed = survey::run();
-        if surveyed.is_empty() {
-            return (None, state(State::On, "nothing to probe: this host has no RDMA device"));
-        }
-        match Holder::start(kernel) {
-            Ok(holder) => {
-                let uprobes = Self { surveyed, holder, requested: HashMap::new() };
-                (Some(uprobes), state(State::On, "every post and poll of the verbs provider"))
-            }
-            Err(error) => (None, state(State::Failed, kernel::explain(&error))),
-        }
+        Self::start_holder(kernel, budget)
+            .map_err(|error| state(State::Failed, kernel::explain(&error)).into())
+    }
+
+    fn start_holder(kernel: &Kernel, budget: f64) -> Result<Self> {
+        let mut command = helper::command("hold-probes");
+        let mut holder =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+        let mut uprobes = Self {
+            requests: holder.stdin.take(),
+            replies: protocol::listen(holder.stdout.take().context("no pipe")?)?,
+            holder,
+            scanner: Scanner::start()?,
+            surveyed: Vec::new(),
+            requested: HashMap::new(),
+            scanned: HashSet::new(),
+            windows: (budget < 1.0)
+                .then(|| Windows { budget_percent: budget * 100.0, ..Windows::default() }),
+            is_announced: false,
+        };
+        uprobes.send(&Request::Start { object: kernel.shared(), budget });
+        Ok(uprobes)
     }
 
     pub fn holder_pid(&self) -> u32 {
-        self.holder.process.id()
+        self.holder.id()
+    }
+
+    fn send(&mut self, request: &Request) {
+        self.requests.iter_mut().for_each(|pipe| protocol::send(pipe, request));
     }
 
     /// Asks for the sites that the process does not have yet, and tells whether there were any.
-    fn request(&mut self, pid: u32, mut sites: Vec<Site>) -> bool {
+    fn request(&mut self, sink: &mut Sink, pid: u32, mut sites: Vec<Site>) -> bool {
         let requested = self.requested.entry(pid).or_default();
         sites.retain(|site| requested.insert(site.identity()));
+        if sites.iter().any(|site| site.function.is_on_data_path())
+            && !std::mem::replace(&mut self.is_announced, true)
+        {
+            let when =
+                if self.windows.is_some() { "posts and polls" } else { "every post and poll" };
+            let how = if self.windows.is_some() { ", in windows" } else { "" };
+            sink.recorder.note(&state(State::On, format!("{when} of the verbs provider{how}")));
+            self.windows.inspect(|windows| sink.recorder.note(&Note::Windows(*windows)));
+        }
         let any = !sites.is_empty();
         if any {
-            protocol::send(&mut self.holder.requests, &Request::Attach { pid, sites });
+            self.send(&Request::Attach { pid, sites });
         }
         any
     }
 
-    /// Probes every known provider in a process.
-    pub fn cover(&mut self, pid: u32) {
-        self.request(pid, self.surveyed.clone());
-    }
-
-    /// As `cover`, and waits until the probes are in place.
-    pub fn cover_now(&mut self, sink: &mut Sink, pid: u32) {
-        self.cover(pid);
-        while let Ok(reply) = self.holder.replies.recv_timeout(ATTACH_TIMEOUT) {
-            match reply {
-                Reply::Attached { .. } => break,
-                other => self.take(sink, other),
-            }
+    /// Probes the host's providers in a command that has not begun, and waits until that is done.
+    pub fn cover_launched(&mut self, sink: &mut Sink, pid: u32) {
+        self.surveyed = survey::run();
+        // Fewer probes make for cheaper windows, and a connection shows whether it needs the rest.
+        self.surveyed.retain(|site| self.windows.is_none() || !site.function.is_extended());
+        let mut is_pending = self.cover(sink, pid);
+        while is_pending && let Ok(reply) = self.replies.recv_timeout(ATTACH_TIMEOUT) {
+            is_pending = !matches!(reply, Reply::Attached { .. });
+            self.take(sink, reply);
         }
     }
 
-    /// Most of a job's processes never use verbs, so each gets just one probe until it does.
-    pub fn watch(&mut self, pid: u32) {
+    pub fn cover(&mut self, sink: &mut Sink, pid: u32) -> bool {
+        self.request(sink, pid, self.surveyed.clone())
+    }
+
+    /// Deals with a launched command's new process or program. Most never use verbs, so each gets
+    /// just one probe until it does.
+    pub fn watch(&mut self, sink: &mut Sink, pid: u32) {
         let trigger = self.surveyed.iter().filter(|site| site.function == Function::GetDeviceList);
-        if !self.request(pid, trigger.cloned().collect()) {
-            self.cover_if_loaded(pid);
+        let trigger: Vec<_> = trigger.cloned().collect();
+        if !trigger.is_empty() && elf::links_libibverbs(pid) == Some(true) {
+            self.cover(sink, pid);
         }
+        self.request(sink, pid, trigger);
     }
 
-    fn cover_if_loaded(&mut self, pid: u32) {
-        if self.requested.contains_key(&pid)
-            && Code::of(pid).is_some_and(|code| code.has_libibverbs())
-        {
-            self.cover(pid);
+    /// Finds the functions and queue pairs of a process that has libibverbs, once.
+    pub fn discover(&mut self, pid: u32, code: &Code) {
+        let is_surveyed = |site: &Site| {
+            site.function == Function::ModifyQp
+                && code.address_of(site.inode, site.offset).is_some()
+        };
+        if !self.surveyed.iter().any(is_surveyed) && self.scanned.insert(pid) {
+            self.scanner.scan(pid);
         }
     }
 
     pub fn forget(&mut self, pid: u32) {
+        self.scanned.remove(&pid);
         if self.requested.remove(&pid).is_some() {
-            protocol::send(&mut self.holder.requests, &Request::Forget { pid });
+            self.send(&Request::Forget { pid });
         }
     }
 
-    /// Declares a queue pair, and probes those of its functions that the survey did not find.
+    /// Declares a queue pair that a probe met, and probes those of its functions that are new.
     pub fn connected(&mut self, sink: &mut Sink, event: &QueuePairEvent) {
-        let QueuePairEvent { pid, queue_pair, .. } = *event;
-        let sites = ProcessMemory::open(pid).zip(Code::of(pid)).and_then(|(memory, code)| {
-            tables::queue_pair_sites(&memory, &code, queue_pair.address)
-        });
-        let was_covered = !self.request(pid, sites.unwrap_or_default());
-        let from_start = was_covered && queue_pair.flags & flag::WAS_CONNECTED == 0;
-        if !from_start {
-            sink.recorder.caveat(
-                "Some queue pairs were traced only after they had connected, so their first transfers may be missing.",
-            );
+        let QueuePairEvent { pid, mut queue_pair, .. } = *event;
+        let was_connected = queue_pair.flags & flag::WAS_CONNECTED != 0;
+        if was_connected && sink.catalogue.knows_peer_of(pid, &queue_pair) {
+            return;
         }
-        sink.catalogue.process(&mut sink.recorder, pid, None);
-        sink.catalogue.declare(&mut sink.recorder, (pid, Probe::Uprobe), &queue_pair, from_start);
+        let mut was_covered = true;
+        if let Some((memory, code)) = ProcessMemory::open(pid).zip(Code::of(pid)) {
+            let sites = tables::queue_pair_sites(&memory, &code, queue_pair.address);
+            was_covered = !self.request(sink, pid, sites.unwrap_or_default());
+            if was_connected {
+                peers::fill_in_peer(pid, &memory, &mut queue_pair);
+            }
+        }
+        let from_start = was_covered && !was_connected && self.windows.is_none();
+        if !from_start && !self.surveyed.is_empty() && self.windows.is_none() {
+            sink.recorder.caveat("Some queue pairs were traced only after they had connected, so their first transfers may be missing.");
+        }
+        declare(sink, pid, &queue_pair, from_start);
     }
 
     pub fn renew(&mut self) {
-        protocol::send(&mut self.holder.requests, &Request::Renew);
+        self.send(&Request::Renew);
     }
 
-    pub fn take_replies(&mut self, sink: &mut Sink) {
-        while let Ok(reply) = self.holder.replies.try_recv() {
+    /// Takes what the scanner and the holder have to say.
+    pub fn drain(&mut self, sink: &mut Sink) {
+        while let Ok(found) = self.scanner.found.try_recv() {
+            for queue_pair in &found.queue_pairs {
+                if !sink.catalogue.knows_peer_of(found.pid, queue_pair) {
+                    declare(sink, found.pid, queue_pair, false);
+                }
+            }
+            self.request(sink, found.pid, found.sites);
+        }
+        while let Ok(reply) = self.replies.try_recv() {
             self.take(sink, reply);
         }
     }
 
     fn take(&mut self, sink: &mut Sink, reply: Reply) {
-        let recorder = &mut sink.recorder;
-        match reply {
+        let window =
+            |time, open| Event { time, tid: 0, cpu: UNKNOWN_CPU, what: What::Window { open } };
+        match (reply, &mut self.windows) {
             // It may have asked for its devices before the probe on that call was in place.
-            Reply::Attached { pid } => self.cover_if_loaded(pid),
-            Reply::Failed { pid, reason } => {
-                recorder.note(&state(State::Failed, format!("pid {pid}: {reason}")));
+            (Reply::Attached { pid }, _)
+                if !self.surveyed.is_empty() && self.requested.contains_key(&pid) =>
+            {
+                if Code::of(pid).is_some_and(|code| code.has_libibverbs()) {
+                    self.cover(sink, pid);
+                }
             }
-            Reply::Calibrated(cost) => recorder.note(&Note::Cost { probe: Probe::Uprobe, cost }),
-            Reply::Lapsed { from, until } => {
-                recorder.gap(Stream::Calls(Probe::Uprobe), 0, from, until);
-                recorder.caveat(
+            (Reply::Failed { pid: 0, reason }, _) => {
+                sink.recorder.note(&state(State::Failed, reason))
+            }
+            (Reply::Failed { pid, reason }, _) => {
+                sink.recorder.note(&state(State::Failed, format!("pid {pid}: {reason}")))
+            }
+            (Reply::Calibrated(cost), _) => {
+                sink.recorder.note(&Note::Cost { probe: Probe::Uprobe, cost })
+            }
+            (Reply::Lapsed { from, until }, _) => {
+                sink.recorder.gap(STREAM, 0, from, until);
+                sink.recorder.caveat(
                     "The recorder was held up for seconds, and its uprobes were off meanwhile.",
                 );
             }
+            (Reply::WindowOpened { time }, _) => sink.recorder.event(STREAM, window(time, true)),
+            (Reply::WindowClosing { time, open_ns }, Some(windows)) => {
+                sink.recorder.event(STREAM, window(time, false));
+                (windows.count, windows.open_ns) = (windows.count + 1, windows.open_ns + open_ns);
+            }
+            (Reply::Charged { ns }, Some(windows)) => {
+                windows.charged_ns += ns;
+                sink.recorder.note(&Note::Windows(*windows));
+            }
+            _ => {}
         }
     }
 
     /// Returns once every probe is gone.
-    pub fn stop(self) {
-        let Holder { mut process, requests, .. } = self.holder;
-        drop(requests);
-        let _ = process.wait();
+    pub fn stop(mut self, sink: &mut Sink) {
+        self.requests = None;
+        while let Ok(reply) = self.replies.recv_timeout(ATTACH_TIMEOUT) {
+            self.take(sink, reply);
+        }
+        let _ = self.holder.wait();
     }
+}
+
+fn declare(sink: &mut Sink, pid: u32, queue_pair: &QueuePair, from_start: bool) {
+    if sink.catalogue.is_traced(pid) {
+        sink.catalogue.process(&mut sink.recorder, pid, None);
+    }
+    sink.catalogue.declare(&mut sink.recorder, (pid, Probe::Uprobe), queue_pair, from_start);
 }

@@ -7,12 +7,16 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::sites::Site;
+use crate::capture::kernel::Shared;
 use crate::trace::Cost;
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// The kernel's id of each program, by name. It comes first.
-    Programs(Vec<(String, u32)>),
+    /// It comes first. Below a budget of 1, the data path is probed only in windows.
+    Start {
+        object: Shared,
+        budget: f64,
+    },
     Attach {
         pid: u32,
         sites: Vec<Site>,
@@ -34,6 +38,17 @@ pub enum Reply {
         reason: String,
     },
     Calibrated(Cost),
+    WindowOpened {
+        time: u64,
+    },
+    WindowClosing {
+        time: u64,
+        open_ns: u64,
+    },
+    /// The last window's probes are gone, after this long.
+    Charged {
+        ns: u64,
+    },
     /// The probes were off in this time, because the recorder had stopped renewing.
     Lapsed {
         from: u64,

@@ -1,12 +1,12 @@
 //! Where a uprobe goes, and which programs run there.
 
-use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use commprobe_abi::verbs::Address;
-use procfs::process::{MMPermissions, MMapPath, MemoryMap, Process};
 use serde::{Deserialize, Serialize};
+
+use crate::capture::code::Code;
 
 const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 
@@ -29,21 +29,14 @@ pub enum Function {
 }
 
 impl Function {
-    pub const PROGRAMS: [&str; 13] = [
-        "call_entry",
-        "get_device_list",
-        "modify_qp",
-        "poll_cq",
-        "poll_extended",
-        "post_recv",
-        "post_send",
-        "wr_abort",
-        "wr_begin",
-        "wr_complete",
-        "wr_set_inline",
-        "wr_set_list",
-        "wr_set_sge",
-    ];
+    /// Whether the job calls it for each transfer, and not only as it connects.
+    pub fn is_on_data_path(self) -> bool {
+        self < Self::ModifyQp
+    }
+
+    pub fn is_extended(self) -> bool {
+        self.is_on_data_path() && !matches!(self, Self::PollCq | Self::PostSend | Self::PostRecv)
+    }
 
     /// The programs for its entry and for its return.
     pub fn programs(self) -> (&'static str, Option<&'static str>) {
@@ -74,6 +67,8 @@ pub struct Site {
     pub path: PathBuf,
     pub inode: u64,
     pub offset: u64,
+    /// What the probe replaces.
+    pub first_byte: u8,
     /// The kernel emulates the probed instruction, which is several times cheaper than stepping it.
     pub emulated: bool,
 }
@@ -85,49 +80,23 @@ impl Site {
     }
 }
 
-/// A process's executable mappings of files.
-pub struct Code {
-    pid: u32,
-    maps: Vec<MemoryMap>,
-}
-
 impl Code {
-    pub fn of(pid: u32) -> Option<Self> {
-        let mut maps = Process::new(pid as i32).ok()?.maps().ok()?.0;
-        maps.retain(|map| map.perms.contains(MMPermissions::EXECUTE) && map.inode != 0);
-        Some(Self { pid, maps })
-    }
-
-    pub fn has_libibverbs(&self) -> bool {
-        self.maps.iter().any(|map| match &map.pathname {
-            MMapPath::Path(path) => path
-                .file_name()
-                .is_some_and(|name| name.as_encoded_bytes().starts_with(b"libibverbs.so")),
-            _ => false,
-        })
-    }
-
-    pub fn mapping(&self, address: Address) -> Option<&MemoryMap> {
-        self.maps.iter().find(|map| (map.address.0..map.address.1).contains(&address))
-    }
-
-    /// A path to the mapped file. Another process's may be deleted, or in another mount namespace.
-    fn path(&self, map: &MemoryMap) -> PathBuf {
-        match &map.pathname {
-            MMapPath::Path(path) if self.pid == std::process::id() => path.clone(),
-            _ => format!("/proc/{}/map_files/{:x}-{:x}", self.pid, map.address.0, map.address.1)
-                .into(),
-        }
-    }
-
     /// The site for the function that starts at `address`.
     pub fn site(&self, function: Function, address: Address) -> Option<Site> {
         let map = self.mapping(address)?;
-        let (path, start) = (self.path(map), address - map.address.0 + map.offset);
+        let start = address - map.address.0 + map.offset;
         let mut code = [0; 8];
-        path.is_file().then(|| File::open(&path).ok())??.read_at(&mut code, start).ok()?;
+        self.open(map)?.read_at(&mut code, start).ok()?;
         let (skipped, emulated) = cheapest_place(&code);
-        Some(Site { function, path, inode: map.inode, offset: start + skipped, emulated })
+        let (offset, first_byte) = (start + skipped as u64, code[skipped]);
+        Some(Site {
+            function,
+            path: self.path(map),
+            inode: map.inode,
+            offset,
+            first_byte,
+            emulated,
+        })
     }
 }
 
@@ -139,9 +108,22 @@ fn is_emulated(code: &[u8]) -> bool {
 
 /// How far into a function to put its probe, and whether the kernel emulates what is there.
 /// `endbr64` changes no register, so after it the arguments and the stack are still as on entry.
-fn cheapest_place(code: &[u8]) -> (u64, bool) {
+fn cheapest_place(code: &[u8]) -> (usize, bool) {
     match code.strip_prefix(&ENDBR64) {
-        Some(rest) if is_emulated(rest) => (ENDBR64.len() as u64, true),
+        Some(rest) if is_emulated(rest) => (ENDBR64.len(), true),
         _ => (0, is_emulated(code)),
+    }
+}
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_probe_moves_only_past_endbr64_and_only_to_something_emulated() {
+        let after_endbr64 = |rest: &[u8]| cheapest_place(&[&ENDBR64, rest].concat());
+        assert_eq!(after_endbr64(&[0x41, 0x57]), (4, true), "push r15");
+        assert_eq!(after_endbr64(&[0x48, 0x83, 0xec, 0x08, 0x55]), (0, false), "sub rsp, 8");
+        assert_eq!(cheapest_place(&[0x55, 0x55]), (0, true), "push rbp");
     }
 }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::sites::{Code, Function, Site};
+use super::sites::{Function, Site};
 use super::tables::{ProcessMemory, context_sites, queue_pair_sites};
+use crate::capture::code::Code;
 use crate::capture::user::Invoker;
 use crate::helper;
 use crate::verbs::{Library, Nic};

@@ -25,7 +25,10 @@ fn shown(report: &Report) -> Vec<(String, &Hop)> {
     let name = |hop: &Hop| {
         let alike = hops.iter().filter(|other| plain(other) == plain(hop));
         let (mut name, alike): (_, Vec<_>) = (plain(hop), alike.collect());
-        if alike.iter().any(|other| other.id != hop.id) {
+        if alike.iter().any(|other| other.channel != hop.channel) {
+            name.extend(hop.channel.map(|channel| format!(" ch {channel}")));
+        }
+        if alike.iter().any(|other| other.id != hop.id && other.channel == hop.channel) {
             let number = hop.sender.queue_pairs.first().or(hop.receiver.queue_pairs.first());
             name.extend(number.map(|number| format!(" qp {number}")));
         }

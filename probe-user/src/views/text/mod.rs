@@ -1,5 +1,6 @@
 //! The terminal report: the big picture first, then hops, threads, steps and sources.
 
+mod collectives;
 mod hops;
 mod threads;
 
@@ -24,6 +25,7 @@ pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
         writeln!(out, "\n{}", wrapped(&notice.text))?;
     }
     hops::write(out, report)?;
+    collectives::write(out, report)?;
     threads::write(out, report)?;
     hops::write_slowest_steps(out, report)?;
     write_sources(out, report)

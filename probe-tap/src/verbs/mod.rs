@@ -1,0 +1,151 @@
+//! Gets between a job and its verbs provider.
+//!
+//! A job may reach libibverbs by `dlvsym`, which no preloading affects. But every provider calls
+//! back into libibverbs through the dynamic linker as it sets a queue pair up, and there the tap
+//! swaps the entries of the provider's tables. Those calls are private to rdma-core, so only their
+//! first, public arguments are read, and the rest is passed through.
+
+#![allow(unsafe_code)]
+
+mod calls;
+mod polls;
+mod wrappers;
+
+use std::ffi::CStr;
+use std::mem::{offset_of, transmute};
+
+use commprobe_abi::queue_pair::{QueuePair, field};
+use commprobe_abi::verbs::{self, Address, Context, CqEx, Qp, QpAttr, QpEx};
+use commprobe_abi::{Memory, Plain};
+
+use self::calls::{Abort, Begin, Complete, PostRecv, PostSend, SetInline, SetList, SetSge};
+use self::polls::{PollCq, PollExtended};
+use self::wrappers::wrap;
+use crate::{segment, sys};
+
+const ENOSYS: i32 = 38;
+
+type Command = unsafe extern "C" fn(Address, Address, u32, u64, u64, u64, u64, u64) -> i32;
+
+/// The job's own memory, at addresses that libibverbs vouches for.
+struct Own;
+
+impl Memory for Own {
+    fn read<T: Plain>(&self, address: u64) -> Option<T> {
+        // SAFETY: it is used only on the objects that a provider passes.
+        Some(unsafe { sys::read(address) })
+    }
+}
+
+/// An address inside the provider of `qp`: its own `post_send`.
+fn provider_of(qp: Address) -> Option<Address> {
+    let context = Own.read::<Qp>(qp)?.context;
+    Some(wrappers::original::<PostSend>(Own.read(field(context, offset_of!(Context, post_send)))?))
+}
+
+fn libibverbs(qp: Address, name: &CStr) -> Option<Address> {
+    sys::keeping_errno(|| {
+        sys::symbol_seen_from(provider_of(qp)?, name).or_else(|| sys::next_symbol(name))
+    })
+}
+
+macro_rules! modify_hooks {
+    ($($name:ident = $text:literal),*) => {$(
+        /// # Safety
+        /// As for the function of libibverbs that it stands in for.
+        #[cfg_attr(preload, unsafe(no_mangle))]
+        pub unsafe extern "C" fn $name(
+            qp: Address, attr: Address, mask: u32, a: u64, b: u64, c: u64, d: u64, e: u64,
+        ) -> i32 {
+            let Some(real) = libibverbs(qp, $text) else { return ENOSYS };
+            // SAFETY: all its arguments are integers, and it ignores those that it does not have.
+            let code = unsafe { transmute::<Address, Command>(real)(qp, attr, mask, a, b, c, d, e) };
+            if code == 0 {
+                sys::keeping_errno(|| modified(qp, attr, mask));
+            }
+            code
+        }
+    )*};
+}
+
+modify_hooks!(
+    ibv_cmd_modify_qp = c"ibv_cmd_modify_qp",
+    ibv_cmd_modify_qp_ex = c"ibv_cmd_modify_qp_ex"
+);
+
+/// # Safety
+/// As for the function of libibverbs that it stands in for.
+#[cfg_attr(preload, unsafe(no_mangle))]
+pub unsafe extern "C" fn ibv_cmd_destroy_qp(qp: Address, a: u64, b: u64) -> i32 {
+    let Some(real) = libibverbs(qp, c"ibv_cmd_destroy_qp") else { return ENOSYS };
+    segment::retire(qp);
+    // SAFETY: as for the hooks above.
+    unsafe { transmute::<Address, unsafe extern "C" fn(Address, u64, u64) -> i32>(real)(qp, a, b) }
+}
+
+fn modified(address: Address, attr: Address, mask: u32) -> Option<()> {
+    let connects = mask & verbs::QP_DEST_QPN != 0;
+    let state: u32 = Own.read(field(attr, offset_of!(QpAttr, qp_state)))?;
+    // Receives are posted from INIT on, and a datagram queue pair never connects.
+    if !connects && (mask & verbs::QP_STATE == 0 || state != verbs::QPS_INIT) {
+        return None;
+    }
+    let mut queue_pair = QueuePair::zeroed();
+    queue_pair.read_local(&Own, address)?;
+    if connects {
+        queue_pair.read_peer(&Own, attr)?;
+    }
+    segment::declare(&queue_pair);
+    let provider = provider_of(address)?;
+    // SAFETY: these are the entries of those functions, in a live context.
+    unsafe {
+        wrap::<PostSend>(field(queue_pair.context, offset_of!(Context, post_send)));
+        wrap::<PostRecv>(field(queue_pair.context, offset_of!(Context, post_recv)));
+        wrap::<PollCq>(field(queue_pair.context, offset_of!(Context, poll_cq)));
+    }
+    wrap_extended_cq(queue_pair.send_cq, provider);
+    wrap_extended_cq(queue_pair.recv_cq, provider);
+    wrap_extended_qp(address)
+}
+
+fn wrap_extended_qp(qp: Address) -> Option<()> {
+    let to_extended = libibverbs(qp, c"ibv_qp_to_qp_ex")?;
+    // SAFETY: that is the function's type. It gives null for a classic queue pair.
+    let qp = unsafe { transmute::<Address, extern "C" fn(Address) -> Address>(to_extended)(qp) };
+    macro_rules! wrap_all {
+        ($($entry:ident: $wrapper:ty),*) => {$(
+            // SAFETY: this is the entry of that function, in a live extended queue pair.
+            unsafe { wrap::<$wrapper>(field(qp, offset_of!(QpEx, $entry))) };
+        )*};
+    }
+    (qp != 0).then(|| {
+        wrap_all!(
+            wr_rdma_write: Begin<{ verbs::WR_RDMA_WRITE }>,
+            wr_rdma_write_imm: Begin<{ verbs::WR_RDMA_WRITE_WITH_IMM }>,
+            wr_send: Begin<{ verbs::WR_SEND }>,
+            wr_send_imm: Begin<{ verbs::WR_SEND_WITH_IMM }>,
+            wr_send_inv: Begin<{ verbs::WR_SEND_WITH_INV }>,
+            wr_rdma_read: Begin<{ verbs::WR_RDMA_READ }>,
+            wr_atomic_cmp_swp: Begin<{ verbs::WR_ATOMIC_CMP_AND_SWP }>,
+            wr_atomic_fetch_add: Begin<{ verbs::WR_ATOMIC_FETCH_AND_ADD }>,
+            wr_set_sge: SetSge,
+            wr_set_inline_data: SetInline,
+            wr_set_sge_list: SetList,
+            wr_set_inline_data_list: SetList,
+            wr_complete: Complete,
+            wr_abort: Abort
+        );
+    })
+}
+
+/// Nothing public says that a CQ is extended, but only then are these three entries the provider's.
+/// A classic CQ may end before them, so the kernel reads them, where that cannot fault.
+fn wrap_extended_cq(cq: Address, provider: Address) -> Option<()> {
+    let [start, next] =
+        [offset_of!(CqEx, start_poll), offset_of!(CqEx, next_poll)].map(|at| field(cq, at));
+    let entries: [Address; 3] = sys::read_if_mapped(start).filter(|_| cq != 0)?;
+    entries.iter().all(|entry| sys::in_same_file(*entry, provider)).then(|| {
+        // SAFETY: these are the entries of those functions, in a live extended CQ.
+        [start, next].into_iter().for_each(|entry| unsafe { wrap::<PollExtended>(entry) });
+    })
+}
