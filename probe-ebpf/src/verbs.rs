@@ -23,7 +23,7 @@ use crate::output::{self, QUIETLY, URGENTLY};
 const MAX_REQUESTS: u32 = 1024;
 const MAX_BUFFERS: u64 = 32;
 
-const EMPTY_POLL_SUMMARY_NS: u64 = 100_000_000;
+const EMPTY_POLL_SUMMARY_NS: u64 = 10_000_000;
 
 pub struct User;
 

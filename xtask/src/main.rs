@@ -1,11 +1,13 @@
 //! `cargo xtask`: everything that needs more than a plain cargo command.
 
+mod bench;
 mod ebpf;
 mod lab;
 mod run;
 mod setup;
 mod shell;
 mod test;
+mod workloads;
 
 use std::process::ExitCode;
 
@@ -23,6 +25,8 @@ enum Task {
     },
     /// Run the linters and all tests, native and in the lab
     Test(test::Options),
+    /// Measure what tracing costs, beside bpftrace and perf
+    Bench(bench::Options),
     /// Rebuild the committed eBPF objects
     Ebpf {
         /// Change nothing, and fail if they are stale
@@ -42,6 +46,7 @@ fn perform(task: Task) -> Result<u8> {
         Task::Test(options) => test::run(&options)?,
         Task::Ebpf { check: true } => ebpf::check()?,
         Task::Ebpf { check: false } => ebpf::update()?,
+        Task::Bench(options) => bench::run(&options)?,
         Task::Setup => setup::everything()?,
     }
     Ok(0)

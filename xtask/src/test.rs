@@ -8,10 +8,17 @@ use anyhow::{Result, ensure};
 
 use crate::lab::{self, Kernel};
 use crate::shell::{Run, as_root, built_executable, can_be_root, cargo, root, target};
-use crate::{ebpf, setup};
+use crate::{ebpf, setup, workloads};
 
-pub const PACKAGES: &[&str] =
-    &["gcc", "libclang-14-dev", "libibverbs-dev", "librdmacm-dev", "pkg-config", "shellcheck"];
+pub const PACKAGES: &[&str] = &[
+    "gcc",
+    "gdb",
+    "libclang-14-dev",
+    "libibverbs-dev",
+    "librdmacm-dev",
+    "pkg-config",
+    "shellcheck",
+];
 
 const WITNESS: &str = "tests/verbs-witness";
 
@@ -91,6 +98,8 @@ fn lint() -> Result<()> {
 /// Builds the end-to-end tests, and the workloads that they look for.
 fn end_to_end_suite() -> Result<PathBuf> {
     witness("build").run()?;
+    workloads::build("dev", "debug")?;
+    workloads::fetch_nccl()?;
     built_executable(cargo().args(["test", "--no-run", "--test=end-to-end"]), "end-to-end")
 }
 

@@ -17,6 +17,7 @@ pub struct CaptureState {
     pub losses: BTreeMap<String, (u64, u64)>,
     pub caveats: Vec<String>,
     pub sees_scheduler: bool,
+    pub exited_at_once: bool,
     pub windows: Option<Windows>,
     /// When the present window opened, if one is open.
     pub window_opened: Option<u64>,
@@ -28,6 +29,7 @@ impl CaptureState {
         match note {
             Note::Start(start) => self.start = start.clone(),
             Note::Windows(windows) => self.windows = Some(*windows),
+            Note::ExitedAtOnce => self.exited_at_once = true,
             Note::End { time } => self.ended = Some(*time),
             Note::Clock { time, unix_ns, .. } if self.started_unix_ns.is_none() => {
                 self.started_unix_ns = unix_ns.checked_sub(time.saturating_sub(self.start.time));
@@ -58,8 +60,10 @@ impl CaptureState {
 
     /// Whether any verbs call that the job made would have been seen.
     pub fn watched_verbs(&self) -> bool {
-        let has_failed =
-            |source: &Source| source.state == State::Failed && source.name == Probe::Uprobe.name();
+        let has_failed = |source: &Source| {
+            source.state == State::Failed
+                && Probe::ALL.iter().any(|probe| source.name == probe.name())
+        };
         let was_ready = self.sources.iter().any(|source| source.detail == Source::NOT_NEEDED);
         (was_ready || self.is_on(Probe::Uprobe.name()) || self.is_on(Probe::Tap.name()))
             && !self.sources.iter().any(has_failed)

@@ -5,60 +5,41 @@ use super::pairing::Load;
 /// A bracket up to this wide, plus the probes' cost, is split in the middle.
 const NARROW_NS: u64 = 600;
 /// One packet. No rate is needed to know that it takes little time.
-const SMALL_BYTES: u64 = 4096;
+pub const SMALL_BYTES: u64 = 4096;
 /// A size term up to this long is known well enough from the port's nominal rate.
 const SMALL_SIZE_TERM_NS: u64 = 2000;
 const SAMPLES: usize = 15;
 
-/// A hop's undisturbed flight time, from its latest steps.
+/// A hop's undisturbed flight time, from the bounds that its latest steps put on theirs.
 #[derive(Default)]
 pub struct Baseline {
-    narrow: Recent<u64>,
-    median: Option<u64>,
-    /// Lower and upper bounds from wide brackets.
-    wide: Recent<(u64, u64)>,
-}
-
-#[derive(Default)]
-struct Recent<T> {
-    samples: [T; SAMPLES],
+    bounds: [[u64; 2]; SAMPLES],
     count: usize,
-}
-
-impl<T> Recent<T> {
-    #[inline]
-    fn push(&mut self, sample: T) {
-        self.samples[self.count % SAMPLES] = sample;
-        self.count += 1;
-    }
-
-    fn all(&self) -> &[T] {
-        &self.samples[..self.count.min(SAMPLES)]
-    }
+    estimate: Option<u64>,
 }
 
 impl Baseline {
     #[inline]
-    fn learn(&mut self, flight: u64) {
-        self.narrow.push(flight);
-        if self.narrow.count <= SAMPLES || self.narrow.count.is_multiple_of(SAMPLES) {
-            self.median = None;
+    fn learn(&mut self, bounds: [u64; 2]) {
+        self.bounds[self.count % SAMPLES] = bounds;
+        self.count += 1;
+        if self.count <= SAMPLES || self.count.is_multiple_of(SAMPLES) {
+            self.estimate = None;
         }
     }
 
+    /// The time that lies nearest to all the brackets is the median of their ends. Polls fall at
+    /// random against arrivals, so even wide brackets close in on it.
     #[inline]
     fn get(&mut self) -> Option<u64> {
-        if self.median.is_none() && self.narrow.count > 0 {
-            let mut sorted = self.narrow.samples;
-            let sorted = &mut sorted[..self.narrow.all().len()];
-            sorted.sort_unstable();
-            self.median = Some(sorted[(sorted.len() - 1) / 2]);
+        if self.estimate.is_none() && self.count > 0 {
+            let (mut ends, samples) = (self.bounds, self.count.min(SAMPLES));
+            let ends = ends[..samples].as_flattened_mut();
+            ends.sort_unstable();
+            let (lower, upper) = (ends[samples - 1], ends[samples]);
+            self.estimate = Some(lower + (upper - lower).min(NARROW_NS) / 2);
         }
-        // Polls fall at random against arrivals, so some bound on each side comes close.
-        self.median.or_else(|| {
-            let lower = self.wide.all().iter().map(|bounds| bounds.0).max().filter(|ns| *ns > 0)?;
-            self.wide.all().iter().map(|bounds| bounds.1.min(lower)).min()
-        })
+        self.estimate
     }
 }
 
@@ -115,10 +96,9 @@ impl Transit {
         let narrow_ns = NARROW_NS.saturating_add(self.probe_ns.saturating_mul(2));
         let is_narrow = width <= narrow_ns.max((self.earliest - self.start) / 8);
         let middle = self.earliest + width / 2;
-        match (is_measured, is_narrow) {
-            (true, true) => baseline.learn(flight_to(middle)),
-            (true, false) => baseline.wide.push((flight_to(self.earliest), flight_to(self.latest))),
-            _ => {}
+        // A wide bracket that opens at the start says only that the poller was away.
+        if is_measured && (is_narrow || self.earliest > self.start) {
+            baseline.learn([self.earliest, self.latest].map(flight_to));
         }
         let usual = if is_measured && is_narrow { None } else { baseline.get() };
         let ahead = if self.load == Load::Idle { 0 } else { port.last_arrival };

@@ -54,7 +54,7 @@ impl Analyser {
         self.names.note(note);
         self.nccl.note(note);
         if let Note::QueuePair(queue_pair) = note {
-            self.pairing.declare(queue_pair);
+            self.pairing.declare(queue_pair, self.capture.start.time);
         }
     }
 
@@ -77,7 +77,7 @@ impl Analyser {
             }
             What::Window { open } => {
                 self.capture.window_opened = open.then_some(event.time);
-                self.pairing.forget_uprobes();
+                self.pairing.forget_uprobes(event.time);
                 self.book_transfers();
                 self.threads.pause_probed(self.pairing.queues());
             }

@@ -19,7 +19,7 @@ use super::sources::Sources;
 use super::user::Invoker;
 use super::{Options, ProbeChoice, Target, tap};
 use crate::helper;
-use crate::trace::{Probe, Source, State};
+use crate::trace::{Note, Probe, Source, State};
 
 /// A ring holds several times this at the highest rate that the recorder keeps up with.
 const DRAIN_EVERY: Duration = Duration::from_millis(5);
@@ -170,9 +170,7 @@ async fn read_until_done(
             .map_or_else(|| sink.catalogue.pids().next().is_none(), |job| job.has_ended())
         {
             if job.is_some_and(|job| job.launched.elapsed() < AT_ONCE) {
-                sink.recorder.caveat(
-                    "The command exited at once. To trace a job that it left running, use -p.",
-                );
+                sink.recorder.note(&Note::ExitedAtOnce);
             }
             break;
         }

@@ -45,6 +45,8 @@ pub enum Note {
     Caveat {
         text: String,
     },
+    /// The launched command ended within moments.
+    ExitedAtOnce,
     End {
         time: u64,
     },

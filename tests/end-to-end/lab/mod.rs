@@ -1,8 +1,10 @@
 //! The guest proves counts, pairing and causes. It proves no timing.
 
+mod attach;
+mod nccl;
 mod scheduler;
 mod verbs;
 
 pub fn all() -> Vec<libtest_mimic::Trial> {
-    [verbs::all, scheduler::all].into_iter().flat_map(|all| all()).collect()
+    [verbs::all, nccl::all, attach::all, scheduler::all].into_iter().flat_map(|all| all()).collect()
 }

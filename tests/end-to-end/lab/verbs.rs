@@ -7,7 +7,7 @@ use libtest_mimic::Trial;
 use crate::support::needs::{self, WITNESS, built};
 use crate::support::{Report, Scratch, commprobe};
 
-const PROBES: [&str; 1] = ["uprobe"];
+const PROBES: [&str; 2] = ["uprobe", "tap"];
 
 /// A program that runs as a server and its client, and each hop that they should show.
 struct Pair {
@@ -121,9 +121,7 @@ fn the_witness_is_counted_exactly(api: &str, probe: &str) {
     let (report, sent) =
         scratch.record(scratch.tracer(&format!("--probe {probe} --")).arg(built(WITNESS)).arg(api));
     assert_complete(&report);
-    let (steps, bytes) =
-        report.hops.iter().fold((0, 0), |sum, hop| (sum.0 + hop.steps, sum.1 + hop.bytes));
-    assert_eq!(format!("{steps} {bytes}\n"), sent);
+    assert_eq!(report.totals(), sent);
     let one_way = report.hops.iter().find(|hop| hop.basis == "one-way").unwrap();
     assert_eq!(one_way.timed_steps, if api == "classic" { 20 } else { 60 });
 }

@@ -95,7 +95,9 @@ fn an_existing_file_is_never_silently_overwritten() {
     assert_eq!(outcome(&mut scratch.tracer("-- no-such-program")).0, 127);
     assert_eq!(fs::read(scratch.path(Scratch::TRACE)).unwrap(), b"precious");
     (0..2).for_each(|_| assert_eq!(outcome(&mut scratch.command("trace collective -- true")).0, 0));
-    assert_eq!(fs::read_dir(scratch.path("")).unwrap().count(), 3);
+    let files =
+        fs::read_dir(scratch.path("")).unwrap().flatten().filter(|entry| entry.path().is_file());
+    assert_eq!(files.count(), 3);
 }
 
 fn a_closed_pipe_is_no_error() {

@@ -1,11 +1,26 @@
+mod accuracy;
+mod attach;
 mod command_line;
 mod files;
+mod harmless;
+pub mod nccl;
+mod plugin;
 mod ring;
 mod scheduler;
+pub mod tap;
 
 pub fn all() -> Vec<libtest_mimic::Trial> {
-    [command_line::all, files::all, ring::all, scheduler::all]
-        .into_iter()
-        .flat_map(|all| all())
-        .collect()
+    let modules = [
+        command_line::all,
+        files::all,
+        ring::all,
+        scheduler::all,
+        tap::all,
+        nccl::all,
+        plugin::all,
+        accuracy::all,
+        attach::all,
+        harmless::all,
+    ];
+    modules.into_iter().flat_map(|all| all()).collect()
 }

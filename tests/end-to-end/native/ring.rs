@@ -1,6 +1,6 @@
 //! The built-in ring, and the ledger of its marks.
 
-use crate::support::{Report, Scratch, commprobe};
+use crate::support::{Report, Scratch, commprobe, median};
 
 trials! {
     results_are_right_for_any_shape,
@@ -71,12 +71,6 @@ fn every_step_is_counted_with_a_proxy_thread_too() {
     let proxies = report.threads.iter().filter(|thread| thread.role == "proxy");
     let names: Vec<_> = proxies.map(|thread| thread.name.as_deref().unwrap()).collect();
     assert_eq!(names, ["rank0-proxy", "rank1-proxy", "rank2-proxy"]);
-}
-
-fn median(values: impl Iterator<Item = u64>) -> u64 {
-    let mut values: Vec<_> = values.collect();
-    values.sort_unstable();
-    values[values.len() / 2]
 }
 
 fn a_known_delay_shows_in_its_phase_and_hop() {

@@ -1,11 +1,12 @@
 //! What the tests share.
 
+pub mod driver;
 pub mod needs;
 mod process;
 mod report;
 
-pub use process::{Background, Scratch, commprobe, pin, wait_for};
-pub use report::Report;
+pub use process::{Background, NOBODY, Scratch, commprobe, pin, wait_for};
+pub use report::{Report, median};
 
 /// Makes a trial of each function, which is skipped unless all its needs are met.
 macro_rules! trials {

@@ -60,3 +60,13 @@ pub const WITNESS: &str = "witness/debug/verbs-witness";
 pub fn witness() -> Result<(), String> {
     require(built(WITNESS).exists(), "needs tests/verbs-witness: run `cargo xtask test`")
 }
+
+pub fn workloads() -> Result<(), String> {
+    let has_all =
+        ["nccl-driver", "libnccl-2.32.7.so"].iter().all(|name| super::driver::file(name).exists());
+    require(has_all, "needs the mock, its driver and NCCL: run `cargo xtask test`")
+}
+
+pub fn gdb() -> Result<(), String> {
+    require(std::process::Command::new("gdb").arg("--version").output().is_ok(), "needs gdb")
+}

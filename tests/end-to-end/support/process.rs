@@ -15,7 +15,7 @@ use nix::unistd::Pid;
 
 use super::Report;
 
-const NOBODY: u32 = 65_534;
+pub const NOBODY: u32 = 65_534;
 
 pub fn commprobe() -> &'static str {
     env!("CARGO_BIN_EXE_commprobe")
@@ -59,11 +59,22 @@ impl Scratch {
         let mut command = Command::new(program);
         command.args(words.split_whitespace()).current_dir(self.0.path()).stdin(Stdio::null());
         command.env_remove("SUDO_UID").env_remove("RANK");
+        command.env("XDG_CACHE_HOME", self.0.path());
         command
     }
 
     pub fn command(&self, words: &str) -> Command {
         self.program(commprobe(), words)
+    }
+
+    /// The variables that `commprobe env` sets.
+    pub fn tap_environment(&self) -> Vec<(String, String)> {
+        let lines = succeeded(self.command("env --dir tap").output().unwrap());
+        let variable = |line: &str| {
+            let (name, value) = line.strip_prefix("export ").unwrap().split_once('=').unwrap();
+            (name.to_owned(), shell_words::split(value).unwrap().concat())
+        };
+        lines.lines().map(variable).collect()
     }
 
     /// commprobe, run by a user without privileges.

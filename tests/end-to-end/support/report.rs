@@ -12,6 +12,7 @@ pub struct Report {
     pub notices: Vec<Notice>,
     pub hops: Vec<Hop>,
     pub threads: Vec<Thread>,
+    pub collectives: Vec<Collective>,
     #[serde(default)]
     pub steps: Vec<Step>,
 }
@@ -22,6 +23,36 @@ pub struct Capture {
     pub truncated: bool,
     pub overhead_percent: Option<f64>,
     pub sources: Vec<Source>,
+    pub windows: Option<Windows>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Windows {
+    pub count: u64,
+    pub coverage_percent: f64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Collective {
+    pub communicator: String,
+    pub function: String,
+    pub algorithm: String,
+    pub protocol: String,
+    pub calls: u64,
+    pub steps: u64,
+    pub states: BTreeMap<String, StateTime>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct StateTime {
+    pub steps: u64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct NcclStep {
+    pub sequence: Option<u64>,
+    pub channel: u64,
+    pub step: u64,
 }
 
 #[derive(Debug, Deserialize)]
@@ -42,6 +73,7 @@ pub struct Hop {
     pub from: Option<String>,
     pub to: Option<String>,
     pub basis: String,
+    pub channel: Option<u64>,
     pub sender: End,
     pub receiver: End,
     pub steps: u64,
@@ -91,6 +123,10 @@ pub struct Scheduling {
 
 #[derive(Debug, Deserialize)]
 pub struct Step {
+    pub start_ns: Option<u64>,
+    pub bytes: Option<u64>,
+    pub alpha_ns: Option<u64>,
+    pub nccl: Option<NcclStep>,
     pub from: Option<String>,
     pub phases: Split,
     pub causes: Option<Split>,
@@ -116,6 +152,12 @@ impl Report {
         self.hops.iter().map(|hop| (hop.basis.as_str(), hop.steps, hop.bytes)).collect()
     }
 
+    /// All steps and bytes, as the workloads print them.
+    pub fn totals(&self) -> String {
+        let sum = |pick: fn(&Hop) -> u64| self.hops.iter().map(pick).sum::<u64>();
+        format!("{} {}\n", sum(|hop| hop.steps), sum(|hop| hop.bytes))
+    }
+
     /// Nothing was lost, and both splits of each hop sum to its α.
     #[track_caller]
     pub fn assert_whole(&self) {
@@ -126,4 +168,11 @@ impl Report {
             }
         }
     }
+}
+
+/// Medians ignore the machine's noise.
+pub fn median(values: impl Iterator<Item = u64>) -> u64 {
+    let mut values: Vec<_> = values.collect();
+    values.sort_unstable();
+    values[values.len() / 2]
 }

@@ -91,8 +91,8 @@ pub struct Pairing {
 }
 
 impl Pairing {
-    pub fn declare(&mut self, queue_pair: &QueuePair) {
-        self.queues.declare(queue_pair);
+    pub fn declare(&mut self, queue_pair: &QueuePair, trace_start: u64) {
+        self.queues.declare(queue_pair, trace_start);
     }
 
     pub fn queues(&self) -> &Queues {
@@ -177,10 +177,11 @@ impl Pairing {
     }
 
     /// A window has opened or closed, and no call outside it was seen.
-    pub fn forget_uprobes(&mut self) {
+    pub fn forget_uprobes(&mut self, time: u64) {
         for id in 0..self.queues.qps.len() as QpId {
             if self.queues[id].info.probe == Probe::Uprobe {
                 self.give_up(id);
+                self.queues[id].blind_until = self.queues[id].blind_until.max(time);
             }
         }
     }

@@ -25,6 +25,7 @@ pub struct Qp {
     pub errors: Option<(u8, u64)>,
     pub(super) send_cq: usize,
     pub(super) recv_cq: usize,
+    /// Calls before this may have gone unseen.
     pub(super) blind_until: u64,
     /// For its next data post or receive.
     pub(super) label: Option<Label>,
@@ -54,6 +55,8 @@ pub(super) struct Cq {
     /// Its receives have no buffer: they only wait for a write with immediate, as NCCL's do.
     pub takes_notifications: bool,
     pub sends_credits: bool,
+    /// Where the latest receive was posted.
+    pub last_receiver: Option<QpId>,
     pub inbox: Inbox,
     pub sizes: SizeReader,
     pub send_run: Option<Run>,
@@ -89,10 +92,10 @@ fn may_reach(from: &QueuePair, to: &QueuePair) -> bool {
 
 impl Queues {
     /// Adds a queue pair, or completes one whose peer was not known.
-    pub(super) fn declare(&mut self, info: &QueuePair) {
+    pub(super) fn declare(&mut self, info: &QueuePair, trace_start: u64) {
         let id = info.id;
         if id as usize == self.qps.len() && self.qps.len() < MAX_QUEUE_PAIRS {
-            self.qps.push(Qp::default());
+            self.qps.push(Qp { blind_until: trace_start, ..Qp::default() });
         } else if self.qps.get(id as usize).is_none_or(|known| known.info.peer_number.is_some()) {
             return;
         }

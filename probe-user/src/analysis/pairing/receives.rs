@@ -48,6 +48,8 @@ struct Expected {
     time: u64,
     piece: PieceOf,
     label: Option<Label>,
+    /// Its clear-to-send asked for several sends at once.
+    is_grouped: bool,
 }
 
 /// The receives that are posted.
@@ -80,12 +82,13 @@ impl Pairing {
         self.queues.cqs[cq].takes_notifications |= buffers == 0;
         let piece =
             if buffers == 0 && !has_peer { self.receive_piece(cq, id, wr_id) } else { None };
+        self.queues.cqs[cq].last_receiver = Some(id);
         let label = self.queues[id].label.take();
         let posted = &mut self.queues[id].receives.0;
         if posted.len() == QUEUE_LIMIT {
             posted.pop_front();
         }
-        posted.push_back(Expected { wr_id, time, piece, label });
+        posted.push_back(Expected { wr_id, time, piece, label, is_grouped: false });
     }
 
     #[inline]
@@ -100,9 +103,16 @@ impl Pairing {
         self.end_runs(cq_id);
         let qp = &mut self.queues.qps[id as usize];
         let cq = &mut self.queues.cqs[cq_id];
-        let Expected { time, piece, label, .. } = qp.receives.take(wr_id).unwrap_or_default();
+        let Expected { time, piece, label, is_grouped, .. } =
+            qp.receives.take(wr_id).unwrap_or_default();
         seen.expected = time;
+        if seen.drained < qp.blind_until {
+            // Any number of unseen polls may have followed that one.
+            seen.drained = 0;
+        }
         let size = match wc {
+            // The length is that of the list of sizes, and the immediate at most one of them.
+            _ if is_grouped => Size::Unknown,
             Some(wc) if u32::from(wc.opcode) == WC_RECV_RDMA_WITH_IMM && cq.sends_credits => {
                 cq.sizes.read(wc.bytes, wc.immediate)
             }
@@ -118,6 +128,16 @@ impl Pairing {
         }
         cq.inbox.0.push_back(received);
         self.release_held(cq_id, HELD_LIMIT);
+    }
+
+    /// A clear-to-send follows the receive that it is for.
+    pub(super) fn credit_posted(&mut self, cq: usize, sends: u32) {
+        self.queues.cqs[cq].sends_credits = true;
+        let receiver = self.queues.cqs[cq].last_receiver.take();
+        if let Some(expected) = receiver.and_then(|id| self.queues[id].receives.0.back_mut()) {
+            expected.is_grouped = sends > 1;
+        }
+        self.end_runs(cq);
     }
 
     pub(super) fn flush_posted(&mut self, id: QpId, tid: u32, start: u64) {

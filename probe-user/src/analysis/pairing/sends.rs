@@ -57,6 +57,7 @@ pub struct Sends {
     /// Every request that can still complete is in `unacknowledged`.
     pub in_step: bool,
     pub has_posted: bool,
+    has_requested: bool,
     signals: bool,
     last_wr_id: Option<u64>,
     /// Unsignalled writes of the current call, which may be the body of a longer transfer.
@@ -123,7 +124,9 @@ impl Pairing {
             && !post.chained
             && post.bytes.is_multiple_of(CREDIT_BYTES)
             && (1..=MAX_GROUP as u32).contains(&(post.bytes / CREDIT_BYTES));
-        has_its_shape && self.queues.cqs[qp.recv_cq].takes_notifications
+        // After a late start, the receive that comes just before may have been missed.
+        let is_first = !qp.info.from_start && !qp.sends.has_requested;
+        has_its_shape && (is_first || self.queues.cqs[qp.recv_cq].takes_notifications)
     }
 
     fn request(&mut self, event: &Event, post: &Post, bytes: u64) {
@@ -134,8 +137,7 @@ impl Pairing {
             self.flush_posted(post.qp, event.tid, post.since);
             Some(Request::Flush)
         } else if self.is_credit(post) {
-            self.queues.cqs[cq].sends_credits = true;
-            self.end_runs(cq);
+            self.credit_posted(cq, post.bytes / CREDIT_BYTES);
             Some(Request::Control)
         } else if opcode > WR_ATOMIC_FETCH_AND_ADD && opcode != WR_SEND_WITH_INV {
             Some(Request::Control)
@@ -143,6 +145,7 @@ impl Pairing {
             self.data(event, post, bytes)
         };
         let qp = &mut self.queues[post.qp];
+        qp.sends.has_requested = true;
         qp.sends.signals |= post.signalled;
         let request = request
             .filter(|request| !is_blind && (post.signalled || matches!(request, Request::Data(_))));

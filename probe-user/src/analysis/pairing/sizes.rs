@@ -16,8 +16,8 @@ impl Size {
     pub fn plus(self, other: Self) -> Self {
         match (self, other) {
             (Self::Piece(one), Self::Piece(other)) => Self::Piece(one.saturating_add(other)),
+            (Self::Unknown, _) | (_, Self::Unknown) => Self::Unknown,
             (Self::Whole(bytes), _) | (_, Self::Whole(bytes)) => Self::Whole(bytes),
-            _ => Self::Unknown,
         }
     }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{by_cause, nccl, worst_culprits};
+use crate::analysis::flight::SMALL_BYTES;
 use crate::analysis::histogram::Latencies;
 use crate::analysis::hops::{Hop, Totals};
 use crate::analysis::ledger::Step;
@@ -117,7 +118,7 @@ fn entry(analyser: &Analyser, hop: &Hop) -> report::Hop {
         timed_steps: totals.alpha.count,
         estimated_steps: totals.estimated_steps,
         perturbed_steps: totals.perturbed_steps,
-        bandwidth_bound: sees_transit && !has_flight && totals.size_ns.max(totals.queued_ns) > 0,
+        bandwidth_bound: sees_transit && !has_flight && totals.bytes / totals.steps > SMALL_BYTES,
         size_ns: sees_transit.then_some(totals.size_ns),
         queued_ns: sees_transit.then_some(totals.queued_ns),
         alpha_ns: alpha(totals),

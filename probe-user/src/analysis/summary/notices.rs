@@ -69,7 +69,10 @@ fn unnamed_steps(analyser: &Analyser) -> Option<u64> {
 fn why_no_hop(analyser: &Analyser) -> (&'static str, String) {
     let capture = &analyser.capture;
     let connections = analyser.pairing.queues().qps.len();
-    if connections > 0 {
+    if capture.exited_at_once {
+        let text = "The command exited at once, without a transfer. To trace a job that it left running, use -p.";
+        ("exited-at-once", text.to_owned())
+    } else if connections > 0 {
         let text = format!(
             "The job has {connections} queue pairs, but no transfer went through the verbs \
              provider. Either it was idle, or it bypasses the provider (UCX direct verbs, EFA \

@@ -163,6 +163,24 @@ fn steps_inside_a_gap_are_counted_and_not_timed() {
 }
 
 #[test]
+fn nothing_from_before_a_window_is_charged_to_a_step_inside_it() {
+    let mut script = Script::new();
+    script.notes.push(Note::Windows(Default::default()));
+    let into = script.queue_pair(RECEIVER, (1, 2), |qp| qp.from_start = false);
+    script.found(RECEIVER, 900_000, receipt(into, 0, 8));
+    script.at(1_000_000, SENDER, What::Window { open: true });
+    // The window opens between a receive and its clear-to-send, long after the last poll seen.
+    script.post(RECEIVER, 1_001_000, plain_write(into, 64));
+    script.at(
+        1_002_000,
+        RECEIVER,
+        What::Completion(Completion { drained: 5000, ..receipt(into, 0, 8) }),
+    );
+    let hops = script.run().0.hops;
+    assert_eq!((hops.len(), hops[0].steps, hops[0].alpha_ns.total), (1, 1, None));
+}
+
+#[test]
 fn a_failed_completion_is_reported() {
     let mut script = Script::new();
     let out = script.queue_pair(SENDER, (1, 2), |_| ());

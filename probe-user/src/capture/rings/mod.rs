@@ -74,7 +74,12 @@ impl Rings {
         match Segment::adopt(pid, file, sink, &self.clock) {
             Ok(segment) => self.segments.extend(segment),
             Err(error) => {
-                sink.recorder.caveat(format!("The rings of pid {pid} cannot be read: {error:#}."))
+                sink.recorder.note(&Source::note(
+                    Probe::Tap.name(),
+                    State::Failed,
+                    format!("pid {pid}: {error:#}"),
+                ));
+                sink.recorder.caveat(format!("The rings of pid {pid} cannot be read: {error:#}."));
             }
         }
     }

@@ -1,0 +1,104 @@
+//! The tap's ledger against the mock's true times.
+
+use std::fs;
+
+use crate::support::driver::{traced, transport};
+use crate::support::{Scratch, median};
+
+trials! {
+    delays_land_in_their_phase_one_way [workloads, two_cpus],
+    delays_land_in_their_phase_at_the_sender [workloads, two_cpus],
+    delays_land_in_their_phase_at_the_receiver [workloads, two_cpus],
+    alpha_stays_flat_as_messages_grow_and_the_pipeline_deepens [workloads, two_cpus],
+}
+
+fn delays_land_in_their_phase_one_way() {
+    delays_land_in_their_phase("one-way", "none");
+}
+
+fn delays_land_in_their_phase_at_the_sender() {
+    delays_land_in_their_phase("sender-ack", "mock_1");
+}
+
+fn delays_land_in_their_phase_at_the_receiver() {
+    delays_land_in_their_phase("receiver-only", "mock_0");
+}
+
+fn delays_land_in_their_phase(basis: &str, hidden: &str) {
+    let scratch = Scratch::new();
+    let device = u8::from(basis != "one-way");
+    for delay_ns in [2_000, 20_000, 300_000, 5_000_000] {
+        // A pause that starts at the post delays the poll only once the flight is over.
+        let pause = format!("--poll-delay {}ns", delay_ns + 2500);
+        for (delayed, setting, flag) in [
+            ("flight", format!("MOCK_FLIGHT_DELAY_NS={delay_ns}"), ""),
+            ("poll", String::new(), &pause),
+        ] {
+            let words = transport(
+                "2.27.5",
+                &format!("--sizes 64 --collectives 41 --receiver-device {device} {flag}"),
+            );
+            traced(
+                &scratch,
+                "--probe tap",
+                &format!("{setting} MOCK_HIDDEN={hidden} MOCK_TRUTH=truth"),
+                &words,
+            );
+            let report = scratch.report_with("--steps");
+            assert_eq!(report.counts(), [(basis, 410, 410 * 64)]);
+            let truth = fs::read_to_string(scratch.path("truth")).unwrap();
+            let truth: Vec<Vec<u64>> = truth
+                .lines()
+                .map(|line| line.split(' ').map(|ns| ns.parse().unwrap()).collect())
+                .collect();
+            let hit = || report.steps.iter().zip(&truth).skip(9).step_by(10);
+            for (column, phase) in
+                (if basis == "sender-ack" { 2.. } else { 0.. }).zip(["flight", "poll"])
+            {
+                if (basis, phase) == ("receiver-only", "flight") {
+                    assert!(
+                        hit().all(|(step, _)| !step.phases.contains_key(phase)),
+                        "a lone receiver sees no flight"
+                    );
+                    continue;
+                }
+                let true_ns = median(hit().map(|(_, truth)| truth[column]));
+                let error =
+                    median(hit().map(|(step, truth)| step.phases[phase].abs_diff(truth[column])));
+                assert!(phase != delayed || true_ns >= delay_ns);
+                assert!(
+                    error <= (true_ns / 10).max(500),
+                    "{delayed} delayed by {delay_ns} ns: {phase} is {true_ns} ns, and off by {error} ns"
+                );
+            }
+        }
+    }
+}
+
+fn alpha_stays_flat_as_messages_grow_and_the_pipeline_deepens() {
+    const SIZES: [u64; 4] = [64, 64 << 10, 512 << 10, 2 << 20];
+    let scratch = Scratch::new();
+    let mut alphas = Vec::new();
+    for (channels, depth) in [(1, 1), (1, 4), (4, 4)] {
+        let sizes = SIZES.map(|size| size.to_string()).join(",");
+        let words = transport(
+            "2.27.5",
+            &format!("--sizes {sizes} --collectives 40 --channels {channels} --depth {depth}"),
+        );
+        traced(&scratch, "--probe tap", "", &words);
+        let steps = scratch.report_with("--steps").steps;
+        alphas.extend(SIZES.map(|size| {
+            median(
+                steps
+                    .iter()
+                    .filter(|step| step.bytes == Some(size))
+                    .map(|step| step.alpha_ns.unwrap()),
+            )
+        }));
+    }
+    // The largest transfers take 168 µs each, and queue for 2.5 ms. Only polling more queues adds α.
+    assert!(
+        alphas.iter().all(|alpha| (alphas[0] / 2..alphas[0] * 2).contains(alpha)),
+        "{alphas:?}"
+    );
+}

@@ -1,0 +1,108 @@
+//! Attaching to a running job with eBPF alone.
+
+use std::fs;
+
+use super::command_line::outcome;
+use crate::support::Scratch;
+use crate::support::driver::{self, Endless, transport};
+
+trials! {
+    a_running_job_is_traced_in_windows_within_the_budget [workloads, ebpf],
+    a_job_with_its_own_libraries_and_namespaces_is_found_from_its_launcher [workloads, ebpf],
+    a_job_that_starts_mid_trace_is_found [workloads, ebpf],
+    queue_pairs_that_bypass_the_provider_are_called_unseen [workloads, ebpf],
+    a_slurm_job_is_found_by_its_id [workloads, ebpf],
+    a_selector_that_matches_nothing_says_so,
+}
+
+fn a_running_job_is_traced_in_windows_within_the_budget() {
+    let scratch = Scratch::new();
+    let job =
+        Endless::plain(&scratch, &transport("2.21.5", "--collectives 0 --channels 2 --depth 2"));
+    let (report, text) = scratch.record(&mut scratch.tracer(&format!("-p {} -d 2", job.pid())));
+    report.assert_whole();
+    let windows = report.capture.windows.as_ref().unwrap();
+    assert!(
+        windows.count >= 1 && windows.coverage_percent > 0.0 && windows.coverage_percent < 3.0,
+        "{windows:?}"
+    );
+    assert!(text.contains("--budget 100%"), "{text}");
+    // The mock has no kernel to ask for its peers, so each end is a hop.
+    let bases: Vec<_> =
+        report.counts().into_iter().map(|(basis, steps, bytes)| (basis, bytes / steps)).collect();
+    assert_eq!(
+        bases,
+        [("receiver-only", 512), ("receiver-only", 512), ("sender-ack", 512), ("sender-ack", 512)]
+    );
+    job.finish();
+}
+
+fn a_job_with_its_own_libraries_and_namespaces_is_found_from_its_launcher() {
+    let scratch = Scratch::new();
+    fs::create_dir(scratch.path("private")).unwrap();
+    let mut container = scratch.program("unshare", "--mount --pid --fork --mount-proc sh -c");
+    container.arg("mount -t tmpfs none private; cp $LD_LIBRARY_PATH/* private; LD_LIBRARY_PATH=private \"$0\" \"$@\"");
+    let job = Endless::start(driver::add_to(&mut container, "", "calls flood --rate 20000"));
+    let (report, _) =
+        scratch.record(&mut scratch.tracer(&format!("-p {} -d 0.7 --budget 100%", job.pid())));
+    let hop = &report.hops[0];
+    assert!(
+        hop.timed_steps > 1000
+            && hop.sender.device.as_deref() == Some("null_0")
+            && report.capture.windows.is_none(),
+        "{hop:?}"
+    );
+    job.finish();
+}
+
+fn a_job_that_starts_mid_trace_is_found() {
+    let scratch = Scratch::new();
+    let mut launcher = scratch.program("sh", "-c");
+    launcher.arg("echo ready; until [ -e go ]; do sleep 0.05; done; \"$0\" \"$@\"");
+    let job = Endless::start(driver::add_to(&mut launcher, "", "calls flood --rate 20000"));
+    let mut tracer = scratch.attach(&format!("-p {} -d 3 --budget 100%", job.pid()));
+    fs::write(scratch.path("go"), "").unwrap();
+    assert!(tracer.0.wait().unwrap().success());
+    assert!(scratch.report().hops[0].timed_steps > 1000);
+    job.finish();
+}
+
+fn queue_pairs_that_bypass_the_provider_are_called_unseen() {
+    let scratch = Scratch::new();
+    for job in
+        [Endless::plain, Endless::with_dormant_tap].map(|start| start(&scratch, "calls bypass"))
+    {
+        let (report, text) =
+            scratch.record(&mut scratch.tracer(&format!("-p {} -d 0.5 --budget 100%", job.pid())));
+        assert!(report.has_notice("no-posts") && text.contains("UCX"), "{text}");
+        assert!(report.thread(job.pid()).scheduling.as_ref().unwrap().switches["slept"] > 10);
+        job.finish();
+    }
+}
+
+fn a_slurm_job_is_found_by_its_id() {
+    let (scratch, id) = (Scratch::new(), 4_000_000_000 + std::process::id());
+    let start = |id: u32| {
+        Endless::start(driver::add_to(
+            &mut scratch.program("env", ""),
+            &format!("SLURM_JOB_ID={id}"),
+            "calls bypass",
+        ))
+    };
+    let [wanted, other] = [id, id + 1].map(start);
+    let (report, text) = scratch.record(&mut scratch.tracer(&format!("--job {id} -d 0.2")));
+    assert!(text.starts_with(&format!("Slurm job {id}")), "{text}");
+    let traced =
+        [&wanted, &other].map(|job| report.threads.iter().any(|thread| thread.tid == job.pid()));
+    assert_eq!(traced, [true, false]);
+    [wanted, other].into_iter().for_each(|job| drop(job.finish()));
+}
+
+fn a_selector_that_matches_nothing_says_so() {
+    for (flags, what) in
+        [("--pod 0000-none", "pod 0000-none"), ("--cgroup /no/such", "cgroup /no/such")]
+    {
+        let (code, _, stderr) = outcome(&mut Scratch::new().tracer(flags));
+        assert!(code == 1 && stderr.contains(what), "{stderr}");
+    }
+}

@@ -1,0 +1,78 @@
+//! Running `tests/nccl-driver`, on the mock or on Soft-RoCE.
+
+use std::io::{BufRead, BufReader, Read};
+use std::path::PathBuf;
+use std::process::{Child, ChildStdout, Command, Stdio};
+
+use super::needs::built;
+use super::{Report, Scratch};
+
+pub const NCCL_VERSIONS: [&str; 3] = ["2.21.5", "2.27.5", "2.32.7"];
+
+pub fn file(name: &str) -> PathBuf {
+    built("workloads").join(name)
+}
+
+/// The driver's arguments for NCCL's transport.
+pub fn transport(version: &str, flags: &str) -> String {
+    format!("transport {} {flags}", file(&format!("libnccl-{version}.so")).display())
+}
+
+/// Appends the driver to a command that will run it. `settings` are further `NAME=VALUE` words.
+pub fn add_to<'a>(command: &'a mut Command, settings: &str, words: &str) -> &'a mut Command {
+    command.env("NCCL_SOCKET_IFNAME", "lo").env("NCCL_IB_MERGE_NICS", "0");
+    if std::env::var_os("COMMPROBE_LAB").is_some() {
+        command.env("NCCL_IB_HCA", "rxe0").env("NCCL_IB_GID_INDEX", "1");
+    } else {
+        command.env("NCCL_IB_HCA", "mock").env("LD_LIBRARY_PATH", file("mock"));
+    }
+    command.envs(settings.split_whitespace().map(|setting| setting.split_once('=').unwrap()));
+    command.arg(file("nccl-driver")).args(words.split_whitespace())
+}
+
+/// Launches the driver under commprobe, and gives the report and what the driver printed.
+#[track_caller]
+pub fn traced(scratch: &Scratch, flags: &str, settings: &str, words: &str) -> (Report, String) {
+    let (report, printed) =
+        scratch.record(add_to(&mut scratch.tracer(&format!("{flags} --")), settings, words));
+    report.assert_whole();
+    (report, printed)
+}
+
+/// A driver that runs until its input is closed.
+pub struct Endless {
+    child: Child,
+    output: BufReader<ChildStdout>,
+}
+
+impl Endless {
+    /// Returns once it has connected.
+    pub fn start(command: &mut Command) -> Self {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let (mut output, mut line) = (BufReader::new(child.stdout.take().unwrap()), String::new());
+        output.read_line(&mut line).unwrap();
+        assert_eq!(line, "ready\n");
+        Self { child, output }
+    }
+
+    pub fn plain(scratch: &Scratch, words: &str) -> Self {
+        Self::start(add_to(&mut scratch.program("env", ""), "", words))
+    }
+
+    pub fn with_dormant_tap(scratch: &Scratch, words: &str) -> Self {
+        Self::start(add_to(scratch.program("env", "").envs(scratch.tap_environment()), "", words))
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Lets it end, checks that it succeeded, and gives what it printed.
+    pub fn finish(mut self) -> String {
+        drop(self.child.stdin.take());
+        let mut printed = String::new();
+        self.output.read_to_string(&mut printed).unwrap();
+        assert!(self.child.wait().unwrap().success());
+        printed
+    }
+}

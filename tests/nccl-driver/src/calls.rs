@@ -1,0 +1,208 @@
+//! Bare verbs calls on the mock's null device.
+
+use std::hint::black_box;
+use std::mem::transmute;
+use std::os::unix::process::CommandExt;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use commprobe_abi::Plain;
+use commprobe_abi::verbs::{self, Address, Context, QpAttr, QpInitAttrEx, SendWrHead, Sge, Wc};
+use libloading::Library;
+
+use crate::{end_of_input, median};
+
+#[derive(clap::Subcommand)]
+pub enum Job {
+    /// Make this many transfers of 8 bytes
+    Count { transfers: u32 },
+    /// Make 100 transfers in each of five ways: plainly, after fork, after dlclose, on a thread, after exec
+    Lifecycle,
+    /// Connect a queue pair and never use it, until standard input ends
+    Bypass,
+    /// Print the nanoseconds of a post, of a poll that finds a completion, and of an empty poll
+    Time,
+    /// Print where the device's functions are in its file
+    Offsets,
+    /// Make transfers until standard input ends
+    Flood {
+        /// Transfers a second
+        #[arg(long)]
+        rate: f64,
+        /// Gigabytes to keep resident
+        #[arg(long, default_value_t = 0)]
+        resident: usize,
+    },
+    /// Work and transfer in turn until standard input ends, and print the rounds done in each 100 ms
+    Work,
+}
+
+struct Connection {
+    context: *const Context,
+    cq: Address,
+    qp: Address,
+    buffer: Box<Sge>,
+    _library: Library,
+}
+
+impl Connection {
+    fn open() -> Self {
+        unsafe {
+            let library = Library::new("libibverbs.so.1").unwrap();
+            let call = |name: &str, a: u64, b: u64, c: u64| {
+                library.get::<extern "C" fn(u64, u64, u64) -> u64>(name).unwrap()(a, b, c)
+            };
+            let device = *(call("ibv_get_device_list", 0, 0, 0) as *const Address).add(2);
+            let context = call("ibv_open_device", device, 0, 0);
+            let cq = call("ibv_create_cq", context, 0, 0);
+            let attributes = QpInitAttrEx {
+                send_cq: cq,
+                recv_cq: cq,
+                qp_type: verbs::QPT_RC,
+                ..Plain::zeroed()
+            };
+            let qp = call(
+                "ibv_create_qp",
+                call("ibv_alloc_pd", context, 0, 0),
+                &raw const attributes as u64,
+                0,
+            );
+            let attributes = QpAttr { qp_state: verbs::QPS_RTR, dest_qp_num: 9, ..Plain::zeroed() };
+            call(
+                "ibv_modify_qp",
+                qp,
+                &raw const attributes as u64,
+                (verbs::QP_STATE | verbs::QP_DEST_QPN).into(),
+            );
+            let buffer = Box::new(Sge { length: 8, ..Plain::zeroed() });
+            Self { context: context as *const Context, cq, qp, buffer, _library: library }
+        }
+    }
+
+    #[inline(always)]
+    fn post(&self) {
+        let (sg_list, send_flags) = (&raw const *self.buffer as Address, verbs::SEND_SIGNALED);
+        let request = SendWrHead { sg_list, num_sge: 1, send_flags, ..Plain::zeroed() };
+        let post = unsafe {
+            transmute::<Address, extern "C" fn(Address, &SendWrHead, &mut u64) -> i32>(
+                (*self.context).post_send,
+            )
+        };
+        assert_eq!(post(self.qp, &request, &mut 0), 0);
+    }
+
+    #[inline(always)]
+    fn poll(&self, expected: i32) {
+        let poll = unsafe {
+            transmute::<Address, extern "C" fn(Address, i32, &mut [Wc; 2]) -> i32>(
+                (*self.context).poll_cq,
+            )
+        };
+        assert_eq!(poll(self.cq, 2, &mut Plain::zeroed()), expected);
+    }
+
+    fn transfer(&self, count: u32) {
+        for _ in 0..count {
+            self.post();
+            self.poll(1);
+        }
+    }
+}
+
+fn lifecycle() {
+    let first = Connection::open();
+    first.transfer(100);
+    match unsafe { libc::fork() } {
+        0 => {
+            // The parent's queue pair is not the child's to record.
+            first.transfer(7);
+            Connection::open().transfer(100);
+            unsafe { libc::_exit(0) };
+        }
+        child => assert_eq!(unsafe { libc::waitpid(child, &mut 0, 0) }, child),
+    }
+    drop(first);
+    Connection::open().transfer(100);
+    std::thread::spawn(|| Connection::open().transfer(100)).join().unwrap();
+    panic!(
+        "{}",
+        std::process::Command::new("/proc/self/exe").args(["calls", "count", "100"]).exec()
+    );
+}
+
+/// Batches are short and spaced out, so that a recorder keeps up and noise misses most of them.
+fn time(link: &Connection) {
+    const CALLS: u32 = 2000;
+    let mut times = [const { Vec::new() }; 3];
+    for _ in 0..100 {
+        std::thread::sleep(Duration::from_millis(2));
+        let mut laps = times.iter_mut();
+        let mut lap = |start: Instant| {
+            laps.next().unwrap().push(start.elapsed().as_nanos() as f64 / f64::from(CALLS))
+        };
+        let start = Instant::now();
+        (0..CALLS).for_each(|_| link.post());
+        lap(start);
+        for expected in [1, 0] {
+            let start = Instant::now();
+            (0..CALLS).for_each(|_| link.poll(expected));
+            lap(start);
+        }
+    }
+    println!("{}", times.map(|times| median(times).to_string()).join(" "));
+}
+
+fn offsets(link: &Connection) {
+    let context = unsafe { *link.context };
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let code =
+        maps.lines().find(|line| line.contains("libibverbs") && line.contains("r-xp")).unwrap();
+    let fields: Vec<_> =
+        code.split(['-', ' ']).filter_map(|field| u64::from_str_radix(field, 16).ok()).collect();
+    let [post, poll] =
+        [context.post_send, context.poll_cq].map(|address| address - fields[0] + fields[2]);
+    println!("{post} {poll}");
+}
+
+pub fn run(job: Job) {
+    let ready = || {
+        let (link, ended) = (Connection::open(), end_of_input());
+        println!("ready");
+        (link, || !ended.load(Ordering::Relaxed))
+    };
+    match job {
+        Job::Count { transfers } => Connection::open().transfer(transfers),
+        Job::Lifecycle => lifecycle(),
+        Job::Time => time(&Connection::open()),
+        Job::Offsets => offsets(&Connection::open()),
+        Job::Bypass => {
+            let (_link, goes_on) = ready();
+            while goes_on() {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        }
+        Job::Flood { rate, resident } => {
+            let tensors: Vec<_> = (0..resident * 4).map(|_| vec![1u8; 250_000_000]).collect();
+            let ((link, goes_on), start, mut done) = (ready(), Instant::now(), 0.0);
+            while goes_on() {
+                if done < start.elapsed().as_secs_f64() * rate {
+                    link.transfer(50);
+                    done += 50.0;
+                }
+            }
+            println!("{}", black_box((done, tensors)).0);
+        }
+        Job::Work => {
+            let (link, goes_on) = ready();
+            while goes_on() {
+                let (start, mut rounds) = (Instant::now(), 0);
+                while start.elapsed() < Duration::from_millis(100) {
+                    link.transfer(1);
+                    black_box((0..1000).fold(1u64, |state, _| black_box(state).wrapping_mul(3)));
+                    rounds += 1;
+                }
+                println!("{rounds}");
+            }
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! Jobs for commprobe's tests and benchmarks. Any failure is a panic.
+
+mod calls;
+mod net;
+mod profiler;
+mod proxy;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use clap::Parser;
+
+#[derive(Parser)]
+enum Job {
+    /// Move checked data through NCCL's own transport, and print the transfers and bytes
+    Transport(proxy::Options),
+    /// Make bare verbs calls on the mock's null device
+    #[command(subcommand)]
+    Calls(calls::Job),
+    /// Time the profiler plugin, and print the nanoseconds of a callback
+    Callbacks,
+}
+
+/// Becomes true once standard input ends, which is how a test ends an endless job.
+fn end_of_input() -> &'static AtomicBool {
+    static ENDED: AtomicBool = AtomicBool::new(false);
+    std::thread::spawn(|| {
+        std::io::copy(&mut std::io::stdin(), &mut std::io::sink()).unwrap();
+        ENDED.store(true, Ordering::Relaxed);
+    });
+    &ENDED
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+fn main() {
+    match Job::parse() {
+        Job::Transport(options) => proxy::run(&options),
+        Job::Calls(job) => calls::run(job),
+        Job::Callbacks => println!("{}", profiler::time_callbacks()),
+    }
+}

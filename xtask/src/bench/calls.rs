@@ -1,0 +1,120 @@
+//! What each probe adds to a call, and whether the report owns up to it.
+
+use std::process::Stdio;
+
+use anyhow::{Context, Result};
+
+use super::jobs::{Bench, Endless, JOB_CPU, TRACER_CPU, driver, numbers, quietly};
+use super::{median, note, show};
+use crate::workloads;
+
+/// The last line's nanoseconds of a post, a poll that finds a completion, and an empty poll.
+fn call_times(printed: &str) -> Result<[f64; 3]> {
+    let times = printed.lines().map(numbers).find_map(|line| line.try_into().ok());
+    times.with_context(|| format!("no times in {printed}"))
+}
+
+/// An entry and a return probe on both functions, with a histogram of their durations.
+fn under_bpftrace(bench: &Bench) -> Result<String> {
+    let mock = workloads::folder().join("mock/libibverbs.so.1");
+    let mut program = String::new();
+    for offset in numbers(&quietly(bench.on_cpu(JOB_CPU).args(driver("calls offsets")))?) {
+        let site = format!("{}:{offset}", mock.display());
+        program += &format!(
+            "uprobe:{site} {{ @start[tid] = nsecs; }} uretprobe:{site} {{ @ns = hist(nsecs - @start[tid]); }}"
+        );
+    }
+    let command = format!("/usr/bin/env {}", driver("calls time").join(" "));
+    quietly(
+        bench
+            .on_cpu(TRACER_CPU)
+            .args(["bpftrace", "--unsafe", "-q", "-e", &program, "-c", &command]),
+    )
+}
+
+pub fn added_time(bench: &Bench) -> Result<()> {
+    let timing = driver("calls time");
+    let bare = call_times(&quietly(bench.on_cpu(JOB_CPU).args(&timing))?)?;
+    let added = |printed: String| {
+        call_times(&printed).map(|times| [0, 1, 2].map(|call| times[call] - bare[call]))
+    };
+    let bpftrace = added(under_bpftrace(bench)?)?;
+    let tap = added(bench.trace("--probe tap --", &timing)?)?;
+    let lost = bench.report(&[])?["capture"]["lost_events"].clone();
+    anyhow::ensure!(
+        lost == 0,
+        "the tap dropped {lost} events, which is cheaper than recording them"
+    );
+    let dormant = added(quietly(bench.with_dormant_tap().args(&timing))?)?;
+    let uprobes = added(bench.trace("--probe uprobe --", &timing)?)?;
+
+    note("bpftrace: added to a post", format!("{:.0} ns", bpftrace[0]));
+    let against_bpftrace = |figure, ns: f64, theirs: f64, fraction: f64| {
+        show(
+            figure,
+            format!("{ns:.1} ns, 1/{:.1} of bpftrace", theirs / ns),
+            &format!("1/{fraction} of bpftrace"),
+            ns <= theirs / fraction,
+        );
+    };
+    against_bpftrace("tap: added to a post", tap[0], bpftrace[0], 60.0);
+    against_bpftrace("tap: added to a poll that finds a completion", tap[1], bpftrace[1], 60.0);
+    against_bpftrace("tap: added to an empty poll", tap[2], bpftrace[2], 200.0);
+    let worst = dormant.into_iter().fold(0.0, f64::max);
+    show("tap: added to any call while dormant", format!("{worst:.1} ns"), "3 ns", worst <= 3.0);
+    let callback = *numbers(&bench.trace("--probe tap --", &driver("callbacks"))?)
+        .first()
+        .context("no time")?;
+    show("plugin: a callback", format!("{callback:.1} ns"), "50 ns", callback <= 50.0);
+    against_bpftrace("uprobes: added to a post", uprobes[0], bpftrace[0], 2.0);
+    Ok(())
+}
+
+/// The job's rounds in each 100 ms, before and during a recording.
+fn slowdown_percent(bench: &Bench, job: &mut Endless, flags: &str) -> Result<f64> {
+    let mut tracer = bench.on_cpu(TRACER_CPU);
+    tracer
+        .args(bench.trace_words(&format!("-p {} -d 2.6 {flags}", job.pid())))
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    let mut rounds = |count| {
+        job.lines.by_ref().take(count).flatten().flat_map(|line| numbers(&line)).sum::<f64>()
+    };
+    let before = rounds(10);
+    let mut tracer = tracer.spawn()?;
+    rounds(5);
+    let during = rounds(20);
+    rounds(5);
+    tracer.wait()?;
+    rounds(3);
+    Ok(100.0 * (1.0 - during / (before + rounds(10))))
+}
+
+pub fn stated_overhead(bench: &Bench) -> Result<()> {
+    for (name, has_tap, flags) in [
+        ("tap", true, ""),
+        ("uprobes at 1 %", false, ""),
+        ("uprobes at 20 %", false, "--budget 20%"),
+        ("uprobes at 100 %", false, "--budget 100%"),
+    ] {
+        let (mut measured, mut stated) = (Vec::new(), Vec::new());
+        for _ in 0..3 {
+            let command = if has_tap { bench.with_dormant_tap() } else { bench.on_cpu(JOB_CPU) };
+            measured.push(slowdown_percent(
+                bench,
+                &mut Endless::start(command, "calls work")?,
+                flags,
+            )?);
+            stated.extend(bench.report(&[])?["capture"]["overhead_percent"].as_f64());
+        }
+        let (measured, stated) = (median(measured), median(stated));
+        let agrees = (measured - stated).abs() <= (measured / 4.0).max(1.0);
+        show(
+            &format!("slowdown: {name}"),
+            format!("{measured:.1} % measured, {stated:.1} % stated"),
+            "within a quarter, or 1 point",
+            agrees,
+        );
+    }
+    Ok(())
+}

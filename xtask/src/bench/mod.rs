@@ -1,0 +1,75 @@
+//! `cargo xtask bench`: commprobe's costs, beside bpftrace and perf in the same run.
+
+mod calls;
+mod jobs;
+mod recorder;
+mod system;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+
+use crate::shell::{Run, as_root, is_root, target};
+use crate::{run, setup, workloads};
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Part {
+    Calls,
+    Scheduler,
+    Attach,
+    Overhead,
+    Recorder,
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Run only these parts
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Part>,
+    /// The binary to measure, once all is built
+    #[arg(long, hide = true)]
+    built: Option<PathBuf>,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let Some(commprobe) = options.built.clone() else {
+        setup::packages(&["bpftrace", "linux-perf", "time"])?;
+        workloads::build("release", "release")?;
+        let mut measuring = as_root(std::env::current_exe()?);
+        return measuring
+            .args(std::env::args().skip(1))
+            .arg("--built")
+            .arg(run::build("release")?)
+            .run();
+    };
+    ensure!(is_root(), "the benchmarks need root");
+    let bench = jobs::Bench { commprobe, scratch: target().join("bench") };
+    std::fs::create_dir_all(&bench.scratch)?;
+    type Measure = fn(&jobs::Bench) -> Result<()>;
+    let parts: [(Part, Measure); 5] = [
+        (Part::Calls, calls::added_time),
+        (Part::Scheduler, system::scheduler),
+        (Part::Attach, system::attach),
+        (Part::Overhead, calls::stated_overhead),
+        (Part::Recorder, recorder::throughput),
+    ];
+    for (part, measure) in parts {
+        if options.only.is_empty() || options.only.contains(&part) {
+            measure(&bench)?;
+        }
+    }
+    Ok(std::fs::remove_dir_all(&bench.scratch)?)
+}
+
+fn show(figure: &str, measured: String, target: &str, is_met: bool) {
+    println!("{figure:<46} {measured:<34} {target:<28} {}", if is_met { "met" } else { "MISSED" });
+}
+
+fn note(figure: &str, measured: String) {
+    println!("{figure:<46} {measured}");
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied().unwrap_or(f64::NAN)
+}
