@@ -16,6 +16,8 @@ pub struct Baseline {
     bounds: [[u64; 2]; SAMPLES],
     count: usize,
     estimate: Option<u64>,
+    /// How wide a bracket is while the poller is undisturbed.
+    usual_width: u64,
 }
 
 impl Baseline {
@@ -34,6 +36,8 @@ impl Baseline {
     fn get(&mut self) -> Option<u64> {
         if self.estimate.is_none() && self.count > 0 {
             let (mut ends, samples) = (self.bounds, self.count.min(SAMPLES));
+            let mut widths = ends.map(|[lower, upper]| upper - lower);
+            self.usual_width = *widths[..samples].select_nth_unstable(samples / 2).1;
             let ends = ends[..samples].as_flattened_mut();
             ends.sort_unstable();
             let (lower, upper) = (ends[samples - 1], ends[samples]);
@@ -96,8 +100,8 @@ impl Transit {
         let narrow_ns = NARROW_NS.saturating_add(self.probe_ns.saturating_mul(2));
         let is_narrow = width <= narrow_ns.max((self.earliest - self.start) / 8);
         let middle = self.earliest + width / 2;
-        // A wide bracket that opens at the start says only that the poller was away.
-        if is_measured && (is_narrow || self.earliest > self.start) {
+        // A bracket that opens at the start says only that the poller was away, or the post slow.
+        if is_small && self.load != Load::Heavy && self.earliest > self.start {
             baseline.learn([self.earliest, self.latest].map(flight_to));
         }
         let usual = if is_measured && is_narrow { None } else { baseline.get() };
@@ -108,6 +112,10 @@ impl Transit {
             None if is_small && (self.earliest..self.latest).contains(&self.woken) => self.woken,
             _ => (self.start + usual.unwrap_or(0)).max(ahead).saturating_add(size),
         };
+        // If it was later than usual, the poll that missed it says more than the usual flight.
+        let was_late = usual.is_some() && arrival < self.earliest;
+        let arrival =
+            if was_late { self.earliest + width.min(baseline.usual_width) / 2 } else { arrival };
         let arrival = arrival.clamp(self.earliest, self.latest);
         port.last_arrival = port.last_arrival.max(arrival);
 

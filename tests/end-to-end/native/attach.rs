@@ -9,7 +9,7 @@ use crate::support::driver::{self, Endless, transport};
 trials! {
     a_running_job_is_traced_in_windows_within_the_budget [workloads, ebpf],
     a_job_with_its_own_libraries_and_namespaces_is_found_from_its_launcher [workloads, ebpf],
-    a_job_that_starts_mid_trace_is_found [workloads, ebpf],
+    a_job_that_starts_or_connects_mid_trace_is_found [workloads, ebpf],
     queue_pairs_that_bypass_the_provider_are_called_unseen [workloads, ebpf],
     a_slurm_job_is_found_by_its_id [workloads, ebpf],
     a_selector_that_matches_nothing_says_so,
@@ -55,16 +55,21 @@ fn a_job_with_its_own_libraries_and_namespaces_is_found_from_its_launcher() {
     job.finish();
 }
 
-fn a_job_that_starts_mid_trace_is_found() {
-    let scratch = Scratch::new();
-    let mut launcher = scratch.program("sh", "-c");
-    launcher.arg("echo ready; until [ -e go ]; do sleep 0.05; done; \"$0\" \"$@\"");
-    let job = Endless::start(driver::add_to(&mut launcher, "", "calls flood --rate 20000"));
-    let mut tracer = scratch.attach(&format!("-p {} -d 3 --budget 100%", job.pid()));
-    fs::write(scratch.path("go"), "").unwrap();
-    assert!(tracer.0.wait().unwrap().success());
-    assert!(scratch.report().hops[0].timed_steps > 1000);
-    job.finish();
+fn a_job_that_starts_or_connects_mid_trace_is_found() {
+    let waiting_launcher = "echo ready; until [ -e go ]; do sleep 0.05; done; \"$0\" \"$@\"";
+    for (script, words) in
+        [(waiting_launcher, "calls flood --rate 20000"), ("\"$0\" \"$@\"", "calls late")]
+    {
+        let scratch = Scratch::new();
+        let job =
+            Endless::start(driver::add_to(scratch.program("sh", "-c").arg(script), "", words));
+        let mut tracer = scratch.attach(&format!("-p {} -d 2.5 --budget 100%", job.pid()));
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        fs::write(scratch.path("go"), "").unwrap();
+        assert!(tracer.0.wait().unwrap().success());
+        assert!(scratch.report().hops[0].timed_steps > 1000, "{words}");
+        job.finish();
+    }
 }
 
 fn queue_pairs_that_bypass_the_provider_are_called_unseen() {

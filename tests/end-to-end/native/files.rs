@@ -22,6 +22,9 @@ trials! {
 /// The built-in ring, recorded by the first release of format 1.
 const VERSION_1: &[u8] = include_bytes!("../../fixtures/v1-ring.trace");
 
+/// NCCL's transport on Soft-RoCE, with the tap and the plugin.
+const VERSION_1_NCCL: &[u8] = include_bytes!("../../fixtures/v1-nccl.trace");
+
 fn holding(trace: &[u8]) -> Scratch {
     let scratch = Scratch::new();
     fs::write(scratch.path(Scratch::TRACE), trace).unwrap();
@@ -32,6 +35,10 @@ fn every_released_format_still_reads_whole() {
     let report = holding(VERSION_1).report();
     report.assert_whole();
     assert_eq!(report.counts(), [("one-way", 1200, 1200 * 512); 2]);
+    let report = holding(VERSION_1_NCCL).report();
+    report.assert_whole();
+    assert_eq!(report.counts(), [("one-way", 40, 40 * 512); 2]);
+    assert_eq!((report.collectives[0].calls, report.collectives[0].steps), (8, 80));
 }
 
 fn the_json_contract_holds() {

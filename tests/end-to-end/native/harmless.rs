@@ -12,12 +12,14 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use procfs::process::{MMPermissions, MMapPath, Process};
 
+use super::command_line::outcome;
 use crate::support::driver::{self, Endless, transport};
-use crate::support::{Background, Scratch, wait_for};
+use crate::support::{Background, Scratch, commprobe, wait_for};
 
 trials! {
     sigkill_at_a_hundred_moments_changes_no_result_and_leaves_nothing [workloads, ebpf],
     a_stopped_recorder_soon_costs_the_job_nothing [workloads, ebpf],
+    a_full_disk_ends_the_recording_and_not_the_job [workloads, ebpf],
 }
 
 /// Whether the mock's code in the job differs from its file.
@@ -149,4 +151,17 @@ fn a_stopped_recorder_soon_costs_the_job_nothing() {
         "{notices:?}"
     );
     [probed, tapped].into_iter().for_each(|job| drop(job.finish()));
+}
+
+fn a_full_disk_ends_the_recording_and_not_the_job() {
+    let scratch = Scratch::new();
+    let mut command = scratch.program("unshare", "--mount sh -c");
+    command.arg("mkdir small; mount -t tmpfs -o size=16k none small; exec \"$0\" trace collective -o small/job.trace -- \"$@\"");
+    let words = transport("2.27.5", "--collectives 20000");
+    let (code, stdout, stderr) = outcome(driver::add_to(command.arg(commprobe()), "", &words));
+    assert_eq!((code, stdout.as_str()), (1, "200000 102400000\n"));
+    assert!(
+        stderr.contains("The trace is incomplete") && stderr.contains("No space left"),
+        "{stderr}"
+    );
 }

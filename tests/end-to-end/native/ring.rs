@@ -93,7 +93,7 @@ fn a_known_delay_shows_in_its_phase_and_hop() {
         assert_eq!(hit().count(), 200);
         for phase in PHASES {
             let (found, expected) = (
-                median(hit().map(|step| step.phases[phase])),
+                median(hit().map(|step| step.phase(phase))),
                 if phase == delayed { DELAY_NS } else { 0 },
             );
             assert!(
@@ -105,10 +105,10 @@ fn a_known_delay_shows_in_its_phase_and_hop() {
             median(hit().map(|step| step.causes.as_ref().unwrap()["unexplained"])) < DELAY_NS / 20
         );
         assert!(
-            median(steps(own).skip(5).step_by(10).map(|step| step.phases[delayed])) < DELAY_NS / 10
+            median(steps(own).skip(5).step_by(10).map(|step| step.phase(delayed))) < DELAY_NS / 10
         );
         // A proxy that is held up polls late on its other hop too, but no other phase may grow.
-        let elsewhere = median(steps(other).skip(9).step_by(10).map(|step| step.phases[delayed]));
+        let elsewhere = median(steps(other).skip(9).step_by(10).map(|step| step.phase(delayed)));
         assert!(elsewhere < DELAY_NS / 10, "{delayed} took {elsewhere} ns on the other hop");
     }
 }

@@ -132,6 +132,13 @@ pub struct Step {
     pub causes: Option<Split>,
 }
 
+impl Step {
+    /// What a phase adds to α, which is nothing where it is absent.
+    pub fn phase(&self, name: &str) -> u64 {
+        self.phases.get(name).copied().unwrap_or(0)
+    }
+}
+
 impl Report {
     #[track_caller]
     pub fn source(&self, name: &str) -> &Source {

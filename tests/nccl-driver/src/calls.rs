@@ -20,6 +20,8 @@ pub enum Job {
     Lifecycle,
     /// Connect a queue pair and never use it, until standard input ends
     Bypass,
+    /// Load libibverbs, and connect and transfer only once the file `go` exists
+    Late,
     /// Print the nanoseconds of a post, of a poll that finds a completion, and of an empty poll
     Time,
     /// Print where the device's functions are in its file
@@ -173,6 +175,14 @@ pub fn run(job: Job) {
     match job {
         Job::Count { transfers } => Connection::open().transfer(transfers),
         Job::Lifecycle => lifecycle(),
+        Job::Late => {
+            let _library = unsafe { Library::new("libibverbs.so.1") }.unwrap();
+            println!("ready");
+            while !std::path::Path::new("go").exists() {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            run(Job::Flood { rate: 20_000.0, resident: 0 });
+        }
         Job::Time => time(&Connection::open()),
         Job::Offsets => offsets(&Connection::open()),
         Job::Bypass => {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::jobs::{Bench, Endless, TRACER_CPU, numbers, quietly};
+use super::jobs::{Bench, Endless, JOB_CPU, TRACER_CPU, numbers, quietly};
 use super::show;
 
 const EVENTS_PER_SECOND: f64 = 5.1e6;
@@ -51,8 +51,6 @@ pub fn throughput(bench: &Bench) -> Result<()> {
         "5 M events/s, none lost",
         rate >= 5.0 && lost == 0,
     );
-    let bytes = fs::metadata(bench.scratch.join("bench.trace"))?.len() as f64 / events;
-    show("recorder: an event on disk", format!("{bytes:.2} B"), "8 B", bytes <= 8.0);
     let rate = events / seconds / 1e6;
     show("report: on one core", format!("{rate:.1} M events/s"), "10 M events/s", rate >= 10.0);
     show(
@@ -61,5 +59,22 @@ pub fn throughput(bench: &Bench) -> Result<()> {
         "256 MB for 100 M",
         megabytes < 256.0 && events >= 1e8,
     );
+    size_on_disk(bench)
+}
+
+/// The flood is so regular that it compresses to almost nothing, so the built-in ring stands in.
+fn size_on_disk(bench: &Bench) -> Result<()> {
+    const EVENTS_PER_STEP: f64 = 5.0;
+    quietly(bench.on_cpu(&format!("{TRACER_CPU},{JOB_CPU}")).args(bench.trace_words("")))?;
+    let report = bench.report(&[])?;
+    let steps: f64 = report["hops"]
+        .as_array()
+        .context("no hops")?
+        .iter()
+        .filter_map(|hop| hop["steps"].as_f64())
+        .sum();
+    let bytes =
+        fs::metadata(bench.scratch.join("bench.trace"))?.len() as f64 / steps / EVENTS_PER_STEP;
+    show("recorder: an event on disk", format!("{bytes:.2} B"), "8 B", bytes <= 8.0);
     Ok(())
 }

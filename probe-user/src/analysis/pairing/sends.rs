@@ -16,7 +16,9 @@ use crate::trace::{Event, Post, QpId};
 /// NCCL's clear-to-send is one entry of this size for each of up to eight grouped receives.
 const CREDIT_BYTES: u32 = 64;
 const MAX_GROUP: usize = 8;
-const LIGHT_LOAD_BYTES: u64 = 16 << 10;
+/// A port sends this much in a fraction of a microsecond.
+const LIGHT_LOAD_BYTES: u64 = 4096;
+const LIGHT_LOAD_TRANSFERS: u64 = 32;
 
 /// A data transfer that has been posted.
 #[derive(Clone, Copy)]
@@ -197,7 +199,7 @@ impl Pairing {
         let port = &mut self.queues.ports[qp.port];
         let load = match (port.transfers, port.silent_transfers) {
             (0, _) => Load::Idle,
-            (_, 0) if port.bytes <= LIGHT_LOAD_BYTES => Load::Light,
+            (..=LIGHT_LOAD_TRANSFERS, 0) if port.bytes <= LIGHT_LOAD_BYTES => Load::Light,
             _ => Load::Heavy,
         };
         let silent = !joins && !post.signalled && qp.sends.signals;

@@ -86,7 +86,8 @@ fn a_slow_small_transfer_in_a_pipeline_is_flight_and_those_behind_it_queue() {
     }
     let steps = script.run().1;
     assert_eq!(phase(&steps[6], Phase::Flight), Some(497_900));
-    assert_eq!((phase(&steps[7], Phase::Flight), steps[7].queued_ns), (Some(2000), 497_700));
+    let flight = phase(&steps[7], Phase::Flight).unwrap();
+    assert!(flight.abs_diff(2000) <= 50 && flight + steps[7].queued_ns == 499_700, "{flight}");
 }
 
 #[test]

@@ -146,9 +146,10 @@ fn measure_cost() -> Cost {
         let cpu = nix::sched::sched_getcpu().unwrap_or(0) as u16;
         *slot = Call { cpu, ..Call::new(0, 0, since, stamp()) };
     }
+    let bare = fastest(|_| ());
     Cost {
-        call_ns: fastest(|slot| record(slot, stamp())),
-        point_ns: fastest(|slot| record(slot, 0)),
-        empty_poll_ns: fastest(|slot| slot.time = stamp()),
+        call_ns: fastest(|slot| record(slot, stamp())).saturating_sub(bare),
+        point_ns: fastest(|slot| record(slot, 0)).saturating_sub(bare),
+        empty_poll_ns: fastest(|slot| slot.time = stamp()).saturating_sub(bare),
     }
 }

@@ -7,6 +7,8 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use commprobe_abi::Plain;
+use commprobe_abi::verbs::Wc;
 
 use super::bpf::Edge;
 use super::links::{Attacher, Links};
@@ -17,32 +19,33 @@ use crate::trace::Cost;
 const CALLS: u32 = 50;
 const ROUNDS: usize = 9;
 
-type EmptyPoll = extern "C" fn(u64, u64, u64) -> i32;
+/// Shaped like `poll_cq`, and told what to return.
+type Poll = extern "C" fn(&u64, i32, &Wc, i32) -> i32;
 
-macro_rules! empty_poll {
+macro_rules! poll {
     ($name:ident, $($instruction:literal),*) => {
-        // SAFETY: it returns 0, and leaves the stack and the saved registers as they were.
+        // SAFETY: it returns its last argument, and leaves the stack and the saved registers as they were.
         #[unsafe(naked)]
-        extern "C" fn $name(_cq: u64, _room: u64, _completions: u64) -> i32 {
+        extern "C" fn $name(_cq: &u64, _room: i32, _completion: &Wc, _found: i32) -> i32 {
             naked_asm!($($instruction),*)
         }
     };
 }
 
 #[cfg(target_arch = "x86_64")]
-empty_poll!(emulated, "push rbp", "xor eax, eax", "pop rbp", "ret");
+poll!(emulated, "push rbp", "mov eax, ecx", "pop rbp", "ret");
 #[cfg(target_arch = "x86_64")]
-empty_poll!(stepped, "xor eax, eax", "ret");
+poll!(stepped, "mov eax, ecx", "ret");
 #[cfg(target_arch = "aarch64")]
-empty_poll!(emulated, "nop", "mov w0, 0", "ret");
+poll!(emulated, "nop", "mov w0, w3", "ret");
 #[cfg(target_arch = "aarch64")]
-empty_poll!(stepped, "mov w0, 0", "ret");
+poll!(stepped, "mov w0, w3", "ret");
 
 /// The median over a few rounds, in nanoseconds a call.
-fn time(poll: EmptyPoll) -> u64 {
+fn time(poll: Poll, found: i32) -> u64 {
     let mut rounds = [(); ROUNDS].map(|()| {
         let start = Instant::now();
-        (0..CALLS).for_each(|_| _ = black_box(poll)(0, 1, 0));
+        (0..CALLS).for_each(|_| _ = black_box(poll)(&0, 2, &Wc::zeroed(), found));
         (start.elapsed() / CALLS).as_nanos() as u64
     });
     rounds.sort_unstable();
@@ -51,13 +54,11 @@ fn time(poll: EmptyPoll) -> u64 {
 
 /// The probes stay in `links`, because closing them now would delay the job's.
 pub fn measure(attacher: &mut Attacher, is_emulated: bool, links: &mut Links) -> Result<Cost> {
-    let (poll, pid): (EmptyPoll, _) =
-        (if is_emulated { emulated } else { stepped }, std::process::id());
+    let (poll, pid): (Poll, _) = (if is_emulated { emulated } else { stepped }, std::process::id());
     let site = Code::of(pid).and_then(|code| code.site(Function::PollCq, poll as usize as u64));
     let site = site.context("cannot find commprobe's own code")?;
     attacher.attach_program(pid, "call_entry", Edge::Entry, &[&site], links)?;
-    let point_ns = time(poll);
+    let point_ns = time(poll, 0);
     attacher.attach_program(pid, "poll_cq", Edge::Return, &[&site], links)?;
-    let call_ns = time(poll);
-    Ok(Cost { call_ns, point_ns, empty_poll_ns: call_ns })
+    Ok(Cost { call_ns: time(poll, 1), point_ns, empty_poll_ns: time(poll, 0) })
 }

@@ -141,7 +141,11 @@ fn addresses_in(
     addresses
 }
 
-fn scan(pid: u32, seen: &mut HashSet<(Address, u32)>, results: &Sender<Found>) -> Option<()> {
+fn scan(
+    pid: u32,
+    seen: &mut HashSet<(Address, u32, [u8; 64])>,
+    results: &Sender<Found>,
+) -> Option<()> {
     let (memory, code, start) = (ProcessMemory::open(pid)?, Code::of(pid)?, Instant::now());
     let pagemap = File::open(format!("/proc/{pid}/pagemap")).ok()?;
     // This comes first, so that a connection is either seen being made or found in memory.
@@ -165,7 +169,7 @@ fn scan(pid: u32, seen: &mut HashSet<(Address, u32)>, results: &Sender<Found>) -
                 let mut queue_pair = QueuePair::zeroed();
                 // A forked child, such as a data loader, has a copy of its parent's.
                 if queue_pair.read_local(&memory, address).is_some()
-                    && seen.insert((address, queue_pair.number))
+                    && seen.insert((address, queue_pair.number, queue_pair.device))
                 {
                     if queue_pair.flags & flag::WAS_CONNECTED != 0 {
                         peers::fill_in_peer(pid, &memory, &mut queue_pair);
