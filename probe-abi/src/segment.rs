@@ -17,7 +17,7 @@ pub const MAGIC: u64 = u64::from_le_bytes(*b"cprings1");
 pub const RECORDER_VARIABLE: &str = "COMMPROBE_RECORDER";
 
 pub const RINGS: usize = 256;
-pub const RING_RECORDS: usize = 1 << 17;
+pub const RING_RECORDS: usize = 1 << 18;
 pub const QUEUE_PAIRS: usize = 1 << 14;
 pub const NO_RANK: u32 = u32::MAX;
 

@@ -144,7 +144,7 @@ impl Ledger {
 }
 
 impl Entries<'_> {
-    #[inline]
+    #[inline(always)]
     fn book(&mut self, phase: Phase, span: Span) {
         let (start, end) = self.advance(span.start, span.end, |o| &mut o.alpha_ns);
         self.step.phases[phase as usize] = Some(end - start);

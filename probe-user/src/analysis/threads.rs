@@ -141,6 +141,8 @@ impl Thread {
 pub struct Threads {
     all: Vec<Thread>,
     by_tid: FxHashMap<u32, usize>,
+    /// Guesses at the index of a tid. Each step needs several look-ups, and hashing dominated them.
+    guesses: [u16; 32],
 }
 
 impl Threads {
@@ -154,13 +156,22 @@ impl Threads {
 
     #[inline]
     pub fn get(&mut self, tid: u32) -> Option<&mut Thread> {
-        self.all.get_mut(*self.by_tid.get(&tid)?)
+        self.index_of(tid).map(|index| &mut self.all[index])
+    }
+
+    #[inline(always)]
+    fn index_of(&mut self, tid: u32) -> Option<usize> {
+        let guess = &mut self.guesses[tid as usize % 32];
+        if self.all.get(usize::from(*guess)).is_none_or(|thread| thread.tid != tid) {
+            *guess = *self.by_tid.get(&tid)? as u16;
+        }
+        Some(usize::from(*guess))
     }
 
     #[inline]
     pub fn get_or_add(&mut self, tid: u32, names: &Names) -> &mut Thread {
-        match self.by_tid.get(&tid) {
-            Some(index) => &mut self.all[*index],
+        match self.index_of(tid) {
+            Some(index) => &mut self.all[index],
             None => self.add(tid, names),
         }
     }

@@ -19,6 +19,8 @@ pub struct Timeline {
     stretches: VecDeque<Stretch>,
     /// What happened before this has been forgotten.
     horizon: u64,
+    /// The end of the last stretch, which most steps lie after.
+    latest: u64,
 }
 
 impl Timeline {
@@ -35,6 +37,7 @@ impl Timeline {
             if start < end {
                 self.stretches.insert(index, Stretch { start, end, ..new });
                 added += end - start;
+                self.latest = self.latest.max(end);
                 index += 1;
             }
             start = next.map_or(new.end, |next| next.end);
@@ -48,7 +51,7 @@ impl Timeline {
 
     #[inline]
     fn first_ending_after(&self, time: u64) -> usize {
-        if self.stretches.back().is_none_or(|last| last.end <= time) {
+        if self.latest <= time {
             return self.stretches.len();
         }
         self.stretches.partition_point(|stretch| stretch.end <= time)
@@ -57,6 +60,9 @@ impl Timeline {
     /// Gives `visit` each part of `start..end` in which the thread was not running.
     #[inline]
     pub fn overlaps(&self, start: u64, end: u64, mut visit: impl FnMut(Stretch)) {
+        if self.latest <= start {
+            return;
+        }
         if start < self.horizon.min(end) {
             let end = self.horizon.min(end);
             visit(Stretch { start, end, cause: Cause::Unexplained, culprit: None });

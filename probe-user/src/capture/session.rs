@@ -24,7 +24,7 @@ use crate::trace::{Note, Probe, Source, State};
 /// A ring holds several times this at the highest rate that the recorder keeps up with.
 const DRAIN_EVERY: Duration = Duration::from_millis(5);
 /// A command that ends sooner than this did no real work.
-const AT_ONCE: Duration = Duration::from_millis(50);
+const AT_ONCE: Duration = Duration::from_millis(200);
 
 pub struct Recorded {
     /// Why the trace could not be written to its end, if it could not.

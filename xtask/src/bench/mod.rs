@@ -69,6 +69,11 @@ fn note(figure: &str, measured: String) {
     println!("{figure:<46} {measured}");
 }
 
+/// Noise only ever slows a run down, so the least disturbed of several is the one to compare.
+fn least(values: impl IntoIterator<Item = f64>) -> f64 {
+    values.into_iter().fold(f64::INFINITY, f64::min)
+}
+
 fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values.get(values.len() / 2).copied().unwrap_or(f64::NAN)

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::jobs::{Bench, Endless, JOB_CPU, TRACER_CPU, numbers, quietly};
-use super::show;
+use super::{least, show};
 
 const EVENTS_PER_SECOND: f64 = 5.1e6;
 const SECONDS: u64 = 20;
@@ -32,12 +32,15 @@ pub fn throughput(bench: &Bench) -> Result<()> {
     tracer.wait()?;
     drop(job);
 
-    let start = Instant::now();
-    let mut command = bench.on_cpu(TRACER_CPU);
-    command.args(["time", "--format=%M", "--output=memory"]).arg(&bench.commprobe);
-    let report: serde_json::Value =
-        serde_json::from_str(&quietly(command.args(["report", "bench.trace", "--json"]))?)?;
-    let seconds = start.elapsed().as_secs_f64();
+    let timed_report = |_| {
+        let (start, mut command) = (Instant::now(), bench.on_cpu(TRACER_CPU));
+        command.args(["time", "--format=%M", "--output=memory"]).arg(&bench.commprobe);
+        let json = quietly(command.args(["report", "bench.trace", "--json"]))?;
+        Ok((start.elapsed().as_secs_f64(), json))
+    };
+    let runs = (0..3).map(timed_report).collect::<Result<Vec<_>>>()?;
+    let seconds = least(runs.iter().map(|run| run.0));
+    let report: serde_json::Value = serde_json::from_str(&runs[0].1)?;
     let megabytes =
         numbers(&fs::read_to_string(bench.scratch.join("memory"))?).first().context("no size")?
             / 1000.0;
@@ -65,7 +68,8 @@ pub fn throughput(bench: &Bench) -> Result<()> {
 /// The flood is so regular that it compresses to almost nothing, so the built-in ring stands in.
 fn size_on_disk(bench: &Bench) -> Result<()> {
     const EVENTS_PER_STEP: f64 = 5.0;
-    quietly(bench.on_cpu(&format!("{TRACER_CPU},{JOB_CPU}")).args(bench.trace_words("")))?;
+    let mut command = bench.on_cpu(&format!("{TRACER_CPU},{JOB_CPU}"));
+    quietly(command.env_remove("LD_LIBRARY_PATH").args(bench.trace_words("")))?;
     let report = bench.report(&[])?;
     let steps: f64 = report["hops"]
         .as_array()

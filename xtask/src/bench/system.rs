@@ -6,18 +6,18 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 
 use super::jobs::{Bench, Endless, JOB_CPU, TRACER_CPU, numbers, quietly};
-use super::{median, note, show};
+use super::{least, note, show};
 
 /// Two processes on one CPU that do nothing but wake each other.
 fn pipe_microseconds(bench: &Bench) -> Result<f64> {
     let run = || {
         let printed = quietly(
-            bench.on_cpu(JOB_CPU).args(["perf", "bench", "sched", "pipe", "--loop", "50000"]),
+            bench.on_cpu(JOB_CPU).args(["perf", "bench", "sched", "pipe", "--loop", "20000"]),
         )?;
         let line = printed.lines().find(|line| line.contains("usecs/op"));
         line.and_then(|line| numbers(line).first().copied()).context("perf printed no time")
     };
-    Ok(median((0..3).map(|_| run()).collect::<Result<_>>()?))
+    Ok(least((0..5).map(|_| run()).collect::<Result<Vec<_>>>()?))
 }
 
 fn beside(bench: &Bench, tracer: &mut Command) -> Result<f64> {
@@ -31,27 +31,23 @@ fn beside(bench: &Bench, tracer: &mut Command) -> Result<f64> {
 }
 
 pub fn scheduler(bench: &Bench) -> Result<()> {
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    let (mut bare, mut ours, mut theirs) = (Vec::new(), Vec::new(), Vec::new());
+    // perf needs tracefs, which is mounted only for it.
+    let perf =
+        "mount -t tracefs none /sys/kernel/tracing; exec perf sched record -o perf.data -- cat";
     for _ in 0..7 {
-        let bare = pipe_microseconds(bench)?;
-        let traced = beside(
+        bare.push(pipe_microseconds(bench)?);
+        ours.push(beside(
             bench,
             bench.on_cpu(TRACER_CPU).args(bench.trace_words("--probe sched -- cat")),
-        )?;
-        ours.push(100.0 * (2.0 * traced / (bare + pipe_microseconds(bench)?) - 1.0));
-        // perf needs tracefs, which is mounted only for it.
-        let perf =
-            "mount -t tracefs none /sys/kernel/tracing; exec perf sched record -o perf.data -- cat";
-        theirs.push(
-            100.0
-                * (beside(
-                    bench,
-                    bench.on_cpu(TRACER_CPU).args(["unshare", "--mount", "sh", "-c", perf]),
-                )? / bare
-                    - 1.0),
-        );
+        )?);
+        theirs.push(beside(
+            bench,
+            bench.on_cpu(TRACER_CPU).args(["unshare", "--mount", "sh", "-c", perf]),
+        )?);
     }
-    let (ours, theirs) = (median(ours), median(theirs));
+    let bare = least(bare);
+    let [ours, theirs] = [ours, theirs].map(|times| 100.0 * (least(times) / bare - 1.0));
     note("perf sched record: slows an untraced pipe by", format!("{theirs:.1} %"));
     show(
         "scheduler probes: slow an untraced pipe by",
