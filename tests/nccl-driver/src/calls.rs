@@ -35,7 +35,7 @@ pub enum Job {
         #[arg(long, default_value_t = 0)]
         resident: usize,
     },
-    /// Work and transfer in turn until standard input ends, and print the rounds done in each 100 ms
+    /// Do the same work without and with transfers, in turn, and print the nanoseconds of each every 100 ms
     Work,
 }
 
@@ -205,14 +205,23 @@ pub fn run(job: Job) {
         Job::Work => {
             let (link, goes_on) = ready();
             while goes_on() {
-                let (start, mut rounds) = (Instant::now(), 0);
-                while start.elapsed() < Duration::from_millis(100) {
-                    link.transfer(1);
-                    black_box((0..1000).fold(1u64, |state, _| black_box(state).wrapping_mul(3)));
-                    rounds += 1;
+                let mut spent = [Duration::ZERO; 2];
+                while spent[0] + spent[1] < Duration::from_millis(100) {
+                    (0..)
+                        .zip(&mut spent)
+                        .for_each(|(transfers, spent)| *spent += work(&link, transfers));
                 }
-                println!("{rounds}");
+                println!("{} {}", spent[0].as_nanos(), spent[1].as_nanos());
             }
         }
     }
+}
+
+fn work(link: &Connection, transfers: u32) -> Duration {
+    let start = Instant::now();
+    for _ in 0..20 {
+        link.transfer(transfers);
+        black_box((0..1000).fold(1u64, |state, _| black_box(state).wrapping_mul(3)));
+    }
+    start.elapsed()
 }

@@ -5,7 +5,7 @@ use std::process::Stdio;
 use anyhow::{Context, Result};
 
 use super::jobs::{Bench, Endless, JOB_CPU, TRACER_CPU, driver, numbers, quietly};
-use super::{least, median, note, show};
+use super::{median, note, show};
 use crate::workloads;
 
 /// The last line's nanoseconds of a post, a poll that finds a completion, and an empty poll.
@@ -70,22 +70,23 @@ pub fn added_time(bench: &Bench) -> Result<()> {
     Ok(())
 }
 
-/// The job's time for a round in its best half second, before and during a recording. Any half
-/// second holds one window.
-fn round_times(bench: &Bench, job: &mut Endless, flags: &str) -> Result<[f64; 2]> {
+/// The share of the job's time that a recording takes. The job's work without transfers runs
+/// microseconds apart from its work with them, and so cancels the machine's changes of speed.
+fn slowdown_percent(bench: &Bench, job: &mut Endless, flags: &str) -> Result<f64> {
     let mut tracer = bench.on_cpu(TRACER_CPU);
     tracer.args(bench.trace_words(&format!("-p {} -d 2.6 {flags}", job.pid())));
-    let mut best_of = |tenths| {
-        let rounds: Vec<_> =
-            job.lines.by_ref().take(tenths).flatten().flat_map(|line| numbers(&line)).collect();
-        least(rounds.windows(5).map(|half_second| 0.5 / half_second.iter().sum::<f64>()))
+    let mut spent_in = |tenths| {
+        let times: Vec<_> =
+            job.lines.by_ref().take(tenths).flatten().map(|line| numbers(&line)).collect();
+        [0, 1].map(|kind| times.iter().filter_map(|pair| pair.get(kind)).sum::<f64>())
     };
-    let before = best_of(18);
+    let [control_before, transferring_before] = spent_in(10);
     let mut tracer = tracer.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-    best_of(7);
-    let during = best_of(18);
+    spent_in(5);
+    let [control, transferring] = spent_in(20);
     tracer.wait()?;
-    Ok([before, during])
+    let untraced = control * transferring_before / control_before;
+    Ok(100.0 * (transferring - untraced) / (transferring + control))
 }
 
 pub fn stated_overhead(bench: &Bench) -> Result<()> {
@@ -95,14 +96,17 @@ pub fn stated_overhead(bench: &Bench) -> Result<()> {
         ("uprobes at 20 %", false, "--budget 20%"),
         ("uprobes at 100 %", false, "--budget 100%"),
     ] {
-        let (mut times, mut stated) = (Vec::new(), Vec::new());
-        for _ in 0..4 {
+        let (mut measured, mut stated) = (Vec::new(), Vec::new());
+        for _ in 0..3 {
             let command = if has_tap { bench.with_dormant_tap() } else { bench.on_cpu(JOB_CPU) };
-            times.push(round_times(bench, &mut Endless::start(command, "calls work")?, flags)?);
+            measured.push(slowdown_percent(
+                bench,
+                &mut Endless::start(command, "calls work")?,
+                flags,
+            )?);
             stated.extend(bench.report(&[])?["capture"]["overhead_percent"].as_f64());
         }
-        let [before, during] = [0, 1].map(|when| least(times.iter().map(|pair| pair[when])));
-        let (measured, stated) = (100.0 * (1.0 - before / during), median(stated));
+        let (measured, stated) = (median(measured), median(stated));
         let agrees = (measured - stated).abs() <= (measured / 4.0).max(1.0);
         let figures = format!("{measured:.1} % measured, {stated:.1} % stated");
         show(&format!("slowdown: {name}"), figures, "within a quarter, or 1 point", agrees);

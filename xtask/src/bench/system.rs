@@ -6,48 +6,55 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 
 use super::jobs::{Bench, Endless, JOB_CPU, TRACER_CPU, numbers, quietly};
-use super::{least, note, show};
+use super::{least, median, note, show};
 
 /// Two processes on one CPU that do nothing but wake each other.
 fn pipe_microseconds(bench: &Bench) -> Result<f64> {
     let run = || {
         let printed = quietly(
-            bench.on_cpu(JOB_CPU).args(["perf", "bench", "sched", "pipe", "--loop", "20000"]),
+            bench.on_cpu(JOB_CPU).args(["perf", "bench", "sched", "pipe", "--loop", "10000"]),
         )?;
         let line = printed.lines().find(|line| line.contains("usecs/op"));
         line.and_then(|line| numbers(line).first().copied()).context("perf printed no time")
     };
-    Ok(least((0..5).map(|_| run()).collect::<Result<Vec<_>>>()?))
+    Ok(least((0..3).map(|_| run()).collect::<Result<Vec<_>>>()?))
 }
 
 fn beside(bench: &Bench, tracer: &mut Command) -> Result<f64> {
     let mut tracer: Child =
         tracer.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-    std::thread::sleep(Duration::from_millis(700));
+    std::thread::sleep(Duration::from_millis(500));
     anyhow::ensure!(tracer.try_wait()?.is_none(), "the tracer did not start");
     let time = pipe_microseconds(bench);
     tracer.wait()?;
     time
 }
 
+/// The median over rounds, each against the untraced runs just before and after it.
+fn slowdown_percent(bench: &Bench, rounds: usize, tracer: &mut Command) -> Result<f64> {
+    let (mut before, mut slowdowns) = (pipe_microseconds(bench)?, Vec::new());
+    for _ in 0..rounds {
+        let (traced, after) = (beside(bench, tracer)?, pipe_microseconds(bench)?);
+        slowdowns.push(100.0 * (traced / before.midpoint(after) - 1.0));
+        before = after;
+    }
+    Ok(median(slowdowns))
+}
+
 pub fn scheduler(bench: &Bench) -> Result<()> {
-    let (mut bare, mut ours, mut theirs) = (Vec::new(), Vec::new(), Vec::new());
     // perf needs tracefs, which is mounted only for it.
     let perf =
         "mount -t tracefs none /sys/kernel/tracing; exec perf sched record -o perf.data -- cat";
-    for _ in 0..7 {
-        bare.push(pipe_microseconds(bench)?);
-        ours.push(beside(
-            bench,
-            bench.on_cpu(TRACER_CPU).args(bench.trace_words("--probe sched -- cat")),
-        )?);
-        theirs.push(beside(
-            bench,
-            bench.on_cpu(TRACER_CPU).args(["unshare", "--mount", "sh", "-c", perf]),
-        )?);
-    }
-    let bare = least(bare);
-    let [ours, theirs] = [ours, theirs].map(|times| 100.0 * (least(times) / bare - 1.0));
+    let ours = slowdown_percent(
+        bench,
+        31,
+        bench.on_cpu(TRACER_CPU).args(bench.trace_words("--probe sched -- cat")),
+    )?;
+    let theirs = slowdown_percent(
+        bench,
+        5,
+        bench.on_cpu(TRACER_CPU).args(["unshare", "--mount", "sh", "-c", perf]),
+    )?;
     note("perf sched record: slows an untraced pipe by", format!("{theirs:.1} %"));
     show(
         "scheduler probes: slow an untraced pipe by",
