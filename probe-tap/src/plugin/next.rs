@@ -194,8 +194,8 @@ impl Next {
             _ if is_foreign => (0, if is_own(head.parent) { head.parent } else { 0 }),
             found => (found.map_or(context, |hash| hash.load(Relaxed)), self.own(head.parent)),
         };
-        // SAFETY: the caller vouches for the descriptor.
         let theirs = if wants(self.mask(), kind) {
+            // SAFETY: the caller vouches for the descriptor.
             unsafe { self.pass_on(context, kind, address) }
         } else {
             0

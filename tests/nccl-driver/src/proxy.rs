@@ -167,10 +167,10 @@ impl Collective<'_> {
         if end.has_room(self.options) {
             let number = end.started;
             // NCCL starts a step again each time that it cannot post the receive.
-            let event = (0..1 + number % 2)
-                .map(|_| self.profiler.step(end.operation, 1, number))
-                .last()
-                .unwrap();
+            if number % 2 == 1 {
+                self.profiler.step(end.operation, 1, number);
+            }
+            let event = self.profiler.step(end.operation, 1, number);
             let request = self.net.receive(end.connection, &self.buffers(end, number));
             assert_ne!(request, 0);
             self.profiler.state(event, state::RECV_WAIT, 0);

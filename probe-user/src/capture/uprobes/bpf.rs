@@ -25,7 +25,8 @@ pub enum Edge {
     Entry,
 }
 
-fn owned(result: libc::c_long) -> io::Result<OwnedFd> {
+/// Takes the descriptor that a system call has just made.
+pub fn owned(result: libc::c_long) -> io::Result<OwnedFd> {
     // SAFETY: a call that succeeds gives a new descriptor.
     (result >= 0)
         .then(|| unsafe { OwnedFd::from_raw_fd(result as i32) })

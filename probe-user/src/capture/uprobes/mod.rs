@@ -206,11 +206,11 @@ impl Uprobes {
         match (reply, &mut self.windows) {
             // It may have asked for its devices before the probe on that call was in place.
             (Reply::Attached { pid }, _)
-                if !self.surveyed.is_empty() && self.requested.contains_key(&pid) =>
+                if !self.surveyed.is_empty()
+                    && self.requested.contains_key(&pid)
+                    && Code::of(pid).is_some_and(|code| code.has_libibverbs()) =>
             {
-                if Code::of(pid).is_some_and(|code| code.has_libibverbs()) {
-                    self.cover(sink, pid);
-                }
+                self.cover(sink, pid);
             }
             (Reply::Failed { pid: 0, reason }, _) => {
                 sink.recorder.note(&state(State::Failed, reason))

@@ -6,12 +6,14 @@
 #![allow(unsafe_code)]
 
 use std::fs::{self, File};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
 use commprobe_abi::queue_pair::QueuePair;
 use commprobe_abi::verbs::{self, AhAttr, Context, Qp};
 use commprobe_abi::{Memory, Plain};
+
+use super::bpf::owned;
 
 /// From the kernel's `rdma_user_ioctl_cmds.h` and `ib_user_verbs.h`.
 const RDMA_VERBS_IOCTL: libc::c_ulong = 0xc018_1b01;
@@ -42,16 +44,12 @@ struct Call {
 
 /// A copy of the job's descriptor, if that really is an RDMA device.
 fn borrow_device(pid: u32, fd: i32) -> Option<File> {
-    // SAFETY: a call that succeeds gives a new descriptor.
-    let owned = |result: libc::c_long| {
-        (result >= 0).then(|| unsafe { OwnedFd::from_raw_fd(result as i32) })
-    };
     // SAFETY: the call takes integers.
-    let process = owned(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
+    let process = owned(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) }).ok()?;
     // SAFETY: the call takes integers.
-    let device = File::from(owned(unsafe {
-        libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd, 0)
-    })?);
+    let device = File::from(
+        owned(unsafe { libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd, 0) }).ok()?,
+    );
     let number = device.metadata().ok().filter(|file| file.file_type().is_char_device())?.rdev();
     let class = fs::read_link(format!(
         "/sys/dev/char/{}:{}/subsystem",
