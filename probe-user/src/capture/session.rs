@@ -87,16 +87,21 @@ fn command(target: &Target) -> Option<Command> {
 }
 
 fn launch(mut command: Command, sources: &mut Sources, options: &Options) -> Result<Job> {
-    if sources.rings.is_some() && matches!(options.target, Target::Command(_)) {
-        let (state, detail) = match tap::install(None) {
-            Ok(library) => {
+    if sources.rings.is_some() {
+        let is_built_in = matches!(options.target, Target::BuiltIn(_));
+        let source = if is_built_in { Probe::Marks } else { Probe::Tap }.name();
+        let library = tap::check_file_size_limit(std::process::id())
+            .and_then(|()| (!is_built_in).then(|| tap::install(None)).transpose());
+        let recorder = &mut sources.sink.recorder;
+        match library {
+            Ok(None) => {}
+            Ok(Some(library)) => {
                 command.envs(tap::environment(&library));
-                (State::On, "preloaded into the command".to_owned())
+                recorder.note(&Source::note(source, State::On, "preloaded into the command"));
             }
             Err(error) if options.probe == ProbeChoice::Tap => return Err(error),
-            Err(error) => (State::Failed, format!("{error:#}")),
-        };
-        sources.sink.recorder.note(&Source::note(Probe::Tap.name(), state, detail));
+            Err(error) => recorder.note(&Source::note(source, State::Failed, format!("{error:#}"))),
+        }
     }
     match &mut sources.rings {
         Some(rings) => {

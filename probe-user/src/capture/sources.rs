@@ -12,7 +12,7 @@ use super::recorder::{Recorder, Stream};
 use super::rings::Rings;
 use super::sink::{Caller, Sink};
 use super::uprobes::{self, Uprobes};
-use super::{Options, ProbeChoice, Selector, Target, host, target};
+use super::{Options, ProbeChoice, Selector, Target, host, tap, target};
 use crate::trace::{Event, Note, Probe, Source, State, What};
 
 const UPKEEP_NS: u64 = 250 * MILLISECOND;
@@ -118,7 +118,9 @@ impl Sources {
             sink.catalogue.note_open_device(&mut sink.recorder, pid);
         }
         match (&mut self.rings, &mut self.uprobes) {
-            (Some(rings), _) if code.may_have_rings() => {
+            (Some(rings), _)
+                if code.may_have_rings() && tap::check_file_size_limit(pid).is_ok() =>
+            {
                 if !std::mem::replace(&mut self.has_seen_tap, true) {
                     rings.announce_tap(sink, &code);
                 }

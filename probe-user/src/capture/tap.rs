@@ -10,9 +10,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use commprobe_abi::nccl::NEXT_PLUGIN_VARIABLE;
+use commprobe_abi::segment::SEGMENT_BYTES;
 use commprobe_tap::LIBRARY;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::Uid;
+use procfs::process::{LimitValue, Process};
 
 use super::user::{Invoker, as_invoker};
 
@@ -20,6 +22,18 @@ pub const FILE_PREFIX: &str = "libcommprobe-tap";
 
 const PRELOAD: &str = "LD_PRELOAD";
 const PLUGIN: &str = "NCCL_PROFILER_PLUGIN";
+
+/// Fails if the process may not make a file as large as the rings' sparse one.
+pub fn check_file_size_limit(pid: u32) -> Result<()> {
+    let limits = Process::new(pid as i32).and_then(|process| process.limits());
+    let is_too_low =
+        |limit| matches!(limit, LimitValue::Value(bytes) if bytes < SEGMENT_BYTES as u64);
+    ensure!(
+        !limits.is_ok_and(|limits| is_too_low(limits.max_file_size.soft_limit)),
+        "the file size limit is too low for the rings: run the job after `ulimit -f unlimited`"
+    );
+    Ok(())
+}
 
 /// Writes the library to `folder`, or to the user's cache, and gives its path. The file stays,
 /// because a job starts new processes long after commprobe has gone.

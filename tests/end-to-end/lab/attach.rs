@@ -75,7 +75,7 @@ fn a_pod_is_found_by_its_cgroup_and_its_ends_are_paired_again() {
         &format!("echo 0 >{cgroup}/cgroup.procs"),
         "ibv_rc_pingpong -g 1 -n 100000000 -s 64",
     );
-    for selector in ["--pod 12-34", "--all"] {
+    for selector in ["--pod 12-34", "--cgroup /sys/fs/cgroup/kubepods", "--all"] {
         let (report, _) =
             scratch.record(&mut scratch.tracer(&format!("{selector} -d 8 --budget 100%")));
         assert_both_directions(&report, "one-way");

@@ -14,6 +14,7 @@ trials! {
     it_lands_on_the_kernels_clock_inside_time_and_pid_namespaces [workloads, ebpf],
     a_second_recorder_leaves_it_to_the_first [workloads],
     a_full_ring_drops_and_counts_and_never_blocks [workloads],
+    under_a_file_size_limit_the_job_runs_and_is_called_unseen [workloads],
     env_keeps_the_users_libraries_and_plugin,
     env_refuses_a_folder_that_ld_preload_cannot_hold,
 }
@@ -121,6 +122,18 @@ fn a_full_ring_drops_and_counts_and_never_blocks() {
     let (report, _) = scratch.record(driver::add_to(&mut tracer, "", "calls count 200000"));
     assert!(report.has_notice("lost-events"));
     assert_eq!(2 * report.hops[0].steps + report.capture.lost_events, 400_000);
+}
+
+fn under_a_file_size_limit_the_job_runs_and_is_called_unseen() {
+    let scratch = Scratch::new();
+    let mut limited = scratch.program("sh", "-c");
+    limited.arg("ulimit -f 100000; exec \"$0\" trace collective -o job.trace -- sh -c 'sleep 0.3; exec \"$0\" \"$@\"' \"$@\"");
+    limited.arg(crate::support::commprobe()).envs(scratch.tap_environment());
+    let (report, _) = scratch.record(driver::add_to(&mut limited, "", "calls count 10"));
+    assert!(
+        report.has_notice("unseen") && report.source("tap").detail.contains("ulimit -f"),
+        "{report:?}"
+    );
 }
 
 fn env_keeps_the_users_libraries_and_plugin() {

@@ -59,7 +59,7 @@ impl Scratch {
         let mut command = Command::new(program);
         command.args(words.split_whitespace()).current_dir(self.0.path()).stdin(Stdio::null());
         command.env_remove("SUDO_UID").env_remove("RANK");
-        command.env("XDG_CACHE_HOME", self.0.path());
+        command.env("XDG_CACHE_HOME", self.0.path()).env("TMPDIR", self.0.path());
         command
     }
 

@@ -94,7 +94,7 @@ pub fn hold_probes() -> Result<()> {
     loop {
         match requests.recv_timeout(holder.time_to_act()) {
             Ok(request) => holder.serve(request),
-            Err(RecvTimeoutError::Timeout) if clock::now() > holder.renewed + LEASE_NS => {
+            Err(RecvTimeoutError::Timeout) if holder.has_lapsed() => {
                 holder.lapsed_at.get_or_insert_with(clock::now);
                 holder.detach_all();
             }
@@ -108,6 +108,11 @@ pub fn hold_probes() -> Result<()> {
 }
 
 impl Holder {
+    /// The recorder starts renewing only once it is recording.
+    fn has_lapsed(&self) -> bool {
+        !self.processes.is_empty() && clock::now() > self.renewed + LEASE_NS
+    }
+
     fn time_to_act(&self) -> Duration {
         let limit = match self.window {
             Window::None => LEASE_NS,
