@@ -144,7 +144,8 @@ impl Ledger {
 }
 
 impl Entries<'_> {
-    #[inline(always)]
+    // Inlining it at each call makes the report markedly slower.
+    #[inline(never)]
     fn book(&mut self, phase: Phase, span: Span) {
         let (start, end) = self.advance(span.start, span.end, |o| &mut o.alpha_ns);
         self.step.phases[phase as usize] = Some(end - start);
