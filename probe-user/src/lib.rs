@@ -9,6 +9,8 @@ mod capture;
 mod cli;
 mod cpu_list;
 mod helper;
+mod readers;
+mod topology;
 mod trace;
 mod verbs;
 mod views;

@@ -18,12 +18,13 @@ mod session;
 mod sink;
 mod sources;
 pub mod tap;
-mod target;
+pub mod target;
 mod uprobes;
 mod user;
 
 use std::time::Duration;
 
+pub use self::kernel::requirements;
 pub use self::launch::LaunchError;
 pub use self::output::Output;
 pub use self::session::{Recorded, record};
