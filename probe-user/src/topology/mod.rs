@@ -7,6 +7,8 @@ pub mod nvml;
 mod path;
 mod pci;
 pub mod sysfs;
+#[cfg(test)]
+pub mod testing;
 
 use std::iter;
 

@@ -4,7 +4,10 @@ pub mod driver;
 pub mod needs;
 mod process;
 mod report;
+#[path = "../../../probe-user/src/topology/testing.rs"]
+pub mod sysroot;
 
+pub use needs::sample;
 pub use process::{Background, NOBODY, Scratch, commprobe, pin, wait_for};
 pub use report::{Report, median};
 

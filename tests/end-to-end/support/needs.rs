@@ -70,3 +70,12 @@ pub fn workloads() -> Result<(), String> {
 pub fn gdb() -> Result<(), String> {
     require(std::process::Command::new("gdb").arg("--version").output().is_ok(), "needs gdb")
 }
+
+/// A public file as users bring it. These are kept beside the repository, and not in it.
+pub fn sample(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/samples").join(name)
+}
+
+pub fn samples() -> Result<(), String> {
+    require(sample("SOURCES.md").exists(), "needs the public samples in ../shared/samples")
+}
