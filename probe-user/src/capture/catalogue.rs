@@ -65,6 +65,7 @@ impl Catalogue {
             name: name.map(|name| text(&name)).unwrap_or_default(),
             rank: rank.or_else(|| rank_of(pid)).or(known.and_then(|known| known.rank)),
             has_rdma_device_open: known.is_some_and(|known| known.has_rdma_device_open),
+            gpu: known.and_then(|known| known.gpu),
         };
         if known != Some(&process) {
             recorder.note(&Note::Process(process.clone()));

@@ -42,10 +42,12 @@ impl Sources {
         };
         let rings = matches!(options.probe, ProbeChoice::Auto | ProbeChoice::Tap).then(Rings::new);
 
+        let topology = Note::Topology(crate::topology::live().into());
         let mut start = host::start_note(clock::now(), subject);
         start.tracer_pids.extend(uprobes.as_ref().map(Uprobes::holder_pid));
         let mut recorder = Recorder::new(file, start.time)?;
         recorder.note(&Note::Start(start));
+        recorder.note(&topology);
         let unused = uprobes::state(State::Off, Source::NOT_NEEDED);
         let uprobe_state = uprobes.as_ref().err().map_or(&unused, |why| why);
         kernel_states.iter().chain([uprobe_state]).for_each(|state| recorder.note(state));

@@ -5,12 +5,14 @@
 use serde::{Deserialize, Serialize};
 
 use super::QpId;
+use crate::topology::{BusId, Topology};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "note", rename_all = "snake_case")]
 pub enum Note {
     Start(Start),
     Source(Source),
+    Topology(Box<Topology>),
     Process(Process),
     Task {
         tid: u32,
@@ -103,6 +105,8 @@ pub struct Process {
     pub name: String,
     pub rank: Option<u32>,
     pub has_rdma_device_open: bool,
+    /// The one GPU that it was seen to use.
+    pub gpu: Option<BusId>,
 }
 
 /// What NCCL's collectives of one communicator have in common.
