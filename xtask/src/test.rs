@@ -11,8 +11,10 @@ use crate::shell::{Run, as_root, built_executable, can_be_root, cargo, root, tar
 use crate::{ebpf, setup, workloads};
 
 pub const PACKAGES: &[&str] = &[
+    "bzip2",
     "gcc",
     "gdb",
+    "hwloc-nox",
     "libclang-14-dev",
     "libibverbs-dev",
     "librdmacm-dev",

@@ -12,7 +12,7 @@ use crate::shell::{Run, cache, cargo, root, target};
 
 pub const NCCL_VERSIONS: [&str; 3] = ["2.21.5", "2.27.5", "2.32.7"];
 
-/// Holds `nccl-driver`, the mock as `mock/libibverbs.so.1`, and each NCCL as `libnccl-VERSION.so`.
+/// Holds `nccl-driver`, the mocks in `mock` and `nvml`, and each NCCL as `libnccl-VERSION.so`.
 pub fn folder() -> PathBuf {
     target().join("workloads")
 }
@@ -25,7 +25,8 @@ fn link(name: &str, to: PathBuf) -> Result<()> {
 /// Builds them with a cargo profile, whose output goes to the folder `output`.
 pub fn build(profile: &str, output: &str) -> Result<()> {
     cargo()
-        .args(["build", "--quiet", "--profile", profile, "-p", "mock-verbs", "-p", "nccl-driver"])
+        .args(["build", "--quiet", "--profile", profile])
+        .args(["-p", "mock-nvml", "-p", "mock-verbs", "-p", "nccl-driver"])
         .run()?;
     let (built, mock) = (target().join(output), folder().join("mock/libibverbs.so.1"));
     fs::create_dir_all(folder().join("mock"))?;
@@ -39,6 +40,8 @@ pub fn build(profile: &str, output: &str) -> Result<()> {
         .run()?;
     // NCCL looks for this name first.
     link("mock/libibverbs.so", mock)?;
+    fs::create_dir_all(folder().join("nvml"))?;
+    link("nvml/libnvidia-ml.so.1", built.join("libmock_nvml.so"))?;
     link("nccl-driver", built.join("nccl-driver"))
 }
 

@@ -4,6 +4,7 @@ mod bench;
 mod env;
 mod internal;
 mod report;
+mod topo;
 mod trace;
 mod values;
 
@@ -15,6 +16,9 @@ use clap::{Parser, Subcommand};
 
 use crate::capture::LaunchError;
 use crate::views::inert;
+
+/// The exit code of a check that ran, and found what it looks for.
+const FOUND_A_FAULT: u8 = 3;
 
 /// Shows where every microsecond of a collective's step goes, and who took it.
 #[derive(Parser)]
@@ -37,6 +41,7 @@ enum Command {
     #[command(subcommand)]
     Trace(trace::Subject),
     Report(report::Arguments),
+    Topo(topo::Arguments),
     Bench(bench::Arguments),
     Env(env::Arguments),
     #[command(subcommand, hide = true)]
@@ -60,6 +65,7 @@ fn perform(command: Command) -> Result<u8> {
     match command {
         Command::Trace(trace::Subject::Collective(arguments)) => trace::run(arguments),
         Command::Report(arguments) => report::run(&arguments).map(|()| 0),
+        Command::Topo(arguments) => topo::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments).map(|()| 0),
         Command::Env(arguments) => env::run(&arguments).map(|()| 0),
         Command::Internal(job) => internal::run(job).map(|()| 0),

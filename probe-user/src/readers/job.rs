@@ -19,17 +19,23 @@ pub struct Job {
     /// Where its `/` is.
     root: PathBuf,
     working_folder: PathBuf,
+    /// A file that the user names may be outside a copy of a host.
+    may_leave_root: bool,
 }
 
 impl Job {
     /// A job that would be started with commprobe's own environment, on the host at `root`.
     pub fn from_this_shell(root: &Path) -> Self {
-        Self::new(std::env::vars_os(), root.to_owned(), PathBuf::new())
+        Self {
+            may_leave_root: true,
+            ..Self::new(std::env::vars_os(), root.to_owned(), PathBuf::new())
+        }
     }
 
     /// Its environment is the one that it was started with.
     pub fn running(pid: u32) -> Result<Self> {
-        let process = Process::new(pid as i32)?;
+        let process =
+            Process::new(pid as i32).ok().with_context(|| format!("no such process: {pid}"))?;
         let variables = process.environ().with_context(|| {
             format!(
                 "cannot read the environment of process {pid}: run this as its user, or with sudo"
@@ -54,7 +60,8 @@ impl Job {
         let lossy = |text: T| text.as_ref().to_string_lossy().into_owned();
         let environment: BTreeMap<_, _> =
             environment.into_iter().map(|(name, value)| (lossy(name), lossy(value))).collect();
-        let mut job = Self { settings: Settings::default(), root, working_folder };
+        let mut job =
+            Self { settings: Settings::default(), root, working_folder, may_leave_root: false };
         let in_home = || Some(format!("{}/.nccl.conf", environment.get("HOME")?));
         let files = [
             Some("/etc/nccl.conf".to_owned()),
@@ -71,11 +78,13 @@ impl Job {
 
     /// The job names these paths, so only plain files are opened.
     fn read(&self, path: &str) -> Option<Vec<u8>> {
-        let path = path.strip_prefix('/').map_or_else(
-            || self.working_folder.join(path),
-            |inner| self.root.join(inner.trim_start_matches('/')),
-        );
-        let file = path.is_file().then(|| text::open(&path).ok())??;
+        let inside = match path.starts_with('/') {
+            true => self.root.join(path.trim_start_matches('/')),
+            false => self.working_folder.join(path),
+        };
+        let is_named = self.may_leave_root && self.settings.get("NCCL_TOPO_FILE") == Some(path);
+        let mut places = [inside].into_iter().chain(is_named.then(|| path.into()));
+        let file = text::open(&places.find(|place| place.is_file())?).ok()?;
         text::read_limited(file, super::TOPOLOGY_LIMIT_MIB).ok()
     }
 

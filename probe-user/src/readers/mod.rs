@@ -1,15 +1,31 @@
 //! Readers of what other programs write.
 
+pub mod host_file;
 pub mod job;
 pub mod nccl_xml;
 mod smi_matrix;
 pub mod text;
 
-use anyhow::{Result, bail};
+use std::path::Path;
 
-use crate::topology::Topology;
+use anyhow::{Result, bail, ensure};
+
+use crate::topology::{Topology, sysfs};
 
 pub const TOPOLOGY_LIMIT_MIB: u64 = 16;
+
+/// Reads a copy of a host's `/sys` and `/proc`.
+pub fn sysroot(root: &Path) -> Result<Topology> {
+    ensure!(
+        ["sys/devices", "sys/bus", "sys/class"].iter().any(|inner| root.join(inner).is_dir()),
+        "{} is no copy of a host's root: give the folder that holds sys/, unpacked",
+        root.display()
+    );
+    let topology = sysfs::read(root);
+    topology
+        .excess()
+        .map_or(Ok(topology), |excess| bail!("cannot read {}: {excess}", root.display()))
+}
 
 /// Reads NCCL's XML or `nvidia-smi`'s matrix, whichever the text holds.
 pub fn topology(text: &str) -> Result<Topology> {

@@ -5,8 +5,8 @@ use roxmltree::{Document, Node, ParsingOptions};
 
 use crate::cpu_list::CpuSet;
 use crate::topology::{
-    BusId, DEEPEST_PCI_TREE, Device, Fabric, Gpu, Link, LinkEnd, MOST_PCI_DEVICES, Nic, NumaNode,
-    Origin, PciDevice, Port, Processor, Topology, hexadecimal,
+    BusId, DEEPEST_PCI_TREE, Device, Fabric, Gpu, Link, LinkEnd, MOST_DEVICES, MOST_PCI_DEVICES,
+    Nic, NumaNode, Origin, PciDevice, Port, Processor, Topology, hexadecimal,
 };
 
 const MOST_ELEMENTS: u32 = 100_000;
@@ -202,6 +202,9 @@ impl<'a> Reading<'a> {
 
     fn net(&mut self, element: Node, place: &Device) -> Result<()> {
         let name = element.attribute("name").filter(|name| !name.is_empty()).unwrap_or(&place.name);
+        if self.topology.nics.len() > MOST_DEVICES {
+            return Err(fault(element, &format!("makes more than {MOST_DEVICES} NICs")));
+        }
         // NCCL numbers a socket's port 0.
         let port: Option<u8> = number(element, "port")?;
         let megabits = number::<u32>(element, "speed")?.filter(|megabits| *megabits > 0);

@@ -209,6 +209,10 @@ fn build(header: &Header, rows: &[Line], legend: &BTreeMap<&str, &str>) -> Resul
 }
 
 fn gpu(index: u32, trailing: &[&str], columns: usize, line: usize) -> Result<Gpu> {
+    ensure!(
+        trailing.is_empty() || trailing.len() >= columns,
+        "line {line}: the row of GPU{index} is cut short. Paste the matrix again"
+    );
     let value = |column: usize| {
         trailing.get(column).copied().filter(|word| column < columns && *word != "N/A")
     };

@@ -1,6 +1,8 @@
 //! One host's NUMA nodes, PCI tree, GPUs and NICs. What a source does not say is absent.
 
 mod bus_id;
+pub mod comparison;
+pub mod description;
 mod devices;
 pub mod nccl;
 pub mod nvml;
@@ -152,9 +154,28 @@ impl Topology {
         Device { name: name.to_owned(), bus_id, numa_node, cpus: cpus.cloned() }
     }
 
-    /// Whether it is small enough to work on. A file can claim anything.
-    pub fn is_within_limits(&self) -> bool {
-        self.gpus.len() + self.nics.len() <= MOST_DEVICES && self.pci.len() <= MOST_PCI_DEVICES
+    /// Why it cannot be worked on, if it cannot. A file can claim anything.
+    pub fn excess(&self) -> Option<String> {
+        let devices = self.gpus.len() + self.nics.len() + self.other_interfaces.len();
+        let is_misplaced = |device: &PciDevice| {
+            let top = self.ancestry(Some(device.bus_id)).last();
+            self.pci_device(device.bus_id).is_some_and(|first| !std::ptr::eq(first, device))
+                || top.is_some_and(|top| top.parent.is_some())
+        };
+        if self.gpus.len() + self.nics.len() > MOST_DEVICES {
+            Some(format!("it has more than {MOST_DEVICES} GPUs and NICs"))
+        } else if [devices, self.pci.len(), self.nodes.len()]
+            .iter()
+            .any(|count| *count > MOST_PCI_DEVICES)
+        {
+            Some(format!("it has more than {MOST_PCI_DEVICES} PCI devices or NUMA nodes"))
+        } else {
+            let misplaced = self.pci.iter().find(|device| is_misplaced(device))?;
+            Some(format!(
+                "its PCI tree is broken, or over {DEEPEST_PCI_TREE} deep, at {}",
+                misplaced.bus_id
+            ))
+        }
     }
 }
 

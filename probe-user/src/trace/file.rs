@@ -8,7 +8,7 @@ use super::codec::{self, Encoder};
 use super::{Event, Note};
 
 /// Like PNG's, it changes when a file is copied as text.
-const SIGNATURE: &[u8; 12] = b"\x89commprobe\r\n";
+pub const SIGNATURE: &[u8; 12] = b"\x89commprobe\r\n";
 const VERSION: u32 = 1;
 
 const BLOCK_EVENTS: usize = 1 << 15;

@@ -8,5 +8,5 @@ mod note;
 pub mod strategies;
 
 pub use event::*;
-pub use file::{Block, Reader, Writer};
+pub use file::{Block, Reader, SIGNATURE, Writer};
 pub use note::*;

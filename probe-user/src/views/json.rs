@@ -1,10 +1,10 @@
-//! The report as one JSON object.
+//! A report as one JSON object.
 
 use std::io::{self, Write};
 
 use crate::analysis::report::{Report, StepEntry};
 
-pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
+pub fn write(out: &mut dyn Write, report: &impl serde::Serialize) -> io::Result<()> {
     serde_json::to_writer_pretty(&mut *out, report)?;
     writeln!(out)
 }

@@ -5,6 +5,7 @@ pub mod json;
 pub mod steps;
 mod table;
 pub mod text;
+pub mod topo;
 pub mod units;
 
 /// Makes text from a job or a file harmless in a terminal, by spelling out control characters.

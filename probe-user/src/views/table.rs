@@ -19,7 +19,7 @@ impl Table {
             .into_iter()
             .map(|heading| {
                 let heading = heading.as_ref();
-                (heading.starts_with('<'), heading.trim_start_matches('<').to_owned())
+                (heading.starts_with('<'), inert(heading.strip_prefix('<').unwrap_or(heading)))
             })
             .unzip();
         Self { rows: vec![titles], left_aligned }

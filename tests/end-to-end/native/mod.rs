@@ -8,11 +8,13 @@ mod plugin;
 mod ring;
 mod scheduler;
 pub mod tap;
+mod topo;
 
 pub fn all() -> Vec<libtest_mimic::Trial> {
     let modules = [
         command_line::all,
         files::all,
+        topo::all,
         ring::all,
         scheduler::all,
         tap::all,

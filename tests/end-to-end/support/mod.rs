@@ -6,9 +6,10 @@ mod process;
 mod report;
 #[path = "../../../probe-user/src/topology/testing.rs"]
 pub mod sysroot;
+pub mod topo;
 
 pub use needs::sample;
-pub use process::{Background, NOBODY, Scratch, commprobe, pin, wait_for};
+pub use process::{Background, NOBODY, Scratch, commprobe, pin, succeeded, wait_for};
 pub use report::{Report, median};
 
 /// Makes a trial of each function, which is skipped unless all its needs are met.

@@ -67,6 +67,13 @@ pub fn workloads() -> Result<(), String> {
     require(has_all, "needs the mock, its driver and NCCL: run `cargo xtask test`")
 }
 
+pub fn hwloc() -> Result<(), String> {
+    require(
+        std::process::Command::new("lstopo-no-graphics").arg("--version").output().is_ok(),
+        "needs hwloc",
+    )
+}
+
 pub fn gdb() -> Result<(), String> {
     require(std::process::Command::new("gdb").arg("--version").output().is_ok(), "needs gdb")
 }

@@ -125,7 +125,7 @@ impl Scratch {
 }
 
 #[track_caller]
-fn succeeded(output: Output) -> String {
+pub fn succeeded(output: Output) -> String {
     assert!(
         output.status.success(),
         "{}: {}",

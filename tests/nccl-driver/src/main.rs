@@ -1,9 +1,11 @@
 //! Jobs for commprobe's tests and benchmarks. Any failure is a panic.
 
 mod calls;
+mod library;
 mod net;
 mod profiler;
 mod proxy;
+mod topology;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -18,6 +20,8 @@ enum Job {
     Calls(calls::Job),
     /// Time the profiler plugin, and print the nanoseconds of a callback
     Callbacks,
+    /// Print what NCCL's own code chooses for each GPU of a topology file
+    Topology(topology::Options),
 }
 
 /// Becomes true once standard input ends, which is how a test ends an endless job.
@@ -39,6 +43,7 @@ fn main() {
     match Job::parse() {
         Job::Transport(options) => proxy::run(&options),
         Job::Calls(job) => calls::run(job),
+        Job::Topology(options) => topology::run(&options),
         Job::Callbacks => println!("{}", profiler::time_callbacks()),
     }
 }

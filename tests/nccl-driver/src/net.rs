@@ -1,10 +1,8 @@
 //! NCCL's network transports, reached through the symbol table of NVIDIA's own library.
 
-use std::fs::File;
-use std::mem::transmute;
 use std::path::Path;
 
-use object::{Object, ObjectSymbol};
+use crate::library::{self, Nccl, out};
 
 pub type Handle = u64;
 
@@ -33,22 +31,10 @@ pub struct Buffer {
     pub memory: Handle,
 }
 
-fn out<T>(place: &mut T) -> u64 {
-    std::ptr::from_mut(place) as u64
-}
-
 impl Net {
     pub fn load(path: &Path, symbol: &str) -> Self {
-        let bytes = unsafe { memmap2::Mmap::map(&File::open(path).unwrap()) }.unwrap();
-        let file = object::File::parse(&*bytes).unwrap();
-        let value =
-            |name| file.symbols().find(|symbol| symbol.name() == Ok(name)).unwrap().address();
-        let library = Box::leak(Box::new(unsafe { libloading::Library::new(path) }.unwrap()));
-        let get_version: extern "C" fn(&mut i32) -> i32 =
-            *unsafe { library.get("ncclGetVersion") }.unwrap();
-        let base = get_version as usize as u64 - value("ncclGetVersion");
-        let mut release = 0;
-        get_version(&mut release);
+        let nccl = Nccl::load(path);
+        let release = nccl.release;
         let version = match release / 100 {
             221 => 8,
             227 => 10,
@@ -56,7 +42,7 @@ impl Net {
             _ => panic!("the table of NCCL {release} is not known"),
         };
         let mut net =
-            Self { table: unsafe { &*((base + value(symbol)) as *const _) }, version, context: 0 };
+            Self { table: unsafe { &*(nccl.address(symbol) as *const _) }, version, context: 0 };
         let mut context = 0;
         net.call(
             slot::INIT,
@@ -66,14 +52,9 @@ impl Net {
         net
     }
 
-    /// Every function takes integers and pointers, and ignores those that it does not have.
+    #[track_caller]
     fn call(&self, slot: usize, arguments: &[u64]) {
-        type Function = extern "C" fn(u64, u64, u64, u64, u64, u64, u64, u64) -> i32;
-        let [a, b, c, d, e, f, g, h] =
-            std::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0));
-        let result =
-            unsafe { transmute::<u64, Function>(self.table[slot]) }(a, b, c, d, e, f, g, h);
-        assert_eq!(result, 0, "slot {slot} of NCCL's table failed");
+        library::call(self.table[slot], arguments);
     }
 
     /// Gives the sending and the receiving end.

@@ -112,7 +112,13 @@ fn explain(topology: &Topology, routes: &Routes, gpu: usize, net: usize, ties: u
         Some(_) if has_widths => "the nearest of the widest paths".to_owned(),
         Some(_) => "the nearest, if all links are equally wide".to_owned(),
     };
-    if ties > 1 { format!("{merit}; its turn among {ties} equals") } else { merit }
+    match ties {
+        ..2 => merit,
+        _ if routes.chosen_nets(gpu).len() == ties => {
+            format!("{merit}; {ties} equals, used in turn")
+        }
+        _ => format!("{merit}; its share of {ties} equals"),
+    }
 }
 
 fn gdr_obstacle(routes: &Routes, gpu: usize, net: usize) -> Option<String> {

@@ -3,18 +3,22 @@
 use std::collections::BTreeMap;
 
 use super::Folder;
+use crate::topology::pci::NVIDIA;
 use crate::topology::{BridgePort, BusId, Link, PciDevice, Topology};
 
+const DEVICES: &str = "sys/bus/pci/devices";
+
 pub fn add_to(topology: &mut Topology, root: &Folder) {
-    let all = root.join("sys/bus/pci/devices");
+    let all = root.join(DEVICES);
     let functions = all.entries();
     let mut devices = BTreeMap::new();
     for (name, folder) in &functions {
-        let kind = identity(BusId::parse(name).unwrap_or_default(), folder);
+        let Some(bus_id) = BusId::parse(name) else { continue };
+        let kind = identity(root, bus_id);
         let mut next = Some(kind.bus_id)
             .filter(|_| kind.is_gpu() || kind.is_nic() || folder.has("infiniband"));
         while let Some(bus_id) = next.filter(|bus_id| !devices.contains_key(bus_id)) {
-            let device = read(topology, &all, bus_id);
+            let device = read(topology, root, bus_id);
             next = device.parent;
             devices.insert(bus_id, device);
         }
@@ -36,17 +40,20 @@ pub fn real_path(folder: &Folder) -> (Option<String>, Vec<BusId>) {
     (host_bridge, functions)
 }
 
-fn identity(bus_id: BusId, folder: &Folder) -> PciDevice {
+fn identity(root: &Folder, bus_id: BusId) -> PciDevice {
+    let folder = root.join(DEVICES).join(bus_id.to_string());
+    let by_driver = || root.has(&format!("proc/driver/nvidia/gpus/{bus_id}")).then_some(NVIDIA);
     PciDevice {
         bus_id,
         class: folder.hexadecimal("class"),
-        vendor: folder.hexadecimal("vendor"),
+        vendor: folder.hexadecimal("vendor").or_else(by_driver),
         device: folder.hexadecimal("device"),
         ..PciDevice::default()
     }
 }
 
-fn read(topology: &Topology, all: &Folder, bus_id: BusId) -> PciDevice {
+fn read(topology: &Topology, root: &Folder, bus_id: BusId) -> PciDevice {
+    let all = root.join(DEVICES);
     let folder = all.join(bus_id.to_string());
     let (host_bridge, functions) = real_path(&folder);
     let mut above = functions.into_iter().rev().skip(1);
@@ -78,7 +85,7 @@ fn read(topology: &Topology, all: &Folder, bus_id: BusId) -> PciDevice {
         max_link: link(&folder, "max"),
         is_virtual_function: folder.has("physfn"),
         iommu: folder.text("iommu_group/type"),
-        ..identity(bus_id, &folder)
+        ..identity(root, bus_id)
     }
 }
 

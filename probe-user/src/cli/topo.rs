@@ -1,0 +1,159 @@
+//! `commprobe topo`.
+
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::readers::job::Job;
+use crate::readers::{self, host_file};
+use crate::topology::description::{Description, PathEntry};
+use crate::topology::nccl::Settings;
+use crate::topology::{self, BusId, Device, Topology, comparison};
+use crate::views::topo::diff::Comparison;
+use crate::views::{json, topo};
+
+/// Show GPUs, NICs, switches and NUMA nodes, and what NCCL would make of them. Needs no root
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  commprobe topo tree
+  nvidia-smi topo -m | commprobe topo matrix --from -
+  commprobe topo diff node*.json")]
+pub struct Arguments {
+    #[command(subcommand)]
+    view: Option<View>,
+    /// Read NCCL's topology XML, nvidia-smi's matrix, a trace or topo's own JSON. - is standard input
+    #[arg(long, global = true, value_name = "FILE")]
+    from: Vec<PathBuf>,
+    /// Read a copy of a host's /sys and /proc from this folder
+    #[arg(long, global = true, value_name = "DIR")]
+    sysroot: Vec<PathBuf>,
+    /// Use this process's settings, CPUs and devices, and not this shell's
+    #[arg(short, long, global = true, conflicts_with_all = ["from", "sysroot"])]
+    pid: Option<u32>,
+    /// Print one JSON object
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(clap::Subcommand)]
+enum View {
+    /// The devices below each NUMA node. This is the default
+    Tree,
+    /// The class of the path between every two devices
+    Matrix,
+    /// A drawing for Graphviz: pipe it to `dot -Tsvg`
+    Dot,
+    /// The path between two devices, and its narrowest link
+    Path {
+        /// Two names or bus ids, such as GPU0 mlx5_2
+        #[arg(num_args = 2, required = true, value_name = "DEVICE")]
+        devices: Vec<String>,
+    },
+    /// Name the hosts that differ from the rest. Exits with 3 if any does
+    Diff {
+        /// Files as for --from, or folders as for --sysroot
+        #[arg(value_name = "HOST")]
+        hosts: Vec<PathBuf>,
+        /// Compare with this host, which is known to be good. With no other host, compare this one
+        #[arg(long, value_name = "HOST")]
+        expect: Option<PathBuf>,
+    },
+}
+
+pub fn run(arguments: &Arguments) -> Result<u8> {
+    let out = &mut BufWriter::new(io::stdout().lock());
+    let mut code = 0;
+    match arguments.view.as_ref().unwrap_or(&View::Tree) {
+        View::Diff { hosts, expect } => code = diff(out, arguments, hosts, expect.as_deref())?,
+        view => show(out, arguments, view)?,
+    }
+    out.flush()?;
+    Ok(code)
+}
+
+fn one_host(arguments: &Arguments) -> Result<(Topology, Settings)> {
+    let (host, job) = match (&arguments.from[..], &arguments.sysroot[..], arguments.pid) {
+        ([file], [], _) => return host_file::read(file),
+        ([], [root], _) => (readers::sysroot(root)?, Job::from_this_shell(root)),
+        ([], [], Some(pid)) => (topology::live(), Job::running(pid)?),
+        ([], [], None) => (topology::live(), Job::from_this_shell(Path::new("/"))),
+        _ => anyhow::bail!("give one --from or one --sysroot. `topo diff` compares several hosts"),
+    };
+    Ok((job.view_of(&host)?, job.settings))
+}
+
+fn show(out: &mut dyn Write, arguments: &Arguments, view: &View) -> Result<()> {
+    let (topology, settings) = one_host(arguments)?;
+    if let View::Path { devices } = view {
+        let entry =
+            PathEntry::new(&topology, find(&topology, &devices[0])?, find(&topology, &devices[1])?);
+        ensure!(entry.from != entry.to, "give two different devices");
+        return Ok(if arguments.json {
+            json::write(out, &entry)
+        } else {
+            topo::write_path(out, &entry)
+        }?);
+    }
+    let description = Description::new(&topology, &settings);
+    Ok(match view {
+        _ if arguments.json => json::write(out, &description),
+        View::Matrix => topo::write_matrix(out, &description),
+        View::Dot => topo::dot::write(out, &topology),
+        _ => topo::write_tree(out, &description),
+    }?)
+}
+
+fn find<'a>(topology: &'a Topology, wanted: &str) -> Result<&'a Device> {
+    let bus_id = BusId::parse(wanted);
+    let is_wanted = |device: &&Device| {
+        device.name.eq_ignore_ascii_case(wanted) || bus_id.is_some() && device.bus_id == bus_id
+    };
+    topology.devices().find(is_wanted).with_context(|| {
+        let names: Vec<_> = topology.devices().map(|device| device.name.as_str()).collect();
+        format!(
+            "there is no device {wanted}. This host has: {}",
+            if names.is_empty() { "none".to_owned() } else { names.join(", ") }
+        )
+    })
+}
+
+fn diff(
+    out: &mut dyn Write,
+    arguments: &Arguments,
+    hosts: &[PathBuf],
+    expect: Option<&Path>,
+) -> Result<u8> {
+    let read = |path: &Path| -> Result<_> {
+        let topology =
+            if path.is_dir() { readers::sysroot(path)? } else { host_file::read(path)?.0 };
+        Ok((path.display().to_string(), topology))
+    };
+    let paths = hosts.iter().chain(&arguments.from).chain(&arguments.sysroot);
+    let mut hosts = paths.map(|path| read(path)).collect::<Result<Vec<_>>>()?;
+    let expected = expect.map(read).transpose()?;
+    if expected.is_some() && hosts.is_empty() {
+        hosts.push(("this host".to_owned(), topology::live()));
+    }
+    ensure!(
+        expected.is_some() || hosts.len() > 1,
+        "give two hosts or more, or a good one with --expect. On each, `commprobe topo --json` writes a file for this"
+    );
+    for (label, topology) in &mut hosts {
+        if let Some(name) = topology.host.as_ref().filter(|name| !label.contains(*name)) {
+            *label = format!("{name} ({label})");
+        }
+    }
+    let comparison = Comparison {
+        schema: 1,
+        hosts: hosts.iter().map(|host| host.0.as_str()).collect(),
+        expected: expected.as_ref().map(|host| host.0.as_str()),
+        differences: comparison::compare(&hosts, expected.as_ref().map(|host| &host.1)),
+    };
+    if arguments.json {
+        json::write(out, &comparison)
+    } else {
+        topo::diff::write(out, &comparison)
+    }?;
+    Ok(if comparison.differences.is_empty() { 0 } else { super::FOUND_A_FAULT })
+}

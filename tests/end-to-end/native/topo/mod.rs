@@ -1,0 +1,14 @@
+//! `commprobe topo`.
+
+mod diff;
+mod hosts;
+mod nccl_code;
+mod pasted;
+mod samples;
+
+pub fn all() -> Vec<libtest_mimic::Trial> {
+    [hosts::all, samples::all, nccl_code::all, pasted::all, diff::all]
+        .into_iter()
+        .flat_map(|all| all())
+        .collect()
+}
