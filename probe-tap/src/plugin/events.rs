@@ -153,8 +153,7 @@ pub unsafe fn record_state(handle: u64, state: i32, arguments: Address) {
         let (posting, began) = writer.step.take();
         if state == state::SEND_PEER_WAIT {
             writer.step.set((id, time));
-            let place = id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 54;
-            match AWAITING_PEER.get(place as usize) {
+            match AWAITING_PEER.get(crate::place_in_table(id, AWAITING_PEER.len().ilog2())) {
                 Some(last) if last.load(Relaxed) != id => last.store(id, Relaxed),
                 _ => return,
             }

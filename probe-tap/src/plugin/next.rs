@@ -162,8 +162,7 @@ impl Next {
     }
 
     fn alias(&self, handle: u64) -> Option<&[AtomicU64; 2]> {
-        self.handles
-            .get((handle.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - HANDLE_BITS)) as usize)
+        self.handles.get(crate::place_in_table(handle, HANDLE_BITS))
     }
 
     /// The tap's handle for the event that NCCL knows by `handle`, or 0.

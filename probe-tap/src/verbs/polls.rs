@@ -41,8 +41,8 @@ static POLLED: [Polled; 1 << TABLE_BITS] = [const {
 #[inline(always)]
 #[allow(clippy::indexing_slicing, reason = "the index is in range")]
 fn place(cq: Address, attempt: usize) -> &'static Polled {
-    let home = cq.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - TABLE_BITS);
-    &POLLED[(home as usize + attempt) % POLLED.len()]
+    let home = crate::place_in_table(cq, TABLE_BITS);
+    &POLLED[(home + attempt) % POLLED.len()]
 }
 
 impl Polled {
