@@ -30,6 +30,24 @@ pub mod kind {
     pub const QUEUE_PAIR: u16 = 11;
     /// `task` asked libibverbs for its devices.
     pub const USES_VERBS: u16 = 12;
+    /// `task` was inside NUMA balancing's scan from `since`.
+    pub const NUMA_SCAN: u16 = 13;
+    /// NUMA balancing chose to move `task` from `cpu` to the CPU in `value`.
+    pub const NUMA_MOVE: u16 = 14;
+    /// A [`MaskEvent`](crate::placement::MaskEvent).
+    pub const MASK: u16 = 15;
+    /// These two are a [`RegionEvent`](crate::placement::RegionEvent).
+    pub const REGISTRATION: u16 = 16;
+    pub const PINNED_QUEUE: u16 = 17;
+    /// The rest are a [`DeviceEvent`](crate::placement::DeviceEvent). Here `code` is the status
+    /// register, and the first value the severity.
+    pub const PCIE_ERROR: u16 = 18;
+    /// `code` is the width, and the values are the present and the highest `pci_bus_speed`.
+    pub const PCIE_LINK: u16 = 19;
+    /// `code` is a `pci_hotplug_event`.
+    pub const HOT_PLUG: u16 = 20;
+    /// `code` is 1 for a write, and the first value is the address.
+    pub const IOMMU_FAULT: u16 = 21;
 }
 
 /// Why a thread left its CPU.
@@ -47,7 +65,8 @@ pub const VECTORS: [&str; 4] = ["local_timer", "call_function", "call_function_s
 pub mod lost {
     pub const SCHED: u32 = 0;
     pub const VERBS: u32 = 1;
-    pub const COUNT: u32 = 2;
+    pub const PLACEMENT: u32 = 2;
+    pub const COUNT: u32 = 3;
 }
 
 /// In [`Offsets`], a field that this kernel lacks.
@@ -65,6 +84,12 @@ plain! {
         cfs_rq_throttle_count: u32,
         irqaction_name: u32,
         regs_syscall: u32,
+        task_cpus_mask: u32,
+        device_name: u32,
+        pci_dev_name: u32,
+        pci_bus_self: u32,
+        pci_bus_speed: u32,
+        pci_bus_max_speed: u32,
     }
 
     struct Task[24] { pid: u32, tid: u32, name: [u8; 16] }

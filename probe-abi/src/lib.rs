@@ -10,6 +10,7 @@ mod plain;
 
 pub mod call;
 pub mod kernel;
+pub mod placement;
 pub mod queue_pair;
 pub mod verbs;
 

@@ -3,9 +3,14 @@
 #![no_std]
 #![no_main]
 
+mod affinity;
 mod irq;
+mod numa;
 mod output;
+mod pci;
+mod registration;
 mod sched;
+mod tally;
 mod task;
 mod verbs;
 mod verbs_extended;

@@ -25,6 +25,12 @@ static OFFSETS: Global<Offsets> = Global::new(Offsets {
     cfs_rq_throttle_count: ABSENT,
     irqaction_name: ABSENT,
     regs_syscall: ABSENT,
+    task_cpus_mask: ABSENT,
+    device_name: ABSENT,
+    pci_dev_name: ABSENT,
+    pci_bus_self: ABSENT,
+    pci_bus_speed: ABSENT,
+    pci_bus_max_speed: ABSENT,
 });
 
 /// Loads one offset. The data is frozen, so the verifier treats it as a constant.

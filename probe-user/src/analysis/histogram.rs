@@ -23,6 +23,10 @@ pub struct Latencies {
     histogram: Option<Box<Histogram<u64>>>,
 }
 
+fn bytes(histogram: &Histogram<u64>) -> usize {
+    histogram.distinct_values() * size_of::<u64>()
+}
+
 impl Latencies {
     #[inline]
     pub fn add(&mut self, ns: u64, used: &mut MemoryUsed) {
@@ -38,7 +42,6 @@ impl Latencies {
     #[cold]
     fn grow(&mut self, ns: u64, used: &mut MemoryUsed) {
         self.max = ns;
-        let bytes = |histogram: &Histogram<u64>| histogram.distinct_values() * size_of::<u64>();
         used.0 -= self.histogram.as_deref().map_or(0, bytes);
         if self.count == 0 {
             self.histogram = Histogram::new(SIGNIFICANT_DIGITS).ok().map(Box::new);
@@ -49,6 +52,13 @@ impl Latencies {
             (used.0 + bytes(&histogram) <= MEMORY_CAP).then_some(histogram)
         });
         used.0 += self.histogram.as_deref().map_or(0, bytes);
+    }
+
+    pub fn duplicate(&self, used: &mut MemoryUsed) -> Self {
+        let size = self.histogram.as_deref().map_or(0, bytes);
+        let fits = used.0 + size <= MEMORY_CAP;
+        used.0 += if fits { size } else { 0 };
+        Self { histogram: self.histogram.as_ref().filter(|_| fits).cloned(), ..*self }
     }
 
     pub fn percentile(&self, percent: f64) -> Option<u64> {

@@ -3,6 +3,7 @@
 use super::histogram::{Latencies, MemoryUsed};
 use super::ledger::Step;
 use super::nccl::Origin;
+use super::placement::sides::{Side, Sides};
 use super::terms::add;
 use super::threads::Culprits;
 use super::{Basis, Cause, Phase};
@@ -30,6 +31,7 @@ pub struct Totals {
     pub queued_ns: u64,
     /// Of complete steps only.
     pub alpha: Latencies,
+    pub sides: Sides,
     pub phases: [Latencies; Phase::COUNT],
     pub causes: Option<[u64; Cause::COUNT]>,
     pub culprits: Culprits,
@@ -65,7 +67,7 @@ impl Hops {
     }
 
     #[inline]
-    pub fn add(&mut self, step: &Step) {
+    pub fn add(&mut self, step: &Step, side: Side) {
         let totals = &mut self.all[step.hop].totals;
         totals.steps += 1;
         if step.origin.is_some() {
@@ -94,6 +96,7 @@ impl Hops {
         }
         let alpha = step.alpha();
         if step.complete {
+            totals.sides.add(side, alpha, &totals.alpha, &mut self.memory);
             totals.alpha.add(alpha, &mut self.memory);
         }
         if alpha > self.slow_enough {

@@ -1,7 +1,8 @@
 //! From events to a report, in one pass and bounded memory. `docs/ledger.md` gives the rules.
 //!
 //! `pairing` turns calls into transfers, `threads` turns the scheduler's events into timelines,
-//! and `ledger` joins the two into steps. Nothing here touches the system.
+//! and `ledger` joins the two into steps. `placement` adds where each thing was. Nothing here
+//! touches the system.
 
 mod capture_state;
 mod flight;
@@ -11,6 +12,7 @@ mod ledger;
 mod names;
 mod nccl;
 mod pairing;
+mod placement;
 pub mod report;
 mod scheduler;
 mod summary;
@@ -28,6 +30,7 @@ use self::ledger::{Ledger, Step};
 use self::names::Names;
 use self::nccl::Nccl;
 use self::pairing::Pairing;
+use self::placement::Placement;
 use self::report::{Report, StepEntry};
 use self::scheduler::Scheduler;
 pub use self::terms::{Basis, Cause, Phase};
@@ -44,6 +47,7 @@ pub struct Analyser {
     pairing: Pairing,
     ledger: Ledger,
     hops: Hops,
+    placement: Placement,
     /// Holds each finished step until the caller takes it, if the caller wants them.
     listed: Option<Vec<Step>>,
 }
@@ -56,6 +60,7 @@ impl Analyser {
         if let Note::QueuePair(queue_pair) = note {
             self.pairing.declare(queue_pair, self.capture.start.time);
         }
+        self.placement.note(note, self.pairing.queues().qps.len());
     }
 
     #[inline]
@@ -75,6 +80,11 @@ impl Analyser {
                 self.threads.count_callback(event, &self.names);
                 self.nccl.event(event);
             }
+            What::Allowed { .. }
+            | What::NumaScan { .. }
+            | What::NumaMove { .. }
+            | What::Registration { .. }
+            | What::Sum { .. } => self.placement.event(event, &mut self.threads, &self.names),
             What::Window { open } => {
                 self.capture.window_opened = open.then_some(event.time);
                 self.pairing.forget_uprobes(event.time);
@@ -84,6 +94,7 @@ impl Analyser {
             _ if self.is_outside_window(event) => {}
             _ => {
                 self.threads.count_call(event, &self.names);
+                self.placement.count_call(event);
                 self.pairing.event(event);
                 self.book_transfers();
             }
@@ -112,7 +123,7 @@ impl Analyser {
             let mut step =
                 self.ledger.step(hop, &transfer, queues, &mut self.threads, &self.capture);
             step.origin = transfer.label.and_then(|label| self.nccl.book(label, &step));
-            self.hops.add(&step);
+            self.hops.add(&step, self.placement.side(&transfer, queues));
             if let Some(listed) = &mut self.listed {
                 listed.push(step);
             }

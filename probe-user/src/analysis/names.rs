@@ -73,6 +73,10 @@ impl Names {
         self.processes.get(&pid)
     }
 
+    pub fn processes(&self) -> impl Iterator<Item = &Process> {
+        self.processes.values()
+    }
+
     pub fn has_rdma_device_open(&self) -> bool {
         self.processes.values().any(|process| process.has_rdma_device_open)
     }

@@ -7,6 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::Cause;
 use super::names::{CulpritId, Names};
 use super::pairing::Queues;
+use super::placement::ThreadPlacement;
 use super::scheduler::{self, RunState};
 use super::terms::add;
 use super::timeline::{Stretch, Timeline};
@@ -109,6 +110,7 @@ pub struct Thread {
     pub switches: [u64; Leave::ALL.len()],
     /// Counts by the CPUs left and entered.
     pub migrations: FxHashMap<(u16, u16), u64>,
+    pub placement: Option<Box<ThreadPlacement>>,
 }
 
 impl Thread {
@@ -239,6 +241,8 @@ impl Threads {
         thread.role = thread.role.max(role);
         if calls.first == 0 {
             calls.first = event.time;
+            // Its CPU mask may have been read before it had a name.
+            thread.pid = thread.pid.or_else(|| names.task(event.tid)?.pid);
         }
         calls.last = calls.last.max(event.time);
     }

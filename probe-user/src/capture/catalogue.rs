@@ -10,6 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::host::{self, Port};
 use super::recorder::Recorder;
 use super::target;
+use crate::topology::BusId;
 use crate::trace::{Note, Probe, Process, QpId, QueuePair};
 
 /// A job can invent threads and queue pairs without end.
@@ -28,6 +29,15 @@ pub struct Catalogue {
     /// By pid and address.
     cqs: FxHashMap<(u32, u64), u32>,
     next_qp: QpId,
+    /// Those whose memory has not been looked for yet.
+    pub unlocated: Vec<Declared>,
+}
+
+pub struct Declared {
+    pub id: QpId,
+    pub pid: u32,
+    pub queue_pair: wire::QueuePair,
+    pub from_start: bool,
 }
 
 pub fn text(bytes: &[u8]) -> String {
@@ -78,6 +88,13 @@ impl Catalogue {
             self.processes.get_mut(&pid).filter(|known| !known.has_rdma_device_open)
         {
             process.has_rdma_device_open = true;
+            recorder.note(&Note::Process(process.clone()));
+        }
+    }
+
+    pub fn note_gpu(&mut self, recorder: &mut Recorder, pid: u32, gpu: Option<BusId>) {
+        if let Some(process) = self.processes.get_mut(&pid).filter(|known| known.gpu != gpu) {
+            process.gpu = gpu;
             recorder.note(&Note::Process(process.clone()));
         }
     }
@@ -159,7 +176,9 @@ impl Catalogue {
             device: Some(device).filter(|name| !name.is_empty()),
             from_start,
         };
-        self.add(recorder, key, note);
+        if let Some(id) = self.add(recorder, key, note).filter(|_| !in_memory) {
+            self.unlocated.push(Declared { id, pid, queue_pair: *seen, from_start });
+        }
     }
 
     fn cq(&mut self, pid: u32, address: u64) -> u32 {

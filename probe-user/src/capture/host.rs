@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crate::trace::Start;
 
-fn read(path: impl AsRef<Path>) -> Option<String> {
+pub fn read(path: impl AsRef<Path>) -> Option<String> {
     Some(fs::read_to_string(path).ok()?.trim().to_owned())
 }
 
@@ -21,12 +21,17 @@ pub fn kernel_version(release: &str) -> [u32; 3] {
     [(); 3].map(|()| numbers.next().unwrap_or(0))
 }
 
-pub fn start_note(time: u64, subject: String) -> Start {
+/// Each NUMA node's number and list of CPUs.
+pub fn nodes() -> Vec<(u32, String)> {
     let entries = fs::read_dir("/sys/devices/system/node").into_iter().flatten().flatten();
     let nodes = entries.filter_map(|entry| {
         let number = entry.file_name().to_str()?.strip_prefix("node")?.parse().ok()?;
         Some((number, read(entry.path().join("cpulist"))?))
     });
+    nodes.collect()
+}
+
+pub fn start_note(time: u64, subject: String) -> Start {
     Start {
         time,
         version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -34,7 +39,7 @@ pub fn start_note(time: u64, subject: String) -> Start {
         kernel: kernel_release(),
         subject,
         tracer_pids: vec![std::process::id()],
-        nodes: nodes.collect(),
+        nodes: nodes(),
     }
 }
 

@@ -1,16 +1,18 @@
 //! Recording: the only part of commprobe that knows aya or needs root.
 //!
-//! The sources (`kernel`, `uprobes`, `rings`) hand events to the `recorder`, which puts them in
+//! The sources (`kernel`, `uprobes`, `rings`, `placement`) hand events to the `recorder`, which puts them in
 //! order and writes the trace. `session` drives them.
 
 mod catalogue;
 mod clock;
 mod code;
+mod heap;
 mod host;
 mod kernel;
 mod launch;
 mod nccl;
 mod output;
+mod placement;
 mod recorder;
 mod rings;
 mod sequencer;

@@ -16,17 +16,19 @@ const BLOCK_EVERY_NS: u64 = 250 * MILLISECOND;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stream {
     Sched,
+    Placement,
     Calls(Probe),
 }
 
 impl Stream {
-    const COUNT: usize = 1 + Probe::ALL.len();
+    const COUNT: usize = 2 + Probe::ALL.len();
 
     #[inline(always)]
     fn index(self) -> usize {
         match self {
             Self::Sched => 0,
-            Self::Calls(probe) => 1 + probe as usize,
+            Self::Placement => 1,
+            Self::Calls(probe) => 2 + probe as usize,
         }
     }
 }
@@ -104,6 +106,8 @@ impl Recorder {
         let what = match stream {
             Stream::Sched => What::SchedGap { until },
             Stream::Calls(_) => What::VerbsGap { pid, until },
+            // Nothing is paired across these events, so their count says enough.
+            Stream::Placement => return,
         };
         self.sequencer.push(Event { time: from.max(self.start), tid: 0, cpu: UNKNOWN_CPU, what });
     }
@@ -134,7 +138,7 @@ impl Recorder {
 
     fn note_progress(&mut self, watermark: u64) {
         self.note(&clock::calibration_point());
-        let names = [Source::SCHED].into_iter().chain(Probe::ALL.map(Probe::name));
+        let names = [Source::SCHED, "placement"].into_iter().chain(Probe::ALL.map(Probe::name));
         for (name, Counts { events, lost, late }) in names.zip(self.counts) {
             if events > 0 || lost > 0 {
                 self.note(&Note::Progress { source: name.to_owned(), watermark, lost, late });

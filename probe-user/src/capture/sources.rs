@@ -8,6 +8,7 @@ use procfs::process::Process;
 use super::clock::{self, MILLISECOND};
 use super::code::Code;
 use super::kernel::{Happening, Kernel, requirements};
+use super::placement::{Placement, Survey};
 use super::recorder::{Recorder, Stream};
 use super::rings::Rings;
 use super::sink::{Caller, Sink};
@@ -24,6 +25,7 @@ pub struct Sources {
     pub kernel: Option<Kernel>,
     pub rings: Option<Rings>,
     uprobes: Option<Uprobes>,
+    placement: Placement,
     choice: ProbeChoice,
     selectors: Vec<Selector>,
     has_seen_tap: bool,
@@ -33,6 +35,7 @@ pub struct Sources {
 
 impl Sources {
     pub fn start(options: &Options, subject: String, file: File) -> Result<Self> {
+        let survey = Survey::begin()?;
         let (kernel, kernel_states) = Kernel::start();
         let off = |why| Err(uprobes::state(State::Off, why).into());
         let uprobes = match (options.probe, &options.target) {
@@ -42,17 +45,18 @@ impl Sources {
         };
         let rings = matches!(options.probe, ProbeChoice::Auto | ProbeChoice::Tap).then(Rings::new);
 
-        let topology = Note::Topology(crate::topology::live().into());
+        let surveyed = survey.wait();
         let mut start = host::start_note(clock::now(), subject);
         start.tracer_pids.extend(uprobes.as_ref().map(Uprobes::holder_pid));
         let mut recorder = Recorder::new(file, start.time)?;
         recorder.note(&Note::Start(start));
-        recorder.note(&topology);
         let unused = uprobes::state(State::Off, Source::NOT_NEEDED);
         let uprobe_state = uprobes.as_ref().err().map_or(&unused, |why| why);
         kernel_states.iter().chain([uprobe_state]).for_each(|state| recorder.note(state));
+        let placement = Placement::start(surveyed, &kernel_states, &mut recorder)?;
         Ok(Self {
             sink: Sink::new(recorder),
+            placement,
             kernel,
             rings,
             uprobes: uprobes.ok(),
@@ -72,6 +76,7 @@ impl Sources {
             uprobes.cover_launched(&mut self.sink, pid);
         }
         self.kernel.iter().for_each(|kernel| kernel.follow(pid));
+        self.placement.cover(&mut self.sink, pid);
     }
 
     /// Traces running processes and their descendants.
@@ -107,6 +112,7 @@ impl Sources {
                     kernel.follow(pid);
                     note_threads(sink, pid);
                 }
+                self.placement.cover(sink, pid);
                 self.inspect(pid);
             }
         }
@@ -136,12 +142,14 @@ impl Sources {
     /// Reads every source once.
     pub fn drain(&mut self) {
         let began = clock::now();
-        let Self { sink, kernel, rings, uprobes, .. } = self;
+        let Self { sink, kernel, rings, uprobes, placement, .. } = self;
         rings.iter_mut().for_each(|rings| rings.drain(sink));
         if let Some(kernel) = kernel {
-            kernel.drain(sink, |sink, happening| react(sink, uprobes.as_mut(), happening));
+            kernel
+                .drain(sink, |sink, happening| react(sink, uprobes.as_mut(), placement, happening));
         }
         uprobes.iter_mut().for_each(|uprobes| uprobes.drain(sink));
+        placement.drain(sink);
         if began >= self.last_upkeep + UPKEEP_NS {
             self.last_upkeep = began;
             self.upkeep();
@@ -153,6 +161,8 @@ impl Sources {
         let sink = &mut self.sink;
         self.uprobes.iter_mut().for_each(Uprobes::renew);
         self.rings.iter_mut().for_each(|rings| rings.drop_ended(sink));
+        self.kernel.iter_mut().for_each(|kernel| kernel.read_tallies(sink));
+        self.placement.upkeep(sink);
         self.upkeeps += 1;
         if !self.upkeeps.is_multiple_of(INSPECT_EVERY_UPKEEPS) {
             return;
@@ -177,15 +187,23 @@ impl Sources {
     /// Takes every probe away, and ends the trace.
     pub fn finish(mut self) -> std::io::Result<()> {
         self.drain();
+        self.kernel.iter_mut().for_each(|kernel| kernel.read_tallies(&mut self.sink));
         let end = clock::now();
+        let closing = self.placement.close();
         drop((self.rings, self.kernel));
         self.uprobes.into_iter().for_each(|uprobes| uprobes.stop(&mut self.sink));
+        closing.wait(&mut self.sink);
         self.sink.recorder.finish(end)
     }
 }
 
 #[inline]
-fn react(sink: &mut Sink, uprobes: Option<&mut Uprobes>, happening: Happening) {
+fn react(
+    sink: &mut Sink,
+    uprobes: Option<&mut Uprobes>,
+    placement: &mut Placement,
+    happening: Happening,
+) {
     match (happening, uprobes) {
         // The holder's calibration makes calls too.
         (Happening::Called(event), _) if sink.catalogue.is_traced(event.pid) => {
@@ -195,6 +213,8 @@ fn react(sink: &mut Sink, uprobes: Option<&mut Uprobes>, happening: Happening) {
             sink.call(caller, &event.call);
         }
         (Happening::Connected(event), Some(uprobes)) => uprobes.connected(sink, &event),
+        (Happening::Masked(event), _) => placement.masked(sink, &event),
+        (Happening::Pinned(event), _) => placement.pinned(sink, &event),
         (Happening::UsesVerbs(pid), Some(uprobes)) => _ = uprobes.cover(sink, pid),
         (Happening::Started(pid), uprobes) => {
             sink.catalogue.process(&mut sink.recorder, pid, None);

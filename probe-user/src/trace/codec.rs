@@ -2,7 +2,7 @@
 //!
 //! The shapes repeat and compress to almost nothing, as long as the noisy timings stay out of them.
 
-use super::{Completion, Event, Leave, Post, ProxyOp, What};
+use super::{Completion, Event, Leave, Post, ProxyOp, Summed, What};
 
 /// Later times are damage. The limit keeps sums of a few times from overflowing.
 pub const TIME_LIMIT: u64 = 1 << 60;
@@ -34,6 +34,12 @@ mod tag {
     pub const PROXY_OP: u64 = 20;
     pub const STEP_STATE: u64 = 21;
     pub const LABEL: u64 = 22;
+    // Version 2.
+    pub const ALLOWED: u64 = 23;
+    pub const NUMA_SCAN: u64 = 24;
+    pub const NUMA_MOVE: u64 = 25;
+    pub const REGISTRATION: u64 = 26;
+    pub const SUM: u64 = 27;
 }
 
 /// What both directions remember inside one block.
@@ -182,6 +188,17 @@ impl Encoder {
             What::Label { qp, op, step } => {
                 self.begin(tag::LABEL, event, [qp.into(), step.into()]);
                 self.counter(0, tag::STEP_STATE, op.into());
+            }
+            What::Allowed { cpu_set, exact } => {
+                self.begin(tag::ALLOWED, event, [cpu_set.into(), exact.into()]);
+            }
+            What::NumaScan { since } => self.lasting(tag::NUMA_SCAN, event, [], since),
+            What::NumaMove { to } => self.begin(tag::NUMA_MOVE, event, [to.into()]),
+            What::Registration { since, bytes, failed } => {
+                self.lasting(tag::REGISTRATION, event, [bytes, failed.into()], since);
+            }
+            What::Sum { kind, count, amount, ns } => {
+                self.begin(tag::SUM, event, [kind as u64, count, amount, ns]);
             }
         }
     }
@@ -338,6 +355,20 @@ impl Decoder<'_> {
                 let (qp, step) = (self.field()?, self.field()?);
                 What::Label { qp, step, op: self.counter(0, tag::STEP_STATE)? as u32 }
             }
+            tag::ALLOWED => What::Allowed { cpu_set: self.field()?, exact: self.flag()? },
+            tag::NUMA_SCAN => What::NumaScan { since: self.earlier()? },
+            tag::NUMA_MOVE => What::NumaMove { to: self.field()? },
+            tag::REGISTRATION => What::Registration {
+                bytes: self.field()?,
+                failed: self.flag()?,
+                since: self.earlier()?,
+            },
+            tag::SUM => What::Sum {
+                kind: *Summed::ALL.get(self.field::<usize>()?)?,
+                count: self.field()?,
+                amount: self.field()?,
+                ns: self.field()?,
+            },
             _ => return None,
         })
     }

@@ -103,6 +103,58 @@ pub enum What {
         op: u32,
         step: u32,
     },
+    /// The thread may run on the CPUs of this `cpu_set` note. Unless it is `exact`, the set was
+    /// read now, and may have been so for a while.
+    Allowed {
+        cpu_set: u32,
+        exact: bool,
+    },
+    /// The thread was inside NUMA balancing's scan of its address space.
+    NumaScan {
+        since: u64,
+    },
+    /// NUMA balancing chose to move the thread.
+    NumaMove {
+        to: u16,
+    },
+    /// The thread registered memory with an RDMA device.
+    Registration {
+        since: u64,
+        bytes: u64,
+        failed: bool,
+    },
+    /// What the kernel has summed for the thread since the last such event.
+    Sum {
+        kind: Summed,
+        count: u64,
+        amount: u64,
+        ns: u64,
+    },
+}
+
+/// `commprobe_abi::placement::tally` says what each one counts.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Summed {
+    LocalHintFaults,
+    RemoteHintFaults,
+    BalancingMigrations,
+    OtherMigrations,
+    IommuMaps,
+    IommuUnmaps,
+    UnlistedDeviceEvents,
+}
+
+impl Summed {
+    /// In the order of their codes, in the kernel's map and in the file.
+    pub const ALL: [Self; 7] = [
+        Self::LocalHintFaults,
+        Self::RemoteHintFaults,
+        Self::BalancingMigrations,
+        Self::OtherMigrations,
+        Self::IommuMaps,
+        Self::IommuUnmaps,
+        Self::UnlistedDeviceEvents,
+    ];
 }
 
 /// A proxy's part in a collective: the steps of one channel, to or from one peer.

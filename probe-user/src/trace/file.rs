@@ -9,7 +9,7 @@ use super::{Event, Note};
 
 /// Like PNG's, it changes when a file is copied as text.
 pub const SIGNATURE: &[u8; 12] = b"\x89commprobe\r\n";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 const BLOCK_EVENTS: usize = 1 << 15;
 const NOTES_PER_BLOCK_BYTES: usize = 1 << 20;
@@ -275,10 +275,10 @@ mod tests {
 
     #[test]
     fn other_files_are_refused_by_name() {
-        let newer = [SIGNATURE.as_slice(), &[2, 0, 0, 0]].concat();
+        let newer = [SIGNATURE.as_slice(), &[99, 0, 0, 0]].concat();
         for (file, expected) in [
             (b"".as_slice(), "empty"),
-            (&newer, "version 2"),
+            (&newer, "version 99"),
             (b"\x1f\x8b\x08\0", "gzip"),
             (b"PERFILE2h\0\0\0", "perf"),
             (b"node07:12:12 [0] NCCL INFO", "text file"),

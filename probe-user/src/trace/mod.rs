@@ -4,9 +4,11 @@ mod codec;
 mod event;
 mod file;
 mod note;
+mod placement;
 #[cfg(test)]
 pub mod strategies;
 
 pub use event::*;
 pub use file::{Block, Reader, SIGNATURE, Writer};
 pub use note::*;
+pub use placement::*;

@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::QpId;
+use super::{DeviceEvent, GpuSample, NicCounters, QpId, QueueNodes, Region};
 use crate::topology::{BusId, Topology};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -25,6 +25,16 @@ pub enum Note {
     },
     QueuePair(QueuePair),
     CollectiveKind(CollectiveKind),
+    /// A set of CPUs in Linux's list syntax, which events name by its id.
+    CpuSet {
+        id: u32,
+        cpus: String,
+    },
+    QueueNodes(QueueNodes),
+    Region(Region),
+    DeviceEvent(DeviceEvent),
+    NicCounters(NicCounters),
+    GpuSample(GpuSample),
     Windows(Windows),
     Cost {
         probe: Probe,

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::{Completion, Event, Leave, Post, ProxyOp, What};
+use super::{Completion, Event, Leave, Post, ProxyOp, Summed, What};
 
 pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
@@ -49,6 +49,13 @@ fn what(time: u64) -> impl Strategy<Value = What> {
         2 => (0..3u32, 0..20u32, select(&[0, 8, 9, 10, 11, 12, 20, 99]))
             .prop_map(|(op, step, state)| What::StepState { op, step, state }),
         2 => (qp(), 0..3u32, 0..20u32).prop_map(|(qp, op, step)| What::Label { qp, op, step }),
+        1 => (0..3u32, any::<bool>()).prop_map(|(cpu_set, exact)| What::Allowed { cpu_set, exact }),
+        1 => earlier().prop_map(|since| What::NumaScan { since }),
+        1 => (0..3u16).prop_map(|to| What::NumaMove { to }),
+        1 => (earlier(), any::<(u64, bool)>())
+            .prop_map(|(since, (bytes, failed))| What::Registration { since, bytes, failed }),
+        1 => (select(&Summed::ALL), any::<[u64; 3]>())
+            .prop_map(|(kind, [count, amount, ns])| What::Sum { kind, count, amount, ns }),
         1 => select(&[What::Spawn, What::Exit, What::Found { runnable: true }]),
         1 => (0..3u32, 0..2000u64, any::<bool>()).prop_map(move |(pid, length, sched)| {
             let until = time + length;

@@ -28,6 +28,10 @@ impl Table {
     pub fn row(&mut self, cells: impl IntoIterator<Item = String>) {
         self.rows.push(cells.into_iter().map(|cell| inert(&cell)).collect());
     }
+
+    pub fn unless_empty(self) -> Option<Self> {
+        (self.rows.len() > 1).then_some(self)
+    }
 }
 
 impl fmt::Display for Table {

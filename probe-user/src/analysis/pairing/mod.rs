@@ -46,6 +46,7 @@ pub struct Label {
 pub struct Posted {
     pub ready: Option<u64>,
     pub call: Span,
+    pub cpu: u16,
     pub load: Load,
 }
 
@@ -62,6 +63,7 @@ pub enum Load {
 #[derive(Clone, Copy, Debug)]
 pub struct Seen {
     pub tid: u32,
+    pub cpu: u16,
     pub drained: u64,
     pub time: u64,
     /// When its receive was posted, or 0.
@@ -79,7 +81,8 @@ pub struct Span {
 
 impl Seen {
     fn new(event: &Event, drained: u64) -> Self {
-        Self { tid: event.tid, drained, time: event.time, expected: 0, flush: None, handoff: None }
+        let Event { time, tid, cpu, .. } = *event;
+        Self { tid, cpu, drained, time, expected: 0, flush: None, handoff: None }
     }
 }
 

@@ -208,7 +208,7 @@ impl Pairing {
         port.silent_transfers += u64::from(silent);
 
         let call = Span { tid: event.tid, start: post.since, end: event.time };
-        let posted = Posted { ready, call, load };
+        let posted = Posted { ready, call, cpu: event.cpu, load };
         let wr_id = post.wr_id;
         let sent = Sent {
             hop,

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use super::placement::{self, Localities};
 use super::{by_cause, nccl, worst_culprits};
 use crate::analysis::flight::SMALL_BYTES;
 use crate::analysis::histogram::Latencies;
 use crate::analysis::hops::{Hop, Totals};
 use crate::analysis::ledger::Step;
 use crate::analysis::pairing::Qp;
-use crate::analysis::report::{self, Alpha, End, Port, Spread, StepEntry};
+use crate::analysis::report::{self, Alpha, End, HopPlacement, Port, Spread, StepEntry};
 use crate::analysis::{Analyser, Basis, Phase};
 use crate::trace::Probe;
 
@@ -76,14 +77,27 @@ fn is_sampled(analyser: &Analyser, hop: &Hop) -> bool {
         && analyser.pairing.queues()[hop.qp].info.probe == Probe::Uprobe
 }
 
+fn spread(all: &Latencies) -> Spread {
+    Spread { steps: all.count, p50: all.percentile(50.0), p99: all.percentile(99.0), max: all.max }
+}
+
+fn place(analyser: &Analyser, hop: &Hop, localities: &Localities) -> HopPlacement {
+    let members = analyser.pairing.queues().members(hop.qp, |qp| analyser.hops.has(qp));
+    let (near, far): (Vec<_>, Vec<_>) = members.map(|qp| (qp.info.id, qp.peer)).unzip();
+    let far: Vec<_> = far.into_iter().flatten().collect();
+    let (sending, receiving) =
+        if hop.basis == Basis::ReceiverOnly { (far, near) } else { (near, far) };
+    let side = |index: usize| hop.totals.sides.both().map(|both| spread(&both[index]));
+    HopPlacement {
+        sender: placement::end(analyser, localities, &sending, false),
+        receiver: placement::end(analyser, localities, &receiving, true),
+        local_alpha_ns: side(0),
+        remote_alpha_ns: side(1),
+    }
+}
+
 fn alpha(totals: &Totals) -> Alpha {
     let seen = || Phase::ALL.into_iter().zip(&totals.phases).filter(|(_, all)| all.count > 0);
-    let spread = |all: &Latencies| Spread {
-        steps: all.count,
-        p50: all.percentile(50.0),
-        p99: all.percentile(99.0),
-        max: all.max,
-    };
     Alpha {
         p50: totals.alpha.percentile(50.0),
         p99: totals.alpha.percentile(99.0),
@@ -96,7 +110,7 @@ fn alpha(totals: &Totals) -> Alpha {
     }
 }
 
-fn entry(analyser: &Analyser, hop: &Hop) -> report::Hop {
+fn entry(analyser: &Analyser, hop: &Hop, localities: &Localities) -> report::Hop {
     let (totals, (sender, receiver)) = (&hop.totals, ends(analyser, hop));
     let sees_transit = hop.basis != Basis::ReceiverOnly && totals.alpha.count > 0;
     let has_flight = totals.phases[Phase::Flight as usize].count > 0;
@@ -122,12 +136,14 @@ fn entry(analyser: &Analyser, hop: &Hop) -> report::Hop {
         size_ns: sees_transit.then_some(totals.size_ns),
         queued_ns: sees_transit.then_some(totals.queued_ns),
         alpha_ns: alpha(totals),
+        placement: place(analyser, hop, localities),
         culprits: worst_culprits(analyser, &totals.culprits),
     }
 }
 
-pub fn all(analyser: &Analyser) -> Vec<report::Hop> {
-    let mut hops: Vec<_> = analyser.hops.all.iter().map(|hop| entry(analyser, hop)).collect();
+pub fn all(analyser: &Analyser, localities: &Localities) -> Vec<report::Hop> {
+    let mut hops: Vec<_> =
+        analyser.hops.all.iter().map(|hop| entry(analyser, hop, localities)).collect();
     hops.sort_by_cached_key(|hop| {
         let end = |end: &End| {
             (

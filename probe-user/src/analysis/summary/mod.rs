@@ -3,11 +3,13 @@
 mod hops;
 mod nccl;
 mod notices;
+mod placement;
 mod threads;
 
 use std::collections::BTreeMap;
 
 pub use self::hops::step;
+use self::placement::Localities;
 use super::report::{Capture, Culprit, Report, Windows};
 use super::threads::Culprits;
 use super::{Analyser, Cause};
@@ -20,6 +22,7 @@ pub fn report(analyser: &Analyser, damage: Option<&str>) -> Report {
         capture.losses.values().map(pick).fold(0, u64::saturating_add)
     };
     let duration_ns = capture.end().saturating_sub(capture.start.time);
+    let localities = Localities::judge(analyser);
     let mut report = Report {
         schema: 1,
         capture: Capture {
@@ -44,9 +47,10 @@ pub fn report(analyser: &Analyser, damage: Option<&str>) -> Report {
         notices: Vec::new(),
         proxy_time: threads::proxy_time(analyser),
         ports: hops::ports(analyser),
-        hops: hops::all(analyser),
+        hops: hops::all(analyser, &localities),
         collectives: nccl::collectives(analyser),
-        threads: threads::all(analyser),
+        threads: threads::all(analyser, &localities),
+        placement: placement::all(analyser, &localities),
         slowest_steps: analyser.hops.slowest.iter().map(|slow| step(analyser, slow)).collect(),
         findings: Vec::new(),
     };

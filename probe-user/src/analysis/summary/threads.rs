@@ -4,7 +4,9 @@ use std::cmp::Reverse;
 
 use rustc_hash::FxHashMap;
 
+use super::placement::{Localities, cross_node_migrations};
 use super::{by_cause, worst_culprits};
+use crate::analysis::placement::ThreadPlacement;
 use crate::analysis::report::{self, ProxyTime, Scheduling};
 use crate::analysis::terms::add;
 use crate::analysis::threads::{Role, Thread};
@@ -79,11 +81,11 @@ fn scheduling(analyser: &Analyser, thread: &Thread) -> Scheduling {
     }
 }
 
-fn entry(analyser: &Analyser, thread: &Thread, nodes: &FxHashMap<u16, u32>) -> report::Thread {
+fn entry(analyser: &Analyser, thread: &Thread, localities: &Localities) -> report::Thread {
     let sees_scheduler = analyser.capture.sees_scheduler;
-    let crossings = thread.migrations.iter().map(|((from, to), count)| {
-        Some(if nodes.get(from)? == nodes.get(to)? { 0 } else { *count })
-    });
+    let (locality, unplaced) = (localities.of_thread(thread.tid), ThreadPlacement::default());
+    let ThreadPlacement { allowed, work } = thread.placement.as_deref().unwrap_or(&unplaced);
+    let allowed_cpus = allowed.since(analyser.capture.start.time);
     report::Thread {
         pid: thread.pid,
         tid: thread.tid,
@@ -99,20 +101,24 @@ fn entry(analyser: &Analyser, thread: &Thread, nodes: &FxHashMap<u16, u32>) -> r
         completions: thread.calls.completions,
         empty_polls: thread.calls.empty_polls,
         migrations: sees_scheduler.then(|| thread.migrations.values().sum()),
-        cross_node_migrations: crossings.sum::<Option<u64>>().filter(|_| sees_scheduler),
-        remote_posts: None,
+        cross_node_migrations: cross_node_migrations(analyser, thread),
+        remote_posts: locality.posts.nic.map(|share| share.remote),
+        locality,
+        allowed_cpu_changes: (!allowed_cpus.is_empty()).then_some(allowed.changes),
+        allowed_cpus,
+        activity: work.report(&analyser.capture),
         scheduling: sees_scheduler.then(|| scheduling(analyser, thread)),
     }
 }
 
 /// Proxies and compute threads by rank, then the other threads, the busiest first.
-pub fn all(analyser: &Analyser) -> Vec<report::Thread> {
-    let nodes = analyser.capture.start.nodes.iter().flat_map(|(node, cpus)| {
-        cpu_list::parse(cpus).unwrap_or_default().into_iter().map(|cpu| (cpu, *node))
-    });
-    let nodes = nodes.collect();
+pub fn all(analyser: &Analyser, localities: &Localities) -> Vec<report::Thread> {
+    // Without the scheduler's events, a thread may be known by its CPU mask alone.
+    let was_seen = |thread: &&Thread| {
+        analyser.capture.sees_scheduler || thread.calls.first != 0 || thread.calls.points > 0
+    };
     let (mut others, mut with_role): (Vec<_>, Vec<_>) =
-        analyser.threads.iter().partition(|thread| thread.role == Role::Other);
+        analyser.threads.iter().filter(was_seen).partition(|thread| thread.role == Role::Other);
     with_role.sort_by_key(|thread| {
         let rank = thread.pid.and_then(|pid| analyser.names.process(pid)?.rank);
         (Reverse(thread.role), rank, thread.tid)
@@ -121,5 +127,5 @@ pub fn all(analyser: &Analyser) -> Vec<report::Thread> {
         (Reverse(other.on_cpu_ns.saturating_add(other.stalls.total_ns)), other.tid)
     });
     others.truncate(OTHERS_LISTED);
-    with_role.into_iter().chain(others).map(|thread| entry(analyser, thread, &nodes)).collect()
+    with_role.into_iter().chain(others).map(|thread| entry(analyser, thread, localities)).collect()
 }

@@ -1,7 +1,9 @@
 //! Scripted and arbitrary event streams, checked against the ledger's rules.
 
+mod devices;
 mod ledger;
 mod pairing;
+mod placement;
 mod properties;
 mod scheduling;
 
@@ -127,4 +129,10 @@ fn ack(qp: QpId, wr_id: u64) -> Completion {
 
 fn receipt(qp: QpId, wr_id: u64, bytes: u32) -> Completion {
     Completion { bytes, immediate: bytes, opcode: WC_RECV_RDMA_WITH_IMM as u8, ..ack(qp, wr_id) }
+}
+
+fn text_of(report: &Report) -> String {
+    let mut text = Vec::new();
+    crate::views::text::write(&mut text, report).unwrap();
+    String::from_utf8(text).unwrap()
 }

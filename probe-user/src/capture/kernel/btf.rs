@@ -76,6 +76,10 @@ impl<'a> Types<'a> {
         let group_queue = || Some(task("se")? + self.offset("sched_entity", "cfs_rq")?);
         let syscall =
             self.offset("pt_regs", "orig_ax").or_else(|| self.offset("pt_regs", "syscallno"));
+        let device_name = || Some(self.offset("device", "kobj")? + self.offset("kobject", "name")?);
+        let device_name = device_name();
+        let pci_dev_name = || Some(self.offset("pci_dev", "dev")? + device_name?);
+        let bus = |member| self.offset("pci_bus", member).unwrap_or(ABSENT);
         Some(Offsets {
             task_pid: task("pid")?,
             task_tgid: task("tgid")?,
@@ -86,6 +90,12 @@ impl<'a> Types<'a> {
             cfs_rq_throttle_count: self.offset("cfs_rq", "throttle_count").unwrap_or(ABSENT),
             irqaction_name: self.offset("irqaction", "name").unwrap_or(ABSENT),
             regs_syscall: syscall.unwrap_or(ABSENT),
+            task_cpus_mask: task("cpus_mask")?,
+            device_name: device_name.unwrap_or(ABSENT),
+            pci_dev_name: pci_dev_name().unwrap_or(ABSENT),
+            pci_bus_self: bus("self"),
+            pci_bus_speed: bus("cur_bus_speed"),
+            pci_bus_max_speed: bus("max_bus_speed"),
         })
     }
 }

@@ -2,11 +2,12 @@
 
 use commprobe_abi::Plain;
 use commprobe_abi::kernel::{CallEvent, QueuePairEvent, TaskEvent, VECTORS, kind};
+use commprobe_abi::placement::{self as wire, MaskEvent, RegionEvent};
 
 use crate::capture::catalogue::text;
 use crate::capture::recorder::Stream;
 use crate::capture::sink::Sink;
-use crate::trace::{Event, Leave, What};
+use crate::trace::{DeviceChange, DeviceEvent, Event, Leave, Note, What};
 
 const SOFT_IRQS: [&str; 10] =
     ["HI", "TIMER", "NET_TX", "NET_RX", "BLOCK", "IRQ_POLL", "TASKLET", "SCHED", "HRTIMER", "RCU"];
@@ -19,6 +20,9 @@ pub enum Happening {
     UsesVerbs(u32),
     Connected(QueuePairEvent),
     Called(CallEvent),
+    Masked(MaskEvent),
+    /// A thread registered memory, or a driver pinned a queue for it.
+    Pinned(RegionEvent),
 }
 
 #[inline]
@@ -27,8 +31,30 @@ pub fn decode(record: &[u8], sink: &mut Sink) -> Option<Happening> {
         kind::CALL => CallEvent::from_bytes(record).map(Happening::Called),
         kind::QUEUE_PAIR => QueuePairEvent::from_bytes(record).map(Happening::Connected),
         kind::USES_VERBS => Some(Happening::UsesVerbs(TaskEvent::from_bytes(record)?.task.pid)),
+        kind::MASK => MaskEvent::from_bytes(record).map(Happening::Masked),
+        kind::REGISTRATION | kind::PINNED_QUEUE => {
+            RegionEvent::from_bytes(record).map(Happening::Pinned)
+        }
+        kind::PCIE_ERROR..=kind::IOMMU_FAULT => {
+            let event = device_event(&wire::DeviceEvent::from_bytes(record)?);
+            sink.recorder.note(&Note::DeviceEvent(event));
+            None
+        }
         _ => task_event(&TaskEvent::from_bytes(record)?, sink),
     }
+}
+
+fn device_event(event: &wire::DeviceEvent) -> DeviceEvent {
+    let wire::DeviceEvent { code, time, values: [first, second], .. } = *event;
+    let what = match event.kind {
+        kind::PCIE_ERROR => DeviceChange::PcieError { severity: first as u8, status: code },
+        kind::PCIE_LINK => {
+            DeviceChange::PcieLink { speed: first as u8, max_speed: second as u8, width: code }
+        }
+        kind::HOT_PLUG => DeviceChange::HotPlug { event: code },
+        _ => DeviceChange::IommuFault { write: code & 1 != 0, address: first },
+    };
+    DeviceEvent { time, device: text(&event.device), what }
 }
 
 fn irq_name(event: &TaskEvent) -> String {
@@ -60,6 +86,8 @@ fn task_event(event: &TaskEvent, sink: &mut Sink) -> Option<Happening> {
             let irq = catalogue.irq(recorder, (event.kind, value), || irq_name(event));
             (What::Irq { irq, since: event.since }, None)
         }
+        kind::NUMA_SCAN => (What::NumaScan { since: event.since }, None),
+        kind::NUMA_MOVE => (What::NumaMove { to: value as u16 }, None),
         kind::SPAWN => (What::Spawn, is_leader.then_some(Happening::Started(task.pid))),
         kind::EXIT => (What::Exit, is_leader.then_some(Happening::Exited(task.pid))),
         kind::EXEC => return Some(Happening::Started(task.pid)),

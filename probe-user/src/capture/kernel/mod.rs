@@ -2,7 +2,9 @@
 
 mod btf;
 mod events;
+mod families;
 pub mod requirements;
+mod tallies;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -16,6 +18,7 @@ use commprobe_abi::kernel::{Offsets, PID_LIMIT, VECTORS, lost};
 use memmap2::{MmapOptions, MmapRaw};
 
 pub use self::events::Happening;
+use self::tallies::Tallies;
 use super::clock;
 use super::recorder::Stream;
 use super::sink::Sink;
@@ -57,6 +60,7 @@ pub struct Kernel {
     ebpf: Ebpf,
     ring: RingBuf<MapData>,
     traced: MmapRaw,
+    tallies: Tallies,
     lost: PerCpuArray<MapData, u64>,
     lost_so_far: [u64; lost::COUNT as usize],
     last_drained: u64,
@@ -65,16 +69,17 @@ pub struct Kernel {
 
 impl Kernel {
     /// Attaches the tracepoints where that is possible, and gives a note on each family's state.
-    pub fn start() -> (Option<Self>, [Note; 2]) {
+    pub fn start() -> (Option<Self>, Vec<Note>) {
         let unavailable = |state, why: &str| {
             let irq = Source::note(Source::IRQ, State::Off, "needs sched");
-            (None, [Source::note(Source::SCHED, state, why), irq])
+            let states = [Source::note(Source::SCHED, state, why), irq].into_iter();
+            (None, states.chain(families::all_off("needs sched")).collect())
         };
         if let Some(obstacle) = requirements::tracepoint_obstacle() {
             return unavailable(State::Off, obstacle);
         }
-        let mut kernel = match Self::load() {
-            Ok(kernel) => kernel,
+        let (mut kernel, btf) = match Self::load() {
+            Ok(loaded) => loaded,
             Err(error) => return unavailable(State::Failed, &explain(&error)),
         };
         let irq = match kernel.attach_interrupts() {
@@ -82,10 +87,11 @@ impl Kernel {
             Err(error) => Source::note(Source::IRQ, State::Failed, explain(&error)),
         };
         let sched = Source::note(Source::SCHED, State::On, "switches, wake-ups and migrations");
-        (Some(kernel), [sched, irq])
+        let others = families::attach_all(&mut kernel.ebpf, &btf);
+        (Some(kernel), [sched, irq].into_iter().chain(others).collect())
     }
 
-    fn load() -> Result<Self> {
+    fn load() -> Result<(Self, Btf)> {
         let types = std::fs::read(requirements::BTF_PATH)?;
         let offsets = btf::Types::parse(&types).and_then(|types| types.offsets());
         let offsets = OffsetsGlobal(offsets.context("this kernel's tasks have an unknown layout")?);
@@ -103,9 +109,10 @@ impl Kernel {
         let traced = MmapOptions::new().len(PID_LIMIT).map_raw(&traced.fd().as_fd())?;
         let shared = shared_ids(&ebpf)?;
         let mut map = |name| ebpf.take_map(name).with_context(|| format!("no map {name}"));
-        Ok(Self {
+        let kernel = Self {
             shared,
             traced,
+            tallies: Tallies::new(map("TALLIES")?.try_into()?),
             ring: map("EVENTS")?.try_into()?,
             lost: map("LOST")?.try_into()?,
             lost_so_far: Default::default(),
@@ -114,7 +121,8 @@ impl Kernel {
                 .then(|| EbpfLogger::init(&mut ebpf))
                 .transpose()?,
             ebpf,
-        })
+        };
+        Ok((kernel, btf))
     }
 
     fn attach_interrupts(&mut self) -> Result<()> {
@@ -158,6 +166,10 @@ impl Kernel {
         self.ring.as_fd().try_clone_to_owned()
     }
 
+    pub fn read_tallies(&mut self, sink: &mut Sink) {
+        self.tallies.read(sink);
+    }
+
     pub fn drain(&mut self, sink: &mut Sink, mut react: impl FnMut(&mut Sink, Happening)) {
         let began = clock::now();
         for _ in 0..DRAIN_LIMIT {
@@ -166,9 +178,11 @@ impl Kernel {
                 react(sink, happening);
             }
         }
-        for (index, stream) in
-            [(lost::SCHED, Stream::Sched), (lost::VERBS, Stream::Calls(Probe::Uprobe))]
-        {
+        for (index, stream) in [
+            (lost::SCHED, Stream::Sched),
+            (lost::VERBS, Stream::Calls(Probe::Uprobe)),
+            (lost::PLACEMENT, Stream::Placement),
+        ] {
             let total: u64 = self.lost.get(&index, 0).map_or(0, |counts| counts.iter().sum());
             let new = total.saturating_sub(self.lost_so_far[index as usize]);
             if new > 0 {
@@ -184,9 +198,11 @@ impl Kernel {
 
 fn shared_ids(ebpf: &Ebpf) -> Result<Shared> {
     let maps = ebpf.maps().map(|(name, map)| match map {
-        Map::Array(data) | Map::PerCpuArray(data) | Map::RingBuf(data) | Map::LruHashMap(data) => {
-            Ok((name.to_owned(), data.info()?.id()))
-        }
+        Map::Array(data)
+        | Map::PerCpuArray(data)
+        | Map::RingBuf(data)
+        | Map::HashMap(data)
+        | Map::LruHashMap(data) => Ok((name.to_owned(), data.info()?.id())),
         _ => bail!("the map {name} is of an unexpected type"),
     });
     let btf = ebpf.programs().find_map(|(_, program)| program.info().ok()?.btf_id());

@@ -15,10 +15,10 @@ use super::calibration;
 use super::links::{Attacher, Links};
 use super::protocol::{self, Reply, Request};
 use super::sites::{Function, Site};
-use super::tables::ProcessMemory;
 use super::windows::Schedule;
 use crate::capture::clock::{self, SECOND};
 use crate::capture::code::Code;
+use crate::capture::heap::ProcessMemory;
 use crate::capture::target;
 
 const LEASE_NS: u64 = 2 * SECOND;

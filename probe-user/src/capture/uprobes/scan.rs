@@ -6,7 +6,6 @@
 use std::collections::HashSet;
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 use std::{io, thread};
@@ -14,16 +13,13 @@ use std::{io, thread};
 use commprobe_abi::queue_pair::{QueuePair, flag};
 use commprobe_abi::verbs::{self, Address, Context, Qp};
 use commprobe_abi::{Memory, Plain};
-use procfs::process::{MMPermissions, MMapPath, Process};
 
 use super::sites::{Function, Site};
-use super::tables::{ProcessMemory, queue_pair_sites};
+use super::tables::queue_pair_sites;
 use super::{elf, peers};
 use crate::capture::code::Code;
+use crate::capture::heap::{ProcessMemory, SMALL_BYTES, chunks, regions, resident};
 
-const CHUNK_BYTES: u64 = 1 << 20;
-/// malloc's arenas are 64 MiB, and neighbours may merge. Larger mappings mostly hold tensors.
-const SMALL_BYTES: u64 = 128 << 20;
 const TIME_LIMIT: Duration = Duration::from_secs(5);
 
 pub struct Found {
@@ -51,40 +47,6 @@ impl Scanner {
     pub fn scan(&self, pid: u32) {
         let _ = self.pids.send(pid);
     }
-}
-
-/// The places where malloc may have put a small object, the likeliest first.
-fn regions(pid: u32) -> Option<Vec<Range<u64>>> {
-    let wanted = MMPermissions::READ | MMPermissions::WRITE | MMPermissions::PRIVATE;
-    let mut maps = Process::new(pid as i32).ok()?.maps().ok()?.0;
-    maps.retain(|map| map.perms.contains(wanted) && map.inode == 0);
-    maps.sort_by_key(|map| (map.pathname != MMapPath::Heap, map.address.1 - map.address.0));
-    let regions = maps.iter().flat_map(|map| {
-        // A large heap starts with what was allocated while the job set up.
-        let (start, end) = map.address;
-        let middle =
-            if map.pathname == MMapPath::Heap { end.min(start + SMALL_BYTES) } else { end };
-        [start..middle, middle..end]
-    });
-    let mut regions: Vec<_> = regions.filter(|region| !region.is_empty()).collect();
-    regions.sort_by_key(|region| region.end - region.start > SMALL_BYTES);
-    Some(regions)
-}
-
-/// The stretches of `chunk` that are in memory. Reading the others would fault them in.
-fn resident(pagemap: &File, chunk: &Range<u64>) -> Vec<Range<u64>> {
-    let page = procfs::page_size();
-    let mut entries = vec![0; ((chunk.end - chunk.start) / page * 8) as usize];
-    let _ = pagemap.read_exact_at(&mut entries, chunk.start / page * 8);
-    let mut stretches: Vec<Range<u64>> = Vec::new();
-    for (entry, start) in entries.chunks(8).zip(chunk.clone().step_by(page as usize)) {
-        match stretches.last_mut() {
-            _ if u64::from_bytes(entry).is_none_or(|entry| entry >> 63 == 0) => {}
-            Some(last) if last.end == start => last.end += page,
-            _ => stretches.push(start..start + page),
-        }
-    }
-    stretches
 }
 
 /// Whether a word could be a queue pair's last: a state past RESET, and a known type.
@@ -157,12 +119,7 @@ fn scan(
         if region.end - region.start > SMALL_BYTES && (has_any || !code.has_rdma_device_open) {
             break;
         }
-        for chunk_start in region
-            .clone()
-            .step_by(CHUNK_BYTES as usize)
-            .take_while(|_| start.elapsed() < TIME_LIMIT)
-        {
-            let chunk = chunk_start..region.end.min(chunk_start + CHUNK_BYTES);
+        for chunk in chunks(region).take_while(|_| start.elapsed() < TIME_LIMIT) {
             let mut found = Found { pid, sites: Vec::new(), queue_pairs: Vec::new() };
             for address in addresses_in(&chunk, &pagemap, &memory, &code) {
                 has_any = true;

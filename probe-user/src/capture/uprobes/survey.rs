@@ -6,8 +6,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 
 use super::sites::{Function, Site};
-use super::tables::{ProcessMemory, context_sites, queue_pair_sites};
+use super::tables::{context_sites, queue_pair_sites};
 use crate::capture::code::Code;
+use crate::capture::heap::ProcessMemory;
 use crate::capture::user::Invoker;
 use crate::helper;
 use crate::verbs::{Library, Nic};

@@ -1,33 +1,10 @@
 //! Finds a provider's functions through the tables in its objects, since providers are stripped.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
-
+use commprobe_abi::Memory;
 use commprobe_abi::verbs::{self, Address, Context, CqEx, Qp, QpEx};
-use commprobe_abi::{Memory, Plain};
 
 use super::sites::{Function, Site};
 use crate::capture::code::Code;
-
-pub struct ProcessMemory(File);
-
-impl ProcessMemory {
-    pub fn open(pid: u32) -> Option<Self> {
-        File::open(format!("/proc/{pid}/mem")).ok().map(Self)
-    }
-
-    pub fn read_into(&self, address: u64, bytes: &mut [u8]) -> Option<()> {
-        self.0.read_exact_at(bytes, address).ok()
-    }
-}
-
-impl Memory for ProcessMemory {
-    fn read<T: Plain>(&self, address: u64) -> Option<T> {
-        let mut bytes = vec![0; size_of::<T>()];
-        self.read_into(address, &mut bytes)?;
-        T::from_bytes(&bytes)
-    }
-}
 
 pub fn context_sites(memory: &impl Memory, code: &Code, context: Address) -> Vec<Site> {
     let Some(context) = memory.read::<Context>(context) else { return Vec::new() };

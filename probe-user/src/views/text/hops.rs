@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use super::wrapped;
+use super::{placement, wrapped};
 use crate::analysis::report::{BUCKETS_PER_DECADE, Hop, Report};
 use crate::analysis::{Cause, Phase};
 use crate::views::hop_name;
@@ -56,7 +56,8 @@ pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
     for remark in remarks(report) {
         writeln!(out, "{}", wrapped(&remark))?;
     }
-    for table in [phases(&hops), causes(&hops), histograms(&hops)].into_iter().flatten() {
+    let sides = placement::local_against_remote(&hops);
+    for table in [phases(&hops), causes(&hops), sides, histograms(&hops)].into_iter().flatten() {
         write!(out, "\n{table}")?;
     }
     Ok(())
@@ -79,7 +80,7 @@ fn overview(hops: &[(String, &Hop)]) -> Table {
         let at_least = if hop.unsized_steps > 0 { "≥ " } else { "" };
         let cells = [
             name.clone(),
-            or_absent(hop.sender.device.as_ref().or(hop.receiver.device.as_ref()), String::clone),
+            placement::path(hop),
             hop.basis.name().to_owned(),
             count(hop.steps),
             format!("{at_least}{}", bytes(hop.bytes)),

@@ -1,7 +1,9 @@
-//! The terminal report: the big picture first, then hops, threads, steps and sources.
+//! The terminal report: the big picture first, then hops, threads, placement, steps and sources.
 
 mod collectives;
+mod devices;
 mod hops;
+mod placement;
 mod threads;
 
 use std::collections::BTreeSet;
@@ -11,14 +13,14 @@ use super::inert;
 use super::table::Table;
 use super::units::{counted, percent, rate, time};
 use crate::analysis::report::Report;
-use crate::trace::State;
+use crate::trace::{Source, State, placement_source};
 
 const WRAP_COLUMNS: usize = 100;
 const PORTS_SHOWN: usize = 8;
 
 pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
     writeln!(out, "{}", inert(&headline(report)))?;
-    if let Some(line) = time_division(report) {
+    for line in [time_division(report), placement::summary(report)].into_iter().flatten() {
         writeln!(out, "{}", inert(&line))?;
     }
     for notice in &report.notices {
@@ -27,6 +29,8 @@ pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
     hops::write(out, report)?;
     collectives::write(out, report)?;
     threads::write(out, report)?;
+    placement::write(out, report)?;
+    devices::write(out, &report.placement)?;
     hops::write_slowest_steps(out, report)?;
     write_sources(out, report)
 }
@@ -47,7 +51,10 @@ fn wrapped(text: &str) -> String {
 fn headline(report: &Report) -> String {
     let capture = &report.capture;
     let ranks: BTreeSet<_> = report.threads.iter().filter_map(|thread| thread.rank).collect();
-    let sources = capture.sources.iter().filter(|source| source.state == State::On);
+    let sources = capture
+        .sources
+        .iter()
+        .filter(|source| source.state == State::On && !tells_of_placement(source));
     let parts = [
         Some(capture.subject.clone()),
         (!ranks.is_empty()).then(|| counted(ranks.len() as u64, "rank")),
@@ -77,9 +84,33 @@ fn time_division(report: &Report) -> Option<String> {
     Some(line)
 }
 
+fn tells_of_placement(source: &Source) -> bool {
+    placement_source::ALL.contains(&source.name.as_str())
+}
+
+/// There are many of these sources, so those in the same state share a sentence.
+fn placement_sources(sources: &[&Source]) -> Option<String> {
+    let mut groups: Vec<(String, Vec<&str>)> = Vec::new();
+    for source in sources {
+        let state = match source.state {
+            State::On => "On".to_owned(),
+            _ => format!("Off ({})", source.detail),
+        };
+        match groups.iter_mut().find(|group| group.0 == state) {
+            Some(group) => group.1.push(&source.name),
+            None => groups.push((state, vec![&source.name])),
+        }
+    }
+    groups.sort_by_key(|group| group.0 != "On");
+    let sentences = groups.iter().map(|(state, names)| format!("{state}: {}.", names.join(", ")));
+    sentences.reduce(|all, one| all + " " + &one)
+}
+
 fn write_sources(out: &mut dyn Write, report: &Report) -> io::Result<()> {
     let mut table = Table::new(["<source", "<state", "<"]);
-    for source in &report.capture.sources {
+    let (brief, in_full): (Vec<_>, Vec<_>) = (report.capture.sources.iter())
+        .partition(|source| tells_of_placement(source) && source.state != State::Failed);
+    for source in in_full {
         let state = match source.state {
             State::On => "on",
             State::Off => "off",
@@ -88,6 +119,9 @@ fn write_sources(out: &mut dyn Write, report: &Report) -> io::Result<()> {
         table.row([source.name.clone(), state.to_owned(), source.detail.clone()]);
     }
     write!(out, "\n{table}")?;
+    if let Some(text) = placement_sources(&brief) {
+        writeln!(out, "{}", wrapped(&format!("Placement sources. {text}")))?;
+    }
     match report.capture.late_events {
         0 => Ok(()),
         late => writeln!(out, "{} reached the recorder late.", counted(late, "event")),

@@ -32,7 +32,7 @@ pub fn culprit_name(culprit: &Culprit) -> String {
     }
 }
 
-fn name(thread: &Thread) -> String {
+pub fn name(thread: &Thread) -> String {
     let name = thread.name.as_deref().unwrap_or("?");
     thread.rank.map_or_else(|| name.to_owned(), |rank| format!("{rank}: {name}"))
 }

@@ -1,9 +1,12 @@
 //! The value that every view renders. Its field names are the JSON contract in `docs/json.md`.
 
+mod placement;
+
 use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+pub use self::placement::*;
 pub use super::histogram::BUCKETS_PER_DECADE;
 use super::{Basis, Cause, Phase};
 use crate::trace::Source;
@@ -19,6 +22,7 @@ pub struct Report {
     pub hops: Vec<Hop>,
     pub collectives: Vec<Collective>,
     pub threads: Vec<Thread>,
+    pub placement: Placement,
     pub slowest_steps: Vec<StepEntry>,
     pub findings: Vec<Finding>,
 }
@@ -128,6 +132,7 @@ pub struct Hop {
     pub size_ns: Option<u64>,
     pub queued_ns: Option<u64>,
     pub alpha_ns: Alpha,
+    pub placement: HopPlacement,
     pub culprits: Vec<Culprit>,
 }
 
@@ -192,6 +197,11 @@ pub struct Thread {
     pub migrations: Option<u64>,
     pub cross_node_migrations: Option<u64>,
     pub remote_posts: Option<u64>,
+    pub locality: Locality,
+    /// In order of time. Only the latest are kept.
+    pub allowed_cpus: Vec<AllowedCpus>,
+    pub allowed_cpu_changes: Option<u64>,
+    pub activity: Activity,
     pub scheduling: Option<Scheduling>,
 }
 
