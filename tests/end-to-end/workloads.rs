@@ -1,6 +1,7 @@
 //! Small jobs to trace. The test binary becomes one when `WORKLOAD` names it.
 
 use std::ffi::CString;
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use crate::support::{Background, Scratch, pin};
@@ -20,6 +21,32 @@ pub fn spinner(scratch: &Scratch, name: &str, cpu: usize) -> Background {
     spinner
 }
 
+/// Takes all further memory from one node.
+#[allow(unsafe_code)]
+fn bind_memory(node: u32, flags: i32) {
+    let nodes = 1u64 << node;
+    // SAFETY: the mask outlives the call, and has the bits that are passed.
+    let result = unsafe {
+        libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_BIND | flags, &raw const nodes, 64)
+    };
+    assert_eq!(result, 0);
+}
+
+/// Fills memory on CPU 0's node, and then touches it for ever. NUMA balancing cannot migrate it if
+/// it is bound.
+fn touch_memory(is_bound: bool) -> ! {
+    pin(0, 0);
+    if is_bound {
+        bind_memory(0, libc::MPOL_F_NUMA_BALANCING);
+    }
+    let mut memory = vec![1u8; 32 << 20];
+    nix::sys::prctl::set_name(c"touching").unwrap();
+    loop {
+        memory.iter_mut().step_by(4096).for_each(|byte| *byte ^= 1);
+        std::hint::black_box(&mut memory);
+    }
+}
+
 pub fn run_if_asked() {
     let Ok(workload) = std::env::var(VARIABLE) else { return };
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -30,6 +57,11 @@ pub fn run_if_asked() {
                 if workload == "yield" { std::thread::yield_now() } else { std::hint::spin_loop() }
             }
         }
+        "bind" => {
+            bind_memory(arguments[0].parse().unwrap(), 0);
+            panic!("{}", Command::new(&arguments[1]).args(&arguments[2..]).exec());
+        }
+        "touch" => touch_memory(arguments[0] == "bound"),
         other => panic!("no workload {other}"),
     }
 }

@@ -1,14 +1,24 @@
 //! The guest proves counts, pairing and causes. It proves no timing.
 
 mod attach;
+mod kernel_events;
 mod nccl;
+mod placement;
 mod scheduler;
 mod topology;
 mod verbs;
 
 pub fn all() -> Vec<libtest_mimic::Trial> {
-    [verbs::all, nccl::all, attach::all, scheduler::all, topology::all]
-        .into_iter()
-        .flat_map(|all| all())
-        .collect()
+    [
+        verbs::all,
+        nccl::all,
+        attach::all,
+        scheduler::all,
+        topology::all,
+        placement::all,
+        kernel_events::all,
+    ]
+    .into_iter()
+    .flat_map(|all| all())
+    .collect()
 }

@@ -4,6 +4,7 @@ mod command_line;
 mod files;
 mod harmless;
 pub mod nccl;
+mod placement;
 mod plugin;
 mod ring;
 mod scheduler;
@@ -19,6 +20,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         scheduler::all,
         tap::all,
         nccl::all,
+        placement::all,
         plugin::all,
         accuracy::all,
         attach::all,

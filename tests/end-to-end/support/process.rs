@@ -116,6 +116,18 @@ impl Scratch {
     }
 
     #[track_caller]
+    pub fn text(&self) -> String {
+        succeeded(self.command(&format!("report {}", Self::TRACE)).output().unwrap())
+    }
+
+    /// The report, for keys that few tests read.
+    #[track_caller]
+    pub fn json(&self) -> serde_json::Value {
+        let output = self.command(&format!("report {} --json", Self::TRACE)).output().unwrap();
+        serde_json::from_str(&succeeded(output)).unwrap()
+    }
+
+    #[track_caller]
     pub fn report_with(&self, flags: &str) -> Report {
         let json = succeeded(
             self.command(&format!("report {} --json {flags}", Self::TRACE)).output().unwrap(),
