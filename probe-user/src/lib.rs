@@ -8,6 +8,7 @@ mod bench;
 mod capture;
 mod cli;
 mod cpu_list;
+mod diagnosis;
 mod helper;
 mod readers;
 mod topology;

@@ -3,6 +3,7 @@
 //! The sources (`kernel`, `uprobes`, `rings`, `placement`) hand events to the `recorder`, which puts them in
 //! order and writes the trace. `session` drives them.
 
+mod availability;
 mod catalogue;
 mod clock;
 mod code;
@@ -26,7 +27,7 @@ mod user;
 
 use std::time::Duration;
 
-pub use self::kernel::requirements;
+pub use self::availability::available_sources;
 pub use self::launch::LaunchError;
 pub use self::output::Output;
 pub use self::session::{Recorded, record};

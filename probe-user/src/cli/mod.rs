@@ -1,9 +1,11 @@
 //! The command line.
 
 mod bench;
+mod doctor;
 mod env;
 mod internal;
 mod report;
+mod targets;
 mod topo;
 mod trace;
 mod values;
@@ -42,6 +44,7 @@ enum Command {
     Trace(trace::Subject),
     Report(report::Arguments),
     Topo(topo::Arguments),
+    Doctor(doctor::Arguments),
     Bench(bench::Arguments),
     Env(env::Arguments),
     #[command(subcommand, hide = true)]
@@ -66,6 +69,7 @@ fn perform(command: Command) -> Result<u8> {
         Command::Trace(trace::Subject::Collective(arguments)) => trace::run(arguments),
         Command::Report(arguments) => report::run(&arguments).map(|()| 0),
         Command::Topo(arguments) => topo::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments).map(|()| 0),
         Command::Env(arguments) => env::run(&arguments).map(|()| 0),
         Command::Internal(job) => internal::run(job).map(|()| 0),

@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use clap::builder::NonEmptyStringValueParser;
 
 use super::report::{self, Format};
+use super::targets::Targets;
 use super::{fail, say, values};
-use crate::capture::{self, Options, Output, ProbeChoice, Recorded, Selector, Target};
+use crate::capture::{self, Options, Output, ProbeChoice, Recorded, Target};
 
 const BUILT_IN_DURATION: Duration = Duration::from_secs(2);
 const DEFAULT_BUDGET: f64 = 0.01;
@@ -30,27 +30,8 @@ pub enum Subject {
   sudo commprobe trace collective -p 4113 -d 5s -o job.trace
   sudo commprobe trace collective -- ib_write_lat node07")]
 pub struct Arguments {
-    /// Trace this running process and its descendants. May be repeated
-    #[arg(
-        short,
-        long = "pid",
-        value_name = "PID",
-        value_delimiter = ',',
-        conflicts_with = "command"
-    )]
-    pids: Vec<u32>,
-    /// Trace this Slurm job's processes on this host
-    #[arg(long, value_name = "SLURM_ID", conflicts_with = "command")]
-    job: Option<u32>,
-    /// Trace this Kubernetes pod's processes
-    #[arg(long, value_name = "UID", conflicts_with = "command", value_parser = NonEmptyStringValueParser::new())]
-    pod: Option<String>,
-    /// Trace the processes in and below this cgroup
-    #[arg(long, value_name = "PATH", conflicts_with = "command", value_parser = NonEmptyStringValueParser::new())]
-    cgroup: Option<String>,
-    /// Trace every process that has loaded libibverbs or NCCL
-    #[arg(long, conflicts_with = "command")]
-    all: bool,
+    #[command(flatten)]
+    targets: Targets,
     /// How long to record [default: 10s of a running job, 2s of the built-in ring, all of a command]
     #[arg(short, long, value_name = "TIME", value_parser = values::duration)]
     duration: Option<Duration>,
@@ -69,26 +50,16 @@ pub struct Arguments {
     #[command(flatten)]
     format: Format,
     /// Launch and trace this command. It keeps standard output, so the text report goes to standard error
-    #[arg(last = true)]
+    #[arg(last = true, conflicts_with = "running")]
     command: Vec<OsString>,
 }
 
 impl Arguments {
     fn options(&self) -> Options {
-        let selectors = [
-            self.job.map(Selector::SlurmJob),
-            self.pod.clone().map(Selector::Pod),
-            self.cgroup.clone().map(Selector::Cgroup),
-            self.all.then_some(Selector::All),
-        ];
-        let selectors: Vec<_> = selectors.into_iter().flatten().collect();
         let (target, duration) = if !self.command.is_empty() {
             (Target::Command(self.command.clone()), self.duration)
-        } else if !self.pids.is_empty() || !selectors.is_empty() {
-            (
-                Target::Running { pids: self.pids.clone(), selectors },
-                self.duration.or(Some(ATTACH_DURATION)),
-            )
+        } else if let Some(running) = self.targets.running() {
+            (running, self.duration.or(Some(ATTACH_DURATION)))
         } else {
             let seconds = self.duration.unwrap_or(BUILT_IN_DURATION).as_secs_f64().to_string();
             let words = ["bench", "all-reduce", "--compute", BUILT_IN_COMPUTE, "-d", &seconds];

@@ -1,8 +1,11 @@
 //! Readers of what other programs write.
 
+pub mod host_facts;
 pub mod host_file;
 pub mod job;
+pub mod nccl_log;
 pub mod nccl_xml;
+pub mod ranks;
 mod smi_matrix;
 pub mod text;
 

@@ -1,6 +1,8 @@
 //! Ways to show a report. All of them render the same value.
 
 pub mod bench;
+pub mod doctor;
+pub mod findings;
 pub mod json;
 pub mod steps;
 mod table;

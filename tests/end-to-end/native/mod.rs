@@ -1,6 +1,8 @@
 mod accuracy;
 mod attach;
 mod command_line;
+mod doctor;
+mod doctor_samples;
 mod files;
 mod harmless;
 pub mod nccl;
@@ -15,6 +17,8 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
     let modules = [
         command_line::all,
         files::all,
+        doctor::all,
+        doctor_samples::all,
         topo::all,
         ring::all,
         scheduler::all,

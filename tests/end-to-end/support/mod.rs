@@ -1,5 +1,6 @@
 //! What the tests share.
 
+pub mod doctor;
 pub mod driver;
 pub mod needs;
 mod process;

@@ -1,0 +1,38 @@
+//! Which sources a recording would have on this host.
+
+use super::kernel::{Kernel, requirements};
+use super::tap;
+use crate::trace::{Note, Probe, Source, State};
+
+/// The kernel's families are attached for a moment, with no process to follow, because only that
+/// shows whether this kernel takes them.
+pub fn available_sources() -> Vec<Source> {
+    let (kernel, kernel_notes) = Kernel::start();
+    let judged = |name: &str, obstacle: Option<String>, ready: &str| match obstacle {
+        Some(why) => Source::note(name, State::Off, why),
+        None => Source::note(name, State::On, ready),
+    };
+    let uprobe_obstacle =
+        requirements::uprobe_obstacle().or(kernel.is_none().then_some("needs sched"));
+    let tap_obstacle =
+        tap::check_file_size_limit(std::process::id()).err().map(|why| why.to_string());
+    let plugin_obstacle = tap_obstacle.as_ref().map(|_| "needs the tap".to_owned());
+    let others = [
+        judged(
+            Probe::Uprobe.name(),
+            uprobe_obstacle.map(str::to_owned),
+            "posts and polls of any running job",
+        ),
+        judged(
+            Probe::Tap.name(),
+            tap_obstacle,
+            "in a job that is launched by commprobe, or after eval \"$(commprobe env)\"",
+        ),
+        judged("plugin", plugin_obstacle, "with the tap, and NCCL 2.27 or later"),
+        judged("marks", None, "in the built-in collective"),
+    ];
+    let notes = kernel_notes.into_iter().chain(others);
+    notes
+        .filter_map(|note| if let Note::Source(source) = note { Some(source) } else { None })
+        .collect()
+}

@@ -1,0 +1,139 @@
+//! `commprobe doctor`.
+
+use std::io::{self, BufWriter, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::FOUND_A_FAULT;
+use super::targets::Targets;
+use crate::capture::{self, Target, target};
+use crate::diagnosis::Severity;
+use crate::diagnosis::configuration::{Ignore, Machine, diagnose};
+use crate::readers::nccl_log::{self, Log};
+use crate::readers::ranks::{self, Rank};
+use crate::readers::{self, host_facts, host_file, text};
+use crate::topology::{self, Topology};
+use crate::views::doctor::Examination;
+use crate::views::json;
+
+/// Check a host, a running job or an NCCL log for misconfiguration. Needs no root
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  commprobe doctor
+  commprobe doctor -p 4113
+  commprobe doctor --log slurm-812.out --from topo.xml
+
+Exit codes: 0 nothing critical, 3 a critical finding, 1 it could not check, 2 wrong arguments")]
+pub struct Arguments {
+    #[command(flatten)]
+    targets: Targets,
+    /// The output of a job that ran with NCCL_DEBUG=INFO, or - for standard input. May be several files
+    #[arg(long = "log", value_name = "FILE", num_args = 1..)]
+    logs: Vec<PathBuf>,
+    /// Check NCCL's topology XML, the output of `nvidia-smi topo -m` or a trace's host, in place of this host
+    #[arg(long, value_name = "FILE", conflicts_with = "sysroot")]
+    from: Option<PathBuf>,
+    /// Check a copy of a host's /sys and /proc, in place of this host
+    #[arg(long, value_name = "DIR")]
+    sysroot: Option<PathBuf>,
+    /// Set a cause aside, everywhere or on one device: port-down:mlx5_2. May be repeated
+    #[arg(long = "ignore", value_name = "CAUSE[:DEVICE]", value_delimiter = ',')]
+    ignores: Vec<Ignore>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(arguments: &Arguments) -> Result<u8> {
+    let from_input =
+        arguments.logs.iter().chain(&arguments.from).filter(|path| *path == Path::new("-"));
+    ensure!(from_input.count() <= 1, "only one file can come from standard input");
+    let log = (!arguments.logs.is_empty()).then(|| read_logs(&arguments.logs)).transpose()?;
+    let machine = machine(arguments, log.as_ref())?;
+    let diagnosis = diagnose(machine.as_ref(), log.as_ref(), &arguments.ignores);
+    let is_live = machine.as_ref().is_some_and(|machine| machine.is_live);
+    let sources = if is_live { capture::available_sources() } else { Vec::new() };
+    let examination = Examination::new(diagnosis, machine.as_ref(), log, sources);
+
+    let out = &mut BufWriter::new(io::stdout().lock());
+    let written =
+        if arguments.json { json::write(out, &examination) } else { examination.write_text(out) };
+    match written.and_then(|()| out.flush()) {
+        // A reader that leaves early must not turn a fault into a pass.
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => return Err(error.into()),
+        _ => {}
+    }
+    let mut findings = examination.diagnosis.findings.iter();
+    Ok(if findings.any(|finding| finding.severity == Severity::Critical) {
+        FOUND_A_FAULT
+    } else {
+        0
+    })
+}
+
+fn read_logs(paths: &[PathBuf]) -> Result<Log> {
+    let mut reader = nccl_log::Reader::default();
+    for path in paths {
+        let mut read = || {
+            let limit = nccl_log::LIMIT_GIB;
+            ensure!(
+                path.metadata().map_or(0, |file| file.len()) <= limit << 30,
+                "it is larger than the limit of {limit} GiB: keep only NCCL's lines, with `grep -a NCCL`"
+            );
+            reader.read(text::open(path)?)
+        };
+        read().with_context(|| format!("cannot check {}", path.display()))?;
+    }
+    reader.finish()
+}
+
+/// Absent where only logs are to be checked.
+fn machine(arguments: &Arguments, log: Option<&Log>) -> Result<Option<Machine>> {
+    let running = arguments.targets.running();
+    let root = arguments.sysroot.as_deref().unwrap_or(Path::new("/"));
+    let is_live = arguments.from.is_none() && root == Path::new("/");
+    let (topology, stored_settings) = match &arguments.from {
+        Some(path) => {
+            host_file::read(path).map(|(topology, settings)| (topology, Some(settings)))?
+        }
+        None if log.is_some() && running.is_none() && arguments.sysroot.is_none() => {
+            return Ok(None);
+        }
+        None if is_live => (topology::live(), None),
+        None => (readers::sysroot(root)?, None),
+    };
+    if let Some(excess) = topology.excess() {
+        bail!("cannot check this host: {excess}");
+    }
+    let planned = |settings| vec![Rank { settings, ..Rank::default() }];
+    let ranks = match (running, log) {
+        (Some(job), _) => running_ranks(&job, &topology)?,
+        (None, Some(log)) => {
+            let first = log.hosts.iter().flat_map(|host| &host.gpus).next();
+            let mut settings = first.map(|gpu| gpu.settings.clone()).unwrap_or_default();
+            // The log's own checks cover it, rank by rank.
+            settings.variables.remove("NCCL_PROXY_CPUSET");
+            planned(settings)
+        }
+        (None, None) => {
+            stored_settings.map_or_else(|| vec![Rank::from_this_shell(root, &topology)], planned)
+        }
+    };
+    let facts = arguments.from.is_none().then(|| host_facts::read(root, &topology));
+    Ok(Some(Machine { topology, facts, ranks, is_live }))
+}
+
+/// A process that was named is looked at by itself, so that another's rank does not hide it.
+fn running_ranks(job: &Target, topology: &Topology) -> Result<Vec<Rank>> {
+    let roots = job.roots()?;
+    let named = if let Target::Running { pids, .. } = job { pids.len() } else { 0 };
+    let (named, selected) = roots.split_at(named);
+    let groups = named.chunks(1).chain([selected]);
+    let read = |roots: &[u32]| ranks::read(roots, &target::family(roots.iter().copied()), topology);
+    let mut ranks: Vec<_> = groups.flat_map(read).collect();
+    ranks.sort_by_key(|rank| rank.pid);
+    ranks.dedup_by_key(|rank| rank.pid);
+    ensure!(!ranks.is_empty(), "the job ended before it could be checked");
+    Ok(ranks)
+}

@@ -1,0 +1,6 @@
+//! Names what is wrong, and how to fix it. It is pure: values in, findings out.
+
+pub mod configuration;
+mod finding;
+
+pub use self::finding::{Cause, Finding, Severity, Subject};

@@ -1,0 +1,132 @@
+use std::io::{self, Cursor, Read};
+
+use anyhow::Result;
+use proptest::prelude::*;
+
+use super::{Log, Reader};
+
+const LOG: &str = "\
+NCCL version 2.21.5+cuda12.4
+n-1:40:41 [1] NCCL INFO NET/IB : Using [0]={[0] mlx5_0:1/RoCE, [1] mlx5_1:1/RoCE} [1]mlx5_2:1/IB ; OOB e0:192.0.2.1<0>
+n-1:40:41 [1] NCCL INFO Using network IB
+n-1:40:41 [1] NCCL INFO ncclCommInitRank comm 0x55 rank 9 nranks 16 cudaDev 1 nvmlDev 5 busId 101c0 commId 0x7 - Init START
+n-1:40:41 [1] NCCL INFO Setting affinity for GPU 5 to 0f,00000001
+n-1:40:41 [1] NCCL INFO Channel 00/0 : 9[5] -> 1[5] [send] via NET/IB/0/GDRDMA/Shared
+n-1:40:41 [1] transport/net.cc:9 NCCL WARN Something
+n-1:40:41 [1] NCCL INFO Channel 00/0 : 1[5] -> 9[5] [receive] via NET/IB/0
+";
+
+fn read(bytes: impl Into<Vec<u8>>) -> Result<Log> {
+    let mut reader = Reader::default();
+    reader.read(Cursor::new(bytes.into()))?;
+    reader.finish()
+}
+
+fn refusal(bytes: impl Into<Vec<u8>>) -> String {
+    format!("{:#}", read(bytes).unwrap_err())
+}
+
+#[test]
+fn a_log_gives_its_hosts_and_gpus() {
+    let log = read(LOG).unwrap();
+    let (lines, gpu) = (&log.lines, &log.hosts[0].gpus[0]);
+    assert_eq!([lines.info, lines.warn, lines.via_net, lines.gdrdma, lines.torn], [6, 1, 2, 1, 0]);
+    assert_eq!(
+        (log.hosts[0].name.as_str(), log.nranks, gpu.gpu, gpu.rank),
+        ("n-1", Some(16), 5, Some(9))
+    );
+    assert_eq!(gpu.bus_id.unwrap().to_string(), "0000:10:1c.0");
+    assert_eq!(gpu.affinity.as_ref().unwrap().cpus.to_string(), "0,32-35");
+    assert_eq!(Vec::from_iter(&gpu.nics), ["mlx5_0", "mlx5_1"]);
+}
+
+#[test]
+fn every_prefix_and_wrapping_reads_alike() {
+    let each = |before: &str, after: &str| {
+        LOG.lines().map(|line| format!("{before}{line}{after}\n")).collect::<String>()
+    };
+    let utf16 = |text: String| text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
+    let texts = [
+        each("\x1b[35m[1,mpirank:0,other]<stdout>:", "\x1b[0m"),
+        each(" 3: [2025-01-02 10:11:12] ", "\r"),
+        each("[default0]:", " "),
+        each("> | ", " |"),
+        each("{\"log\":\"", "\\n\",\"stream\":\"stdout\"}").replace('>', "\\u003e"),
+        format!("\u{feff}$ cat job.out\n```\n{}```", LOG.replace(' ', "  ")),
+        LOG.replace('\n', "\r"),
+        LOG.replace('\n', " "),
+    ];
+    for text in texts {
+        assert_eq!(read(text.clone()).unwrap(), read(LOG).unwrap(), "{text}");
+    }
+    for bytes in [
+        utf16(LOG.to_owned()),
+        utf16(format!("\u{feff}{LOG}")),
+        [b"caf\xe9\n", LOG.as_bytes()].concat(),
+    ] {
+        assert_eq!(read(bytes).unwrap(), read(LOG).unwrap());
+    }
+}
+
+#[test]
+fn output_that_runs_into_a_host_name_makes_no_new_host() {
+    let log = read(
+        LOG.replacen("n-1:", "loadingn-1:", 1).replace("\nn-1:40:41 [1] tr", "\n1:40:41 [1] tr"),
+    )
+    .unwrap();
+    assert_eq!(log, read(LOG).unwrap());
+}
+
+#[test]
+fn the_version_decides_whether_digits_are_a_mask() {
+    let cpus = |version: &str, value: &str| {
+        let log = read(format!(
+            "NCCL version {version}\na:1:1 [0] NCCL INFO Setting affinity for GPU 0 to {value}\n"
+        ))
+        .unwrap();
+        Some(log.hosts[0].gpus.first()?.affinity.as_ref()?.cpus.to_string())
+    };
+    assert_eq!(cpus("2.26.2", "10").as_deref(), Some("4"));
+    assert_eq!(cpus("2.27.5", "10").as_deref(), Some("10"));
+    assert_eq!(cpus("", "0-3,8").as_deref(), Some("0-3,8"));
+    assert_eq!(
+        [cpus("", "10"), cpus("2.21.5", "ff,ffff"), cpus("2.21.5", "ffEpoch")],
+        [None, None, None]
+    );
+}
+
+#[test]
+fn the_oldest_and_newest_spellings_name_the_nic() {
+    for lines in [
+        ["NET/IB: [0] mlx5_0:1/IB ", "Ring 00 : 3 -> 0 via NET/IB/0/GDRDMA"],
+        [
+            "NET/IB : Made virtual device [4] name=mlx5_0 speed=400000 ndevs=1",
+            "Channel 00/0 : 0[0] -> 8[0] [receive] via NET/IB/4/GDRDMA(PCI)/flush=None",
+        ],
+    ] {
+        let log = read(lines.map(|line| format!("a:1:1 [0] NCCL INFO {line}\n")).concat()).unwrap();
+        assert_eq!(Vec::from_iter(&log.hosts[0].gpus[0].nics), ["mlx5_0"]);
+    }
+}
+
+#[test]
+fn other_files_are_refused_with_the_line_and_the_cause() {
+    assert!(refusal("").contains("empty"));
+    assert!(refusal([0; 999]).contains("not text"));
+    assert!(refusal("\n<system version=\"1\">").starts_with("line 2: this is NCCL's topology XML"));
+    assert!(
+        refusal("a\r\n\r\nNCCL version 2.21.5+cuda12.4\r\n")
+            .starts_with("line 3: NCCL printed its version")
+    );
+    assert!(refusal(LOG.replace("n-1:40:41 ", "")).starts_with("line 2: this and most"));
+    let endless = Reader::default().read(io::repeat(b'x').take(1 << 40));
+    assert!(endless.unwrap_err().to_string().contains("256 MiB"));
+}
+
+proptest! {
+    #[test]
+    fn no_tear_makes_it_panic(at in 0..LOG.len(), length in 0..40_usize, other in "[\\[\\]:/ (){}=,é0-9a-z-]{0,9}") {
+        let torn = format!("{}{other}{}", &LOG[..at], &LOG[LOG.len().min(at + length)..]);
+        prop_assert!(read(torn).unwrap().lines.info >= 4);
+    }
+}

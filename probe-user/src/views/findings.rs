@@ -1,0 +1,76 @@
+//! Findings as a numbered list.
+
+use std::io::{self, Write};
+
+use unicode_width::UnicodeWidthStr;
+
+use super::inert;
+use crate::diagnosis::Finding;
+
+const COLUMNS: usize = 100;
+/// Room for "At launch:" and two spaces.
+const LABEL_COLUMNS: usize = 12;
+
+pub fn write(out: &mut dyn Write, findings: &[Finding]) -> io::Result<()> {
+    let number_columns = findings.len().to_string().len() + ". ".len();
+    for (finding, number) in findings.iter().zip(1..) {
+        let head = format!("{} ({}): {}", finding.cause, finding.severity, finding.evidence);
+        writeln!(
+            out,
+            "\n{}",
+            hanging(&format!("{:number_columns$}", format!("{number}.")), &head)
+        )?;
+        let risk = finding.risk.as_ref().map(|risk| format!("Risk: {risk}"));
+        for step in finding.fix.lines().chain(risk.as_deref()) {
+            let labelled = step.split_once(": ").filter(|pair| pair.0.len() < LABEL_COLUMNS - 1);
+            let (label, text) = labelled.unwrap_or(("Fix", step));
+            let margin = format!("{:number_columns$}{:LABEL_COLUMNS$}", "", inert(label) + ":");
+            writeln!(out, "{}", hanging(&margin, text))?;
+        }
+    }
+    Ok(())
+}
+
+/// The text, made inert and wrapped to the right of `margin`. What stands in backticks is meant
+/// to be copied, so it stays on one line.
+pub fn hanging(margin: &str, text: &str) -> String {
+    let (text, mut is_quoted) = (inert(text), false);
+    let words = text.split(|c| {
+        is_quoted ^= c == '`';
+        c == ' ' && !is_quoted
+    });
+    let mut lines: Vec<String> = Vec::new();
+    for word in words {
+        match lines.last_mut() {
+            Some(line) if margin.width() + line.width() + word.width() < COLUMNS => {
+                line.extend([" ", word])
+            }
+            _ => lines.push(word.to_owned()),
+        }
+    }
+    margin.to_owned() + &lines.join(&format!("\n{}", " ".repeat(margin.width())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::diagnosis::{Cause, Severity};
+
+    #[test]
+    fn prose_wraps_and_commands_do_not() {
+        let command = format!("`echo{}`", " word".repeat(30));
+        let (evidence, fix) = ("far \x1b[2J ".repeat(12), format!("Fix now: {command}\nreboot"));
+        let finding = Finding::new(Cause::FarNic, Severity::Info, evidence, fix);
+        let mut text = Vec::new();
+        write(&mut text, &[Finding { risk: Some("None.".to_owned()), ..finding }]).unwrap();
+        let text = String::from_utf8(text).unwrap();
+        let lines: Vec<_> = text.lines().skip(1).collect();
+        assert!(
+            lines[0].starts_with("1. far-nic (info): far \\u{1b}[2J") && lines[0].len() <= COLUMNS
+        );
+        assert!(lines[1].starts_with("   ") && !text.contains('\x1b'));
+        let steps =
+            [&format!("   Fix now:    {command}"), "   Fix:        reboot", "   Risk:       None."];
+        assert_eq!(lines[lines.len() - 3..], steps);
+    }
+}
