@@ -23,6 +23,8 @@ pub const PACKAGES: &[&str] = &[
 ];
 
 const WITNESS: &str = "tests/verbs-witness";
+/// Lab tests in a module whose name ends so get a guest of their own, which has an IOMMU.
+const WITH_IOMMU: &str = "_iommu::";
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Stage {
@@ -65,9 +67,23 @@ pub fn run(options: &Options) -> Result<()> {
         let mut command = if can_be_root() { as_root(suite) } else { Command::new(suite) };
         command.args(["--skip", "lab::", &options.filter]).run()?;
     }
-    for kernel in options.kernel.map_or(Kernel::ALL.to_vec(), |kernel| vec![kernel]) {
+    let kernels = options.kernel.map_or(Kernel::ALL.to_vec(), |kernel| vec![kernel]);
+    for kernel in &kernels {
         if wants(Stage::Lab, &format!("End-to-end tests in the lab, Linux {}", kernel.version())) {
-            in_lab(kernel, &options.filter)?;
+            in_lab(*kernel, false, &["--skip", "native::", "--skip", WITH_IOMMU, &options.filter])?;
+        }
+    }
+    if let Some(kernel) = kernels.last()
+        && wants(Stage::Lab, &format!("The lab with an IOMMU, Linux {}", kernel.version()))
+    {
+        let listing =
+            Command::new(end_to_end_suite()?).args(["--list", &options.filter]).output()?;
+        let listing = String::from_utf8(listing.stdout)?;
+        let mut names = listing.lines().filter_map(|line| line.strip_suffix(": test"));
+        if names.any(|name| name.starts_with("lab::") && name.contains(WITH_IOMMU)) {
+            in_lab(*kernel, true, &["--skip", "native::", WITH_IOMMU])?;
+        } else {
+            println!("no test matches");
         }
     }
     Ok(())
@@ -105,14 +121,13 @@ fn end_to_end_suite() -> Result<PathBuf> {
     built_executable(cargo().args(["test", "--no-run", "--test=end-to-end"]), "end-to-end")
 }
 
-fn in_lab(kernel: Kernel, filter: &str) -> Result<()> {
+fn in_lab(kernel: Kernel, iommu: bool, selection: &[&str]) -> Result<()> {
     let suite = end_to_end_suite()?.to_string_lossy().into_owned();
     // The variable turns a missing device or workload from a skip into a failure.
-    let command =
-        ["env", "COMMPROBE_LAB=1", &suite, "--skip", "native::", filter].map(String::from);
+    let words = ["env", "COMMPROBE_LAB=1", &suite];
+    let command = words.iter().chain(selection).map(|word| word.to_string()).collect();
     let timeout = Some(Duration::from_secs(900));
-    let options =
-        lab::Options { kernel, timeout, iommu: false, dev: true, command: command.to_vec() };
+    let options = lab::Options { kernel, timeout, iommu, dev: true, command };
     let code = lab::boot(&options, &target().join("debug"))?;
     ensure!(code == 0, "the tests on Linux {} failed with exit code {code}", kernel.version());
     Ok(())

@@ -1,6 +1,8 @@
 //! The guest proves counts, pairing and causes. It proves no timing.
 
 mod attach;
+mod doctor;
+mod doctor_iommu;
 mod kernel_events;
 mod nccl;
 mod placement;
@@ -17,6 +19,8 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         topology::all,
         placement::all,
         kernel_events::all,
+        doctor::all,
+        doctor_iommu::all,
     ]
     .into_iter()
     .flat_map(|all| all())

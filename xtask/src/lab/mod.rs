@@ -25,6 +25,7 @@ const PACKAGES: &[&str] = &[
     "ibverbs-utils",
     "iproute2",
     "kmod",
+    "pciutils",
     "perftest",
     "xz-utils",
 ];
