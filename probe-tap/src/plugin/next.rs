@@ -18,7 +18,9 @@ use super::events::is_own;
 use super::{Communicator, InitV4, InitV5, Profiler, SUCCESS, V4};
 use crate::sys::{self, Library};
 
-const HANDLE_BITS: u32 = 14;
+/// Handles that hash alike share a set, whose oldest makes way.
+const SET_BITS: u32 = 12;
+const WAYS: usize = 4;
 
 /// The plugin was found, but has none of the versions that NCCL and the tap share.
 #[derive(Clone, Copy)]
@@ -37,8 +39,15 @@ pub struct Next {
     has_failed: AtomicBool,
     /// Each of its contexts, and its communicator's hash.
     contexts: Box<[[AtomicU64; 2]]>,
-    /// Each of its recent handles, and the tap's for the same event.
-    handles: Box<[[AtomicU64; 2]]>,
+    handles: Box<[[Alias; WAYS]]>,
+}
+
+/// One of the plugin's recent handles, and the tap's for the same event.
+#[derive(Default)]
+struct Alias {
+    theirs: AtomicU64,
+    own: AtomicU64,
+    stored: AtomicU64,
 }
 
 /// Searches as NCCL does.
@@ -92,7 +101,7 @@ impl Next {
                 mask: AtomicU32::new(0),
                 has_failed: AtomicBool::new(false),
                 contexts: pairs(1024),
-                handles: pairs(1 << HANDLE_BITS),
+                handles: (0..1 << SET_BITS).map(|_| Default::default()).collect(),
             }))
         });
         loaded.as_ref().map(Option::as_ref).map_err(|error| *error)
@@ -161,16 +170,29 @@ impl Next {
         }
     }
 
-    fn alias(&self, handle: u64) -> Option<&[AtomicU64; 2]> {
-        self.handles.get(crate::place_in_table(handle, HANDLE_BITS))
+    fn set_of(&self, handle: u64) -> impl Iterator<Item = &Alias> {
+        self.handles.get(crate::place_in_table(handle, SET_BITS)).into_iter().flatten()
+    }
+
+    fn alias(&self, handle: u64) -> Option<&Alias> {
+        self.set_of(handle).find(|alias| alias.theirs.load(Relaxed) == handle)
+    }
+
+    fn remember(&self, theirs: u64, own: u64) {
+        let oldest = || self.set_of(theirs).min_by_key(|alias| alias.stored.load(Relaxed));
+        if let Some(alias) = self.alias(theirs).or_else(oldest) {
+            alias.stored.store(crate::clock::stamp(), Relaxed);
+            alias.own.store(own, Relaxed);
+            alias.theirs.store(theirs, Relaxed);
+        }
     }
 
     /// The tap's handle for the event that NCCL knows by `handle`, or 0.
     fn own(&self, handle: u64) -> u64 {
-        match self.alias(handle) {
-            _ if is_own(handle) => handle,
-            Some([theirs, own]) if theirs.load(Relaxed) == handle => own.load(Relaxed),
-            _ => 0,
+        if is_own(handle) {
+            handle
+        } else {
+            self.alias(handle).map_or(0, |alias| alias.own.load(Relaxed))
         }
     }
 
@@ -200,11 +222,11 @@ impl Next {
             0
         };
         let own = start_own(hash, &Descriptor { parent, ..*head });
-        if let Some([key, value]) = self.alias(theirs).filter(|_| theirs != 0) {
-            value.store(own, Relaxed);
-            key.store(theirs, Relaxed);
+        if theirs == 0 {
+            return own;
         }
-        if theirs != 0 { theirs } else { own }
+        self.remember(theirs, own);
+        theirs
     }
 
     unsafe fn pass_on(&self, context: u64, kind: u32, address: Address) -> u64 {
