@@ -1,6 +1,7 @@
 //! The tap's ledger against the mock's true times.
 
 use std::fs;
+use std::time::Instant;
 
 use crate::support::driver::{traced, transport};
 use crate::support::{Scratch, median};
@@ -24,9 +25,19 @@ fn delays_land_in_their_phase_at_the_receiver() {
     delays_land_in_their_phase("receiver-only", "mock_0");
 }
 
+/// An arrival can be placed no finer than the job polls, and on some hosts a yield takes a microsecond.
+fn pace() -> &'static str {
+    let yield_ns = (0..1001).map(|_| {
+        let start = Instant::now();
+        std::thread::yield_now();
+        start.elapsed().as_nanos() as u64
+    });
+    if median(yield_ns) > 400 { "--spin" } else { "" }
+}
+
 fn delays_land_in_their_phase(basis: &str, hidden: &str) {
     let scratch = Scratch::new();
-    let device = u8::from(basis != "one-way");
+    let (device, pace) = (u8::from(basis != "one-way"), pace());
     for delay_ns in [2_000, 20_000, 300_000, 5_000_000] {
         // A pause that starts at the post delays the poll only once the flight is over.
         let pause = format!("--poll-delay {}ns", delay_ns + 2500);
@@ -36,7 +47,7 @@ fn delays_land_in_their_phase(basis: &str, hidden: &str) {
         ] {
             let words = transport(
                 "2.27.5",
-                &format!("--sizes 64 --collectives 41 --receiver-device {device} {flag}"),
+                &format!("--sizes 64 --collectives 41 --receiver-device {device} {flag} {pace}"),
             );
             traced(
                 &scratch,
@@ -82,7 +93,10 @@ fn alpha_stays_flat_as_messages_grow_and_the_pipeline_deepens() {
         let sizes = SIZES.map(|size| size.to_string()).join(",");
         let words = transport(
             "2.27.5",
-            &format!("--sizes {sizes} --collectives 60 --channels {channels} --depth {depth}"),
+            &format!(
+                "--sizes {sizes} --collectives 60 --channels {channels} --depth {depth} {}",
+                pace()
+            ),
         );
         traced(&scratch, "--probe tap", "", &words);
         let steps = scratch.report_with("--steps").steps;

@@ -43,6 +43,9 @@ pub struct Options {
     /// Stop polling for this long after every tenth send
     #[arg(long, value_parser = humantime::parse_duration)]
     poll_delay: Option<Duration>,
+    /// Do not yield after a pass without progress
+    #[arg(long)]
+    spin: bool,
     /// Call NCCL_PROFILER_PLUGIN with this ABI version
     #[arg(long)]
     plugin: Option<u32>,
@@ -225,7 +228,7 @@ impl Collective<'_> {
             let progress = channels
                 .iter_mut()
                 .map(|[sender, receiver]| self.send(sender) | self.receive(receiver));
-            if !progress.fold(false, |any, one| any | one) {
+            if !progress.fold(false, |any, one| any | one) && !self.options.spin {
                 std::thread::yield_now();
             }
         }

@@ -49,9 +49,9 @@ impl<'a> Routes<'a> {
         let gdr_level = settings.level("NCCL_NET_GDR_LEVEL").unwrap_or(Distance::Pxb);
         let mut this = Self { gpus, nets, routes, gdr_level };
         // Each change bears on which GPU the next net belongs to, so NCCL's order is kept.
-        for net in 0..nets.len() {
+        for (net, device) in nets.iter().enumerate() {
             let mut owner = this.owner(net);
-            for gpu in 0..gpus.len() {
+            for (gpu, sender) in gpus.iter().enumerate() {
                 if let Some(owner) = owner.filter(|_| !settings.is_on("NCCL_PXN_DISABLE")) {
                     this.relay_if_better(gpu, net, owner);
                 }
@@ -59,7 +59,7 @@ impl<'a> Routes<'a> {
                     && this.has_gdr(gpu, net) == Some(false)
                 {
                     let (staged, direct) =
-                        (reach(gpus[gpu], &nets[net], true), this.routes[gpu][net].direct);
+                        (reach(sender, device, true), this.routes[gpu][net].direct);
                     this.routes[gpu][net] =
                         Route { direct, outward: staged, inward: staged, relay: None };
                     owner = this.owner(net);
