@@ -121,6 +121,6 @@ pub fn sched_process_exec(context: BtfTracePointContext) {
 pub fn sched_process_exit(context: BtfTracePointContext) {
     let task = KernelTask(context.arg(0));
     if task.is_traced() {
-        send(kind::EXIT, QUIETLY, task, |_| ());
+        send(kind::EXIT, QUIETLY, task, |event| event.value = task.exit_status());
     }
 }

@@ -25,6 +25,7 @@ static OFFSETS: Global<Offsets> = Global::new(Offsets {
     cfs_rq_throttle_count: ABSENT,
     irqaction_name: ABSENT,
     regs_syscall: ABSENT,
+    task_exit_code: ABSENT,
     task_cpus_mask: ABSENT,
     device_name: ABSENT,
     pci_dev_name: ABSENT,
@@ -114,6 +115,12 @@ impl KernelTask {
     #[inline(always)]
     pub fn is_runnable(self) -> bool {
         self.word(offset!(task_state)) == 0
+    }
+
+    /// As `wait` gives it.
+    #[inline(always)]
+    pub fn exit_status(self) -> u32 {
+        self.word(offset!(task_exit_code))
     }
 
     /// The CPU that the task is queued on, or last ran on. Unlike `cpu`, it never changed struct.

@@ -13,6 +13,7 @@ mod helper;
 mod readers;
 mod topology;
 mod trace;
+mod units;
 mod verbs;
 mod views;
 

@@ -2,6 +2,7 @@
 
 mod bench;
 mod ebpf;
+mod faults;
 mod lab;
 mod run;
 mod setup;
@@ -27,6 +28,10 @@ enum Task {
     Test(test::Options),
     /// Measure what tracing costs, beside bpftrace and perf
     Bench(bench::Options),
+    /// Inject real faults into traced jobs, and score the diagnosis
+    Faults(faults::Options),
+    #[command(subcommand, hide = true)]
+    Internal(faults::Job),
     /// Rebuild the committed eBPF objects
     Ebpf {
         /// Change nothing, and fail if they are stale
@@ -47,6 +52,8 @@ fn perform(task: Task) -> Result<u8> {
         Task::Ebpf { check: true } => ebpf::check()?,
         Task::Ebpf { check: false } => ebpf::update()?,
         Task::Bench(options) => bench::run(&options)?,
+        Task::Faults(options) => faults::run(&options)?,
+        Task::Internal(job) => faults::perform(job)?,
         Task::Setup => setup::everything()?,
     }
     Ok(0)

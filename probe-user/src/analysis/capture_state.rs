@@ -74,6 +74,10 @@ impl CaptureState {
         self.costs[probe as usize]
     }
 
+    pub fn duration(&self) -> u64 {
+        self.end().saturating_sub(self.start.time)
+    }
+
     pub fn end(&self) -> u64 {
         self.ended.unwrap_or(0).max(self.last_event)
     }

@@ -56,6 +56,12 @@ pub struct PortHistory {
     bytes: f64,
 }
 
+impl PortHistory {
+    pub fn ns_per_byte(&self) -> Option<f64> {
+        (self.bytes > 0.0).then(|| self.busy_ns / self.bytes)
+    }
+}
+
 /// A transfer between the end of its post and the poll that found its completion.
 pub struct Transit {
     pub start: u64,
@@ -88,12 +94,8 @@ impl Transit {
         let is_small =
             self.bytes <= SMALL_BYTES || nominal.is_some_and(|ns| ns <= SMALL_SIZE_TERM_NS);
         let is_measured = is_small && self.load == Load::Idle;
-        let size = match nominal {
-            _ if !is_small && port.bytes > 0.0 => {
-                (self.bytes as f64 * port.busy_ns / port.bytes) as u64
-            }
-            nominal => nominal.unwrap_or(0),
-        };
+        let learned = || port.ns_per_byte().map(|ns| (self.bytes as f64 * ns) as u64);
+        let size = if is_small { nominal } else { learned().or(nominal) }.unwrap_or(0);
         let flight_to = |time: u64| (time - self.start).saturating_sub(size);
 
         let width = self.latest - self.earliest;

@@ -15,6 +15,7 @@ pub struct Hop {
     pub qp: QpId,
     pub basis: Basis,
     pub totals: Totals,
+    pub last_complete: Option<Step>,
 }
 
 #[derive(Default)]
@@ -57,7 +58,7 @@ impl Hops {
             self.by_qp.resize(qp as usize + 1, [None; Basis::COUNT]);
         }
         *self.by_qp[qp as usize][basis as usize].get_or_insert_with(|| {
-            self.all.push(Hop { qp, basis, totals: Totals::default() });
+            self.all.push(Hop { qp, basis, totals: Totals::default(), last_complete: None });
             self.all.len() as u32 - 1
         }) as usize
     }
@@ -68,7 +69,7 @@ impl Hops {
 
     #[inline]
     pub fn add(&mut self, step: &Step, side: Side) {
-        let totals = &mut self.all[step.hop].totals;
+        let Hop { totals, last_complete, .. } = &mut self.all[step.hop];
         totals.steps += 1;
         if step.origin.is_some() {
             totals.origin = totals.origin.or(step.origin);
@@ -96,6 +97,7 @@ impl Hops {
         }
         let alpha = step.alpha();
         if step.complete {
+            *last_complete = Some(*step);
             totals.sides.add(side, alpha, &totals.alpha, &mut self.memory);
             totals.alpha.add(alpha, &mut self.memory);
         }

@@ -106,6 +106,14 @@ impl Ledger {
         entries.step
     }
 
+    /// How long the port needs for what is outstanding on it, where that can be told.
+    pub fn backlog_ns(&self, qp: &Qp, queues: &Queues) -> u64 {
+        let learned = self.ports.get(qp.port).and_then(PortHistory::ns_per_byte);
+        let nominal =
+            qp.info.bytes_per_second.filter(|rate| *rate > 0).map(|rate| 1e9 / rate as f64);
+        (learned.or(nominal).unwrap_or(0.0) * queues.outstanding_bytes(qp) as f64) as u64
+    }
+
     #[inline]
     fn book_arrival(&mut self, entries: &mut Entries, transfer: &Transfer, seen: &Seen, qp: &Qp) {
         // A lone receiver has only its own post to measure from.

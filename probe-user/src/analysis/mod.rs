@@ -1,13 +1,15 @@
 //! From events to a report, in one pass and bounded memory. `docs/ledger.md` gives the rules.
 //!
 //! `pairing` turns calls into transfers, `threads` turns the scheduler's events into timelines,
-//! and `ledger` joins the two into steps. `placement` adds where each thing was. Nothing here
+//! and `ledger` joins the two into steps. `placement` adds where each thing was, and `impact`
+//! what each delay cost. Nothing here
 //! touches the system.
 
 mod capture_state;
 mod flight;
 mod histogram;
 mod hops;
+mod impact;
 mod ledger;
 mod names;
 mod nccl;
@@ -26,6 +28,7 @@ use std::io::{self, Read};
 
 use self::capture_state::CaptureState;
 use self::hops::Hops;
+use self::impact::Impact;
 use self::ledger::{Ledger, Step};
 use self::names::Names;
 use self::nccl::Nccl;
@@ -48,6 +51,7 @@ pub struct Analyser {
     ledger: Ledger,
     hops: Hops,
     placement: Placement,
+    impact: Impact,
     /// Holds each finished step until the caller takes it, if the caller wants them.
     listed: Option<Vec<Step>>,
 }
@@ -60,6 +64,7 @@ impl Analyser {
         if let Note::QueuePair(queue_pair) = note {
             self.pairing.declare(queue_pair, self.capture.start.time);
         }
+        self.impact.note(note, self.pairing.queues());
         self.placement.note(note, self.pairing.queues().qps.len());
     }
 
@@ -87,15 +92,28 @@ impl Analyser {
             | What::Sum { .. } => self.placement.event(event, &mut self.threads, &self.names),
             What::Window { open } => {
                 self.capture.window_opened = open.then_some(event.time);
+                self.impact.forget_debts();
                 self.pairing.forget_uprobes(event.time);
                 self.book_transfers();
                 self.threads.pause_probed(self.pairing.queues());
             }
             _ if self.is_outside_window(event) => {}
-            _ => {
-                self.threads.count_call(event, &self.names);
-                self.placement.count_call(event);
+            What::VerbsGap { .. } => {
+                self.impact.forget_debts();
                 self.pairing.event(event);
+                self.book_transfers();
+            }
+            _ => {
+                let Self { threads, impact, pairing, ledger, .. } = self;
+                let thread = threads.get_or_add(event.tid, &self.names);
+                scheduler::seen_running(thread, event.time);
+                if thread.losses.has_unjudged() {
+                    impact.resume(event, thread, pairing.queues(), ledger);
+                }
+                thread.count_call(event, &self.names);
+                self.placement.count_call(event);
+                pairing.event(event);
+                impact.call(event, threads, pairing.queues());
                 self.book_transfers();
             }
         }
@@ -123,6 +141,7 @@ impl Analyser {
             let mut step =
                 self.ledger.step(hop, &transfer, queues, &mut self.threads, &self.capture);
             step.origin = transfer.label.and_then(|label| self.nccl.book(label, &step));
+            self.impact.step(&step, &transfer, &mut self.threads, queues);
             self.hops.add(&step, self.placement.side(&transfer, queues));
             if let Some(listed) = &mut self.listed {
                 listed.push(step);
@@ -133,6 +152,7 @@ impl Analyser {
     /// Ends the trace: books the transfers and stalls that are still open.
     fn close(&mut self) {
         self.scheduler.close(self.capture.end(), &mut self.threads, &self.names);
+        self.threads.iter_mut().for_each(|thread| thread.losses.close(self.capture.end()));
         self.pairing.close();
         self.book_transfers();
     }

@@ -6,7 +6,6 @@ use rustc_hash::FxHashMap;
 
 use super::Cause;
 use super::names::Names;
-use super::terms::add;
 use super::threads::{Thread, Threads};
 use super::timeline::Stretch;
 use crate::trace::{Event, Leave, What};
@@ -102,7 +101,7 @@ impl Scheduler {
             (What::Migrate { to }, _) => self.migrate(thread, time, (cpu, to), names),
             (What::Exit, _) => {
                 self.stop(thread, time, names);
-                thread.state = RunState::Gone;
+                (thread.state, thread.ended) = (RunState::Gone, Some(time));
             }
             _ if time < self.blind_until => {}
             (What::Irq { irq, since }, state) => {
@@ -143,8 +142,11 @@ impl Scheduler {
 
         if let Some(thread) = traced(all, at.tid, names).filter(|t| t.state != RunState::Gone) {
             seen_running(thread, at.time);
-            self.stop(thread, at.time, names);
             thread.seen_on(at.cpu);
+            self.stop(thread, at.time, names);
+            if matches!(leave, Leave::Slept | Leave::Yielded) {
+                thread.losses.found_nothing();
+            }
             thread.switches[leave as usize] += 1;
             let waiting = |otherwise| RunState::Waiting(Wait::new(at.time, at.cpu, otherwise));
             thread.state = match leave {
@@ -161,8 +163,8 @@ impl Scheduler {
                 RunState::Waiting(wait) => RunState::Waiting(Wait { cpu: at.cpu, ..wait }),
                 state => state,
             };
-            self.stop(thread, at.time, names);
             thread.seen_on(at.cpu);
+            self.stop(thread, at.time, names);
             thread.state = RunState::Running { since: at.time };
         }
     }
@@ -187,13 +189,9 @@ impl Scheduler {
     fn stop(&self, thread: &mut Thread, end: u64, names: &Names) {
         match std::mem::take(&mut thread.state) {
             RunState::Running { since } | RunState::Found { since, .. } => {
-                add(&mut thread.on_cpu_ns, end.saturating_sub(since));
+                thread.ran(end.saturating_sub(since));
             }
-            RunState::Asleep { since } => {
-                let asleep =
-                    thread.mark(Stretch { start: since, end, cause: Cause::Wakeup, culprit: None });
-                add(&mut thread.asleep_ns, asleep);
-            }
+            RunState::Asleep { since } => thread.slept(since, end),
             RunState::Waiting(wait) => {
                 self.book_wait(thread, wait, end, names);
                 thread.stalls.add(end.saturating_sub(wait.since));

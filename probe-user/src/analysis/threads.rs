@@ -5,10 +5,11 @@ use std::collections::BTreeSet;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Cause;
+use super::impact::losses::Losses;
 use super::names::{CulpritId, Names};
 use super::pairing::Queues;
 use super::placement::ThreadPlacement;
-use super::scheduler::{self, RunState};
+use super::scheduler::RunState;
 use super::terms::add;
 use super::timeline::{Stretch, Timeline};
 use crate::trace::{Event, Leave, Probe, UNKNOWN_CPU, What};
@@ -88,6 +89,8 @@ pub struct Calls {
     pub bracketed: u64,
     pub first: u64,
     pub last: u64,
+    /// Its last post or completion.
+    pub last_transfer: u64,
 }
 
 #[derive(Default)]
@@ -102,7 +105,11 @@ pub struct Thread {
     pub cpus: BTreeSet<u16>,
     last_cpu: Option<u16>,
     pub on_cpu_ns: u64,
+    pub on_cpu_by_cpu: FxHashMap<u16, u64>,
     pub asleep_ns: u64,
+    pub last_sleep: Option<(u64, u64)>,
+    pub ended: Option<u64>,
+    pub losses: Losses,
     pub last_woken: u64,
     pub stalls: Tally,
     pub lost_ns: [u64; Cause::COUNT],
@@ -133,9 +140,72 @@ impl Thread {
     pub fn lose(&mut self, stretch: Stretch) {
         let ns = self.mark(stretch);
         add(&mut self.lost_ns[stretch.cause as usize], ns);
-        if let Some(culprit) = stretch.culprit.filter(|_| ns > 0) {
-            self.culprits.add(culprit, stretch.cause, ns);
+        if ns > 0 {
+            self.losses.add(stretch, ns, self.last_cpu, self.on_cpu_ns);
+            stretch
+                .culprit
+                .into_iter()
+                .for_each(|culprit| self.culprits.add(culprit, stretch.cause, ns));
         }
+    }
+
+    pub fn ran(&mut self, ns: u64) {
+        add(&mut self.on_cpu_ns, ns);
+        self.last_cpu
+            .into_iter()
+            .for_each(|cpu| add(self.on_cpu_by_cpu.entry(cpu).or_default(), ns));
+    }
+
+    pub fn slept(&mut self, start: u64, end: u64) {
+        let ns = self.mark(Stretch { start, end, cause: Cause::Wakeup, culprit: None });
+        add(&mut self.asleep_ns, ns);
+        self.losses.slept(start, end, self.on_cpu_ns);
+        self.last_sleep = Some((start, end));
+    }
+
+    /// How much of `start..end` was taken from it. Sleeping is its own doing.
+    pub fn stalled_between(&self, start: u64, end: u64) -> u64 {
+        let mut ns = 0;
+        self.timeline.overlaps(start, end, |stretch| {
+            ns += if stretch.cause == Cause::Wakeup { 0 } else { stretch.end - stretch.start };
+        });
+        ns
+    }
+
+    #[inline]
+    pub fn count_call(&mut self, event: &Event, names: &Names) {
+        self.seen_on(event.cpu);
+        let calls = &mut self.calls;
+        let mut role = Role::Proxy;
+        match event.what {
+            What::Post(post) => {
+                calls.posts += 1;
+                calls.bracketed += u64::from(!post.chained);
+            }
+            What::Completion(_) | What::BareCompletion { .. } => {
+                calls.completions += 1;
+                calls.bracketed += u64::from(event.time != calls.last);
+            }
+            What::EmptyPolls { count } => add(&mut calls.empty_polls, count),
+            // Programs post their first receives from whichever thread sets the connection up.
+            What::PostRecv { .. } => {
+                calls.points += 1;
+                role = Role::Other;
+            }
+            What::Label { .. } => role = Role::Other,
+            What::Handoff { .. } => role = Role::Compute,
+            _ => {}
+        }
+        if matches!(event.what, What::Post(_) | What::Completion(_) | What::BareCompletion { .. }) {
+            calls.last_transfer = event.time;
+        }
+        self.role = self.role.max(role);
+        if calls.first == 0 {
+            calls.first = event.time;
+            // Its CPU mask may have been read before it had a name.
+            self.pid = self.pid.or_else(|| names.task(event.tid)?.pid);
+        }
+        calls.last = calls.last.max(event.time);
     }
 }
 
@@ -207,43 +277,5 @@ impl Threads {
     #[inline]
     pub fn count_callback(&mut self, event: &Event, names: &Names) {
         self.get_or_add(event.tid, names).calls.points += 1;
-    }
-
-    #[inline]
-    pub fn count_call(&mut self, event: &Event, names: &Names) {
-        if matches!(event.what, What::VerbsGap { .. }) {
-            return;
-        }
-        let thread = self.get_or_add(event.tid, names);
-        thread.seen_on(event.cpu);
-        scheduler::seen_running(thread, event.time);
-        let calls = &mut thread.calls;
-        let mut role = Role::Proxy;
-        match event.what {
-            What::Post(post) => {
-                calls.posts += 1;
-                calls.bracketed += u64::from(!post.chained);
-            }
-            What::Completion(_) | What::BareCompletion { .. } => {
-                calls.completions += 1;
-                calls.bracketed += u64::from(event.time != calls.last);
-            }
-            What::EmptyPolls { count } => add(&mut calls.empty_polls, count),
-            // Programs post their first receives from whichever thread sets the connection up.
-            What::PostRecv { .. } => {
-                calls.points += 1;
-                role = Role::Other;
-            }
-            What::Label { .. } => role = Role::Other,
-            What::Handoff { .. } => role = Role::Compute,
-            _ => {}
-        }
-        thread.role = thread.role.max(role);
-        if calls.first == 0 {
-            calls.first = event.time;
-            // Its CPU mask may have been read before it had a name.
-            thread.pid = thread.pid.or_else(|| names.task(event.tid)?.pid);
-        }
-        calls.last = calls.last.max(event.time);
     }
 }

@@ -52,7 +52,7 @@ fn thread_name(pid: u32, tid: u32) -> Option<[u8; 16]> {
     Some(name)
 }
 
-/// The rank is all that a trace keeps of a job's environment.
+/// The rank is the only value that a trace keeps of a job's environment.
 fn rank_of(pid: u32) -> Option<u32> {
     target::first_number_in_environment(pid, &RANK_VARIABLES)
 }

@@ -9,6 +9,7 @@ mod clock;
 mod code;
 mod heap;
 mod host;
+mod job;
 mod kernel;
 mod launch;
 mod nccl;

@@ -7,6 +7,7 @@ use procfs::process::Process;
 
 use super::clock::{self, MILLISECOND};
 use super::code::Code;
+use super::job::JobNotes;
 use super::kernel::{Happening, Kernel, requirements};
 use super::placement::{Placement, Survey};
 use super::recorder::{Recorder, Stream};
@@ -26,6 +27,7 @@ pub struct Sources {
     pub rings: Option<Rings>,
     uprobes: Option<Uprobes>,
     placement: Placement,
+    job: JobNotes,
     choice: ProbeChoice,
     selectors: Vec<Selector>,
     has_seen_tap: bool,
@@ -57,6 +59,7 @@ impl Sources {
         Ok(Self {
             sink: Sink::new(recorder),
             placement,
+            job: JobNotes::new(),
             kernel,
             rings,
             uprobes: uprobes.ok(),
@@ -163,6 +166,7 @@ impl Sources {
         self.rings.iter_mut().for_each(|rings| rings.drop_ended(sink));
         self.kernel.iter_mut().for_each(|kernel| kernel.read_tallies(sink));
         self.placement.upkeep(sink);
+        self.job.upkeep(sink);
         self.upkeeps += 1;
         if !self.upkeeps.is_multiple_of(INSPECT_EVERY_UPKEEPS) {
             return;
@@ -178,6 +182,7 @@ impl Sources {
             self.cover_families(&new);
         }
         for pid in alive {
+            self.job.look_at(&mut self.sink, pid);
             if !self.rings.as_ref().is_some_and(|rings| rings.reads(pid)) {
                 self.inspect(pid);
             }
@@ -192,6 +197,7 @@ impl Sources {
         let closing = self.placement.close();
         drop((self.rings, self.kernel));
         self.uprobes.into_iter().for_each(|uprobes| uprobes.stop(&mut self.sink));
+        self.job.finish(&mut self.sink);
         closing.wait(&mut self.sink);
         self.sink.recorder.finish(end)
     }

@@ -1,11 +1,10 @@
 //! `commprobe doctor`.
 
-use std::io::{self, BufWriter, ErrorKind, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::FOUND_A_FAULT;
 use super::targets::Targets;
 use crate::capture::{self, Target, target};
 use crate::diagnosis::Severity;
@@ -59,17 +58,9 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     let out = &mut BufWriter::new(io::stdout().lock());
     let written =
         if arguments.json { json::write(out, &examination) } else { examination.write_text(out) };
-    match written.and_then(|()| out.flush()) {
-        // A reader that leaves early must not turn a fault into a pass.
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => return Err(error.into()),
-        _ => {}
-    }
     let mut findings = examination.diagnosis.findings.iter();
-    Ok(if findings.any(|finding| finding.severity == Severity::Critical) {
-        FOUND_A_FAULT
-    } else {
-        0
-    })
+    let is_critical = findings.any(|finding| finding.severity == Severity::Critical);
+    super::outcome(written.and_then(|()| out.flush()), is_critical)
 }
 
 fn read_logs(paths: &[PathBuf]) -> Result<Log> {

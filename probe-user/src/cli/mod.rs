@@ -67,12 +67,20 @@ pub fn run() -> ExitCode {
 fn perform(command: Command) -> Result<u8> {
     match command {
         Command::Trace(trace::Subject::Collective(arguments)) => trace::run(arguments),
-        Command::Report(arguments) => report::run(&arguments).map(|()| 0),
+        Command::Report(arguments) => report::run(&arguments),
         Command::Topo(arguments) => topo::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments).map(|()| 0),
         Command::Env(arguments) => env::run(&arguments).map(|()| 0),
         Command::Internal(job) => internal::run(job).map(|()| 0),
+    }
+}
+
+/// The exit code of a check. A reader that leaves early must not turn a fault into a pass.
+fn outcome(written: io::Result<()>, found_fault: bool) -> Result<u8> {
+    match written {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(if found_fault { FOUND_A_FAULT } else { 0 }),
     }
 }
 

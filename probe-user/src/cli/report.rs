@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use crate::analysis::{self, report::StepEntry};
+use crate::diagnosis::{Severity, diagnose};
 use crate::trace::Reader;
 use crate::views::{json, steps, text};
 
@@ -28,17 +29,20 @@ pub struct Format {
     /// Also list every step
     #[arg(long)]
     steps: bool,
+    /// Exit with 3 if there is a finding this severe, or worse
+    #[arg(long, value_name = "SEVERITY")]
+    fail_on: Option<Severity>,
 }
 
-pub fn run(arguments: &Arguments) -> Result<()> {
+pub fn run(arguments: &Arguments) -> Result<u8> {
     let print_file =
         || print(&File::open(&arguments.file)?, &arguments.format, &mut io::stdout().lock());
     print_file().with_context(|| format!("cannot report on {}", arguments.file.display()))
 }
 
-/// Reports on the trace that starts at the file's present position.
-pub fn print(mut file: &File, format: &Format, out: &mut dyn Write) -> Result<()> {
-    let report = analysis::report(Reader::open(file)?)?;
+/// Reports on the trace that starts at the file's present position, and gives the exit code.
+pub fn print(mut file: &File, format: &Format, out: &mut dyn Write) -> Result<u8> {
+    let report = diagnose(analysis::report(Reader::open(file)?)?);
     let out = &mut BufWriter::new(out);
     if format.steps {
         // The steps have no bound, so they come from a second pass and not from memory.
@@ -48,15 +52,14 @@ pub fn print(mut file: &File, format: &Format, out: &mut dyn Write) -> Result<()
     let each_step = |visit: &mut dyn FnMut(StepEntry) -> io::Result<()>| {
         analysis::each_step(Reader::open(file).map_err(io::Error::other)?, visit)
     };
-    match (format.json, format.steps) {
-        (true, true) => json::write_with_steps(out, &report, each_step)?,
-        (true, false) => json::write(out, &report)?,
-        (false, false) => text::write(out, &report)?,
-        (false, true) => {
-            text::write(out, &report)?;
-            steps::write_heading(out)?;
-            each_step(&mut |step| steps::write(out, &step))?;
-        }
-    }
-    Ok(out.flush()?)
+    let written = match (format.json, format.steps) {
+        (true, true) => json::write_with_steps(out, &report, each_step),
+        (true, false) => json::write(out, &report),
+        (false, false) => text::write_diagnosed(out, &report),
+        (false, true) => text::write_diagnosed(out, &report)
+            .and_then(|()| steps::write_heading(out))
+            .and_then(|()| each_step(&mut |step| steps::write(out, &step))),
+    };
+    let fails = format.fail_on.is_some_and(|severity| report.reaches(severity));
+    super::outcome(written.and_then(|()| out.flush()), fails)
 }

@@ -63,13 +63,10 @@ enum View {
 
 pub fn run(arguments: &Arguments) -> Result<u8> {
     let out = &mut BufWriter::new(io::stdout().lock());
-    let mut code = 0;
     match arguments.view.as_ref().unwrap_or(&View::Tree) {
-        View::Diff { hosts, expect } => code = diff(out, arguments, hosts, expect.as_deref())?,
-        view => show(out, arguments, view)?,
+        View::Diff { hosts, expect } => diff(out, arguments, hosts, expect.as_deref()),
+        view => show(out, arguments, view).and_then(|()| super::outcome(out.flush(), false)),
     }
-    out.flush()?;
-    Ok(code)
 }
 
 fn one_host(arguments: &Arguments) -> Result<(Topology, Settings)> {
@@ -150,10 +147,10 @@ fn diff(
         expected: expected.as_ref().map(|host| host.0.as_str()),
         differences: comparison::compare(&hosts, expected.as_ref().map(|host| &host.1)),
     };
-    if arguments.json {
+    let written = if arguments.json {
         json::write(out, &comparison)
     } else {
         topo::diff::write(out, &comparison)
-    }?;
-    Ok(if comparison.differences.is_empty() { 0 } else { super::FOUND_A_FAULT })
+    };
+    super::outcome(written.and_then(|()| out.flush()), !comparison.differences.is_empty())
 }

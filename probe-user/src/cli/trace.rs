@@ -101,7 +101,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         }
     };
     let is_launched = matches!(options.target, Target::Command(_));
-    let show = || -> Result<()> {
+    let show = || -> Result<u8> {
         (&output.file).rewind()?;
         let printed = match is_launched && !arguments.format.json {
             true => report::print(&output.file, &arguments.format, &mut io::stderr().lock()),
@@ -117,7 +117,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         printed
     };
     // Nothing that goes wrong with the report may cut a launched command short, or hide its failure.
-    let own_code = show().map_or_else(|error| fail(&error), |()| 0);
+    let own_code = show().unwrap_or_else(|error| fail(&error));
     let Some(mut job) = job else { return Ok(own_code) };
     if is_launched && !job.has_ended() {
         say("the recording has ended, and the command is still running");

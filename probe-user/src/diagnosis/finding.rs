@@ -24,6 +24,25 @@ pub enum Cause {
     RoceCongestion,
     NvlinkInactive,
     RailMismatch,
+    CpuContention,
+    Migration,
+    RemoteNumaCpu,
+    RemoteNumaMemory,
+    CpuThrottling,
+    IrqInterference,
+    WakeupLatency,
+    LateRank,
+    SlowLink,
+    StalledRank,
+    CompletionError,
+    PcieErrors,
+}
+
+impl Cause {
+    /// Whether `doctor` can find it.
+    pub fn is_configuration(self) -> bool {
+        self <= Self::RailMismatch
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, ValueEnum)]
@@ -54,6 +73,35 @@ pub struct Finding {
     pub risk: Option<String>,
     /// Every subject, of which the evidence may name only the first.
     pub affected: Vec<Subject>,
+    /// Only a trace's findings have one.
+    #[serde(flatten)]
+    pub price: Option<Price>,
+}
+
+/// How sure a cost is, and who paid it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Price {
+    pub cost_basis: Option<Basis>,
+    pub cost_at_least_ns: Option<u64>,
+    /// The ranks that only waited.
+    pub victims: Vec<u32>,
+    pub steps: Vec<StepReference>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Basis {
+    Measured,
+    UpperBound,
+    Estimate,
+}
+
+/// Finds a step among those that `--steps` lists.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct StepReference {
+    pub hop: String,
+    pub start_ns: Option<u64>,
+    pub alpha_ns: Option<u64>,
 }
 
 /// A host, or a process or a device on it.
@@ -84,6 +132,7 @@ impl Finding {
             fix,
             risk: None,
             affected: Vec::new(),
+            price: None,
         }
     }
 }

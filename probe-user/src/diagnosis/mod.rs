@@ -2,5 +2,8 @@
 
 pub mod configuration;
 mod finding;
+mod traced;
+mod wording;
 
 pub use self::finding::{Cause, Finding, Severity, Subject};
+pub use self::traced::{Diagnosed, diagnose};

@@ -3,6 +3,7 @@
 mod codec;
 mod event;
 mod file;
+mod job;
 mod note;
 mod placement;
 #[cfg(test)]
@@ -10,5 +11,6 @@ pub mod strategies;
 
 pub use event::*;
 pub use file::{Block, Reader, SIGNATURE, Writer};
+pub use job::*;
 pub use note::*;
 pub use placement::*;

@@ -4,7 +4,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{DeviceEvent, GpuSample, NicCounters, QpId, QueueNodes, Region};
+use super::{
+    DeviceEvent, Ending, GpuSample, NicCounters, QpId, QueueNodes, Region, Standing, Surroundings,
+};
 use crate::topology::{BusId, Topology};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,6 +37,13 @@ pub enum Note {
     DeviceEvent(DeviceEvent),
     NicCounters(NicCounters),
     GpuSample(GpuSample),
+    Surroundings(Surroundings),
+    Ending(Ending),
+    Standing(Standing),
+    /// The most that a hypervisor took from any one CPU during the recording.
+    Stolen {
+        most_ms: u64,
+    },
     Windows(Windows),
     Cost {
         probe: Probe,

@@ -2,7 +2,8 @@
 
 use std::io::{self, Write};
 
-use crate::analysis::report::{Report, StepEntry};
+use crate::analysis::report::StepEntry;
+use crate::diagnosis::Diagnosed;
 
 pub fn write(out: &mut dyn Write, report: &impl serde::Serialize) -> io::Result<()> {
     serde_json::to_writer_pretty(&mut *out, report)?;
@@ -12,7 +13,7 @@ pub fn write(out: &mut dyn Write, report: &impl serde::Serialize) -> io::Result<
 /// The report with a further key, `steps`, which is streamed because it has no bound.
 pub fn write_with_steps(
     out: &mut dyn Write,
-    report: &Report,
+    report: &Diagnosed,
     each_step: impl FnOnce(&mut dyn FnMut(StepEntry) -> io::Result<()>) -> io::Result<()>,
 ) -> io::Result<()> {
     let object = serde_json::to_string_pretty(report)?;

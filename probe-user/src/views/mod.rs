@@ -8,7 +8,8 @@ pub mod steps;
 mod table;
 pub mod text;
 pub mod topo;
-pub mod units;
+
+use crate::units;
 
 /// Makes text from a job or a file harmless in a terminal, by spelling out control characters.
 pub fn inert(text: &str) -> String {

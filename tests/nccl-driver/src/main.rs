@@ -2,6 +2,7 @@
 
 mod calls;
 mod library;
+mod main_thread;
 mod net;
 mod profiler;
 mod proxy;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use commprobe_abi::nccl::state;
 
+use crate::main_thread::{MainThread, Submissions};
 use crate::net::{Buffer, Handle, Net};
 use crate::profiler::{Parent, Profiler};
 
@@ -46,6 +47,9 @@ pub struct Options {
     /// Do not yield after a pass without progress
     #[arg(long)]
     spin: bool,
+    /// Run the proxy in a thread of its own, beside a main thread that does this
+    #[arg(long)]
+    main: Option<MainThread>,
     /// Call NCCL_PROFILER_PLUGIN with this ABI version
     #[arg(long)]
     plugin: Option<u32>,
@@ -237,6 +241,13 @@ impl Collective<'_> {
 }
 
 pub fn run(options: &Options) {
+    match options.main {
+        Some(main) => main.run_beside(|submissions| serve(options, submissions)),
+        None => serve(options, None),
+    }
+}
+
+fn serve(options: &Options, submissions: Option<&Submissions>) {
     let net = &Net::load(&options.library, &options.net);
     let mut profiler = options.plugin.map(Profiler::load).unwrap_or_default();
     profiler.is_pxn = options.pxn;
@@ -249,6 +260,7 @@ pub fn run(options: &Options) {
     ended.inspect(|_| println!("ready"));
     let (mut sequence, mut bytes) = (0, 0);
     while ended.map_or(sequence < options.collectives, |ended| !ended.load(Ordering::Relaxed)) {
+        submissions.inspect(|submissions| submissions.await_next());
         let size = options.sizes[sequence as usize % options.sizes.len()];
         Collective { net, profiler: &profiler, options, sequence, size }.run(&mut channels);
         (sequence, bytes) = (sequence + 1, bytes + size * options.group);

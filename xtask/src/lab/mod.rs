@@ -26,6 +26,7 @@ const PACKAGES: &[&str] = &[
     "iproute2",
     "kmod",
     "pciutils",
+    "numactl",
     "perftest",
     "xz-utils",
 ];

@@ -25,6 +25,10 @@ pub struct Join {
 }
 
 impl Join {
+    pub fn awaited(&self) -> u64 {
+        self.unreceived.len() as u64
+    }
+
     fn pop(&mut self) -> Option<Sent> {
         let sent = self.unreceived.pop_front()?;
         self.first_number += 1;

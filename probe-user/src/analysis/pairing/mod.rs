@@ -15,6 +15,7 @@ use std::collections::VecDeque;
 use commprobe_abi::verbs::WC_RECV;
 
 use self::pieces::Pieces;
+use self::queues::{Failure, LeftOver};
 pub use self::queues::{Qp, Queues};
 use super::Basis;
 use crate::trace::{Event, Probe, QpId, QueuePair, What};
@@ -118,7 +119,7 @@ impl Pairing {
             What::Completion(done) if known(done.qp) => {
                 let seen = Seen::new(event, done.drained);
                 if done.status != 0 {
-                    self.fail(done.qp, done.status);
+                    self.fail(done.qp, done.status, seen);
                 } else if u32::from(done.opcode) & WC_RECV != 0 {
                     self.receive(done.qp, done.wr_id, Some(&done), seen);
                 } else {
@@ -153,7 +154,7 @@ impl Pairing {
         });
         // Sends come first, since a receive may stay posted for ever.
         match candidates.flatten().min() {
-            Some((.., qp)) if status != 0 => self.fail(qp, status),
+            Some((.., qp)) if status != 0 => self.fail(qp, status, seen),
             Some((true, _, qp)) => self.receive(qp, wr_id, None, seen),
             Some((false, _, qp)) => self.acknowledge(qp, wr_id, seen),
             None => {}
@@ -161,9 +162,8 @@ impl Pairing {
     }
 
     /// A failed queue pair completes nothing more, so all that it has outstanding is given up.
-    fn fail(&mut self, qp: QpId, status: u8) {
-        let errors = &mut self.queues[qp].errors;
-        *errors = Some(errors.map_or((status, 1), |(first, count)| (first, count + 1)));
+    fn fail(&mut self, qp: QpId, status: u8, Seen { time, tid, .. }: Seen) {
+        self.queues[qp].failure.get_or_insert(Failure { status, time, tid, count: 0 }).count += 1;
         self.give_up(qp);
     }
 
@@ -202,6 +202,10 @@ impl Pairing {
         let ids = 0..self.queues.qps.len() as QpId;
         ids.clone().for_each(|qp| self.release_all_held(qp));
         ids.clone().for_each(|qp| self.drop_all_early(qp));
+        for qp in &mut self.queues.qps {
+            qp.left_over =
+                LeftOver { unacknowledged: qp.sends.awaited(), unreceived: qp.join.awaited() };
+        }
         ids.for_each(|qp| self.give_up(qp));
         self.pieces.give_up(&mut self.done);
     }

@@ -21,8 +21,8 @@ pub struct Qp {
     /// The first queue pair that may belong to the same connection.
     pub lead: QpId,
     pub port: usize,
-    /// The first failed completion's status, and how many failed.
-    pub errors: Option<(u8, u64)>,
+    pub failure: Option<Failure>,
+    pub left_over: LeftOver,
     pub(super) send_cq: usize,
     pub(super) recv_cq: usize,
     /// Calls before this may have gone unseen.
@@ -34,7 +34,30 @@ pub struct Qp {
     pub(super) join: Join,
 }
 
+/// A queue pair's first failed completion, and how many failed.
+#[derive(Clone, Copy)]
+pub struct Failure {
+    pub status: u8,
+    pub time: u64,
+    pub tid: u32,
+    pub count: u64,
+}
+
+/// The transfers that were under way when the trace ended.
+#[derive(Clone, Copy, Default)]
+pub struct LeftOver {
+    pub unacknowledged: u64,
+    /// By a traced receiver.
+    pub unreceived: u64,
+}
+
 impl Qp {
+    /// NCCL's clear-to-sends go out on queue pairs that never do.
+    #[inline]
+    pub fn carries_data(&self) -> bool {
+        self.sends.has_posted
+    }
+
     /// NCCL flushes a GPU's memory by reading it through such a queue pair.
     pub fn is_looped(&self) -> bool {
         self.info.peer_number == Some(self.info.number) && may_reach(&self.info, &self.info)
@@ -126,6 +149,13 @@ impl Queues {
             self.cqs[cq].members.insert(place, member);
         }
         cq
+    }
+
+    /// What its port has yet to send. Without completions, that is not known.
+    pub fn outstanding_bytes(&self, qp: &Qp) -> u64 {
+        let port =
+            self.ports.get(qp.port).filter(|port| port.silent_transfers == 0 && !qp.info.in_memory);
+        port.map_or(0, |port| port.bytes)
     }
 
     pub(super) fn numbered_cq(&self, number: u32) -> Option<usize> {

@@ -76,6 +76,14 @@ impl Sends {
         self.unacknowledged.iter().position(|entry| entry.wr_id == wr_id && completes(entry))
     }
 
+    /// How many transfers have asked for a completion, and not had it.
+    pub fn awaited(&self) -> u64 {
+        let is_data = |entry: &&Unacknowledged| {
+            matches!(entry.request, Request::Data(_) | Request::Joined(_))
+        };
+        self.unacknowledged.iter().filter(is_data).filter(|entry| entry.signalled).count() as u64
+    }
+
     /// When the oldest request that could complete with this id was posted.
     pub fn oldest_with(&self, wr_id: u64) -> Option<u64> {
         self.position_of(wr_id).map(|at| self.unacknowledged[at].posted)

@@ -1,11 +1,13 @@
 //! The value that every view renders. Its field names are the JSON contract in `docs/json.md`.
 
+mod evidence;
 mod placement;
 
 use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+pub use self::evidence::*;
 pub use self::placement::*;
 pub use super::histogram::BUCKETS_PER_DECADE;
 use super::{Basis, Cause, Phase};
@@ -24,12 +26,9 @@ pub struct Report {
     pub threads: Vec<Thread>,
     pub placement: Placement,
     pub slowest_steps: Vec<StepEntry>,
-    pub findings: Vec<Finding>,
+    #[serde(skip)]
+    pub evidence: Evidence,
 }
-
-/// Nothing diagnoses yet, so the contract's list of findings is always empty.
-#[derive(Debug, Serialize)]
-pub enum Finding {}
 
 #[derive(Debug, Serialize)]
 pub struct Capture {

@@ -26,17 +26,22 @@ fn traced_end(analyser: &Analyser, qp: &Qp, queue_pairs: Vec<u32>) -> End {
     }
 }
 
-/// The hop's sender and receiver.
-fn ends(analyser: &Analyser, hop: &Hop) -> (End, End) {
-    let queues = analyser.pairing.queues();
-    let members: Vec<&Qp> = queues.members(hop.qp, |qp| analyser.hops.has(qp)).collect();
-    let qp = &queues[hop.qp];
-    let mut near = traced_end(analyser, qp, members.iter().map(|qp| qp.info.number).collect());
+/// The end that `qp` is at, and the other, of a connection with these queue pairs.
+pub fn both_ends(analyser: &Analyser, qp: &Qp, members: &[&Qp]) -> (End, End) {
+    let near = traced_end(analyser, qp, members.iter().map(|qp| qp.info.number).collect());
     let queue_pairs = members.iter().filter_map(|qp| qp.info.peer_number).collect();
-    let mut far = match qp.peer {
-        Some(peer) => traced_end(analyser, &queues[peer], queue_pairs),
+    let far = match qp.peer {
+        Some(peer) => traced_end(analyser, &analyser.pairing.queues()[peer], queue_pairs),
         None => End { address: qp.info.peer_address.clone(), queue_pairs, ..End::default() },
     };
+    (near, far)
+}
+
+/// The hop's sender and receiver.
+pub fn ends(analyser: &Analyser, hop: &Hop) -> (End, End) {
+    let queues = analyser.pairing.queues();
+    let members: Vec<&Qp> = queues.members(hop.qp, |qp| analyser.hops.has(qp)).collect();
+    let (mut near, mut far) = both_ends(analyser, &queues[hop.qp], &members);
     if let Some(origin) = hop.totals.origin {
         (near.communicator_rank, far.communicator_rank) = (Some(origin.rank), Some(origin.peer));
     }

@@ -1,10 +1,12 @@
 //! Reads the analyser's state out into a [`Report`].
 
+mod evidence;
 mod hops;
 mod nccl;
 mod notices;
 mod placement;
 mod threads;
+mod workers;
 
 use std::collections::BTreeMap;
 
@@ -21,7 +23,7 @@ pub fn report(analyser: &Analyser, damage: Option<&str>) -> Report {
     let sum = |pick: fn(&(u64, u64)) -> u64| {
         capture.losses.values().map(pick).fold(0, u64::saturating_add)
     };
-    let duration_ns = capture.end().saturating_sub(capture.start.time);
+    let duration_ns = capture.duration();
     let localities = Localities::judge(analyser);
     let mut report = Report {
         schema: 1,
@@ -52,7 +54,7 @@ pub fn report(analyser: &Analyser, damage: Option<&str>) -> Report {
         threads: threads::all(analyser, &localities),
         placement: placement::all(analyser, &localities),
         slowest_steps: analyser.hops.slowest.iter().map(|slow| step(analyser, slow)).collect(),
-        findings: Vec::new(),
+        evidence: evidence::gather(analyser),
     };
     report.notices = notices::all(analyser, &report, damage);
     report

@@ -47,10 +47,8 @@ pub fn all(analyser: &Analyser, report: &Report, damage: Option<&str>) -> Vec<No
         add(kind, text);
     }
     let qps = analyser.pairing.queues().qps.iter();
-    for (qp, (status, count)) in
-        qps.filter_map(|qp| Some((&qp.info, qp.errors?))).take(FAILURES_LISTED)
-    {
-        let (number, pid) = (qp.number, qp.pid);
+    for (qp, failure) in qps.filter_map(|qp| Some((&qp.info, qp.failure?))).take(FAILURES_LISTED) {
+        let (number, pid, status, count) = (qp.number, qp.pid, failure.status, failure.count);
         add(
             "completion-error",
             format!(

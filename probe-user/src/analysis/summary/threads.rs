@@ -41,7 +41,7 @@ pub fn overhead_percent(analyser: &Analyser) -> Option<f64> {
     let qps = analyser.pairing.queues().qps.iter();
     let probes: FxHashMap<_, _> = qps.map(|qp| (qp.info.pid, qp.info.probe)).collect();
     let (mut spent, mut span) = (0.0, 0.0);
-    let duration = analyser.capture.end().saturating_sub(analyser.capture.start.time) as f64;
+    let duration = analyser.capture.duration() as f64;
     for thread in proxies(analyser) {
         let (probe, calls) = (*probes.get(&thread.pid?)?, &thread.calls);
         let (probes_ns, own_span) = match analyser.capture.windows {

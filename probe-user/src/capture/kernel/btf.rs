@@ -90,6 +90,7 @@ impl<'a> Types<'a> {
             cfs_rq_throttle_count: self.offset("cfs_rq", "throttle_count").unwrap_or(ABSENT),
             irqaction_name: self.offset("irqaction", "name").unwrap_or(ABSENT),
             regs_syscall: syscall.unwrap_or(ABSENT),
+            task_exit_code: task("exit_code")?,
             task_cpus_mask: task("cpus_mask")?,
             device_name: device_name.unwrap_or(ABSENT),
             pci_dev_name: pci_dev_name().unwrap_or(ABSENT),

@@ -7,7 +7,7 @@ use commprobe_abi::placement::{self as wire, MaskEvent, RegionEvent};
 use crate::capture::catalogue::text;
 use crate::capture::recorder::Stream;
 use crate::capture::sink::Sink;
-use crate::trace::{DeviceChange, DeviceEvent, Event, Leave, Note, What};
+use crate::trace::{DeviceChange, DeviceEvent, Ending, Event, Leave, Note, What};
 
 const SOFT_IRQS: [&str; 10] =
     ["HI", "TIMER", "NET_TX", "NET_RX", "BLOCK", "IRQ_POLL", "TASKLET", "SCHED", "HRTIMER", "RCU"];
@@ -89,7 +89,11 @@ fn task_event(event: &TaskEvent, sink: &mut Sink) -> Option<Happening> {
         kind::NUMA_SCAN => (What::NumaScan { since: event.since }, None),
         kind::NUMA_MOVE => (What::NumaMove { to: value as u16 }, None),
         kind::SPAWN => (What::Spawn, is_leader.then_some(Happening::Started(task.pid))),
-        kind::EXIT => (What::Exit, is_leader.then_some(Happening::Exited(task.pid))),
+        kind::EXIT if is_leader => {
+            recorder.note(&Note::Ending(Ending { pid: task.pid, time: event.time, status: value }));
+            (What::Exit, Some(Happening::Exited(task.pid)))
+        }
+        kind::EXIT => (What::Exit, None),
         kind::EXEC => return Some(Happening::Started(task.pid)),
         _ => return None,
     };

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::symptom::{OPERANDS, Symptom, plain};
+use super::symptom::{OPERANDS, Symptom};
 use super::{Checkup, Machine};
 use crate::cpu_list::CpuSet;
+use crate::diagnosis::wording::plain;
 use crate::diagnosis::{Cause, Severity, Subject};
 use crate::readers::ranks::Rank;
 use crate::topology::Topology;

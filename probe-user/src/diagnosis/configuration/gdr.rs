@@ -2,7 +2,8 @@
 
 use super::Checkup;
 use super::routes::Route;
-use super::symptom::{Symptom, plain};
+use super::symptom::Symptom;
+use crate::diagnosis::wording::plain;
 use crate::diagnosis::{Cause, Severity};
 use crate::topology::nccl::{Choice, Settings};
 use crate::topology::{Class, Fabric};

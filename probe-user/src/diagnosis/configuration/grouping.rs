@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::symptom::{OPERANDS, Symptom, listed, plain};
+use super::symptom::{OPERANDS, Symptom};
+use crate::diagnosis::wording::{listed, plain};
 use crate::diagnosis::{Finding, Subject};
 use crate::topology::natural_order;
 
@@ -34,6 +35,7 @@ fn finding(alike: &[&Symptom]) -> Option<Finding> {
         who => format!("{who}: {}", first.evidence),
     };
     Some(Finding {
+        price: None,
         host: shared(&affected, |subject| subject.host.clone()),
         rank: shared(&affected, |subject| subject.rank),
         pid: shared(&affected, |subject| subject.pid),

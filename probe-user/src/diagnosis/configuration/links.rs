@@ -1,7 +1,8 @@
 //! `link-downgrade`: a PCIe link or a port that runs below what it can do.
 
-use super::symptom::{OPERANDS, Symptom, word};
+use super::symptom::{OPERANDS, Symptom};
 use super::{Checkup, Machine, commonest, endpoints, rdma_nics};
+use crate::diagnosis::wording::word;
 use crate::diagnosis::{Cause, Severity};
 use crate::topology::{Device, Nic, PciDevice, Port, Topology};
 

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use super::binding::{self, ALL_FAR, Binding};
 use super::gdr::{FIND_RDMA, LOAD_PEER_MEMORY, STAGED};
-use super::symptom::{Symptom, listed, plain};
+use super::symptom::Symptom;
 use super::{Checkup, memlock, numa, rails};
+use crate::diagnosis::wording::{listed, plain};
 use crate::diagnosis::{Cause, Severity, Subject};
 use crate::readers::nccl_log::{Affinity, Log, LoggedGpu, LoggedHost};
 

@@ -1,7 +1,8 @@
 //! `port-down` and `roce-congestion`.
 
-use super::symptom::{OPERANDS, Symptom, plain, word};
+use super::symptom::{OPERANDS, Symptom};
 use super::{Checkup, Machine, rdma_nics};
+use crate::diagnosis::wording::{plain, word};
 use crate::diagnosis::{Cause, Severity};
 use crate::readers::host_facts::{HostFacts, RocePort};
 use crate::topology::nccl::Settings;

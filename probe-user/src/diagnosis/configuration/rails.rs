@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::log::{host_subject, subject};
-use super::symptom::{Symptom, listed};
+use super::symptom::Symptom;
 use super::{Checkup, commonest};
+use crate::diagnosis::wording::listed;
 use crate::diagnosis::{Cause, Severity, Subject};
 use crate::readers::nccl_log::{Log, LoggedHost};
 

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::symptom::{OPERANDS, Symptom, listed, word};
+use super::symptom::{OPERANDS, Symptom};
 use super::{Checkup, Machine, gdr, rdma_nics};
+use crate::diagnosis::wording::{listed, word};
 use crate::diagnosis::{Cause, Severity, Subject};
 use crate::readers::nccl_log::{Log, LoggedGpu, LoggedHost};
 use crate::topology::nccl::choices;

@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use crate::diagnosis::{Cause, Severity, Subject};
 use crate::topology::{BusId, Device};
 
-/// In a fix, it stands for the [`Symptom::operands`] of every subject. [`plain`] text cannot hold it.
+/// In a fix, it stands for the [`Symptom::operands`] of every subject. Plain text cannot hold it.
 pub const OPERANDS: &str = "\0";
 
 /// Symptoms that differ only in their subject and operands are alike.
@@ -66,32 +66,6 @@ impl Symptom {
     }
 }
 
-/// Text from a job or a file, short and on one line, so that it cannot pass for a step of a fix.
-pub fn plain(text: &str) -> String {
-    const LONGEST: usize = 200;
-    let shown = text.chars().take(LONGEST).map(|c| match c {
-        '`' => "\\x60".to_owned(),
-        c if c.is_control() => c.escape_default().to_string(),
-        c => c.to_string(),
-    });
-    shown.chain(text.chars().nth(LONGEST).map(|_| "…".to_owned())).collect()
-}
-
-/// Such text as one word of a command.
-pub fn word(text: &str) -> String {
-    shell_words::quote(&plain(text)).into_owned()
-}
-
-/// "a, b, c and 5 more".
-pub fn listed<T: AsRef<str>>(names: &[T]) -> String {
-    const MOST: usize = 8;
-    let shown: Vec<_> = names.iter().take(MOST).map(|name| plain(name.as_ref())).collect();
-    match names.len() - shown.len() {
-        0 => shown.join(", "),
-        more => format!("{} and {more} more", shown.join(", ")),
-    }
-}
-
 /// `CAUSE` or `CAUSE:DEVICE`.
 #[derive(Clone, Debug)]
 pub struct Ignore {
@@ -113,10 +87,14 @@ impl FromStr for Ignore {
     fn from_str(text: &str) -> Result<Self, String> {
         let (cause, device) =
             text.split_once(':').map_or((text, None), |(cause, device)| (cause, Some(device)));
-        let cause = <Cause as ValueEnum>::from_str(cause, true).map_err(|_| {
-            let all: Vec<_> = Cause::value_variants().iter().map(Cause::to_string).collect();
-            format!("the causes are {}", all.join(", "))
-        })?;
+        let known = Cause::value_variants().iter().filter(|cause| cause.is_configuration());
+        let cause = *known
+            .clone()
+            .find(|known| known.to_string().eq_ignore_ascii_case(cause))
+            .ok_or_else(|| {
+                let all: Vec<_> = known.map(Cause::to_string).collect();
+                format!("the causes are {}", all.join(", "))
+            })?;
         if device == Some("") {
             return Err("give a device after the colon, such as mlx5_2, or leave it out".to_owned());
         }

@@ -1,4 +1,5 @@
-//! The terminal report: the big picture first, then hops, threads, placement, steps and sources.
+//! The terminal report: the big picture first, then hops, threads, placement, steps, sources
+//! and findings.
 
 mod collectives;
 mod devices;
@@ -13,6 +14,7 @@ use super::inert;
 use super::table::Table;
 use super::units::{counted, percent, rate, time};
 use crate::analysis::report::Report;
+use crate::diagnosis::Diagnosed;
 use crate::trace::{Source, State, placement_source};
 
 const WRAP_COLUMNS: usize = 100;
@@ -33,6 +35,16 @@ pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
     devices::write(out, &report.placement)?;
     hops::write_slowest_steps(out, report)?;
     write_sources(out, report)
+}
+
+/// The report, and then its findings.
+pub fn write_diagnosed(out: &mut dyn Write, diagnosed: &Diagnosed) -> io::Result<()> {
+    write(out, &diagnosed.report)?;
+    for remark in &diagnosed.verdict.remarks {
+        writeln!(out, "\n{}", wrapped(remark))?;
+    }
+    writeln!(out, "\n{}", diagnosed.verdict.text)?;
+    super::findings::write(out, &diagnosed.findings)
 }
 
 fn wrapped(text: &str) -> String {

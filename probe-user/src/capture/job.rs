@@ -1,0 +1,139 @@
+//! Notes a job's launchers and CPU quotas, and where its threads stand when the recording ends.
+
+use std::ffi::OsStr;
+use std::path::PathBuf;
+
+use procfs::process::Process;
+use procfs::{CurrentSI, KernelStats};
+use rustc_hash::FxHashMap;
+
+use super::sink::Sink;
+use crate::topology::sysfs::Folder;
+use crate::trace::{Launcher, Note, Quota, Standing, Surroundings};
+
+/// Only whether each is set is kept.
+const LAUNCHER_VARIABLES: [(&str, Launcher); 5] = [
+    ("OMPI_COMM_WORLD_RANK", Launcher::Mpirun),
+    ("MPI_LOCALRANKID", Launcher::Mpirun),
+    ("SLURM_STEP_ID", Launcher::Srun),
+    ("TORCHELASTIC_RUN_ID", Launcher::Torchrun),
+    ("KUBERNETES_SERVICE_HOST", Launcher::Kubernetes),
+];
+const OPENMP_VARIABLES: [&str; 4] =
+    ["OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"];
+const MOST_STANDINGS: usize = 8192;
+
+pub struct JobNotes {
+    noted: FxHashMap<u32, Surroundings>,
+    stolen_at_start: Vec<u64>,
+}
+
+impl JobNotes {
+    pub fn new() -> Self {
+        Self { noted: FxHashMap::default(), stolen_at_start: stolen_ms() }
+    }
+
+    /// Looks at the processes that are new since the last time.
+    pub fn upkeep(&mut self, sink: &mut Sink) {
+        self.noted.retain(|pid, _| sink.catalogue.is_traced(*pid));
+        let new: Vec<_> =
+            sink.catalogue.pids().filter(|pid| !self.noted.contains_key(pid)).collect();
+        new.into_iter().for_each(|pid| self.look_at(sink, pid));
+    }
+
+    /// A process may have been started by a wrapper, or moved to another cgroup since.
+    pub fn look_at(&mut self, sink: &mut Sink, pid: u32) {
+        if let Some(found) = surroundings(pid).filter(|found| self.noted.get(&pid) != Some(found)) {
+            sink.recorder.note(&Note::Surroundings(found.clone()));
+            self.noted.insert(pid, found);
+        }
+    }
+
+    pub fn finish(mut self, sink: &mut Sink) {
+        let pids: Vec<_> = sink.catalogue.pids().collect();
+        let tasks = pids
+            .iter()
+            .filter_map(|pid| Process::new(*pid as i32).ok()?.tasks().ok())
+            .flatten()
+            .flatten();
+        for task in tasks.take(MOST_STANDINGS) {
+            let Ok(stat) = task.stat() else { continue };
+            let (pid, tid) = (task.pid as u32, task.tid as u32);
+            let waits_in = Folder(format!("/proc/{pid}/task/{tid}").into())
+                .text("wchan")
+                .filter(|name| name != "0");
+            sink.recorder.note(&Note::Standing(Standing { pid, tid, state: stat.state, waits_in }));
+        }
+        pids.into_iter().for_each(|pid| self.look_at(sink, pid));
+        let stolen = stolen_ms()
+            .into_iter()
+            .zip(self.stolen_at_start)
+            .map(|(now, before)| now.saturating_sub(before));
+        sink.recorder.note(&Note::Stolen { most_ms: stolen.max().unwrap_or(0) });
+    }
+}
+
+fn stolen_ms() -> Vec<u64> {
+    let cpus = KernelStats::current().map(|stats| stats.cpu_time).unwrap_or_default();
+    cpus.iter().map(|cpu| cpu.steal_ms().unwrap_or(0)).collect()
+}
+
+fn surroundings(pid: u32) -> Option<Surroundings> {
+    let process = Process::new(pid as i32).ok()?;
+    // That of a process that is ending reads as empty.
+    let environment = process.environ().ok().filter(|environment| !environment.is_empty());
+    let value = |name: &str| environment.as_ref()?.get(OsStr::new(name));
+    let binds = |name| {
+        value(name).is_some_and(|value| {
+            !["false", "none", "disabled"].iter().any(|off| value.eq_ignore_ascii_case(off))
+        })
+    };
+    process.stat().ok().filter(|stat| stat.vsize > 0)?;
+    Some(Surroundings {
+        pid,
+        launchers: LAUNCHER_VARIABLES
+            .iter()
+            .filter(|pair| value(pair.0).is_some())
+            .map(|pair| pair.1)
+            .collect(),
+        binds_openmp: OPENMP_VARIABLES.into_iter().any(binds),
+        quota: tightest_quota(&process),
+    })
+}
+
+/// The folder of the process's cgroup that has the CPU controller, and where its hierarchy is mounted.
+fn cpu_cgroup(process: &Process) -> Option<(PathBuf, PathBuf)> {
+    let (groups, mounts) = (process.cgroups().ok()?.0, Process::myself().ok()?.mountinfo().ok()?.0);
+    let version_1 = groups.iter().find(|group| group.controllers.iter().any(|name| name == "cpu"));
+    let group = version_1.or(groups.iter().find(|group| group.hierarchy == 0))?;
+    mounts.into_iter().find_map(|mount| {
+        let fits = match version_1 {
+            Some(_) => mount.fs_type == "cgroup" && mount.super_options.contains_key("cpu"),
+            None => mount.fs_type == "cgroup2",
+        };
+        let inner = std::path::Path::new(&group.pathname)
+            .strip_prefix(&mount.root)
+            .ok()
+            .filter(|_| fits)?;
+        Some((mount.mount_point.join(inner), mount.mount_point))
+    })
+}
+
+fn tightest_quota(process: &Process) -> Option<Quota> {
+    let (own, top) = cpu_cgroup(process)?;
+    let quotas = own.ancestors().take_while(|folder| folder.starts_with(&top)).filter_map(|path| {
+        let folder = Folder(path.to_owned());
+        let (file, quota_us, period_us) = match folder.text("cpu.max") {
+            Some(both) => both.split_once(' ').and_then(|(quota, period)| {
+                Some(("cpu.max", quota.parse().ok()?, period.parse().ok()?))
+            })?,
+            None => (
+                "cpu.cfs_quota_us",
+                folder.number("cpu.cfs_quota_us")?,
+                folder.number("cpu.cfs_period_us")?,
+            ),
+        };
+        Some(Quota { file: path.join(file).to_string_lossy().into_owned(), quota_us, period_us })
+    });
+    quotas.min_by_key(|quota| quota.quota_us.saturating_mul(1000) / quota.period_us.max(1))
+}

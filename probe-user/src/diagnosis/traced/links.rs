@@ -1,0 +1,144 @@
+//! `slow-link`: time that went by in the network, while both ends were ready.
+
+use std::collections::BTreeMap;
+
+use super::case::{Case, Cost};
+use crate::analysis::report::{CounterKind, Hop};
+use crate::analysis::{Cause as Booked, Phase};
+use crate::diagnosis::wording::{listed, plain};
+use crate::diagnosis::{Cause, Finding};
+use crate::units::{count, rate, time};
+
+const FEWEST_STEPS: u64 = 20;
+/// A flight is slow if it takes this many times the usual one, and this much longer. A path over
+/// several switches can take twice as long as one under a single leaf.
+const SLOWER: u64 = 4;
+const LONGER_NS: u64 = 5000;
+/// Transfers this large show the link's rate, and no longer its latency.
+const LARGE_BYTES: u64 = 64 << 10;
+
+pub fn find(case: &Case) -> Vec<Finding> {
+    let is_software = |hop: &Hop| {
+        hop.sender.device.as_ref().is_some_and(|name| case.evidence.software_devices.contains(name))
+    };
+    let hops: Vec<_> = case.report.hops.iter().filter(|hop| !is_software(hop)).collect();
+    let mut worst: BTreeMap<_, (Cost, String, &Hop)> = BTreeMap::new();
+    for hop in &hops {
+        let Some((cost, what)) =
+            slow_flight(case, hop, &hops).or_else(|| low_rate(case, hop, &hops))
+        else {
+            continue;
+        };
+        let key = link(hop);
+        if worst.get(&key).is_none_or(|known| known.0.ns < cost.ns) {
+            worst.insert(key, (cost, what, hop));
+        }
+    }
+    worst.into_values().filter_map(|(cost, what, hop)| finding(case, hop, cost, &what)).collect()
+}
+
+/// What the channels between two ends have in common.
+fn link(hop: &Hop) -> impl Ord {
+    (hop.sender.pid, &hop.sender.device, hop.receiver.pid, &hop.receiver.address)
+}
+
+/// What windows saw stands for the whole trace.
+fn over_whole_trace(case: &Case, hop: &Hop, ns: u64) -> Cost {
+    match case.report.capture.windows.as_ref().filter(|_| hop.perturbed_steps > 0) {
+        Some(windows) => Cost::estimate(
+            (ns as f64 * 100.0 / windows.coverage_percent.max(0.01)) as u64,
+            case.duration(),
+        ),
+        None => Cost::between(0, ns.min(case.duration()), case.duration()),
+    }
+}
+
+fn slow_flight(case: &Case, hop: &Hop, all: &[&Hop]) -> Option<(Cost, String)> {
+    let flight = |hop: &Hop| {
+        hop.alpha_ns
+            .phase_spread
+            .get(&Phase::Flight)
+            .filter(|spread| spread.steps >= FEWEST_STEPS)
+            .and_then(|spread| Some((spread.steps, spread.p50?)))
+    };
+    let is_alike = |other: &&&Hop| {
+        other.basis == hop.basis
+            && other.sender.device.is_some() == hop.sender.device.is_some()
+            && (other.perturbed_steps > 0) == (hop.perturbed_steps > 0)
+    };
+    let mut medians: Vec<_> =
+        all.iter().filter(is_alike).filter_map(|other| Some(flight(other)?.1)).collect();
+    medians.sort_unstable();
+    let (steps, own_median) = flight(hop)?;
+    let usual = own_median.min(*medians.get(medians.len().checked_sub(1)? / 2)?);
+    let mean = hop.alpha_ns.phases.get(&Phase::Flight)? / steps;
+    let against = if usual < own_median { "other hops'" } else { "its own usual" };
+    let what = format!("flight took {} on average, against {against} {}", time(mean), time(usual));
+    (mean >= usual.saturating_mul(SLOWER).max(usual.saturating_add(LONGER_NS)))
+        .then(|| (over_whole_trace(case, hop, (mean - usual).saturating_mul(steps)), what))
+}
+
+/// The size term counts only while a transfer is the oldest on its port, so this is the link's rate.
+fn reached(hop: &Hop) -> Option<f64> {
+    let is_measured = hop.timed_steps >= FEWEST_STEPS.max(hop.steps / 4 * 3)
+        && hop.bytes / hop.steps >= LARGE_BYTES;
+    Some(hop.bytes as f64 * 1e9 / hop.size_ns.filter(|ns| *ns > 0 && is_measured)? as f64)
+}
+
+fn low_rate(case: &Case, hop: &Hop, all: &[&Hop]) -> Option<(Cost, String)> {
+    let port =
+        case.report.ports.iter().find(|port| Some(&port.device) == hop.sender.device.as_ref());
+    let elsewhere = all
+        .iter()
+        .filter(|other| other.sender.device != hop.sender.device && other.basis == hop.basis);
+    let (expected, against) = match port.and_then(|port| port.nominal_bytes_per_second) {
+        Some(nominal) => (nominal as f64, "its nominal"),
+        None => (elsewhere.filter_map(|other| reached(other)).reduce(f64::max)?, "another port's"),
+    };
+    let own = reached(hop).filter(|own| *own < expected / 2.0)?;
+    // Its channels take turns on the port, so their times add up.
+    let same_link = all.iter().filter(|other| link(other) == link(hop));
+    let size_ns = same_link.filter_map(|other| other.size_ns).fold(0, u64::saturating_add);
+    let what = format!(
+        "transfers moved at {} while they had the port, against {against} {}",
+        rate(own),
+        rate(expected)
+    );
+    Some((over_whole_trace(case, hop, (size_ns as f64 * (1.0 - own / expected)) as u64), what))
+}
+
+fn finding(case: &Case, hop: &Hop, cost: Cost, what: &str) -> Option<Finding> {
+    let evidence =
+        format!("from {} to {}, {what}.", case.end_name(&hop.sender), case.end_name(&hop.receiver));
+    let ports = case
+        .report
+        .placement
+        .nic_counters
+        .iter()
+        .filter(|port| Some(&port.device) == hop.sender.device.as_ref());
+    let changed =
+        ports.flat_map(|port| &port.changed).filter(|counter| counter.kind != CounterKind::Traffic);
+    let changed: Vec<_> = changed
+        .map(|counter| {
+            format!(
+                "{} by {}",
+                plain(&counter.name),
+                count(counter.after.saturating_sub(counter.before))
+            )
+        })
+        .collect();
+    let steps = case
+        .evidence
+        .slow_steps
+        .iter()
+        .filter(|step| step.entry.hop == hop.id && step.cause == Booked::Running);
+    let finding = Finding {
+        device: hop.sender.device.clone(),
+        ..case.finding(Cause::SlowLink, cost.severity()?, hop.sender.pid, evidence)
+    };
+    let finding = finding.say_if(
+        (!changed.is_empty()).then(|| format!("The port's counters rose: {}.", listed(&changed))),
+    );
+    let now = "check both ends' links and counters with `commprobe doctor`, and look for other traffic on that port";
+    Some(finding.priced(cost).citing(steps.map(|step| &step.entry)).fixed(now, "leave that port out with `NCCL_IB_HCA=^NAME`, or that host, until its cable or switch port is mended"))
+}

@@ -1,0 +1,27 @@
+//! Puts text from jobs and files into a finding's sentences and commands.
+
+/// Text from a job or a file, short and on one line, so that it cannot pass for a step of a fix.
+pub fn plain(text: &str) -> String {
+    const LONGEST: usize = 200;
+    let shown = text.chars().take(LONGEST).map(|c| match c {
+        '`' => "\\x60".to_owned(),
+        c if c.is_control() => c.escape_default().to_string(),
+        c => c.to_string(),
+    });
+    shown.chain(text.chars().nth(LONGEST).map(|_| "…".to_owned())).collect()
+}
+
+/// Such text as one word of a command.
+pub fn word(text: &str) -> String {
+    shell_words::quote(&plain(text)).into_owned()
+}
+
+/// "a, b, c and 5 more".
+pub fn listed<T: AsRef<str>>(names: &[T]) -> String {
+    const MOST: usize = 8;
+    let shown: Vec<_> = names.iter().take(MOST).map(|name| plain(name.as_ref())).collect();
+    match names.len() - shown.len() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}

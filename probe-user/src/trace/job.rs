@@ -1,0 +1,57 @@
+//! Notes on how a job's processes were started, how they ended, and where they stood at the end.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Launcher {
+    Mpirun,
+    Srun,
+    Torchrun,
+    Kubernetes,
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Surroundings {
+    pub pid: u32,
+    /// One may run inside another.
+    pub launchers: Vec<Launcher>,
+    /// Its environment tells OpenMP to bind threads.
+    pub binds_openmp: bool,
+    pub quota: Option<Quota>,
+}
+
+/// The tightest CPU quota of a process's cgroup and those above it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Quota {
+    /// `cpu.max`, or `cpu.cfs_quota_us` in version 1, with its whole path.
+    pub file: String,
+    pub quota_us: u64,
+    pub period_us: u64,
+}
+
+/// The end of a process's main thread.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Ending {
+    pub pid: u32,
+    pub time: u64,
+    /// As `wait` gives it.
+    pub status: u32,
+}
+
+/// What a thread was doing when the recording ended.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Standing {
+    pub pid: u32,
+    pub tid: u32,
+    /// As `ps` shows it.
+    pub state: char,
+    /// The kernel function in which it slept.
+    pub waits_in: Option<String>,
+}
