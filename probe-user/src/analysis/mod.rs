@@ -17,6 +17,7 @@ mod pairing;
 mod placement;
 pub mod report;
 mod scheduler;
+pub mod series;
 mod summary;
 mod terms;
 #[cfg(test)]

@@ -1,9 +1,11 @@
 //! The command line.
 
 mod bench;
+mod diff;
 mod doctor;
 mod env;
 mod internal;
+mod pin;
 mod report;
 mod targets;
 mod topo;
@@ -45,6 +47,8 @@ enum Command {
     Report(report::Arguments),
     Topo(topo::Arguments),
     Doctor(doctor::Arguments),
+    Pin(pin::Arguments),
+    Diff(diff::Arguments),
     Bench(bench::Arguments),
     Env(env::Arguments),
     #[command(subcommand, hide = true)]
@@ -70,6 +74,8 @@ fn perform(command: Command) -> Result<u8> {
         Command::Report(arguments) => report::run(&arguments),
         Command::Topo(arguments) => topo::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Pin(arguments) => pin::run(&arguments),
+        Command::Diff(arguments) => diff::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments).map(|()| 0),
         Command::Env(arguments) => env::run(&arguments).map(|()| 0),
         Command::Internal(job) => internal::run(job).map(|()| 0),

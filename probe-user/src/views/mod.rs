@@ -1,9 +1,11 @@
 //! Ways to show a report. All of them render the same value.
 
 pub mod bench;
+pub mod diff;
 pub mod doctor;
 pub mod findings;
 pub mod json;
+pub mod pin;
 pub mod steps;
 mod table;
 pub mod text;

@@ -5,6 +5,7 @@ mod doctor;
 mod doctor_iommu;
 mod kernel_events;
 mod nccl;
+mod pin;
 mod placement;
 mod scheduler;
 mod topology;
@@ -18,6 +19,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         scheduler::all,
         topology::all,
         placement::all,
+        pin::all,
         kernel_events::all,
         doctor::all,
         doctor_iommu::all,

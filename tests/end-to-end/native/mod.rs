@@ -1,11 +1,13 @@
 mod accuracy;
 mod attach;
 mod command_line;
+mod diff;
 mod doctor;
 mod doctor_samples;
 mod files;
 mod harmless;
 pub mod nccl;
+pub mod pin;
 mod placement;
 mod plugin;
 mod ring;
@@ -29,6 +31,8 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         accuracy::all,
         attach::all,
         harmless::all,
+        pin::all,
+        diff::all,
     ];
     modules.into_iter().flat_map(|all| all()).collect()
 }

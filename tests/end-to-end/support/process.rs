@@ -60,6 +60,7 @@ impl Scratch {
         command.args(words.split_whitespace()).current_dir(self.0.path()).stdin(Stdio::null());
         command.env_remove("SUDO_UID").env_remove("RANK");
         command.env("XDG_CACHE_HOME", self.0.path()).env("TMPDIR", self.0.path());
+        command.env("COMMPROBE_STATE_DIR", self.0.path());
         command
     }
 

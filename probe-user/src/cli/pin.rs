@@ -1,0 +1,149 @@
+//! `commprobe pin`.
+
+use std::io::Seek;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::diff::print;
+use super::targets::Targets;
+use super::{FOUND_A_FAULT, say, values};
+use crate::analysis::series::{self, Series};
+use crate::capture::{self, Options, ProbeChoice, target};
+use crate::comparison::Comparison;
+use crate::pin::change::Stores;
+use crate::pin::{plan, survey};
+use crate::trace::Reader;
+use crate::views::json;
+use crate::views::pin::{Outcome, Pinning};
+
+/// A starved proxy may miss a short window, so the search has long ones, and few.
+const SEARCH: (Duration, f64) = (Duration::from_secs(1), 0.2);
+const VERIFYING_BUDGET: f64 = 0.05;
+
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// Plan where each proxy thread should run, and move it there or back
+#[derive(clap::Args)]
+#[command(
+    mut_group("running", |group| group.required(true)),
+    after_help = "Examples:
+  commprobe pin -p 4113
+  sudo commprobe pin -p 4113 --verify
+  commprobe pin -p 4113 --undo
+
+Exit codes: 0 done, 3 --verify undid a harmful change, 1 it failed, 2 wrong arguments"
+)]
+pub struct Arguments {
+    #[command(flatten)]
+    targets: Targets,
+    /// Save the threads' masks, and change them as planned
+    #[arg(long)]
+    apply: bool,
+    /// Apply, trace before and after, and undo the change if it made things worse
+    #[arg(long)]
+    verify: bool,
+    /// Restore the saved masks
+    #[arg(long, conflicts_with_all = ["apply", "verify"])]
+    undo: bool,
+    /// How long each of --verify's two traces lasts
+    #[arg(short, long, value_name = "TIME", value_parser = values::duration, default_value = "4s", requires = "verify")]
+    duration: Duration,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(arguments: &Arguments) -> Result<u8> {
+    let roots = arguments.targets.running().context("name a job, as with -p PID")?.roots()?;
+    note_interruptions()?;
+    let pinning = if arguments.undo { undo(&roots)? } else { pin(arguments, &roots)? };
+    print(|out| match arguments.json {
+        true => json::write(out, &pinning),
+        false => pinning.write_text(out),
+    })?;
+    Ok(if pinning.outcome == Outcome::Reverted { FOUND_A_FAULT } else { 0 })
+}
+
+/// A signal must not end the program between a change and its undoing.
+#[allow(unsafe_code)]
+fn note_interruptions() -> Result<()> {
+    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
+        let note = || INTERRUPTED.store(true, Ordering::Relaxed);
+        // SAFETY: the handler only stores to an atomic.
+        unsafe { signal_hook_registry::register(signal, note) }?;
+    }
+    Ok(())
+}
+
+fn go_on() -> Result<()> {
+    ensure!(!INTERRUPTED.load(Ordering::Relaxed), "interrupted");
+    Ok(())
+}
+
+fn record(targets: &Targets, (duration, budget): (Duration, f64)) -> Result<Series> {
+    go_on()?;
+    let target = targets.running().context("no job was named")?;
+    let options = Options { target, duration: Some(duration), probe: ProbeChoice::Auto, budget };
+    let mut file = tempfile::tempfile().context("cannot create a trace in the temporary folder")?;
+    if let Some(error) = capture::record(&options, file.try_clone()?, || ())?.write_error {
+        return Err(error).context("cannot write a trace to the temporary folder");
+    }
+    go_on()?;
+    file.rewind()?;
+    Ok(series::read(Reader::open(file)?)?)
+}
+
+fn undo(roots: &[u32]) -> Result<Pinning> {
+    let family = target::family(roots.iter().copied());
+    let restored = Stores::open(family.iter().copied(), false)?.undo(&family)?;
+    Ok(Pinning { restored, ..Pinning::new(Outcome::Undone) })
+}
+
+fn pin(arguments: &Arguments, roots: &[u32]) -> Result<Pinning> {
+    const UNCHANGED: &str = "nothing was changed";
+    let verifying = (arguments.duration, VERIFYING_BUDGET);
+    let search = record(&arguments.targets, SEARCH);
+    let before = arguments.verify.then(|| {
+        let length = humantime::format_duration(arguments.duration);
+        say(&format!("recording for {length} before the change, and as long after it"));
+        record(&arguments.targets, verifying).context("cannot verify, so nothing was changed")
+    });
+    let before = before.transpose()?;
+    let situation = survey::situation(roots, search.as_ref().ok().map(|series| &series.report));
+    go_on().context(UNCHANGED)?;
+    ensure!(
+        !situation.proxies.is_empty(),
+        "found no proxy: no thread of this job posts, polls or is busy. Try again while it communicates"
+    );
+
+    let changes = arguments.apply || arguments.verify;
+    let threads = situation.proxies.iter().map(|proxy| &proxy.thread).chain(&situation.others);
+    let active =
+        threads.enumerate().filter(|(at, it)| *at < situation.proxies.len() || it.demand() > 0.0);
+    let stores = Stores::open(active.map(|(_, thread)| thread.pid), changes);
+    let stores = if changes { Some(stores?) } else { stores.ok() };
+    let pinned_before = stores.as_ref().map(Stores::pinned_proxies).unwrap_or_default();
+    let mut pinning = Pinning {
+        plan: plan::plan(&situation, &pinned_before),
+        not_recorded: search.err().map(|error| format!("{error:#}")),
+        ..Pinning::new(Outcome::Planned)
+    };
+    if pinning.plan.moves.is_empty() {
+        pinning.outcome = Outcome::Unchanged;
+    } else if let Some(stores) = stores.filter(|_| changes) {
+        let applied = stores.apply(&pinning.plan.moves)?;
+        drop(stores);
+        pinning.outcome = Outcome::Applied;
+        let Some(before) = before else { return Ok(pinning) };
+        let compared = record(&arguments.targets, verifying).map(|it| Comparison::of(&before, &it));
+        let compared = compared.and_then(|comparison| go_on().map(|()| comparison));
+        if compared.as_ref().map_or(true, Comparison::shows_harm) {
+            pinning.restored = Stores::open(applied.pids(), true)?.take_back(&applied)?;
+            pinning.outcome = Outcome::Reverted;
+        }
+        pinning.verification = Some(compared.context("cannot verify, so the change was undone")?);
+    }
+    Ok(pinning)
+}

@@ -1,0 +1,12 @@
+//! Where each proxy should run, and moving it there and back. `docs/pin-and-diff.md` gives the rules.
+//!
+//! `survey` watches the job and the host, `plan` is pure, and only `change` alters a mask.
+
+pub mod change;
+mod cpuset;
+mod load;
+pub mod plan;
+mod record;
+pub mod store;
+pub mod survey;
+mod task;

@@ -1,0 +1,68 @@
+//! A live thread and its CPU mask.
+
+use std::fs;
+
+use nix::sched::{self, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
+use procfs::process::Process;
+
+use crate::cpu_list::CpuSet;
+
+#[derive(Clone, Debug)]
+pub struct Task {
+    pub pid: u32,
+    pub tid: u32,
+    pub name: String,
+    /// In clock ticks since boot. With the id, it tells a thread from a later one.
+    pub started: u64,
+    pub cpu: u16,
+    pub run_ns: u64,
+    pub wait_ns: u64,
+    pub kernel_ns: u64,
+}
+
+pub fn ticks_to_ns(ticks: u64) -> u64 {
+    ticks.saturating_mul(1_000_000_000 / procfs::ticks_per_second().max(1))
+}
+
+impl Task {
+    pub fn read(pid: u32, tid: u32) -> Option<Self> {
+        let task = Process::new(pid as i32).ok()?.task_from_tid(tid as i32).ok()?;
+        let stat = task.stat().ok()?;
+        let by_ticks = (ticks_to_ns(stat.utime + stat.stime), 0);
+        let times = task.schedstat().ok().filter(|times| times.sum_exec_runtime > 0);
+        let (run_ns, wait_ns) = times.map_or(by_ticks, |it| (it.sum_exec_runtime, it.run_delay));
+        let (cpu, kernel_ns) = (stat.processor? as u16, ticks_to_ns(stat.stime));
+        Some(Self {
+            pid,
+            tid,
+            name: stat.comm,
+            started: stat.starttime,
+            cpu,
+            run_ns,
+            wait_ns,
+            kernel_ns,
+        })
+    }
+
+    pub fn all_of(pid: u32) -> impl Iterator<Item = Self> {
+        let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+        entries.filter_map(move |entry| Self::read(pid, entry.file_name().to_str()?.parse().ok()?))
+    }
+}
+
+pub fn owner(pid: u32) -> Option<u32> {
+    Some(Process::new(pid as i32).ok()?.status().ok()?.euid)
+}
+
+pub fn mask(tid: u32) -> Option<CpuSet> {
+    let mask = sched_getaffinity(Pid::from_raw(tid as i32)).ok()?;
+    let cpus = (0..sched::CpuSet::count()).filter(|cpu| mask.is_set(*cpu) == Ok(true));
+    Some(cpus.map(|cpu| cpu as u16).collect())
+}
+
+pub fn set_mask(tid: u32, cpus: &CpuSet) -> nix::Result<()> {
+    let mut mask = sched::CpuSet::new();
+    cpus.iter().try_for_each(|cpu| mask.set(cpu.into()))?;
+    sched_setaffinity(Pid::from_raw(tid as i32), &mask)
+}
