@@ -16,6 +16,7 @@ use crate::analysis::{Cause, Phase};
 pub struct HopChange {
     pub name: String,
     pub mean_alpha_ns: Option<Measure>,
+    /// Unlike the mean, these include the tracer's time.
     pub phases: BTreeMap<Phase, Measure>,
     pub causes: BTreeMap<Cause, Measure>,
     pub steps_per_second: Option<Measure>,
@@ -57,6 +58,16 @@ fn sum(totals: &Totals, hops: &[Subject], pick: impl Fn(&HopTotals) -> u64) -> f
     hops.iter().filter_map(|hop| totals.hops.get(hop.id)).map(|hop| pick(hop) as f64).sum()
 }
 
+fn steps_with_alpha(hop: &HopTotals) -> u64 {
+    hop.phase_steps.into_iter().max().unwrap_or(0)
+}
+
+/// The timed steps' α, less their share of what the tracer took.
+fn own_alpha_ns(hop: &HopTotals) -> u64 {
+    let timed_share = hop.timed_steps as f64 / steps_with_alpha(hop).max(1) as f64;
+    hop.alpha_ns.saturating_sub((hop.cause_ns[Cause::Tracer as usize] as f64 * timed_share) as u64)
+}
+
 pub fn compare(traces: [&Series; 2], sides: &Sides) -> HopChange {
     type Pick<'a> = &'a dyn Fn(&HopTotals) -> u64;
     let mean = |amount: Pick, of: Pick| {
@@ -68,21 +79,26 @@ pub fn compare(traces: [&Series; 2], sides: &Sides) -> HopChange {
         });
         Measure::new(Unit::Nanoseconds, estimates)
     };
-    let alpha = mean(&|hop| hop.alpha_ns, &|hop| hop.timed_steps);
+    // Which proxy's CPU the recorder borrows is chance, and says nothing about the job.
+    let tracer = mean(&|hop| hop.cause_ns[Cause::Tracer as usize], &steps_with_alpha);
+    let tracer_ns = tracer.as_ref().map_or(0.0, |it| it.before.max(it.after));
+    let alpha = mean(&own_alpha_ns, &|hop| hop.timed_steps);
     let phases = Phase::ALL.into_iter().filter_map(|phase| {
         let at = phase as usize;
         let measure = mean(&|hop| hop.phase_ns[at], &|hop| hop.phase_steps[at])?;
-        Some((phase, measure.part_of(alpha.as_ref())))
+        Some((phase, measure.part_of(alpha.as_ref(), tracer_ns)))
     });
     let has_causes = (0..2).all(|side| {
         let mut hops = sides[side].iter().filter_map(|subject| hop(traces[side], subject.id));
         hops.any(|hop| hop.alpha_ns.causes.is_some())
     });
-    let causes = Cause::ALL.into_iter().filter(|_| has_causes).filter_map(|cause| {
-        let steps = |hop: &HopTotals| hop.phase_steps.into_iter().max().unwrap_or(0);
-        let measure = mean(&|hop| hop.cause_ns[cause as usize], &steps)?;
-        (measure.before + measure.after > 0.0).then(|| (cause, measure.part_of(alpha.as_ref())))
-    });
+    let causes = Cause::ALL.into_iter().filter(|it| has_causes && *it != Cause::Tracer).filter_map(
+        |cause| {
+            let measure = mean(&|hop| hop.cause_ns[cause as usize], &steps_with_alpha)?;
+            (measure.before + measure.after > 0.0)
+                .then(|| (cause, measure.part_of(alpha.as_ref(), 0.0)))
+        },
+    );
     let rates =
         [0, 1].map(|side| rate(traces[side], |totals| sum(totals, &sides[side], |hop| hop.steps)));
     HopChange {

@@ -74,9 +74,9 @@ impl Measure {
         Some(Self { before, after, interval: None, verdict, unit, estimates, least_change })
     }
 
-    /// A change in a part of α counts only if it would count in the whole.
-    pub fn part_of(mut self, whole: Option<&Self>) -> Self {
-        self.least_change = whole.map_or(self.least_change, |whole| whole.least_change);
+    /// A change in a part of α counts only if it would count in the whole, beyond `margin`.
+    pub fn part_of(mut self, whole: Option<&Self>, margin: f64) -> Self {
+        self.least_change = whole.map_or(self.least_change, |whole| whole.least_change) + margin;
         self
     }
 

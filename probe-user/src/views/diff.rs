@@ -92,6 +92,9 @@ pub fn write(out: &mut dyn Write, comparison: &Comparison) -> io::Result<()> {
         write!(out, "\n{table}")?;
     }
     writeln!(out)?;
+    if !hops.is_empty() {
+        writeln!(out, "Mean α leaves out what commprobe itself took. Its phases do not.")?;
+    }
     if hops.len() > HOPS_SHOWN {
         writeln!(out, "--json has all {} hops.", hops.len())?;
     }
