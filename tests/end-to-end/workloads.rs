@@ -3,6 +3,7 @@
 use std::ffi::CString;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use crate::support::{Background, Scratch, pin};
 
@@ -19,6 +20,33 @@ pub fn spinner(scratch: &Scratch, name: &str, cpu: usize) -> Background {
     let spinner = Background::start(command(scratch, "spin").arg(name));
     pin(spinner.descendant(name), cpu);
     spinner
+}
+
+/// Rests and then works, over and over. `pattern` is the microseconds of work and of rest, and how
+/// often. It takes the CPU as soon as it wakes.
+pub fn bursts(scratch: &Scratch, name: &str, cpu: usize, pattern: &str) -> Background {
+    let task = Background::start(
+        command(scratch, "bursts").args([name, &cpu.to_string()]).args(pattern.split(' ')),
+    );
+    task.descendant(name);
+    task
+}
+
+#[allow(unsafe_code)]
+fn work_in_bursts(name: &str, [cpu, work_us, rest_us, count]: [u64; 4]) -> ! {
+    pin(0, cpu as usize);
+    let lowest = libc::sched_param { sched_priority: 1 };
+    // SAFETY: the parameter outlives the call.
+    assert_eq!(unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &lowest) }, 0);
+    nix::sys::prctl::set_name(&CString::new(name).unwrap()).unwrap();
+    for _ in 0..count {
+        std::thread::sleep(Duration::from_micros(rest_us));
+        let start = Instant::now();
+        while start.elapsed() < Duration::from_micros(work_us) {}
+    }
+    loop {
+        std::thread::park();
+    }
 }
 
 /// Takes all further memory from one node.
@@ -56,6 +84,9 @@ pub fn run_if_asked() {
             loop {
                 if workload == "yield" { std::thread::yield_now() } else { std::hint::spin_loop() }
             }
+        }
+        "bursts" => {
+            work_in_bursts(&arguments[0], [1, 2, 3, 4].map(|at| arguments[at].parse().unwrap()))
         }
         "bind" => {
             bind_memory(arguments[0].parse().unwrap(), 0);

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 
 use crate::lab::{self, Kernel};
 use crate::shell::{Run, as_root, built_executable, can_be_root, cargo, root, target};
-use crate::{ebpf, setup, workloads};
+use crate::{ebpf, faults, setup, workloads};
 
 pub const PACKAGES: &[&str] = &[
     "bzip2",
@@ -31,6 +31,7 @@ enum Stage {
     Lint,
     Unit,
     Native,
+    Faults,
     Lab,
 }
 
@@ -66,6 +67,10 @@ pub fn run(options: &Options) -> Result<()> {
         let suite = end_to_end_suite()?;
         let mut command = if can_be_root() { as_root(suite) } else { Command::new(suite) };
         command.args(["--skip", "lab::", &options.filter]).run()?;
+    }
+    if options.filter.is_empty() && wants(Stage::Faults, "The fault suite, in short") {
+        faults::run_short(false)?;
+        faults::run_short(true)?;
     }
     let kernels = options.kernel.map_or(Kernel::ALL.to_vec(), |kernel| vec![kernel]);
     for kernel in &kernels {

@@ -37,6 +37,7 @@ use self::pairing::Pairing;
 use self::placement::Placement;
 use self::report::{Report, StepEntry};
 use self::scheduler::Scheduler;
+pub use self::scheduler::TICK;
 pub use self::terms::{Basis, Cause, Phase};
 use self::threads::Threads;
 use crate::trace::{Block, Completion, Event, Note, Probe, Reader, What};

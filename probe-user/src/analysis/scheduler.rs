@@ -10,6 +10,8 @@ use super::threads::{Thread, Threads};
 use super::timeline::Stretch;
 use crate::trace::{Event, Leave, What};
 
+pub const TICK: &str = "local_timer";
+const FROZEN_TICK_NS: u64 = 1_000_000;
 const IDLE: u32 = 0;
 const TURNS_KEPT: usize = 64;
 /// A move this soon after a wake-up is the wake-up choosing a CPU, and ends no wait.
@@ -63,6 +65,8 @@ struct Cpu {
 pub struct Scheduler {
     cpus: FxHashMap<u16, Cpu>,
     blind_until: u64,
+    /// Timer ticks that lasted longer than any handler runs, because the whole CPU stood still.
+    pub frozen_ticks: u64,
 }
 
 fn traced<'a>(threads: &'a mut Threads, tid: u32, names: &Names) -> Option<&'a mut Thread> {
@@ -106,7 +110,15 @@ impl Scheduler {
             _ if time < self.blind_until => {}
             (What::Irq { irq, since }, state) => {
                 thread.seen_on(cpu);
-                thread.lose(lasting(since, Cause::Irq, names.irq(irq)));
+                let culprit = names.irq(irq);
+                let is_tick = || culprit.is_some_and(|id| names.culprit(id).name == TICK);
+                // Such a tick only happened to be under way.
+                if time.saturating_sub(since) >= FROZEN_TICK_NS && is_tick() {
+                    self.frozen_ticks += 1;
+                    thread.lose(lasting(since, Cause::Unexplained, None));
+                } else {
+                    thread.lose(lasting(since, Cause::Irq, culprit));
+                }
                 if state == RunState::Unknown {
                     thread.state = RunState::Running { since: time };
                 }

@@ -5,6 +5,7 @@ mod diff;
 mod doctor;
 mod doctor_samples;
 mod files;
+mod findings;
 mod harmless;
 pub mod nccl;
 pub mod pin;
@@ -30,6 +31,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         plugin::all,
         accuracy::all,
         attach::all,
+        findings::all,
         harmless::all,
         pin::all,
         diff::all,

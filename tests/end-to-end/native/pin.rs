@@ -58,14 +58,19 @@ fn a_starved_proxy_recovers_and_every_mask_is_restored() {
     let (job, _hog) = starved(&scratch);
     let (pid, original) = (job.pid(), masks(job.pid()));
     let run = |words: String| succeeded(scratch.command(&words).output().unwrap());
-    run(format!("trace collective -p {pid} -d 1 -o before"));
+    let before = json(&mut scratch.command(&format!("trace collective -p {pid} -d 1 -o before")));
+    let finding = &before["findings"][0];
+    assert!(
+        finding["cause"] == "cpu-contention" && finding["culprit"] == "data_loader",
+        "{finding}"
+    );
 
     let plan = json(&mut scratch.command(&format!("pin -p {pid}")));
     let proxy = &plan["proxies"][0];
     assert!(proxy["tid"] == pid && proxy["found_by"] == "recording", "{plan}");
     assert!(proxy["leaves_mask"] == true && masks(pid) == original, "{plan}");
 
-    let applied = run(format!("pin -p {pid} --apply"));
+    let applied = succeeded(scratch.fix_now(finding).output().unwrap());
     assert_ne!(masks(pid), original, "{applied}");
     assert!(applied.contains(&format!("NCCL_PROXY_CPUSET={}", main_mask(pid))), "{applied}");
     run(format!("trace collective -p {pid} -d 1 -o after"));

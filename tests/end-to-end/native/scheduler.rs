@@ -15,7 +15,7 @@ trials! {
 }
 
 /// Two ranks on a CPU each, and the pid of rank 1.
-fn pinned_ring(scratch: &Scratch) -> (Background, u32) {
+pub fn pinned_ring(scratch: &Scratch) -> (Background, u32) {
     let words = "bench all-reduce --transport shm --ranks 2 --proxy inline --compute 50us -d 60";
     let ring = Background::start(&mut scratch.command(words));
     let ranks = ["rank0", "rank1"].map(|name| ring.descendant(name));

@@ -91,6 +91,17 @@ impl Scratch {
         command
     }
 
+    /// The command of a finding's "Fix now", as a shell with commprobe on its path would run it.
+    pub fn fix_now(&self, finding: &serde_json::Value) -> Command {
+        let printed = finding["fix"].as_str().unwrap().strip_prefix("Fix now: `").unwrap();
+        let folder = std::path::Path::new(commprobe()).parent().unwrap().display();
+        let mut shell = self.program("sh", "-c");
+        shell
+            .arg(printed.split('`').next().unwrap())
+            .env("PATH", format!("{folder}:{}", std::env::var("PATH").unwrap()));
+        shell
+    }
+
     pub fn tracer(&self, words: &str) -> Command {
         self.command(&format!("trace collective -o {} --force {words}", Self::TRACE))
     }

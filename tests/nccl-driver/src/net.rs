@@ -83,6 +83,12 @@ impl Net {
         (sender, receiver)
     }
 
+    /// NCCL's handle starts with a pointer to its `ibv_mr`, from which it reads the key each time.
+    pub fn spoil_remote_key(&self, buffer: &Buffer) {
+        const RKEY: u64 = 40;
+        unsafe { *((*(buffer.memory as *const u64) + RKEY) as *mut u32) ^= 0xff };
+    }
+
     pub fn register(&self, end: Handle, size: usize) -> Buffer {
         const HOST_MEMORY: u64 = 1;
         let address =

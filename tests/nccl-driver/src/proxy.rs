@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::path::PathBuf;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use commprobe_abi::nccl::state;
@@ -10,6 +10,9 @@ use commprobe_abi::nccl::state;
 use crate::main_thread::{MainThread, Submissions};
 use crate::net::{Buffer, Handle, Net};
 use crate::profiler::{Parent, Profiler};
+
+/// SIGUSR1 spoils the key of a receiver's buffer, so that the next write to it is refused.
+static MUST_SPOIL: AtomicBool = AtomicBool::new(false);
 
 const SLOTS: usize = 8;
 /// The mock moves no more than this.
@@ -248,6 +251,10 @@ pub fn run(options: &Options) {
 }
 
 fn serve(options: &Options, submissions: Option<&Submissions>) {
+    extern "C" fn ask_to_spoil(_: i32) {
+        MUST_SPOIL.store(true, Ordering::Relaxed);
+    }
+    unsafe { libc::signal(libc::SIGUSR1, ask_to_spoil as *const () as usize) };
     let net = &Net::load(&options.library, &options.net);
     let mut profiler = options.plugin.map(Profiler::load).unwrap_or_default();
     profiler.is_pxn = options.pxn;
@@ -261,6 +268,9 @@ fn serve(options: &Options, submissions: Option<&Submissions>) {
     let (mut sequence, mut bytes) = (0, 0);
     while ended.map_or(sequence < options.collectives, |ended| !ended.load(Ordering::Relaxed)) {
         submissions.inspect(|submissions| submissions.await_next());
+        if MUST_SPOIL.swap(false, Ordering::Relaxed) {
+            net.spoil_remote_key(&channels[0][1].memory);
+        }
         let size = options.sizes[sequence as usize % options.sizes.len()];
         Collective { net, profiler: &profiler, options, sequence, size }.run(&mut channels);
         (sequence, bytes) = (sequence + 1, bytes + size * options.group);

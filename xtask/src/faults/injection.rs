@@ -14,7 +14,7 @@ use nix::sys::signal::Signal;
 use super::disturbers::Disturber;
 use super::job::{FAR_CPU, Job};
 use super::plan::{Fault, Injected, pick};
-use super::process::{pin, signal};
+use super::process::{pin, signal, wait_for};
 use super::trial::Rig;
 use crate::shell::Run;
 
@@ -37,14 +37,17 @@ impl Injected {
     /// Keeps the fault up until `is_over`, and then undoes it.
     pub fn inflict(&self, rig: &Rig, job: &Job, is_over: &AtomicBool) -> Result<()> {
         let (victim, random) = (job.rank(self.victim)?, &mut Rng::with_seed(self.seed));
-        let pause = |us: f64| sleep(Duration::from_secs_f64(us / 1e6));
+        let pause = |us: f64| -> Result<()> {
+            sleep(Duration::from_secs_f64(us / 1e6));
+            Ok(())
+        };
         let repeat = |step: &mut dyn FnMut() -> Result<()>| {
             while !is_over.load(Relaxed) {
                 step()?;
             }
             Ok(())
         };
-        let wait = || repeat(&mut || Ok(pause(50_000.0)));
+        let wait = || repeat(&mut || pause(50_000.0));
         match self.fault {
             Fault::BusyTask | Fault::DataLoaders => {
                 let count = if self.fault == Fault::BusyTask { 1 } else { random.u32(2..5) };
@@ -64,10 +67,8 @@ impl Injected {
             Fault::Migrations => {
                 let mut cpus = rig.cpus.iter().cycle();
                 repeat(&mut || {
-                    // From the CPU that it is to have, so as not to compete with it where it is.
-                    let cpu = *cpus.next().context("no CPU")?;
-                    pin(0, cpu).and_then(|()| pin(victim.proxy, cpu))?;
-                    Ok(pause(self.scaled(300.0, 50.0)))
+                    pin(victim.proxy, *cpus.next().context("no CPU")?)?;
+                    pause(self.scaled(300.0, 50.0))
                 })
             }
             Fault::Pauses | Fault::PausesInTurn => repeat(&mut || {
@@ -78,29 +79,30 @@ impl Injected {
                 };
                 let length_us = random.f64() * 28_000.0 + 2000.0;
                 signal(rank.pid, Signal::SIGSTOP)?;
-                pause(length_us);
+                pause(length_us)?;
                 signal(rank.pid, Signal::SIGCONT)?;
-                Ok(pause(length_us * (1.0 / self.scaled(0.15, 0.5) - 1.0)))
+                pause(length_us * (1.0 / self.scaled(0.15, 0.5) - 1.0))
             }),
             Fault::Stop | Fault::StopPeer => signal(victim.pid, Signal::SIGSTOP),
             Fault::Kill => signal(victim.pid, Signal::SIGKILL),
-            Fault::LostPeer => signal(job.rank(1 - self.victim)?.pid, Signal::SIGKILL),
+            Fault::WrongKey => signal(victim.pid, Signal::SIGUSR1),
             Fault::QuotaV1 | Fault::QuotaV2 => self.impose_quota(victim.pid),
             Fault::Interrupts => {
                 fs::write(STEERING, format!("{:x}", 1 << victim.cpu))?;
                 let _flood = Disturber::Flood { cpu: FAR_CPU }.start()?;
                 wait().and_then(|()| Ok(fs::write(STEERING, "0")?))
             }
-            Fault::Balancing => {
-                set_balancing(true)?;
-                wait().and_then(|()| set_balancing(false))
-            }
-            Fault::PcieError => (0..random.u32(1..5)).try_for_each(|_| inject_pcie_error()),
+            Fault::PcieError => (0..random.u32(1..5)).try_for_each(|_| {
+                // The port takes one at a time.
+                pause(200_000.0)?;
+                inject_pcie_error()
+            }),
             Fault::OneCpu
             | Fault::SleepingProxy
             | Fault::LateCompute
             | Fault::SlowLink
             | Fault::FarCpu
+            | Fault::Balancing
             | Fault::FarMemory => Ok(()),
         }
     }
@@ -117,17 +119,31 @@ impl Injected {
         Ok(fs::write(format!("{folder}/cgroup.procs"), pid.to_string())?)
     }
 
-    /// The CPU controller serves one version of cgroups at a time, and takes a while to change.
+    /// Before the job starts. The CPU controller serves one version of cgroups at a time.
     pub fn prepare(&self) -> Result<()> {
         let succeeds =
             |outcome: std::io::Result<bool>| outcome.ok().filter(|is_done| *is_done).map(drop);
         match self.fault {
-            Fault::QuotaV2 => super::process::wait_for("cgroups v2", || {
+            Fault::Balancing => {
+                // A process takes its scan period as it starts.
+                for (setting, ms) in [
+                    ("scan_delay_ms", 100.0),
+                    ("scan_period_min_ms", 10.0),
+                    ("scan_period_max_ms", self.scaled(200.0, 20.0)),
+                ] {
+                    fs::write(
+                        format!("{DEBUGFS}/sched/numa_balancing/{setting}"),
+                        format!("{ms:.0}"),
+                    )?;
+                }
+                set_balancing(true)
+            }
+            Fault::QuotaV2 => wait_for("cgroups v2", || {
                 succeeds(
                     fs::write(format!("{CGROUP_V2}/cgroup.subtree_control"), "+cpu").map(|()| true),
                 )
             }),
-            Fault::QuotaV1 => super::process::wait_for("cgroups v1", || {
+            Fault::QuotaV1 => wait_for("cgroups v1", || {
                 fs::create_dir_all(CGROUP_V1).ok()?;
                 succeeds(
                     Command::new("mount")
@@ -142,12 +158,10 @@ impl Injected {
 
     /// Once the job is gone.
     pub fn tidy(&self) -> Result<()> {
-        let remove = |root| {
-            super::process::wait_for("an empty cgroup", || {
-                fs::remove_dir(format!("{root}/job")).ok()
-            })
-        };
+        let remove =
+            |root| wait_for("an empty cgroup", || fs::remove_dir(format!("{root}/job")).ok());
         match self.fault {
+            Fault::Balancing => set_balancing(false),
             Fault::QuotaV2 => remove(CGROUP_V2).and_then(|()| {
                 Ok(fs::write(format!("{CGROUP_V2}/cgroup.subtree_control"), "-cpu")?)
             }),
@@ -156,7 +170,7 @@ impl Injected {
                 // A hierarchy whose last group is still being freed outlives its mount.
                 let is_bare =
                     |line: &str| line.starts_with("cpu\t") && line.split('\t').nth(2) == Some("1");
-                super::process::wait_for("a bare hierarchy", || {
+                wait_for("a bare hierarchy", || {
                     fs::read_to_string("/proc/cgroups").ok().filter(|all| all.lines().any(is_bare))
                 })?;
                 Command::new("umount").arg(CGROUP_V1).run()
@@ -169,7 +183,14 @@ impl Injected {
 const CGROUP_V1: &str = "/run/cgroup-v1";
 const CGROUP_V2: &str = "/sys/fs/cgroup";
 
-pub fn set_balancing(is_on: bool) -> Result<()> {
+const DEBUGFS: &str = "/sys/kernel/debug";
+
+pub fn prepare_lab() -> Result<()> {
+    Command::new("mount").args(["-t", "debugfs", "debugfs", DEBUGFS]).run()?;
+    set_balancing(false)
+}
+
+fn set_balancing(is_on: bool) -> Result<()> {
     Ok(fs::write(BALANCING, if is_on { "1" } else { "0" })?)
 }
 

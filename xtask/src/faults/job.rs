@@ -34,7 +34,7 @@ impl Job {
         if plan.workload == Workload::Ring {
             groups.push(ring(rig, plan, random)?);
         }
-        let shape = nccl_shape(rig.site, random);
+        let shape = nccl_shape(rig.site, plan, random);
         let alone = plan.injected.iter().find(|injected| injected.fault.needs_spare_cpu());
         for number in
             (0..2).filter(|number| alone.is_none_or(|injected| injected.victim == *number))
@@ -87,13 +87,15 @@ fn ring(rig: &Rig, plan: &Plan, random: &mut Rng) -> Result<Group> {
     Group::start(command.stdout(Stdio::null()).stderr(Stdio::null()))
 }
 
-fn nccl_shape(site: Site, random: &mut Rng) -> String {
+fn nccl_shape(site: Site, plan: &Plan, random: &mut Rng) -> String {
     let shapes = [
         "--sizes 4096",
         "--sizes 65536 --channels 2 --depth 2",
         "--sizes 262144 --channels 4 --depth 4",
     ];
-    pick(random, if site == Site::Lab { &shapes[..1] } else { &shapes }).to_owned()
+    // A full pipeline hides stalls of a few microseconds, so there they would be no fault.
+    let is_brief = plan.has(Fault::Migrations) || plan.has(Fault::SleepingProxy);
+    pick(random, if site == Site::Lab || is_brief { &shapes[..1] } else { &shapes }).to_owned()
 }
 
 /// A command for one rank, on its CPU.
@@ -136,15 +138,8 @@ fn nccl(rig: &Rig, plan: &Plan, number: usize, cpu: usize, shape: &str) -> Resul
 
 /// Rank 0 is the server.
 fn perftest(rig: &Rig, plan: &Plan, number: usize, cpu: usize) -> Result<Group> {
-    let programs = if plan.has(Fault::LostPeer) {
-        &["ib_write_bw"][..]
-    } else {
-        &["ib_send_lat", "ib_write_lat"]
-    };
-    let (program, port) = (
-        pick(&mut Rng::with_seed(plan.seed), programs),
-        18_000 + plan.seed % 1000 + 1000 * plan.probe as u64,
-    );
+    let program = pick(&mut Rng::with_seed(plan.seed), &["ib_send_lat", "ib_write_lat"]);
+    let port = 18_000 + plan.seed % 1000 + 1000 * plan.probe as u64;
     let mut command = placed(rig, plan, number, cpu);
     command
         .args(format!("{program} -F -x 1 -s 512 -n 2000000 -p {port}").split(' '))

@@ -60,7 +60,7 @@ pub enum Job {
 
 impl Options {
     /// Each fault once, which is what the tests run.
-    pub fn short(in_lab: bool) -> Self {
+    fn short(in_lab: bool) -> Self {
         let count = |site| Fault::at(site, Probe::Tap).len() as u64;
         let runs = if in_lab { vec![0, count(Site::Lab)] } else { vec![count(Site::Native), 0] };
         Self {
@@ -114,7 +114,8 @@ pub fn run(options: &Options) -> Result<()> {
 
 /// A fault may be missed once on a machine that is busy, so those that are get a second seed.
 pub fn run_short(in_lab: bool) -> Result<()> {
-    if !in_lab && !(can_be_root() && process::allowed_cpus()?.len() >= 2) {
+    let can_run = in_lab || can_be_root() && process::allowed_cpus()?.len() >= 2;
+    if !can_run {
         println!("skipped: needs root and two CPUs");
         return Ok(());
     }

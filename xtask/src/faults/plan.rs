@@ -46,7 +46,7 @@ pub enum Fault {
     FarMemory,
     Balancing,
     PcieError,
-    LostPeer,
+    WrongKey,
     StopPeer,
 }
 
@@ -75,7 +75,7 @@ impl Fault {
                 Kill,
             ],
             Site::Lab => vec![
-                QuotaV2, QuotaV1, Interrupts, FarCpu, FarMemory, Balancing, PcieError, LostPeer,
+                QuotaV2, QuotaV1, Interrupts, FarCpu, FarMemory, Balancing, PcieError, WrongKey,
                 StopPeer,
             ],
         };
@@ -99,7 +99,7 @@ impl Fault {
             Self::FarMemory => "remote-numa-memory",
             Self::Balancing => "numa-balancing",
             Self::PcieError => "pcie-errors",
-            Self::LostPeer => "completion-error",
+            Self::WrongKey => "completion-error",
         }
     }
 
@@ -114,7 +114,7 @@ impl Fault {
             Self::BusyTask | Self::DataLoaders | Self::Pauses | Self::PausesInTurn | Self::Stop => {
                 &[Ring, Nccl]
             }
-            Self::LostPeer => &[Perftest],
+            Self::WrongKey => &[Nccl],
             Self::FarMemory => &[Nccl, Perftest],
             _ => &[Ring, Nccl, Perftest],
         }
@@ -184,8 +184,7 @@ impl Plan {
         let first = random.usize(..2);
         let inject = |(position, fault): (usize, Fault)| Injected {
             fault,
-            // Only perftest's client has transfers under way at all times.
-            victim: if fault == LostPeer { 1 } else { (first + position) % 2 },
+            victim: (first + position) % 2,
             strength: random.f64(),
             onset: random.f64() * 0.4,
             seed: random.u64(..),

@@ -62,7 +62,7 @@ impl Rig {
                 fs::read_to_string("/proc/sys/kernel/hostname")? == "lab\n",
                 "these faults change the system, so they run only in the lab"
             );
-            injection::set_balancing(false)?;
+            injection::prepare_lab()?;
         }
         let scratch = std::env::temp_dir().join(format!("commprobe-faults-{}", std::process::id()));
         fs::create_dir(&scratch)?;
@@ -142,11 +142,7 @@ impl Rig {
             ])
             .arg(trace);
         tracer.args((plan.probe == Probe::Attach).then_some("--probe=uprobe"));
-        // A peer that is lost stands for one on another host.
-        let traced = job.ranks.iter().filter(|rank| {
-            !plan.has(Fault::LostPeer) || plan.on(rank.number, Fault::LostPeer).is_some()
-        });
-        tracer.args(traced.map(|rank| format!("-p{}", rank.pid)));
+        tracer.args(job.ranks.iter().map(|rank| format!("-p{}", rank.pid)));
         let mut tracer = process::Group::start(
             tracer.stdout(fs::File::create(self.scratch.join("report"))?).stderr(Stdio::piped()),
         )?;

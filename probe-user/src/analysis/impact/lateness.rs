@@ -1,13 +1,14 @@
 //! How long a process takes to answer, once others are waiting for it.
 //!
-//! Data that reaches it after a quiet spell shows that a peer has begun the next collective. The time
-//! from its last input to its own next post is its response. A rank that waits for a late neighbour
-//! answers as soon as that input comes, so blame follows the dependency back.
+//! In a collective, a rank sends as much as it receives. One that has received more than it has sent,
+//! or has data of a collective in which it has not yet sent, owes an answer. The time from its last
+//! input to its next post is its response. A rank that waits for a late neighbour answers as soon as
+//! that input comes, so blame follows the dependency back. Computing between collectives owes nothing.
 
 use crate::analysis::terms::add;
 
-/// Within a collective, inputs follow one another faster than this.
-const QUIET_NS: u64 = 20_000;
+/// A process whose counts drift further apart than this is in no collective that they describe.
+const MOST_UNANSWERED: u64 = 256;
 
 /// How many delays there were of each length, by powers of two, and their sum.
 #[derive(Clone)]
@@ -47,8 +48,14 @@ impl Lengths {
 #[derive(Default)]
 pub struct Exchange {
     pub pid: u32,
-    pub last_post: u64,
-    pub last_input: u64,
+    /// Its transfers in and out, since its connections were made.
+    inputs: Option<u64>,
+    posts: Option<u64>,
+    pub is_lopsided: bool,
+    /// The collective in which it last sent, and the latest one that it has had data of, with the times
+    /// of the first and the last.
+    sent_in: Option<Collective>,
+    received_in: Option<(Collective, [u64; 2])>,
     /// A traced peer's last post towards it, of data or of credit.
     pub last_offer: u64,
     /// Since when it has owed an answer.
@@ -62,16 +69,51 @@ pub struct Exchange {
     pub counted_to: u64,
 }
 
+/// Its kind and sequence number, from NCCL's profiler.
+pub type Collective = (u32, u32);
+
 impl Exchange {
+    pub fn new(pid: u32) -> Self {
+        Self { pid, inputs: Some(0), posts: Some(0), ..Self::default() }
+    }
+
+    /// After a late start or a gap, only marks, which number their transfers, give the counts again.
+    pub fn lose_count(&mut self) {
+        (self.inputs, self.posts, self.owing_since) = (None, None, None);
+    }
+
     #[inline]
-    pub fn input(&mut self, time: u64) {
-        let last = self.last_post.max(self.last_input);
-        if self.owing_since.is_some()
-            || self.last_post != 0 && time >= last.saturating_add(QUIET_NS)
+    pub fn input(&mut self, time: u64, number: Option<u64>) {
+        self.inputs = number.or(self.inputs).map(|before| before.saturating_add(1));
+        if let (Some(inputs), Some(posts)) = (self.inputs, self.posts)
+            && inputs > posts
         {
+            self.is_lopsided |= inputs - posts > MOST_UNANSWERED;
             self.owing_since = self.owing_since.max(Some(time));
         }
-        self.last_input = self.last_input.max(time);
+    }
+
+    /// Gives since when it had owed this post.
+    #[inline]
+    pub fn post(&mut self, number: Option<u64>) -> Option<u64> {
+        self.posts = number.or(self.posts).map(|before| before.saturating_add(1));
+        self.owing_since.take()
+    }
+
+    /// NCCL's own names say more than the counts, which are then dropped.
+    pub fn input_of(&mut self, collective: Collective, time: u64) {
+        self.lose_count();
+        let first =
+            self.received_in.filter(|known| known.0 == collective).map_or(time, |known| known.1[0]);
+        self.received_in = Some((collective, [first, time]));
+        self.is_lopsided = false;
+    }
+
+    /// Gives since when it had owed this post, if it is its first in the collective.
+    pub fn post_of(&mut self, collective: Collective, time: u64) -> Option<u64> {
+        let is_first = self.sent_in.replace(collective).is_some_and(|last| last != collective);
+        let (_, inputs) = self.received_in.filter(|known| is_first && known.0 == collective)?;
+        inputs.into_iter().rfind(|input| *input <= time)
     }
 
     /// It could not have answered before this.

@@ -42,15 +42,19 @@ pub struct Impact {
 impl Impact {
     pub fn note(&mut self, note: &Note, queues: &Queues) {
         match note {
-            Note::QueuePair(_) => {
+            Note::QueuePair(declared) => {
                 for qp in queues.qps.iter().skip(self.exchange_of.len()) {
                     let pid = qp.info.pid;
                     let known = self.exchanges.iter().rposition(|exchange| exchange.pid == pid);
                     self.exchange_of.push(known.unwrap_or(self.exchanges.len()) as u16);
                     if known.is_none() && self.exchanges.len() < MOST_PROCESSES {
-                        self.exchanges.push(Exchange { pid, ..Exchange::default() });
+                        self.exchanges.push(Exchange::new(pid));
                     }
                 }
+                self.exchange(declared.id)
+                    .filter(|_| !declared.from_start)
+                    .into_iter()
+                    .for_each(Exchange::lose_count);
             }
             Note::Surroundings(found) if self.surroundings.len() < MOST_NOTES => {
                 self.surroundings.insert(found.pid, found.clone());
@@ -110,18 +114,20 @@ impl Impact {
             return None;
         }
         match event.what {
-            What::Post(post) => {
+            What::Post(post) if !post.chained => {
+                let number = qp.is_marked().then_some(post.wr_id);
                 if let Some(peer) = qp.peer.and_then(|peer| self.exchange(peer)) {
                     peer.last_offer = event.time;
                     if qp.carries_data() {
-                        peer.input(event.time)
+                        peer.input(event.time, number)
                     } else {
                         peer.excuse_until(event.time)
                     }
                 }
-                let own = self.exchange(id).filter(|_| qp.carries_data())?;
-                own.last_post = event.time;
-                let since = own.owing_since.take()?;
+                let since = self
+                    .exchange(id)
+                    .filter(|_| qp.carries_data() && !qp.is_looped())?
+                    .post(number)?;
                 self.count_delay(id, true, (since, post.since), threads, event.tid);
             }
             What::Completion(done) if u32::from(done.opcode) & WC_RECV != 0 => {
@@ -130,7 +136,7 @@ impl Impact {
                 // A lone receiver's data came no sooner than its last vain poll, or than it was woken.
                 match qp.peer {
                     Some(_) => own.excuse_until(done.drained.max(woken)),
-                    None => own.input(done.drained.max(woken)),
+                    None => own.input(done.drained.max(woken), None),
                 }
             }
             What::Completion(done) => self.exchange(qp.peer?)?.excuse_until(done.drained),
@@ -141,9 +147,7 @@ impl Impact {
 
     /// Nothing that was owed before a gap, or before a window closed, can be timed.
     pub fn forget_debts(&mut self) {
-        for exchange in &mut self.exchanges {
-            (exchange.owing_since, exchange.last_post) = (None, 0);
-        }
+        self.exchanges.iter_mut().for_each(Exchange::lose_count);
     }
 
     fn count_delay(
@@ -182,12 +186,42 @@ impl Impact {
         threads: &mut Threads,
         queues: &Queues,
     ) {
+        if step.origin.is_some() {
+            self.follow_collective(step, transfer, threads, queues);
+        }
         if step.end.saturating_sub(step.start.unwrap_or(u64::MAX)) >= SLOW_STEP_NS
             && step.alpha() >= SLOW_STEP_NS
         {
             self.keep_if_slowest(step);
             self.count_absences(step, transfer, threads, queues);
         }
+    }
+
+    /// Steps are booked as they end, so a rank's first send comes after the inputs that it was late for.
+    fn follow_collective(
+        &mut self,
+        step: &Step,
+        transfer: &Transfer,
+        threads: &mut Threads,
+        queues: &Queues,
+    ) -> Option<()> {
+        let (origin, qp) = (step.origin?, &queues[transfer.qp]);
+        let collective = origin.kind.zip(origin.sequence)?;
+        let receiver =
+            if transfer.basis == Basis::ReceiverOnly { Some(transfer.qp) } else { qp.peer };
+        if qp.peer.is_some_and(|peer| queues[peer].info.pid == qp.info.pid) {
+            return None;
+        }
+        if let Some((receiver, seen)) = receiver.and_then(|id| self.exchange(id)).zip(transfer.seen)
+        {
+            receiver.input_of(
+                collective,
+                seen.time.saturating_sub(step.phases[Phase::Poll as usize].unwrap_or(0)),
+            );
+        }
+        let Span { tid, start, .. } = transfer.posted?.call;
+        let since = self.exchange(transfer.qp)?.post_of(collective, start)?;
+        self.count_delay(transfer.qp, true, (since, start), threads, tid)
     }
 
     fn keep_if_slowest(&mut self, step: &Step) {

@@ -24,6 +24,8 @@ pub struct Evidence {
     pub software_devices: BTreeSet<String>,
     /// The most that a hypervisor took from one CPU.
     pub stolen_ns: u64,
+    /// CPUs stood still again and again, whether or not the hypervisor owned up to it.
+    pub is_unsteady: bool,
 }
 
 #[derive(Debug)]

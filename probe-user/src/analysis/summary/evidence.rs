@@ -11,6 +11,8 @@ use crate::cpu_list::CpuSet;
 
 /// An answer is late if it takes this many times as long as the job's usual one.
 const UNUSUAL: u64 = 8;
+/// This many frozen ticks, and one a second.
+const UNSTEADY_TICKS: u64 = 3;
 const MOST_FAILURES: usize = 256;
 
 pub fn gather(analyser: &Analyser) -> Evidence {
@@ -35,6 +37,8 @@ pub fn gather(analyser: &Analyser) -> Evidence {
             .map(|nic| nic.device.name.clone())
             .collect(),
         stolen_ns: analyser.impact.stolen_ns,
+        is_unsteady: analyser.scheduler.frozen_ticks
+            >= UNSTEADY_TICKS.max(analyser.capture.duration() / 1_000_000_000),
     }
 }
 
@@ -119,7 +123,7 @@ fn add_lateness(analyser: &Analyser, members: &mut BTreeMap<u32, Member>) {
     usual.sort_unstable();
     let usual = usual.get(usual.len().saturating_sub(1) / 2).copied().unwrap_or(0);
     let floor = NOTICEABLE_NS.max(usual.saturating_mul(UNUSUAL));
-    for exchange in exchanges {
+    for exchange in exchanges.iter().filter(|exchange| !exchange.is_lopsided) {
         let Some(member) = members.get_mut(&exchange.pid) else { continue };
         let [responses, absences] =
             [&exchange.responses, &exchange.absences].map(|lengths| lengths.from(floor));

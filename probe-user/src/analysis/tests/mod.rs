@@ -1,6 +1,7 @@
 //! Scripted and arbitrary event streams, checked against the ledger's rules.
 
 mod devices;
+mod diagnosis;
 mod ledger;
 mod pairing;
 mod placement;

@@ -35,7 +35,9 @@ fn check_sums(script: &Script) -> Result<usize, TestCaseError> {
         );
     }
     prop_assert_eq!(report.hops.iter().map(|hop| hop.steps).sum::<u64>(), steps.len() as u64);
-    crate::views::text::write(&mut Vec::new(), &report).unwrap();
+    let diagnosed = crate::diagnosis::diagnose(report);
+    prop_assert!(diagnosed.findings.is_sorted_by(|a, b| a.cost_ns >= b.cost_ns));
+    crate::views::text::write_diagnosed(&mut Vec::new(), &diagnosed).unwrap();
     Ok(steps.len())
 }
 

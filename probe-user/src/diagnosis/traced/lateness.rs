@@ -8,6 +8,9 @@ use crate::analysis::report::Delays;
 use crate::diagnosis::{Cause, Finding, Severity, Subject};
 use crate::units::time;
 
+/// On a host whose CPUs keep standing still, this part of the time is put down to that.
+const UNSTEADY_PART: u64 = 4;
+
 struct Late {
     pid: u32,
     delays: Delays,
@@ -18,7 +21,9 @@ struct Late {
 fn late(case: &Case, pid: u32) -> Option<Late> {
     let mut answers = case.member(pid).late;
     // Only marks can tell a CPU that the hypervisor took from one that is working.
-    answers.total_ns = answers.total_ns.saturating_sub(case.evidence.stolen_ns);
+    let unaccounted_ns =
+        if case.evidence.is_unsteady { case.duration() / UNSTEADY_PART } else { 0 };
+    answers.total_ns = answers.total_ns.saturating_sub(case.evidence.stolen_ns.max(unaccounted_ns));
     let sleeps = case
         .workers_of(pid)
         .iter()
@@ -118,8 +123,11 @@ fn slowed_by(case: &Case, late: &Late) -> Option<String> {
     let throttled = throttled.map(|(reason, ns)| {
         format!("Its GPU's clocks were held down ({reason}) for about {}.", time(*ns))
     });
-    let stalled = Some(case.member(late.pid).main_thread_stalled_ns)
-        .filter(|ns| !late.slept && *ns > late.delays.total_ns / 2);
+    let stalled = Some(case.member(late.pid).main_thread_stalled_ns).filter(|ns| {
+        !late.slept
+            && case.workers_of(late.pid).iter().all(|worker| worker.tid != late.pid)
+            && *ns > late.delays.total_ns / 2
+    });
     throttled.or(stalled.map(|ns| format!("Its main thread waited {} for a CPU.", time(ns))))
 }
 

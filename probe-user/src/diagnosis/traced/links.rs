@@ -9,6 +9,9 @@ use crate::diagnosis::wording::{listed, plain};
 use crate::diagnosis::{Cause, Finding};
 use crate::units::{count, rate, time};
 
+const MOST_HOPS: usize = 512;
+/// A healthy link reaches 90 % of its rate, and one that trained lower half at most.
+const LOW_RATE: f64 = 0.7;
 const FEWEST_STEPS: u64 = 20;
 /// A flight is slow if it takes this many times the usual one, and this much longer. A path over
 /// several switches can take twice as long as one under a single leaf.
@@ -21,7 +24,10 @@ pub fn find(case: &Case) -> Vec<Finding> {
     let is_software = |hop: &Hop| {
         hop.sender.device.as_ref().is_some_and(|name| case.evidence.software_devices.contains(name))
     };
-    let hops: Vec<_> = case.report.hops.iter().filter(|hop| !is_software(hop)).collect();
+    let mut hops: Vec<_> = case.report.hops.iter().filter(|hop| !is_software(hop)).collect();
+    // Each is held against all the others.
+    hops.sort_by_key(|hop| std::cmp::Reverse(hop.steps));
+    hops.truncate(MOST_HOPS);
     let mut worst: BTreeMap<_, (Cost, String, &Hop)> = BTreeMap::new();
     for hop in &hops {
         let Some((cost, what)) =
@@ -42,14 +48,17 @@ fn link(hop: &Hop) -> impl Ord {
     (hop.sender.pid, &hop.sender.device, hop.receiver.pid, &hop.receiver.address)
 }
 
+/// The share of the trace in which its steps could be seen.
+fn seen_share(case: &Case, hop: &Hop) -> f64 {
+    let windows = case.report.capture.windows.as_ref().filter(|_| hop.perturbed_steps > 0);
+    windows.map_or(1.0, |windows| windows.coverage_percent.max(0.01) / 100.0)
+}
+
 /// What windows saw stands for the whole trace.
 fn over_whole_trace(case: &Case, hop: &Hop, ns: u64) -> Cost {
-    match case.report.capture.windows.as_ref().filter(|_| hop.perturbed_steps > 0) {
-        Some(windows) => Cost::estimate(
-            (ns as f64 * 100.0 / windows.coverage_percent.max(0.01)) as u64,
-            case.duration(),
-        ),
-        None => Cost::between(0, ns.min(case.duration()), case.duration()),
+    match seen_share(case, hop) {
+        1.0.. => Cost::between(0, ns.min(case.duration()), case.duration()),
+        share => Cost::estimate((ns as f64 / share) as u64, case.duration()),
     }
 }
 
@@ -78,33 +87,44 @@ fn slow_flight(case: &Case, hop: &Hop, all: &[&Hop]) -> Option<(Cost, String)> {
         .then(|| (over_whole_trace(case, hop, (mean - usual).saturating_mul(steps)), what))
 }
 
-/// The size term counts only while a transfer is the oldest on its port, so this is the link's rate.
-fn reached(hop: &Hop) -> Option<f64> {
-    let is_measured = hop.timed_steps >= FEWEST_STEPS.max(hop.steps / 4 * 3)
-        && hop.bytes / hop.steps >= LARGE_BYTES;
-    Some(hop.bytes as f64 * 1e9 / hop.size_ns.filter(|ns| *ns > 0 && is_measured)? as f64)
+/// The bytes that a link carried, and the time for which they had the port. Channels take turns on it,
+/// and which of them a wait is booked to is chance, so only their sums mean anything.
+fn carried(hop: &Hop, all: &[&Hop]) -> (u64, u64, u64) {
+    let channels = all.iter().filter(|other| link(other) == link(hop));
+    let timed = channels
+        .filter(|other| other.timed_steps >= other.steps / 4 * 3)
+        .filter_map(|other| Some((other.steps, other.bytes, other.size_ns?)));
+    timed.fold((0, 0, 0), |sum, one| {
+        (sum.0 + one.0, sum.1.saturating_add(one.1), sum.2.saturating_add(one.2))
+    })
 }
 
 fn low_rate(case: &Case, hop: &Hop, all: &[&Hop]) -> Option<(Cost, String)> {
+    let (steps, bytes, size_ns) = carried(hop, all);
+    if steps < FEWEST_STEPS || bytes / steps < LARGE_BYTES || hop.size_ns.is_none() {
+        return None;
+    }
     let port =
         case.report.ports.iter().find(|port| Some(&port.device) == hop.sender.device.as_ref());
-    let elsewhere = all
-        .iter()
-        .filter(|other| other.sender.device != hop.sender.device && other.basis == hop.basis);
     let (expected, against) = match port.and_then(|port| port.nominal_bytes_per_second) {
         Some(nominal) => (nominal as f64, "its nominal"),
-        None => (elsewhere.filter_map(|other| reached(other)).reduce(f64::max)?, "another port's"),
+        None => {
+            let elsewhere = all.iter().filter(|other| other.sender.device != hop.sender.device);
+            let most = elsewhere
+                .map(|other| carried(other, all).1 as f64 / seen_share(case, other))
+                .reduce(f64::max)?;
+            (most * 1e9 / case.duration().max(1) as f64, "another port's throughput of")
+        }
     };
-    let own = reached(hop).filter(|own| *own < expected / 2.0)?;
-    // Its channels take turns on the port, so their times add up.
-    let same_link = all.iter().filter(|other| link(other) == link(hop));
-    let size_ns = same_link.filter_map(|other| other.size_ns).fold(0, u64::saturating_add);
+    let own = bytes as f64 * 1e9 / size_ns.max(1) as f64;
     let what = format!(
         "transfers moved at {} while they had the port, against {against} {}",
         rate(own),
         rate(expected)
     );
-    Some((over_whole_trace(case, hop, (size_ns as f64 * (1.0 - own / expected)) as u64), what))
+    (own < expected * LOW_RATE).then(|| {
+        (over_whole_trace(case, hop, (size_ns as f64 * (1.0 - own / expected)) as u64), what)
+    })
 }
 
 fn finding(case: &Case, hop: &Hop, cost: Cost, what: &str) -> Option<Finding> {

@@ -4,18 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::case::{Case, Cost, WARNING_SHARE, moment, times};
 use super::launch::{self, pin_command};
-use crate::analysis::Cause as Booked;
 use crate::analysis::report::{Taker, Worker};
+use crate::analysis::{Cause as Booked, TICK};
 use crate::diagnosis::wording::{listed, plain};
 use crate::diagnosis::{Cause, Finding, Severity};
 use crate::units::{count, percent, time};
 
-/// Every running thread pays for the timer's tick.
-const TICK: &str = "local_timer";
 /// Kernel threads that do an interrupt's work.
 const IRQ_THREADS: [&str; 2] = ["ksoftirqd/", "irq/"];
 /// Even a CPU that is ready takes about this long to run a thread that was woken.
 const PROMPT_WAKEUP_NS: u64 = 4000;
+
+/// A move also costs cold caches, which no event shows. One this often is listed whatever it waited.
+const RESTLESS_NS: u64 = 5_000_000;
+const RESTLESS_MOVES: u64 = 100;
 
 pub fn find(case: &Case) -> Vec<Finding> {
     let (mut findings, mut narrow) = (Vec::new(), BTreeSet::new());
@@ -26,6 +28,7 @@ pub fn find(case: &Case) -> Vec<Finding> {
         {
             by_cause.entry(cause).or_default().push(taker);
         }
+        by_cause.entry(Cause::IrqInterference).and_modify(|takers| put_soft_irq_first(takers));
         let own =
             by_cause.iter().filter_map(|(cause, takers)| finding(case, worker, *cause, takers));
         // Threads that share too few CPUs all lose time to one another, which is one fault.
@@ -37,6 +40,17 @@ pub fn find(case: &Case) -> Vec<Finding> {
         findings.extend(shared_core(case, worker));
     }
     findings
+}
+
+/// ksoftirqd only finishes what a soft interrupt began, and that one's name says more.
+fn put_soft_irq_first(takers: &mut [&Taker]) {
+    let is_named =
+        |taker: &Taker, prefix| taker.name.as_ref().is_some_and(|name| name.starts_with(prefix));
+    if takers.first().is_some_and(|first| is_named(first, IRQ_THREADS[0]))
+        && let Some(soft) = takers.iter().position(|taker| is_named(taker, "soft "))
+    {
+        takers[..=soft].rotate_right(1);
+    }
 }
 
 /// Whether its process has more busy threads than CPUs, on a host that has more.
@@ -60,6 +74,7 @@ fn cause_of(case: &Case, worker: &Worker, taker: &Taker) -> Option<Cause> {
             Cause::NarrowBinding
         }
         Booked::Preempted => Cause::CpuContention,
+        // Every running thread pays for the timer's tick.
         Booked::Irq
             if name == TICK && (taker.cost_ns as f64) < worker.span_ns as f64 * WARNING_SHARE =>
         {
@@ -88,7 +103,11 @@ fn finding(case: &Case, worker: &Worker, cause: Cause, takers: &[&Taker]) -> Opt
     };
     let cost =
         Cost::between(sum(|taker| taker.at_least_ns), sum(|taker| taker.cost_ns), worker.span_ns);
-    let (severity, (first, others)) = (cost.severity()?, takers.split_first()?);
+    let (first, others) = takers.split_first()?;
+    let moves = case.thread(worker.tid).and_then(|thread| thread.migrations).unwrap_or(0);
+    let is_restless =
+        cause == Cause::Migration && moves >= (worker.span_ns / RESTLESS_NS).max(RESTLESS_MOVES);
+    let severity = cost.severity().or(is_restless.then_some(Severity::Info))?;
     let (around, pin) = (&case.member(worker.pid).surroundings, pin_command(worker.pid));
     let cpu = first.cpu.map_or("its CPU".to_owned(), |cpu| format!("CPU {cpu}"));
     let longest = format!("for up to {} (at {})", time(first.longest_ns), moment(first.longest_at));
@@ -114,7 +133,7 @@ fn finding(case: &Case, worker: &Worker, cause: Cause, takers: &[&Taker]) -> Opt
             let thread = case.thread(worker.tid);
             let crossings = thread.and_then(|thread| thread.cross_node_migrations).filter(|crossings| *crossings > 0);
             let crossings = crossings.map(|crossings| format!(" ({} between nodes)", count(crossings))).unwrap_or_default();
-            let moves = times(thread.and_then(|thread| thread.migrations).unwrap_or(first.count));
+            let moves = times(moves);
             (format!("was moved to another CPU {moves}{crossings}, and waited {longest}."), pin, launch::own_core(around, worker.pid))
         }
         _ => (format!("lost {cpu} to {who} {how_often}, {longest}."), pin, launch::own_core(around, worker.pid)),
