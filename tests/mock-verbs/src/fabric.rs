@@ -12,14 +12,18 @@ use crate::truth::{self, End};
 
 const FLIGHT_NS: u64 = 1500;
 const ACK_NS: u64 = 1000;
-/// 100 Gb/s.
-const PICOSECONDS_PER_BYTE: u64 = 80;
 /// Copying more would make the post call long, as no NIC does.
 const COPIED_BYTES: u32 = 4096;
 
 static QUEUE_PAIRS: Mutex<BTreeMap<u32, &'static Qp>> = Mutex::new(BTreeMap::new());
-static FLIGHT_DELAY_NS: LazyLock<u64> =
-    LazyLock::new(|| std::env::var("MOCK_FLIGHT_DELAY_NS").map_or(0, |ns| ns.parse().unwrap()));
+static FLIGHT_DELAY_NS: LazyLock<u64> = LazyLock::new(|| setting("MOCK_FLIGHT_DELAY_NS", 0));
+/// 100 Gb/s, unless it is set.
+static PICOSECONDS_PER_BYTE: LazyLock<u64> =
+    LazyLock::new(|| setting("MOCK_PICOSECONDS_PER_BYTE", 80));
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}
 
 fn now() -> u64 {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
@@ -124,7 +128,7 @@ impl Qp {
         let port = &self.nic().free_at;
         // A flush reads through the NIC itself, and does not wait for the wire.
         let port = if request.opcode == verbs::WR_RDMA_READ { &AtomicU64::new(0) } else { port };
-        let sent = port.load(Relaxed).max(posted) + u64::from(bytes) * PICOSECONDS_PER_BYTE / 1000;
+        let sent = port.load(Relaxed).max(posted) + u64::from(bytes) * *PICOSECONDS_PER_BYTE / 1000;
         port.store(sent, Relaxed);
         let delay =
             if transfer.is_some_and(|number| number % 10 == 9) { *FLIGHT_DELAY_NS } else { 0 };

@@ -126,9 +126,14 @@ fn nccl(rig: &Rig, plan: &Plan, number: usize, cpu: usize, shape: &str) -> Resul
     };
     command.args(plan.on(number, Fault::OneCpu).map(|_| "--main=spins"));
     command.args(plan.on(number, Fault::SleepingProxy).map(|_| "--main=submits"));
-    let delay =
-        plan.on(number, Fault::SlowLink).map(|slow| format!("{:.0}", slow.scaled(400e3, 2e6)));
-    command.envs(delay.map(|ns| ("MOCK_FLIGHT_DELAY_NS", ns)));
+    if let Some(slow) = plan.on(number, Fault::SlowLink) {
+        // Only large transfers feel a lower rate.
+        let (name, value) = match shape.contains("--depth") && slow.seed.is_multiple_of(2) {
+            true => ("MOCK_PICOSECONDS_PER_BYTE", slow.scaled(160.0, 800.0)),
+            false => ("MOCK_FLIGHT_DELAY_NS", slow.scaled(400e3, 2e6)),
+        };
+        command.env(name, format!("{value:.0}"));
+    }
     let mut group = Group::start(command.stdin(Stdio::piped()).stdout(Stdio::piped()))?;
     let mut line = String::new();
     BufReader::new(group.0.stdout.as_mut().context("no output")?).read_line(&mut line)?;
