@@ -165,11 +165,9 @@ impl Analyser {
     }
 }
 
-pub fn report(mut reader: Reader<impl Read>) -> io::Result<Report> {
-    let (mut analyser, mut block) = (Analyser::default(), Block::default());
-    while reader.next_block(&mut block)? {
-        analyser.feed(&block);
-    }
+pub fn report(mut reader: Reader<impl Read + Send>) -> io::Result<Report> {
+    let mut analyser = Analyser::default();
+    reader.each_block(|block| analyser.feed(block))?;
     analyser.close();
     Ok(summary::report(&analyser, reader.damage()))
 }

@@ -58,7 +58,10 @@ impl Port {
     /// The name comes from a job, so it must not lead anywhere else.
     pub fn find(device: &str, port: u8) -> Option<Self> {
         let is_plain = !device.starts_with('.') && !device.contains('/');
-        let folder = Path::new("/sys/class/infiniband").join(device).join(format!("ports/{port}"));
+        let ports = Path::new("/sys/class/infiniband").join(device).join("ports");
+        // A queue pair whose port is not known, which is 0, can only be on a device's one port.
+        let port = if port == 0 && !ports.join("2").exists() { 1 } else { port };
+        let folder = ports.join(port.to_string());
         (is_plain && folder.is_dir()).then_some(Self(folder))
     }
 

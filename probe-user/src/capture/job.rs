@@ -1,13 +1,13 @@
 //! Notes a job's launchers and CPU quotas, and where its threads stand when the recording ends.
 
 use std::ffi::OsStr;
-use std::path::PathBuf;
 
 use procfs::process::Process;
 use procfs::{CurrentSI, KernelStats};
 use rustc_hash::FxHashMap;
 
 use super::sink::Sink;
+use crate::readers::cgroup::Cgroup;
 use crate::topology::sysfs::Folder;
 use crate::trace::{Launcher, Note, Quota, Standing, Surroundings};
 
@@ -97,32 +97,13 @@ fn surroundings(pid: u32) -> Option<Surroundings> {
             .map(|pair| pair.1)
             .collect(),
         binds_openmp: OPENMP_VARIABLES.into_iter().any(binds),
-        quota: tightest_quota(&process),
+        quota: tightest_quota(pid),
     })
 }
 
-/// The folder of the process's cgroup that has the CPU controller, and where its hierarchy is mounted.
-fn cpu_cgroup(process: &Process) -> Option<(PathBuf, PathBuf)> {
-    let (groups, mounts) = (process.cgroups().ok()?.0, Process::myself().ok()?.mountinfo().ok()?.0);
-    let version_1 = groups.iter().find(|group| group.controllers.iter().any(|name| name == "cpu"));
-    let group = version_1.or(groups.iter().find(|group| group.hierarchy == 0))?;
-    mounts.into_iter().find_map(|mount| {
-        let fits = match version_1 {
-            Some(_) => mount.fs_type == "cgroup" && mount.super_options.contains_key("cpu"),
-            None => mount.fs_type == "cgroup2",
-        };
-        let inner = std::path::Path::new(&group.pathname)
-            .strip_prefix(&mount.root)
-            .ok()
-            .filter(|_| fits)?;
-        Some((mount.mount_point.join(inner), mount.mount_point))
-    })
-}
-
-fn tightest_quota(process: &Process) -> Option<Quota> {
-    let (own, top) = cpu_cgroup(process)?;
-    let quotas = own.ancestors().take_while(|folder| folder.starts_with(&top)).filter_map(|path| {
-        let folder = Folder(path.to_owned());
+fn tightest_quota(pid: u32) -> Option<Quota> {
+    let group = Cgroup::of(pid, "cpu")??;
+    let quotas = group.folders().map(Folder).filter_map(|folder| {
         let (file, quota_us, period_us) = match folder.text("cpu.max") {
             Some(both) => both.split_once(' ').and_then(|(quota, period)| {
                 Some(("cpu.max", quota.parse().ok()?, period.parse().ok()?))
@@ -133,7 +114,11 @@ fn tightest_quota(process: &Process) -> Option<Quota> {
                 folder.number("cpu.cfs_period_us")?,
             ),
         };
-        Some(Quota { file: path.join(file).to_string_lossy().into_owned(), quota_us, period_us })
+        Some(Quota {
+            file: folder.0.join(file).to_string_lossy().into_owned(),
+            quota_us,
+            period_us,
+        })
     });
     quotas.min_by_key(|quota| quota.quota_us.saturating_mul(1000) / quota.period_us.max(1))
 }

@@ -1,12 +1,11 @@
 //! `commprobe diff`.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::FOUND_A_FAULT;
 use crate::analysis::series::{self, Series};
 use crate::comparison::Comparison;
 use crate::trace::Reader;
@@ -33,20 +32,10 @@ fn read(path: &Path) -> Result<Series> {
     read().with_context(|| format!("cannot compare {}", path.display()))
 }
 
-/// A reader that leaves early must not turn a fault into a pass.
-pub fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
-    let out = &mut BufWriter::new(io::stdout().lock());
-    match write(out).and_then(|()| out.flush()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written,
-    }
-}
-
 pub fn run(arguments: &Arguments) -> Result<u8> {
     let comparison = Comparison::of(&read(&arguments.before)?, &read(&arguments.after)?);
-    print(|out| match arguments.json {
+    super::conclude(io::stdout().lock(), comparison.shows_harm(), |out| match arguments.json {
         true => json::write(out, &comparison),
         false => diff::write(out, &comparison),
-    })?;
-    Ok(if comparison.shows_harm() { FOUND_A_FAULT } else { 0 })
+    })
 }

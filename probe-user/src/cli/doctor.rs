@@ -1,6 +1,6 @@
 //! `commprobe doctor`.
 
-use std::io::{self, BufWriter, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -55,12 +55,12 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     let sources = if is_live { capture::available_sources() } else { Vec::new() };
     let examination = Examination::new(diagnosis, machine.as_ref(), log, sources);
 
-    let out = &mut BufWriter::new(io::stdout().lock());
-    let written =
-        if arguments.json { json::write(out, &examination) } else { examination.write_text(out) };
     let mut findings = examination.diagnosis.findings.iter();
     let is_critical = findings.any(|finding| finding.severity == Severity::Critical);
-    super::outcome(written.and_then(|()| out.flush()), is_critical)
+    super::conclude(io::stdout().lock(), is_critical, |out| match arguments.json {
+        true => json::write(out, &examination),
+        false => examination.write_text(out),
+    })
 }
 
 fn read_logs(paths: &[PathBuf]) -> Result<Log> {

@@ -12,7 +12,7 @@ mod topo;
 mod trace;
 mod values;
 
-use std::io;
+use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -82,9 +82,15 @@ fn perform(command: Command) -> Result<u8> {
     }
 }
 
-/// The exit code of a check. A reader that leaves early must not turn a fault into a pass.
-fn outcome(written: io::Result<()>, found_fault: bool) -> Result<u8> {
-    match written {
+/// Writes a command's result, and gives its exit code. A reader that leaves early must not turn a
+/// fault into a pass.
+fn conclude(
+    out: impl Write,
+    found_fault: bool,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> Result<u8> {
+    let out = &mut BufWriter::new(out);
+    match write(out).and_then(|()| out.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(if found_fault { FOUND_A_FAULT } else { 0 }),
     }
@@ -105,8 +111,5 @@ fn fail(error: &anyhow::Error) -> u8 {
 
 /// Tells the user something, without failing if standard error has closed.
 fn say(message: &str) {
-    let _ = io::Write::write_all(
-        &mut io::stderr(),
-        format!("commprobe: {}\n", inert(message)).as_bytes(),
-    );
+    let _ = io::stderr().write_all(format!("commprobe: {}\n", inert(message)).as_bytes());
 }

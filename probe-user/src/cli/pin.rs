@@ -1,14 +1,13 @@
 //! `commprobe pin`.
 
-use std::io::Seek;
+use std::io::{self, Seek};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::diff::print;
 use super::targets::Targets;
-use super::{FOUND_A_FAULT, say, values};
+use super::{conclude, say, values};
 use crate::analysis::series::{self, Series};
 use crate::capture::{self, Options, ProbeChoice, target};
 use crate::comparison::Comparison;
@@ -59,11 +58,12 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     let roots = arguments.targets.running().context("name a job, as with -p PID")?.roots()?;
     note_interruptions()?;
     let pinning = if arguments.undo { undo(&roots)? } else { pin(arguments, &roots)? };
-    print(|out| match arguments.json {
-        true => json::write(out, &pinning),
-        false => pinning.write_text(out),
-    })?;
-    Ok(if pinning.outcome == Outcome::Reverted { FOUND_A_FAULT } else { 0 })
+    conclude(io::stdout().lock(), pinning.outcome == Outcome::Reverted, |out| {
+        match arguments.json {
+            true => json::write(out, &pinning),
+            false => pinning.write_text(out),
+        }
+    })
 }
 
 /// A signal must not end the program between a change and its undoing.

@@ -1,7 +1,7 @@
 //! `commprobe report`.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Seek, Write};
+use std::io::{self, Seek, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -43,7 +43,6 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
 /// Reports on the trace that starts at the file's present position, and gives the exit code.
 pub fn print(mut file: &File, format: &Format, out: &mut dyn Write) -> Result<u8> {
     let report = diagnose(analysis::report(Reader::open(file)?)?);
-    let out = &mut BufWriter::new(out);
     if format.steps {
         // The steps have no bound, so they come from a second pass and not from memory.
         file.rewind()
@@ -52,14 +51,13 @@ pub fn print(mut file: &File, format: &Format, out: &mut dyn Write) -> Result<u8
     let each_step = |visit: &mut dyn FnMut(StepEntry) -> io::Result<()>| {
         analysis::each_step(Reader::open(file).map_err(io::Error::other)?, visit)
     };
-    let written = match (format.json, format.steps) {
+    let fails = format.fail_on.is_some_and(|severity| report.reaches(severity));
+    super::conclude(out, fails, |out| match (format.json, format.steps) {
         (true, true) => json::write_with_steps(out, &report, each_step),
         (true, false) => json::write(out, &report),
         (false, false) => text::write_diagnosed(out, &report),
         (false, true) => text::write_diagnosed(out, &report)
             .and_then(|()| steps::write_heading(out))
             .and_then(|()| each_step(&mut |step| steps::write(out, &step))),
-    };
-    let fails = format.fail_on.is_some_and(|severity| report.reaches(severity));
-    super::outcome(written.and_then(|()| out.flush()), fails)
+    })
 }

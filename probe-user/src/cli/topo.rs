@@ -1,10 +1,11 @@
 //! `commprobe topo`.
 
-use std::io::{self, BufWriter, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use super::conclude;
 use crate::readers::job::Job;
 use crate::readers::{self, host_file};
 use crate::topology::description::{Description, PathEntry};
@@ -62,10 +63,9 @@ enum View {
 }
 
 pub fn run(arguments: &Arguments) -> Result<u8> {
-    let out = &mut BufWriter::new(io::stdout().lock());
     match arguments.view.as_ref().unwrap_or(&View::Tree) {
-        View::Diff { hosts, expect } => diff(out, arguments, hosts, expect.as_deref()),
-        view => show(out, arguments, view).and_then(|()| super::outcome(out.flush(), false)),
+        View::Diff { hosts, expect } => diff(arguments, hosts, expect.as_deref()),
+        view => show(arguments, view),
     }
 }
 
@@ -80,25 +80,24 @@ fn one_host(arguments: &Arguments) -> Result<(Topology, Settings)> {
     Ok((job.view_of(&host)?, job.settings))
 }
 
-fn show(out: &mut dyn Write, arguments: &Arguments, view: &View) -> Result<()> {
+fn show(arguments: &Arguments, view: &View) -> Result<u8> {
     let (topology, settings) = one_host(arguments)?;
     if let View::Path { devices } = view {
         let entry =
             PathEntry::new(&topology, find(&topology, &devices[0])?, find(&topology, &devices[1])?);
         ensure!(entry.from != entry.to, "give two different devices");
-        return Ok(if arguments.json {
-            json::write(out, &entry)
-        } else {
-            topo::write_path(out, &entry)
-        }?);
+        return conclude(io::stdout().lock(), false, |out| match arguments.json {
+            true => json::write(out, &entry),
+            false => topo::write_path(out, &entry),
+        });
     }
     let description = Description::new(&topology, &settings);
-    Ok(match view {
+    conclude(io::stdout().lock(), false, |out| match view {
         _ if arguments.json => json::write(out, &description),
         View::Matrix => topo::write_matrix(out, &description),
         View::Dot => topo::dot::write(out, &topology),
         _ => topo::write_tree(out, &description),
-    }?)
+    })
 }
 
 fn find<'a>(topology: &'a Topology, wanted: &str) -> Result<&'a Device> {
@@ -115,12 +114,7 @@ fn find<'a>(topology: &'a Topology, wanted: &str) -> Result<&'a Device> {
     })
 }
 
-fn diff(
-    out: &mut dyn Write,
-    arguments: &Arguments,
-    hosts: &[PathBuf],
-    expect: Option<&Path>,
-) -> Result<u8> {
+fn diff(arguments: &Arguments, hosts: &[PathBuf], expect: Option<&Path>) -> Result<u8> {
     let read = |path: &Path| -> Result<_> {
         let topology =
             if path.is_dir() { readers::sysroot(path)? } else { host_file::read(path)?.0 };
@@ -147,10 +141,8 @@ fn diff(
         expected: expected.as_ref().map(|host| host.0.as_str()),
         differences: comparison::compare(&hosts, expected.as_ref().map(|host| &host.1)),
     };
-    let written = if arguments.json {
-        json::write(out, &comparison)
-    } else {
-        topo::diff::write(out, &comparison)
-    };
-    super::outcome(written.and_then(|()| out.flush()), !comparison.differences.is_empty())
+    conclude(io::stdout().lock(), !comparison.differences.is_empty(), |out| match arguments.json {
+        true => json::write(out, &comparison),
+        false => topo::diff::write(out, &comparison),
+    })
 }

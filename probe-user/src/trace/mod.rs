@@ -6,6 +6,7 @@ mod file;
 mod job;
 mod note;
 mod placement;
+mod read_ahead;
 #[cfg(test)]
 pub mod strategies;
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::thread::sleep;
 use std::time::Duration;
 
-use crate::support::{Scratch, pin};
+use crate::support::{Scratch, pin, succeeded};
 use crate::workloads;
 
 trials! {
@@ -39,4 +39,11 @@ fn a_cpu_quota_shows_as_throttled() {
     let times = report.thread(job.pid()).scheduling.as_ref().unwrap();
     assert!(times.lost_ns["throttled"] > times.stalled_ns / 2, "{times:?}");
     assert!(text.contains("its CPU quota"), "{text}");
+
+    // The job has no network hop, and its finding's fix works as printed. The guest's root needs no sudo.
+    let mut finding = scratch.json()["findings"][0].take();
+    assert!(finding["cause"] == "cpu-throttling" && finding["tid"] == job.pid(), "{finding:#}");
+    finding["fix"] = finding["fix"].as_str().unwrap().replace("sudo ", "").into();
+    succeeded(scratch.fix_now(&finding).output().unwrap());
+    assert_eq!(fs::read_to_string("/sys/fs/cgroup/quota/cpu.max").unwrap(), "max 100000\n");
 }

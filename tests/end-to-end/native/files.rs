@@ -25,6 +25,9 @@ const VERSION_1: &[u8] = include_bytes!("../../fixtures/v1-ring.trace");
 /// NCCL's transport on Soft-RoCE, with the tap and the plugin.
 const VERSION_1_NCCL: &[u8] = include_bytes!("../../fixtures/v1-nccl.trace");
 
+/// Two `ibv_rc_pingpong` on Soft-RoCE, with rank 1 on the node that has no NIC.
+const VERSION_2: &[u8] = include_bytes!("../../fixtures/v2-far-rank.trace");
+
 fn holding(trace: &[u8]) -> Scratch {
     let scratch = Scratch::new();
     fs::write(scratch.path(Scratch::TRACE), trace).unwrap();
@@ -39,6 +42,13 @@ fn every_released_format_still_reads_whole() {
     report.assert_whole();
     assert_eq!(report.counts(), [("one-way", 40, 40 * 512); 2]);
     assert_eq!((report.collectives[0].calls, report.collectives[0].steps), (8, 80));
+    let scratch = holding(VERSION_2);
+    scratch.report().assert_whole();
+    assert_eq!(scratch.report().counts(), [("one-way", 100, 100 * 4096); 2]);
+    let json = scratch.json();
+    let mut findings = json["findings"].as_array().unwrap().iter();
+    assert!(findings.any(|finding| finding["cause"] == "remote-numa-cpu" && finding["rank"] == 1));
+    assert_eq!(json["placement"]["activity"]["registrations"]["count"], 2);
 }
 
 fn the_json_contract_holds() {

@@ -24,8 +24,8 @@ use crate::{run, workloads};
 
 #[derive(Clone, clap::Args)]
 pub struct Options {
-    /// The first seed. Those below 1,000,000 were used for tuning
-    #[arg(long, default_value_t = 1_000_000)]
+    /// The first seed. Those below 2,000,000 were used for tuning
+    #[arg(long, default_value_t = 2_000_000)]
     seed: u64,
     /// Runs with one fault, for each way of tracing: natively, and in the lab
     #[arg(long, num_args = 2, value_names = ["NATIVE", "LAB"], default_values_t = [176, 27])]
