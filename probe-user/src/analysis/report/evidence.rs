@@ -22,6 +22,8 @@ pub struct Evidence {
     pub nodes: BTreeMap<u32, CpuSet>,
     /// Soft-RoCE's flight is a kernel thread's work, and says nothing of a link.
     pub software_devices: BTreeSet<String>,
+    /// Each device's nominal bytes a second.
+    pub port_rates: BTreeMap<String, u64>,
     /// The most that a hypervisor took from one CPU.
     pub stolen_ns: u64,
     /// CPUs stood still again and again, whether or not the hypervisor owned up to it.

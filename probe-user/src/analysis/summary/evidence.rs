@@ -17,6 +17,7 @@ const MOST_FAILURES: usize = 256;
 
 pub fn gather(analyser: &Analyser) -> Evidence {
     let picked = workers::pick(analyser);
+    let qps = analyser.pairing.queues().qps.iter();
     let topology = analyser.placement.topology.iter();
     let nodes = analyser
         .capture
@@ -35,6 +36,9 @@ pub fn gather(analyser: &Analyser) -> Evidence {
             .flat_map(|host| &host.nics)
             .filter(|nic| nic.is_software)
             .map(|nic| nic.device.name.clone())
+            .collect(),
+        port_rates: qps
+            .filter_map(|qp| qp.info.device.clone().zip(qp.info.bytes_per_second))
             .collect(),
         stolen_ns: analyser.impact.stolen_ns,
         is_unsteady: analyser.scheduler.frozen_ticks

@@ -91,9 +91,12 @@ fn slow_flight(case: &Case, hop: &Hop, all: &[&Hop]) -> Option<(Cost, String)> {
 /// and which of them a wait is booked to is chance, so only their sums mean anything.
 fn carried(hop: &Hop, all: &[&Hop]) -> (u64, u64, u64) {
     let channels = all.iter().filter(|other| link(other) == link(hop));
-    let timed = channels
-        .filter(|other| other.timed_steps >= other.steps / 4 * 3)
-        .filter_map(|other| Some((other.steps, other.bytes, other.size_ns?)));
+    let timed = channels.filter_map(|other| {
+        // A window cuts off what is under way. Far fewer completions mean that most are unsignalled.
+        let is_cut_off = other.perturbed_steps > 0 && other.timed_steps > other.steps / 4;
+        let steps = if is_cut_off { other.timed_steps } else { other.steps };
+        Some((steps, other.bytes.checked_div(other.steps)?.saturating_mul(steps), other.size_ns?))
+    });
     timed.fold((0, 0, 0), |sum, one| {
         (sum.0 + one.0, sum.1.saturating_add(one.1), sum.2.saturating_add(one.2))
     })
@@ -104,9 +107,9 @@ fn low_rate(case: &Case, hop: &Hop, all: &[&Hop]) -> Option<(Cost, String)> {
     if steps < FEWEST_STEPS || bytes / steps < LARGE_BYTES || hop.size_ns.is_none() {
         return None;
     }
-    let port =
-        case.report.ports.iter().find(|port| Some(&port.device) == hop.sender.device.as_ref());
-    let (expected, against) = match port.and_then(|port| port.nominal_bytes_per_second) {
+    let nominal =
+        hop.sender.device.as_ref().and_then(|device| case.evidence.port_rates.get(device));
+    let (expected, against) = match nominal.copied() {
         Some(nominal) => (nominal as f64, "its nominal"),
         None => {
             let elsewhere = all.iter().filter(|other| other.sender.device != hop.sender.device);

@@ -1,6 +1,7 @@
 //! Who kept the others waiting.
 
 use super::*;
+use crate::trace::Windows;
 
 #[test]
 fn a_late_gpu_is_traced_back_through_the_ring() {
@@ -93,6 +94,36 @@ fn after_a_late_start_nccls_names_tell_a_late_rank_from_one_that_computes() {
     assert_costs(&finding, 30);
     assert!(
         finding.severity == Severity::Info && finding.evidence.contains("No peer was traced"),
+        "{finding:#?}"
+    );
+}
+
+#[test]
+fn a_port_at_half_its_rate_is_found_in_a_window_and_one_near_it_is_not() {
+    let findings = |transfer_ns: u64| {
+        let mut script = Script::new();
+        let qp = script.queue_pair(SENDER, (1, 2), |qp| qp.bytes_per_second = Some(10_000_000_000));
+        script.notes.push(Note::Windows(Windows {
+            count: 1,
+            open_ns: 10 * MS,
+            ..Windows::default()
+        }));
+        script.at(US, 0, What::Window { open: true });
+        for number in 0..40 {
+            let start = 10 * US + number * 250 * US;
+            script.post(SENDER, start, write(qp, number, 1_000_000));
+            script.found(SENDER, start + transfer_ns, ack(qp, number));
+        }
+        script.at(10 * MS + US, 0, What::Window { open: false });
+        script.on(3, 1000 * MS, HOG, What::Switch { next: 0, leave: Leave::Slept });
+        diagnosis::diagnose(script.run().0).findings
+    };
+    assert_eq!(findings(110 * US), []);
+    let finding = findings(200 * US).remove(0);
+    assert_costs(&finding, 400);
+    assert!(
+        finding.evidence.contains("against its nominal 10.0 GB/s")
+            && finding.evidence.contains("estimated"),
         "{finding:#?}"
     );
 }
