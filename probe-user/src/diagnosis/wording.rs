@@ -1,5 +1,12 @@
 //! Puts text from jobs and files into a finding's sentences and commands.
 
+use crate::cpu_list::CpuSet;
+
+/// "CPU 3" or "CPUs 0-3".
+pub fn cpus(set: &CpuSet) -> String {
+    format!("CPU{} {set}", if set.len() == 1 { "" } else { "s" })
+}
+
 /// Text from a job or a file, short and on one line, so that it cannot pass for a step of a fix.
 pub fn plain(text: &str) -> String {
     const LONGEST: usize = 200;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::symptom::{OPERANDS, Symptom};
 use super::{Checkup, Machine};
 use crate::cpu_list::CpuSet;
-use crate::diagnosis::wording::plain;
+use crate::diagnosis::wording::{cpus as shown, plain};
 use crate::diagnosis::{Cause, Severity, Subject};
 use crate::readers::ranks::Rank;
 use crate::topology::Topology;
@@ -26,10 +26,6 @@ pub struct Binding {
     pub is_dedicated: bool,
     /// More CPUs that the running process could be given.
     pub wider: Option<CpuSet>,
-}
-
-fn shown(cpus: &CpuSet) -> String {
-    format!("CPU{} {cpus}", if cpus.len() == 1 { "" } else { "s" })
 }
 
 fn moving(symptom: Symptom, cpus: &CpuSet) -> Symptom {

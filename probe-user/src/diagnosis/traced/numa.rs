@@ -6,7 +6,7 @@ use super::case::{Case, Cost, times};
 use super::launch::{self, pin_command};
 use crate::analysis::report::{PlacedDevice, ProcessPlacement, Worker};
 use crate::cpu_list::CpuSet;
-use crate::diagnosis::wording::plain;
+use crate::diagnosis::wording::{cpus, plain};
 use crate::diagnosis::{Cause, Finding, Severity};
 use crate::units::{bytes, count, percent, time};
 
@@ -126,7 +126,8 @@ fn why_far(case: &Case, worker: &Worker, near: u32) -> Option<String> {
     Some(match own_node {
         _ if main.and_then(|cpus| node_of(case, cpus)) == Some(near) && own_node != Some(near) => {
             format!(
-                "The main thread is bound to node {near}, and this one has CPUs {allowed}, as if it began before the binding."
+                "The main thread is bound to node {near}, and this one has {}, as if it began before the binding.",
+                cpus(allowed)
             )
         }
         Some(node)
@@ -135,8 +136,8 @@ fn why_far(case: &Case, worker: &Worker, near: u32) -> Option<String> {
         {
             format!("All ranks on this host are confined to node {node}.")
         }
-        Some(node) => format!("It may run only on CPUs {allowed}, of node {node}."),
-        None => format!("It is free to run on CPUs {allowed}."),
+        Some(node) => format!("It may run only on {}, of node {node}.", cpus(allowed)),
+        None => format!("It is free to run on {}.", cpus(allowed)),
     })
 }
 

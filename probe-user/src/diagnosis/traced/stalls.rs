@@ -6,7 +6,7 @@ use super::case::{Case, Cost, WARNING_SHARE, moment, times};
 use super::launch::{self, pin_command};
 use crate::analysis::report::{Taker, Worker};
 use crate::analysis::{Cause as Booked, TICK};
-use crate::diagnosis::wording::{listed, plain};
+use crate::diagnosis::wording::{cpus, listed, plain};
 use crate::diagnosis::{Cause, Finding, Severity};
 use crate::units::{count, percent, time};
 
@@ -114,10 +114,9 @@ fn finding(case: &Case, worker: &Worker, cause: Cause, takers: &[&Taker]) -> Opt
     let (who, how_often) = (taker_name(first), times(first.count));
     let (what, now, at_launch) = match cause {
         Cause::NarrowBinding => {
-            let allowed = worker.allowed.as_ref()?;
-            let cpus = format!("CPU{} {allowed}", if allowed.len() == 1 { "" } else { "s" });
+            let cpus = cpus(worker.allowed.as_ref()?);
             let name = first.name.as_deref().map_or("another".to_owned(), plain);
-            let what = format!("may run only on {cpus}, and lost it to the process's own thread {name} {how_often}, {longest}.");
+            let what = format!("may run only on {cpus}, and had to make way for its process's own thread {name} {how_often}, {longest}.");
             (what, pin, launch::more_cpus(around))
         }
         Cause::IrqInterference => {

@@ -29,7 +29,7 @@ fn a_far_proxy_without_local_steps_has_no_price() {
     assert_eq!((finding.cost_ns, finding.severity), (None, Severity::Warning));
     assert!(
         finding.evidence.contains("100 % of its doorbells")
-            && finding.evidence.contains("only on CPUs 2, of node 1"),
+            && finding.evidence.contains("only on CPU 2, of node 1"),
         "{finding:#?}"
     );
     assert!(finding.fix.contains("--cpunodebind=0"), "{finding:#?}");
