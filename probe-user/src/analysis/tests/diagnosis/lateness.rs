@@ -108,13 +108,13 @@ fn a_port_at_half_its_rate_is_found_in_a_window_and_one_near_it_is_not() {
             open_ns: 10 * MS,
             ..Windows::default()
         }));
-        script.at(US, 0, What::Window { open: true });
+        script.on(0, US, 0, What::Window { open: true });
         for number in 0..40 {
             let start = 10 * US + number * 250 * US;
             script.post(SENDER, start, write(qp, number, 1_000_000));
             script.found(SENDER, start + transfer_ns, ack(qp, number));
         }
-        script.at(10 * MS + US, 0, What::Window { open: false });
+        script.on(0, 10 * MS + US, 0, What::Window { open: false });
         script.on(3, 1000 * MS, HOG, What::Switch { next: 0, leave: Leave::Slept });
         diagnosis::diagnose(script.run().0).findings
     };
