@@ -109,8 +109,12 @@ fn alpha_stays_flat_as_messages_grow_and_the_pipeline_deepens() {
                 median(sized().map(|step| step.alpha_ns.unwrap())),
                 if size == 64 { 10_000 } else { 5000 },
             );
+            // A proxy with 16 transfers under way polls each queue microseconds apart. No step then
+            // measures its flight, and the estimate may be low, but must say that it is one.
+            let is_estimate =
+                channels == 4 && median(sized().map(|step| step.estimated.into())) == 1;
             assert!(
-                flight.abs_diff(1500) < 750 && alpha < limit,
+                (flight > 750 || is_estimate) && flight < 2250 && alpha < limit,
                 "{channels} × {depth} × {size} B: flight {flight}, α {alpha}"
             );
         }

@@ -123,6 +123,7 @@ pub struct Scheduling {
 
 #[derive(Debug, Deserialize)]
 pub struct Step {
+    pub estimated: bool,
     pub start_ns: Option<u64>,
     pub bytes: Option<u64>,
     pub alpha_ns: Option<u64>,
