@@ -22,6 +22,16 @@ pub const PACKAGES: &[&str] = &[
     "shellcheck",
 ];
 
+/// To save time, a full run leaves these to the newest kernel. `--kernel` runs them on any.
+const ON_ONE_KERNEL: [&str; 6] = [
+    "lab::doctor",
+    "lab::kernel_events::balancing",
+    "lab::nccl",
+    "lab::pin",
+    "lab::placement",
+    "lab::topology",
+];
+
 const WITNESS: &str = "tests/verbs-witness";
 /// Lab tests in a module whose name ends so get a guest of their own, which has an IOMMU.
 const WITH_IOMMU: &str = "_iommu::";
@@ -75,7 +85,12 @@ pub fn run(options: &Options) -> Result<()> {
     let kernels = options.kernel.map_or(Kernel::ALL.to_vec(), |kernel| vec![kernel]);
     for kernel in &kernels {
         if wants(Stage::Lab, &format!("End-to-end tests in the lab, Linux {}", kernel.version())) {
-            in_lab(*kernel, false, &["--skip", "native::", "--skip", WITH_IOMMU, &options.filter])?;
+            let is_spared = Some(kernel) != kernels.last() && options.filter.is_empty();
+            let skipped =
+                ["native::", WITH_IOMMU].iter().chain(ON_ONE_KERNEL.iter().filter(|_| is_spared));
+            let arguments =
+                skipped.flat_map(|name| ["--skip", name]).chain([options.filter.as_str()]);
+            in_lab(*kernel, false, &arguments.collect::<Vec<_>>())?;
         }
     }
     if let Some(kernel) = kernels.last()

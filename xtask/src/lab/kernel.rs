@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use crate::setup;
 use crate::shell::{Run, cache, find_program};
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Kernel {
     #[value(name = "6.1")]
     V6_1,
