@@ -119,9 +119,9 @@ fn job(options: &Options, programs: &Path, scratch: &Path) -> Result<initramfs::
     Ok(initramfs::Job { script, shared: quote(scratch.parent().unwrap_or(scratch)) })
 }
 
-/// Under emulation, Linux 6.1 now and then hangs before it starts its first process.
+/// Under emulation, Linux now and then hangs before it starts its first process.
 fn start(qemu: &mut Command, booted: &Path) -> Result<Child> {
-    for _ in 0..3 {
+    for _ in 0..5 {
         let mut guest = qemu.spawn().context("cannot start qemu-system-x86_64")?;
         if waits_for(&mut guest, BOOT_LIMIT, || booted.exists())? {
             return Ok(guest);
