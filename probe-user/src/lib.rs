@@ -11,6 +11,7 @@ mod comparison;
 mod cpu_list;
 mod diagnosis;
 mod helper;
+mod model;
 mod pin;
 mod readers;
 mod topology;

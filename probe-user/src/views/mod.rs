@@ -5,6 +5,7 @@ pub mod diff;
 pub mod doctor;
 pub mod findings;
 pub mod json;
+pub mod model;
 pub mod pin;
 pub mod steps;
 mod table;
