@@ -9,6 +9,7 @@ mod capture;
 mod cli;
 mod comparison;
 mod cpu_list;
+mod descriptors;
 mod diagnosis;
 mod helper;
 mod model;

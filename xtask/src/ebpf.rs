@@ -15,21 +15,22 @@ mod fingerprint;
 const ARCHITECTURES: [&str; 2] = ["x86_64", "aarch64"];
 
 pub struct Toolchain {
-    linker: PathBuf,
+    /// Linting needs none.
+    linker: Option<PathBuf>,
     core_sources: PathBuf,
 }
 
 impl Toolchain {
     pub fn install() -> Result<Self> {
-        Ok(Self { linker: setup::bpf_linker()?, core_sources: setup::core_sources()? })
+        Ok(Self { linker: Some(setup::bpf_linker()?), core_sources: setup::core_sources()? })
     }
 
     fn cargo(&self, verb: &str, architecture: &str) -> Command {
         let mut flags = vec![
             format!("--cfg=bpf_target_arch=\"{architecture}\""),
-            format!("-Clinker={}", self.linker.display()),
             "-Clink-arg=--btf".to_owned(),
         ];
+        flags.extend(self.linker.iter().map(|linker| format!("-Clinker={}", linker.display())));
         // The objects keep line numbers for the verifier's log, but not this machine's paths.
         let cargo_home = std::env::var_os("CARGO_HOME").map(PathBuf::from);
         let cargo_home = cargo_home.or_else(|| Some(std::env::home_dir()?.join(".cargo")));
@@ -59,10 +60,11 @@ impl Toolchain {
         strip.arg("--strip-debug").arg(&built).arg(&stripped).run()?;
         Ok(stripped)
     }
+}
 
-    pub fn lint(&self) -> Result<()> {
-        self.cargo("clippy", ARCHITECTURES[0]).args(["--", "-Dwarnings"]).run()
-    }
+pub fn lint() -> Result<()> {
+    let toolchain = Toolchain { linker: None, core_sources: setup::core_sources()? };
+    toolchain.cargo("clippy", ARCHITECTURES[0]).args(["--", "-Dwarnings"]).run()
 }
 
 fn build_folder(architecture: &str) -> PathBuf {

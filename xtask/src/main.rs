@@ -3,6 +3,7 @@
 mod bench;
 mod ebpf;
 mod faults;
+mod gpu_check;
 mod lab;
 mod run;
 mod setup;
@@ -26,12 +27,16 @@ enum Task {
     },
     /// Run the linters and all tests, native and in the lab
     Test(test::Options),
-    /// Measure what tracing costs, beside bpftrace and perf
+    /// Measure what tracing costs, beside bpftrace and perf, and the collectives beside Open MPI
     Bench(bench::Options),
     /// Inject real faults into traced jobs, and score the diagnosis
     Faults(faults::Options),
     #[command(subcommand, hide = true)]
     Internal(faults::Job),
+    #[command(hide = true)]
+    MpiRank { bytes: usize, iterations: u32 },
+    /// Build a self-contained check for a host with a GPU
+    GpuCheck(gpu_check::Options),
     /// Rebuild the committed eBPF objects
     Ebpf {
         /// Change nothing, and fail if they are stale
@@ -54,6 +59,8 @@ fn perform(task: Task) -> Result<u8> {
         Task::Bench(options) => bench::run(&options)?,
         Task::Faults(options) => faults::run(&options)?,
         Task::Internal(job) => faults::perform(job)?,
+        Task::MpiRank { bytes, iterations } => bench::mpi::take_part(bytes, iterations)?,
+        Task::GpuCheck(options) => gpu_check::build(&options)?,
         Task::Setup => setup::everything()?,
     }
     Ok(0)

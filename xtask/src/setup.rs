@@ -16,7 +16,7 @@ pub fn everything() -> Result<()> {
     packages(test::PACKAGES)?;
     lab::install()?;
     ebpf::Toolchain::install()?;
-    workloads::fetch_nccl()?;
+    workloads::fetch()?;
     lab::Kernel::ALL.iter().try_for_each(|kernel| kernel.install().map(drop))
 }
 

@@ -12,29 +12,26 @@ use crate::{ebpf, faults, setup, workloads};
 
 pub const PACKAGES: &[&str] = &[
     "bzip2",
-    "gcc",
+    "clang-tidy-14",
+    "g++",
     "gdb",
     "hwloc-nox",
     "libclang-14-dev",
     "libibverbs-dev",
     "librdmacm-dev",
+    "openmpi-bin",
     "pkg-config",
     "shellcheck",
 ];
 
-/// To save time, a full run leaves these to the newest kernel. `--kernel` runs them on any.
-const ON_ONE_KERNEL: [&str; 6] = [
-    "lab::doctor",
-    "lab::kernel_events::balancing",
-    "lab::nccl",
-    "lab::pin",
-    "lab::placement",
-    "lab::topology",
-];
+/// To save time, a full run leaves all others to the newest kernel. `--kernel` runs them on any.
+const ON_EVERY_KERNEL: [&str; 2] = ["lab::verbs", "lab::scheduler"];
 
 const WITNESS: &str = "tests/verbs-witness";
 /// Lab tests in a module whose name ends so get a guest of their own, which has an IOMMU.
 const WITH_IOMMU: &str = "_iommu::";
+/// These run in two guests at once, which are wired together.
+const IN_TWO_GUESTS: &str = "_two_guests::";
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Stage {
@@ -82,28 +79,41 @@ pub fn run(options: &Options) -> Result<()> {
         faults::run_short(false)?;
         faults::run_short(true)?;
     }
+    if !options.only.is_empty() && !options.only.contains(&Stage::Lab) {
+        return Ok(());
+    }
+    let suite = end_to_end_suite()?;
+    let listing = Command::new(&suite).args(["--list", &options.filter]).text()?;
+    let names = listing.lines().filter_map(|line| line.strip_suffix(": test"));
+    let names: Vec<_> = names.filter(|name| name.starts_with("lab::")).collect();
     let kernels = options.kernel.map_or(Kernel::ALL.to_vec(), |kernel| vec![kernel]);
     for kernel in &kernels {
-        if wants(Stage::Lab, &format!("End-to-end tests in the lab, Linux {}", kernel.version())) {
-            let is_spared = Some(kernel) != kernels.last() && options.filter.is_empty();
-            let skipped =
-                ["native::", WITH_IOMMU].iter().chain(ON_ONE_KERNEL.iter().filter(|_| is_spared));
-            let arguments =
-                skipped.flat_map(|name| ["--skip", name]).chain([options.filter.as_str()]);
-            in_lab(*kernel, false, &arguments.collect::<Vec<_>>())?;
-        }
-    }
-    if let Some(kernel) = kernels.last()
-        && wants(Stage::Lab, &format!("The lab with an IOMMU, Linux {}", kernel.version()))
-    {
-        let listing =
-            Command::new(end_to_end_suite()?).args(["--list", &options.filter]).output()?;
-        let listing = String::from_utf8(listing.stdout)?;
-        let mut names = listing.lines().filter_map(|line| line.strip_suffix(": test"));
-        if names.any(|name| name.starts_with("lab::") && name.contains(WITH_IOMMU)) {
-            in_lab(*kernel, true, &["--skip", "native::", WITH_IOMMU])?;
-        } else {
-            println!("no test matches");
+        let is_spared = Some(kernel) != kernels.last() && options.filter.is_empty();
+        for (title, iommu, guests) in
+            [("", false, 1), (" with an IOMMU", true, 1), (" of two guests", false, 2)]
+        {
+            let belongs = |name: &&str| {
+                (name.contains(WITH_IOMMU), name.contains(IN_TWO_GUESTS)) == (iommu, guests == 2)
+                    && (!is_spared || ON_EVERY_KERNEL.iter().any(|start| name.starts_with(start)))
+            };
+            let (chosen, others): (Vec<_>, Vec<_>) = names.iter().copied().partition(belongs);
+            if !chosen.is_empty() {
+                println!("\n== End-to-end tests in the lab{title}, Linux {}", kernel.version());
+                let skipped =
+                    others.into_iter().chain(["native::"]).flat_map(|name| ["--skip", name]);
+                // The variable turns a missing device or workload from a skip into a failure.
+                let words = ["env", "COMMPROBE_LAB=1", &suite.to_string_lossy(), &options.filter]
+                    .map(String::from);
+                let command = words.into_iter().chain(skipped.map(String::from)).collect();
+                let (kernel, timeout) = (*kernel, Some(Duration::from_secs(900)));
+                let lab = lab::Options { kernel, timeout, iommu, guests, dev: true, command };
+                let code = lab::boot(&lab, &target().join("debug"))?;
+                ensure!(
+                    code == 0,
+                    "the tests on Linux {} failed with exit code {code}",
+                    kernel.version()
+                );
+            }
         }
     }
     Ok(())
@@ -128,7 +138,20 @@ fn lint() -> Result<()> {
         .args(["clippy", "--quiet", "--workspace", "--all-targets", "--", "-Dwarnings"])
         .run()?;
     witness("clippy").args(["--", "-Dwarnings"]).run()?;
-    ebpf::Toolchain::install()?.lint()?;
+    ebpf::lint()?;
+    // The mock includes the kernels, so this covers them too.
+    let checks = "--checks=bugprone-*,performance-*,-bugprone-easily-swappable-parameters,-bugprone-suspicious-include";
+    Command::new("clang-tidy-14")
+        .args([
+            checks,
+            "--quiet",
+            "--warnings-as-errors=*",
+            "--header-filter=kernels",
+            workloads::MOCK_CUDA,
+        ])
+        .args(["--", "-std=c++17"])
+        .current_dir(root())
+        .run()?;
     ebpf::check()?;
     Command::new("shellcheck").args([".ci/run", "xtask/src/lab/init.sh"]).current_dir(root()).run()
 }
@@ -137,18 +160,7 @@ fn lint() -> Result<()> {
 fn end_to_end_suite() -> Result<PathBuf> {
     witness("build").run()?;
     workloads::build("dev", "debug")?;
-    workloads::fetch_nccl()?;
+    workloads::build_mock_cuda()?;
+    workloads::fetch()?;
     built_executable(cargo().args(["test", "--no-run", "--test=end-to-end"]), "end-to-end")
-}
-
-fn in_lab(kernel: Kernel, iommu: bool, selection: &[&str]) -> Result<()> {
-    let suite = end_to_end_suite()?.to_string_lossy().into_owned();
-    // The variable turns a missing device or workload from a skip into a failure.
-    let words = ["env", "COMMPROBE_LAB=1", &suite];
-    let command = words.iter().chain(selection).map(|word| word.to_string()).collect();
-    let timeout = Some(Duration::from_secs(900));
-    let options = lab::Options { kernel, timeout, iommu, dev: true, command };
-    let code = lab::boot(&options, &target().join("debug"))?;
-    ensure!(code == 0, "the tests on Linux {} failed with exit code {code}", kernel.version());
-    Ok(())
 }

@@ -11,8 +11,11 @@ use crate::setup;
 use crate::shell::{Run, cache, cargo, root, target};
 
 pub const NCCL_VERSIONS: [&str; 3] = ["2.21.5", "2.27.5", "2.32.7"];
+const NVRTC_VERSION: &str = "12.4.127";
+pub const MOCK_CUDA: &str = "tests/mock-cuda/driver.cpp";
 
-/// Holds `nccl-driver`, the mocks in `mock` and `nvml`, and each NCCL as `libnccl-VERSION.so`.
+/// Holds `nccl-driver`, the mocks in `mock`, `nvml` and `cuda`, the real `nvrtc`, and each NCCL as
+/// `libnccl-VERSION.so`.
 pub fn folder() -> PathBuf {
     target().join("workloads")
 }
@@ -45,37 +48,57 @@ pub fn build(profile: &str, output: &str) -> Result<()> {
     link("nccl-driver", built.join("nccl-driver"))
 }
 
-/// Fetches NVIDIA's wheels, which may not be redistributed.
-pub fn fetch_nccl() -> Result<()> {
-    for version in NCCL_VERSIONS {
-        let installed = cache("nccl")?.join(version);
-        let library = installed.join("nvidia/nccl/lib/libnccl.so.2");
-        if !library.exists() {
-            let pip = || {
-                let mut python = Command::new("python3");
-                python.args(["-m", "pip"]);
-                python
-            };
-            if !pip().arg("--version").output().is_ok_and(|output| output.status.success()) {
-                setup::packages(&["python3-pip"])?;
-            }
-            eprintln!("xtask: fetching NCCL {version}");
-            let wheel = format!("nvidia-nccl-cu12=={version}");
-            pip()
-                .args([
-                    "install",
-                    "--quiet",
-                    "--no-deps",
-                    "--no-cache-dir",
-                    "--upgrade",
-                    &wheel,
-                    "--target",
-                ])
-                .arg(&installed)
-                .run()?;
+/// Its folder `compiler` adds the stand-in for NVRTC.
+pub fn build_mock_cuda() -> Result<()> {
+    let library = folder().join("cuda/libcuda.so.1");
+    fs::create_dir_all(folder().join("cuda/compiler"))?;
+    Command::new("g++")
+        .args([
+            "-std=c++17",
+            "-O1",
+            "-Wall",
+            "-Wextra",
+            "-Werror",
+            "-shared",
+            "-fPIC",
+            "-pthread",
+            "-o",
+        ])
+        .args([&library, &root().join(MOCK_CUDA)])
+        .run()?;
+    // cudarc tries these names first, so a real driver cannot come before the mock.
+    link("cuda/libcuda.so", library.clone())?;
+    link("cuda/compiler/libnvrtc.so", library)
+}
+
+/// Installs one of NVIDIA's wheels, which may not be redistributed, and gives the path of `inside`.
+fn wheel(name: &str, version: &str, inside: &str) -> Result<PathBuf> {
+    let installed = cache(name)?.join(version);
+    if !installed.join(inside).exists() {
+        let pip = || {
+            let mut python = Command::new("python3");
+            python.args(["-m", "pip"]);
+            python
+        };
+        if !pip().arg("--version").output().is_ok_and(|output| output.status.success()) {
+            setup::packages(&["python3-pip"])?;
         }
-        fs::create_dir_all(folder())?;
+        eprintln!("xtask: fetching {name} {version}");
+        pip()
+            .args(["install", "--quiet", "--no-deps", "--no-cache-dir", "--upgrade"])
+            .args([&format!("nvidia-{name}-cu12=={version}"), "--target"])
+            .arg(&installed)
+            .run()?;
+    }
+    Ok(installed.join(inside))
+}
+
+/// Fetches NCCL and NVRTC.
+pub fn fetch() -> Result<()> {
+    fs::create_dir_all(folder())?;
+    for version in NCCL_VERSIONS {
+        let library = wheel("nccl", version, "nvidia/nccl/lib/libnccl.so.2")?;
         link(&format!("libnccl-{version}.so"), library)?;
     }
-    Ok(())
+    link("nvrtc", wheel("cuda-nvrtc", NVRTC_VERSION, "nvidia/cuda_nvrtc/lib")?)
 }

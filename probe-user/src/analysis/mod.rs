@@ -172,6 +172,14 @@ pub fn report(mut reader: Reader<impl Read + Send>) -> io::Result<Report> {
     Ok(summary::report(&analyser, reader.damage()))
 }
 
+/// The steps of notes and events that are in no trace.
+pub fn steps_of(block: &Block) -> Vec<StepEntry> {
+    let mut analyser = Analyser { listed: Some(Vec::new()), ..Analyser::default() };
+    analyser.feed(block);
+    analyser.close();
+    analyser.listed.iter().flatten().map(|step| summary::step(&analyser, step)).collect()
+}
+
 /// Gives every step to `visit`, in the order in which they ended.
 pub fn each_step(
     mut reader: Reader<impl Read>,

@@ -14,7 +14,7 @@ const ONE_IN: u64 = 10;
 pub struct Delay {
     pub rank: u32,
     phase: usize,
-    length: Duration,
+    pub length: Duration,
 }
 
 impl FromStr for Delay {

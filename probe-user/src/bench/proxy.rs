@@ -1,132 +1,219 @@
-//! The proxy: posts what the compute thread has filled, and polls for what it waits for.
+//! The proxy: posts what the device has filled, and polls for what it waits for.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Instant;
 
-use anyhow::Result;
-use commprobe_abi::call::{Call, kind, queue_key};
-use commprobe_abi::segment::CacheLine;
-use commprobe_abi::verbs::{WC_RECV_RDMA_WITH_IMM, WR_RDMA_WRITE_WITH_IMM};
+use anyhow::{Context, Result, ensure};
+use commprobe_abi::call::{Call, kind};
+use commprobe_abi::verbs::{SEND_SIGNALED, WC_RECV_RDMA_WITH_IMM, WR_RDMA_WRITE_WITH_IMM};
 
-use super::link::Link;
-use super::slots::{SLOTS, Slots};
-use super::spinner::{Spinner, mark};
+use super::device::Port;
+use super::fifo::{SLOTS, slot_of};
+use super::signals::{self, SIGNALS};
+use super::spinner::Spinner;
+use super::timebase::GpuClock;
+use super::transport::{Receiver, Sender};
 use crate::analysis::Phase;
 
-/// How the compute thread and the proxy talk. Each counts transfers.
-#[derive(Default)]
-pub struct Mailbox {
-    pub from_compute: CacheLine<FromCompute>,
-    pub from_proxy: CacheLine<FromProxy>,
-}
-
-#[derive(Default)]
-pub struct FromCompute {
-    pub filled: AtomicU64,
-    pub filled_at: [AtomicU64; SLOTS as usize],
-    pub filled_bytes: [AtomicU32; SLOTS as usize],
-    pub consumed: AtomicU64,
-    pub done: AtomicBool,
-}
-
-#[derive(Default)]
-pub struct FromProxy {
-    pub writable: AtomicU64,
-    pub delivered: AtomicU64,
-}
-
-pub struct Proxy<'a> {
-    link: Box<dyn Link>,
-    mailbox: &'a Mailbox,
-    keys: [u64; 2],
-    incoming: Slots,
+pub struct Outgoing {
+    end: Box<dyn Sender>,
+    port: Port,
     posted: u64,
-    received: u64,
-    granted: u64,
     /// When the next post was last held up for want of a credit.
     uncleared: u64,
+    /// Present if the transport acknowledges, and the receiver's marks are on another host's clock.
+    acknowledged: Option<u64>,
     drained: u64,
+}
+
+pub struct Incoming {
+    end: Box<dyn Receiver>,
+    port: Port,
+    received: u64,
+    granted: u64,
+    drained: u64,
+    flushed: [u64; SLOTS as usize],
     /// An arrival that is being held back to lengthen its flight.
     held_until: Option<Instant>,
 }
 
-impl<'a> Proxy<'a> {
-    pub fn new(link: Box<dyn Link>, mailbox: &'a Mailbox) -> Self {
-        let ends = link.ends();
-        Self {
-            link,
-            mailbox,
-            keys: ends.map(|(end, _)| queue_key(end.context, end.number)),
-            incoming: ends[1].1,
-            posted: 0,
-            received: 0,
-            granted: 0,
-            uncleared: 0,
-            drained: 0,
-            held_until: None,
-        }
-    }
+#[derive(Default)]
+pub struct Proxy {
+    pub outgoing: Vec<Outgoing>,
+    pub incoming: Vec<Incoming>,
+    /// Present if the device is a GPU, whose marks the proxy then makes.
+    pub gpu_clock: Option<GpuClock>,
+}
 
-    /// One pass of the loop.
+impl Proxy {
+    /// Posts and grants what the device has finished with.
     #[inline]
-    pub fn progress(&mut self, spinner: &mut Spinner) -> Result<()> {
-        self.send(spinner)?;
-        self.receive(spinner)?;
-        while self.granted < self.mailbox.from_compute.0.consumed.load(Acquire) + SLOTS {
-            spinner.start_work();
-            self.link.grant(self.granted)?;
-            self.granted += 1;
+    pub fn pass_on(&mut self, spinner: &mut Spinner) -> Result<()> {
+        for link in &mut self.outgoing {
+            link.send(spinner, &self.gpu_clock).with_context(|| lost(&link.port))?;
         }
-        let (writable, shown) = (self.link.writable()?, &self.mailbox.from_proxy.0.writable);
-        if writable != shown.load(Relaxed) {
-            shown.store(writable, Release);
+        for link in &mut self.incoming {
+            link.grant(spinner, &self.gpu_clock).with_context(|| lost(&link.port))?;
         }
         Ok(())
     }
 
-    /// Runs until the compute thread is done and all that it filled has been posted.
+    /// One pass of the loop. Tells whether the device may have more to do.
+    #[inline]
+    pub fn progress(&mut self, spinner: &mut Spinner) -> Result<bool> {
+        self.pass_on(spinner)?;
+        let (polled, mut has_moved) = (spinner.stamp(), false);
+        for link in &mut self.outgoing {
+            let moved = link.reclaim(spinner, polled, SLOTS / 2);
+            has_moved |= moved.with_context(|| lost(&link.port))?;
+        }
+        for link in &mut self.incoming {
+            has_moved |= link.receive(spinner, polled).with_context(|| lost(&link.port))?;
+        }
+        Ok(has_moved)
+    }
+
+    /// The rank for which something is filled and not yet on its way.
+    #[inline]
+    pub fn unsent(&self) -> Option<u32> {
+        let is_behind = |link: &&Outgoing| link.posted < link.filled() || link.end.has_backlog();
+        self.outgoing.iter().find(is_behind).map(|link| link.port.peer)
+    }
+
+    /// Runs until the device is done, and all that it filled has arrived.
     pub fn run(&mut self, spinner: &mut Spinner) -> Result<()> {
-        let compute = &self.mailbox.from_compute.0;
-        while !compute.done.load(Acquire) || self.posted < compute.filled.load(Acquire) {
-            self.progress(spinner)?;
-            spinner.relax();
+        loop {
+            let is_done = SIGNALS.is_done.load(Acquire);
+            if !self.progress(spinner)? {
+                spinner.relax();
+            }
+            let mut awaited = None;
+            for link in self.outgoing.iter_mut().filter(|_| is_done) {
+                let polled = spinner.stamp();
+                link.reclaim(spinner, polled, SLOTS).with_context(|| lost(&link.port))?;
+                if link.port.mailbox.allowed.0.load(Relaxed) < link.filled() + SLOTS {
+                    awaited = Some(link.port.peer);
+                }
+            }
+            match awaited {
+                None if is_done => return Ok(()),
+                None => ensure!(!SIGNALS.is_cancelled.load(Relaxed), Cancelled(None)),
+                Some(peer) => check_patience(peer)?,
+            }
         }
-        Ok(())
+    }
+}
+
+fn lost(port: &Port) -> String {
+    format!("its connection with rank {} failed", port.peer)
+}
+
+/// A wait was called off, and for which rank it was. Any other error is the likelier cause.
+#[derive(Debug, thiserror::Error)]
+#[error("it waited for {}", .0.map_or("its device".to_owned(), |rank| format!("rank {rank}")))]
+pub struct Cancelled(pub Option<u32>);
+
+#[inline]
+pub fn check_patience(awaited: u32) -> Result<()> {
+    ensure!(!SIGNALS.is_cancelled.load(Relaxed), Cancelled(Some(awaited)));
+    Ok(())
+}
+
+impl Outgoing {
+    pub fn new(end: Box<dyn Sender>, port: Port, is_remote: bool) -> Self {
+        let acknowledged = (is_remote && end.acknowledges()).then_some(0);
+        Self { end, port, posted: 0, uncleared: 0, acknowledged, drained: 0 }
     }
 
     #[inline]
-    fn send(&mut self, spinner: &mut Spinner) -> Result<()> {
-        let (compute, transfer) = (&self.mailbox.from_compute.0, self.posted);
-        if transfer == compute.filled.load(Acquire) {
+    fn filled(&self) -> u64 {
+        self.port.mailbox.from_device.0.done.load(Acquire)
+    }
+
+    #[inline]
+    fn send(&mut self, spinner: &mut Spinner, gpu_clock: &Option<GpuClock>) -> Result<()> {
+        let (device, transfer) = (&self.port.mailbox.from_device.0, self.posted);
+        if transfer == self.filled() {
             return Ok(());
         }
-        if !self.link.is_cleared(transfer) {
+        if !self.end.is_cleared(transfer) {
             self.uncleared = spinner.stamp();
             return Ok(());
         }
-        let slot = (transfer % SLOTS) as usize;
-        let ready = compute.filled_at[slot].load(Relaxed).max(self.uncleared);
-        let bytes = compute.filled_bytes[slot].load(Relaxed);
+        let filled_at = device.stamps[slot_of(transfer)].load(Relaxed);
+        let bytes = device.bytes[slot_of(transfer)].load(Relaxed);
         spinner.delay(Phase::Pickup, transfer);
-        let begin = spinner.stamp();
+        // A thread that is its own proxy has only just stamped the slot.
+        let is_own = gpu_clock.is_none() && spinner.recent_stamp() == filled_at;
+        let begin = if is_own { filled_at } else { spinner.stamp() };
         spinner.delay(Phase::Doorbell, transfer);
         spinner.start_work();
-        self.link.post(transfer, bytes)?;
+        self.end.post(transfer, bytes, SIGNALS.last_iteration.load(Relaxed))?;
         let end = spinner.stamp();
-        mark(Call::new(kind::READY, self.keys[0], ready, end));
-        let post = Call { bytes, ..Call::new(kind::POST, self.keys[0], begin, end) };
-        mark(post.with_request(transfer, WR_RDMA_WRITE_WITH_IMM, 0, 0));
+        let filled_at = gpu_clock.map_or(filled_at, |clock| clock.stamp_at(filled_at).min(begin));
+        let key = self.port.key;
+        spinner.mark(transfer, Call::new(kind::READY, key, filled_at.max(self.uncleared), end));
+        let flags = if self.acknowledged.is_some() { SEND_SIGNALED } else { 0 };
+        let post = Call { bytes, ..Call::new(kind::POST, key, begin, end) };
+        spinner.mark(transfer, post.with_request(transfer, WR_RDMA_WRITE_WITH_IMM, flags, 0));
         self.posted += 1;
+        signals::count(&SIGNALS.transfers);
         Ok(())
     }
 
-    fn has_arrived(&mut self, spinner: &Spinner) -> Result<bool> {
+    /// Gives the device the slots that are free again, if it has fewer than `wanted`.
+    #[inline]
+    fn reclaim(&mut self, spinner: &mut Spinner, polled: u64, wanted: u64) -> Result<bool> {
+        let allowed = &self.port.mailbox.allowed.0;
+        let writable = self.end.writable(self.posted + wanted)?;
+        if writable == allowed.load(Relaxed) {
+            self.drained = polled;
+            return Ok(false);
+        }
+        if let Some(acknowledged) = &mut self.acknowledged {
+            let seen = Call::new(kind::COMPLETION, self.port.key, self.drained, spinner.stamp());
+            (*acknowledged..writable - SLOTS).for_each(|transfer| spinner.mark(transfer, seen));
+            *acknowledged = writable - SLOTS;
+        }
+        allowed.store(writable, Release);
+        Ok(true)
+    }
+}
+
+impl Incoming {
+    pub fn new(end: Box<dyn Receiver>, port: Port) -> Self {
+        Self { end, port, received: 0, granted: 0, drained: 0, flushed: [0; _], held_until: None }
+    }
+
+    #[inline]
+    fn grant(&mut self, spinner: &mut Spinner, gpu_clock: &Option<GpuClock>) -> Result<()> {
+        let device = &self.port.mailbox.from_device.0;
+        while self.granted < device.done.load(Acquire) + SLOTS {
+            if let Some((clock, taken)) = gpu_clock.zip(self.granted.checked_sub(SLOTS)) {
+                let at = clock.stamp_at(device.stamps[slot_of(taken)].load(Relaxed));
+                // The clocks' error must not put it before its flush, or in the future.
+                let at = at.min(spinner.stamp()).max(self.flushed[slot_of(taken)]);
+                spinner.mark(taken, Call::new(kind::HANDOFF, self.port.key, at, at));
+            }
+            spinner.start_work();
+            self.end.grant(self.granted)?;
+            self.granted += 1;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn has_arrived(&mut self, spinner: &mut Spinner) -> Result<bool> {
         if self.held_until.is_none() {
-            let arrived = self.link.has_arrived(self.received)?;
-            let Some(hold) = spinner.delays.get(Phase::Flight, self.received).filter(|_| arrived)
-            else {
-                return Ok(arrived);
+            if self.end.works_as_it_polls() {
+                spinner.start_work();
+            }
+            let Some(tag) = self.end.arrival(self.received)? else { return Ok(false) };
+            if tag != 0 {
+                SIGNALS.last_iteration.store(tag, Relaxed);
+            }
+            let Some(hold) = spinner.delays.get(Phase::Flight, self.received) else {
+                return Ok(true);
             };
             self.held_until = Some(Instant::now() + hold);
         }
@@ -134,29 +221,24 @@ impl<'a> Proxy<'a> {
     }
 
     #[inline]
-    fn receive(&mut self, spinner: &mut Spinner) -> Result<()> {
-        let (polled, transfer) = (spinner.stamp(), self.received);
-        if !self.has_arrived(spinner)? {
+    fn receive(&mut self, spinner: &mut Spinner, polled: u64) -> Result<bool> {
+        let transfer = self.received;
+        if transfer == self.granted || !self.has_arrived(spinner)? {
             self.drained = polled;
-            return Ok(());
+            return Ok(false);
         }
         spinner.delay(Phase::Poll, transfer);
         let seen = spinner.stamp();
-        // The load makes sure that the data is visible, as NCCL's flush does with GDRCopy.
-        std::hint::black_box(self.incoming.peek(transfer));
+        let has_flushed = self.end.flush(transfer)?;
         spinner.delay(Phase::Flush, transfer);
-        let flushed = spinner.stamp();
+        let flushed = if has_flushed { spinner.stamp() } else { spinner.recent_stamp() };
+        self.flushed[slot_of(transfer)] = flushed;
         self.received += 1;
-        self.mailbox.from_proxy.0.delivered.store(self.received, Release);
-        if seen != 0 {
-            let completion = Call::new(kind::COMPLETION, self.keys[1], self.drained, seen);
-            commprobe_tap::record(Call {
-                id: transfer,
-                opcode: WC_RECV_RDMA_WITH_IMM as u8,
-                ..completion
-            });
-        }
-        mark(Call::new(kind::FLUSH, self.keys[1], seen, flushed));
-        Ok(())
+        self.port.mailbox.allowed.0.store(self.received, Release);
+        let completion = Call::new(kind::COMPLETION, self.port.key, self.drained, seen);
+        spinner.mark(transfer, Call { opcode: WC_RECV_RDMA_WITH_IMM as u8, ..completion });
+        spinner.mark(transfer, Call::new(kind::FLUSH, self.port.key, seen, flushed));
+        signals::count(&SIGNALS.transfers);
+        Ok(true)
     }
 }

@@ -1,4 +1,4 @@
-//! A spinning thread's clock. It notices when the thread stood still between two readings.
+//! A spinning thread's clock and marks. It notices when the thread stood still between two readings.
 
 use std::time::{Duration, Instant};
 
@@ -6,9 +6,12 @@ use commprobe_abi::call::{Call, kind};
 use commprobe_tap as tap;
 
 use super::delay::Delays;
+use super::timebase::Timebase;
 use crate::analysis::Phase;
 
 const HICCUP: Duration = Duration::from_micros(10);
+/// The latest marks explain a size's time. These are some 200 steps.
+const KEPT_MARKS: usize = 1024;
 
 #[derive(Clone)]
 pub struct Spinner {
@@ -17,27 +20,34 @@ pub struct Spinner {
     hiccup_stamps: u64,
     /// There are more spinning threads than CPUs.
     yields: bool,
+    is_marking: bool,
+    kept: Box<[Call; KEPT_MARKS]>,
+    marks: usize,
     pub delays: Delays,
 }
 
 impl Spinner {
-    pub fn new(yields: bool, delays: Delays) -> Self {
-        let (start, first) = (Instant::now(), tap::clock::stamp());
-        while start.elapsed() < 20 * HICCUP {}
-        let stamps = tap::clock::stamp().saturating_sub(first) as f64;
-        let hiccup_stamps = (stamps * HICCUP.div_duration_f64(start.elapsed())) as u64;
-        Self { last: 0, hiccup_stamps, yields, delays }
+    pub fn new(timebase: &Timebase, yields: bool, is_marking: bool, delays: Delays) -> Self {
+        let hiccup_stamps = timebase.scale().stamps(HICCUP);
+        let kept = Box::new([Call::new(0, 0, 0, 0); _]);
+        Self { last: 0, hiccup_stamps, yields, is_marking, kept, marks: 0, delays }
     }
 
-    /// The time for a mark, or 0 while nothing is recording.
+    /// The time for a mark, or 0 without marks.
     #[inline]
     pub fn stamp(&mut self) -> u64 {
-        let now = if tap::is_recording() { tap::clock::stamp() } else { 0 };
+        let now = if self.is_marking { tap::clock::stamp() } else { 0 };
         let since = std::mem::replace(&mut self.last, now);
-        if since != 0 && now > since + self.hiccup_stamps {
+        if since != 0 && now > since + self.hiccup_stamps && tap::is_recording() {
             tap::record(Call::new(kind::HICCUP, 0, since, now));
         }
         now
+    }
+
+    /// The last stamp, unless the thread has worked or been delayed since.
+    #[inline]
+    pub fn recent_stamp(&mut self) -> u64 {
+        if self.last != 0 { self.last } else { self.stamp() }
     }
 
     /// The time up to the next stamp goes to real work, however long it is.
@@ -61,12 +71,22 @@ impl Spinner {
             }
         }
     }
-}
 
-/// Records a mark, unless one of its stamps was taken while nothing was recording.
-#[inline]
-pub fn mark(call: Call) {
-    if call.since != 0 && call.time != 0 {
-        tap::record(call);
+    #[inline]
+    pub fn mark(&mut self, transfer: u64, call: Call) {
+        if self.is_marking {
+            let call = Call { id: transfer, ..call };
+            self.kept[self.marks % KEPT_MARKS] = call;
+            self.marks += 1;
+            if tap::is_recording() {
+                tap::record(call);
+            }
+        }
+    }
+
+    /// The latest marks since the last call, oldest first.
+    pub fn take_marks(&mut self) -> Vec<Call> {
+        let count = std::mem::take(&mut self.marks);
+        (count.saturating_sub(KEPT_MARKS)..count).map(|at| self.kept[at % KEPT_MARKS]).collect()
     }
 }

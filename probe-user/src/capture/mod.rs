@@ -31,7 +31,7 @@ use std::time::Duration;
 pub use self::availability::available_sources;
 pub use self::launch::LaunchError;
 pub use self::output::Output;
-pub use self::session::{Recorded, record};
+pub use self::session::{Job, Recorded, record};
 pub use self::target::{Selector, Target};
 pub use self::uprobes::{hold_probes, survey_providers};
 

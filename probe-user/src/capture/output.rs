@@ -71,7 +71,7 @@ impl Output {
         Ok(())
     }
 
-    pub fn discard(self) {
+    pub fn discard(&self) {
         let _ = as_invoker(|| fs::remove_file(self.interim.as_ref().unwrap_or(&self.path)));
     }
 }

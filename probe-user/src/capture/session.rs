@@ -71,9 +71,10 @@ pub fn record(options: &Options, file: File, on_start: impl FnOnce()) -> Result<
 
 fn command(target: &Target) -> Option<Command> {
     match target {
-        Target::BuiltIn(arguments) => {
+        Target::BuiltIn { arguments, is_quiet, .. } => {
             let mut command = helper::itself();
-            command.args(arguments).stdin(Stdio::null()).stdout(Stdio::null());
+            command.args(arguments).stdin(Stdio::null());
+            command.stdout(if *is_quiet { Stdio::null() } else { Stdio::inherit() });
             Some(command)
         }
         Target::Command(words) => {
@@ -88,7 +89,7 @@ fn command(target: &Target) -> Option<Command> {
 
 fn launch(mut command: Command, sources: &mut Sources, options: &Options) -> Result<Job> {
     if sources.rings.is_some() {
-        let is_built_in = matches!(options.target, Target::BuiltIn(_));
+        let is_built_in = matches!(options.target, Target::BuiltIn { .. });
         let source = if is_built_in { Probe::Marks } else { Probe::Tap }.name();
         let library = tap::check_file_size_limit(std::process::id())
             .and_then(|()| (!is_built_in).then(|| tap::install(None)).transpose());

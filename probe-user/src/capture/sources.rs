@@ -42,7 +42,7 @@ impl Sources {
         let off = |why| Err(uprobes::state(State::Off, why).into());
         let uprobes = match (options.probe, &options.target) {
             (ProbeChoice::Sched | ProbeChoice::Tap, _) => off("another --probe was chosen"),
-            (ProbeChoice::Auto, Target::BuiltIn(_)) => off("not needed with marks"),
+            (ProbeChoice::Auto, Target::BuiltIn { .. }) => off("not needed with marks"),
             _ => Uprobes::start(kernel.as_ref(), options.budget),
         };
         let rings = matches!(options.probe, ProbeChoice::Auto | ProbeChoice::Tap).then(Rings::new);

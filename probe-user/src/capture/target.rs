@@ -13,8 +13,12 @@ use procfs::process::{Process, all_processes};
 use super::code::Code;
 
 pub enum Target {
-    /// commprobe's own arguments for running the built-in collective.
-    BuiltIn(Vec<OsString>),
+    /// One of commprobe's own collectives.
+    BuiltIn {
+        arguments: Vec<OsString>,
+        subject: String,
+        is_quiet: bool,
+    },
     Command(Vec<OsString>),
     Running {
         pids: Vec<u32>,
@@ -171,7 +175,7 @@ impl Target {
     pub fn subject(&self, roots: &[u32]) -> String {
         let name = |pid: &u32| Some(Process::new(*pid as i32).ok()?.stat().ok()?.comm);
         match (self, roots) {
-            (Self::BuiltIn(_), _) => "all-reduce, ring".to_owned(),
+            (Self::BuiltIn { subject, .. }, _) => subject.clone(),
             (Self::Command(words), _) => {
                 let program = words.first().and_then(|word| Path::new(word).file_name());
                 program.unwrap_or_default().to_string_lossy().into_owned()

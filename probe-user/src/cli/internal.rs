@@ -11,8 +11,10 @@ use crate::{bench, capture};
 
 #[derive(clap::Subcommand)]
 pub enum Job {
-    Rank {
-        plan: String,
+    Rank,
+    /// Writes the CUDA kernels' cubin for a compute capability, such as 90.
+    Cubin {
+        capability: u32,
     },
     Survey,
     HoldProbes,
@@ -24,7 +26,10 @@ pub enum Job {
 
 pub fn run(job: Job) -> Result<()> {
     match job {
-        Job::Rank { plan } => bench::run_rank(&serde_json::from_str(&plan)?),
+        Job::Rank => bench::run_rank(),
+        Job::Cubin { capability } => {
+            Ok(io::stdout().write_all(&bench::compile_kernels(capability)?)?)
+        }
         Job::Survey => capture::survey_providers(),
         Job::HoldProbes => capture::hold_probes(),
         Job::Dump { file } => dump(&file),

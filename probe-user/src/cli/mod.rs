@@ -19,7 +19,7 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use crate::capture::LaunchError;
-use crate::views::inert;
+use crate::views::say;
 
 /// The exit code of a check that ran, and found what it looks for.
 const FOUND_A_FAULT: u8 = 3;
@@ -76,7 +76,7 @@ fn perform(command: Command) -> Result<u8> {
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Pin(arguments) => pin::run(&arguments),
         Command::Diff(arguments) => diff::run(&arguments),
-        Command::Bench(arguments) => bench::run(&arguments).map(|()| 0),
+        Command::Bench(arguments) => bench::run(&arguments),
         Command::Env(arguments) => env::run(&arguments).map(|()| 0),
         Command::Internal(job) => internal::run(job).map(|()| 0),
     }
@@ -107,9 +107,4 @@ fn fail(error: &anyhow::Error) -> u8 {
     }
     say(&format!("{error:#}"));
     error.downcast_ref::<LaunchError>().map_or(1, LaunchError::exit_code)
-}
-
-/// Tells the user something, without failing if standard error has closed.
-fn say(message: &str) {
-    let _ = io::stderr().write_all(format!("commprobe: {}\n", inert(message)).as_bytes());
 }

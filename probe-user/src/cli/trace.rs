@@ -62,8 +62,13 @@ impl Arguments {
             (running, self.duration.or(Some(ATTACH_DURATION)))
         } else {
             let seconds = self.duration.unwrap_or(BUILT_IN_DURATION).as_secs_f64().to_string();
-            let words = ["bench", "all-reduce", "--compute", BUILT_IN_COMPUTE, "-d", &seconds];
-            (Target::BuiltIn(words.map(OsString::from).to_vec()), None)
+            let words =
+                format!("bench all-reduce -b 1K -w 0 --compute {BUILT_IN_COMPUTE} -d {seconds}");
+            let arguments = words.split(' ').map(OsString::from).collect();
+            (
+                Target::BuiltIn { arguments, subject: "all-reduce, ring".into(), is_quiet: true },
+                None,
+            )
         };
         let wants_every_call =
             self.probe == ProbeChoice::Uprobe && !matches!(target, Target::Running { .. });
@@ -72,34 +77,39 @@ impl Arguments {
     }
 }
 
+/// An old file is replaced only once the recording has begun.
+pub fn record_to(
+    output: &mut Output,
+    options: &Options,
+    announce: impl FnOnce(),
+) -> Result<Recorded> {
+    let recorded = capture::record(options, output.file.try_clone()?, || {
+        if let Err(error) = output.commit() {
+            let path = output.path.display();
+            say(&format!("cannot replace {path}, so the trace is beside it: {error}"));
+        }
+        announce();
+    });
+    recorded.inspect_err(|_| output.discard())
+}
+
+pub fn cannot_write(output: &Output) -> String {
+    let path = output.path.display();
+    format!("cannot write all of {path}: make room, or choose another place with -o")
+}
+
 pub fn run(arguments: Arguments) -> Result<u8> {
     let options = arguments.options();
     let mut output = match &arguments.output {
         Some(path) => Output::create(path, arguments.force)?,
         None => Output::create_default()?,
     };
-    let file = output.file.try_clone()?;
-    let announce = || {
-        if let Err(error) = output.commit() {
-            say(&format!(
-                "cannot replace {}, so the trace is beside it: {error}",
-                output.path.display()
-            ));
-        }
+    let Recorded { write_error, job } = record_to(&mut output, &options, || {
         if let (Target::Running { .. }, Some(duration)) = (&options.target, options.duration) {
-            say(&format!(
-                "recording for {}, or until Ctrl-C",
-                humantime::format_duration(duration)
-            ));
+            let duration = humantime::format_duration(duration);
+            say(&format!("recording for {duration}, or until Ctrl-C"));
         }
-    };
-    let Recorded { write_error, job } = match capture::record(&options, file, announce) {
-        Ok(recorded) => recorded,
-        Err(error) => {
-            output.discard();
-            return Err(error);
-        }
-    };
+    })?;
     let is_launched = matches!(options.target, Target::Command(_));
     let show = || -> Result<u8> {
         (&output.file).rewind()?;
@@ -107,13 +117,8 @@ pub fn run(arguments: Arguments) -> Result<u8> {
             true => report::print(&output.file, &arguments.format, &mut io::stderr().lock()),
             false => report::print(&output.file, &arguments.format, &mut io::stdout().lock()),
         };
-        let path = output.path.display();
-        if let Some(error) = write_error {
-            return Err(error).context(format!(
-                "cannot write all of {path}: make room, or choose another place with -o"
-            ));
-        }
-        say(&format!("the trace is in {path}"));
+        write_error.map_or(Ok(()), Err).with_context(|| cannot_write(&output))?;
+        say(&format!("the trace is in {}", output.path.display()));
         printed
     };
     // Nothing that goes wrong with the report may cut a launched command short, or hide its failure.

@@ -7,6 +7,7 @@ mod queues;
 
 use std::ffi::CStr;
 use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
@@ -15,6 +16,10 @@ use commprobe_abi::verbs::{self, Address, Context, Device, Mr, PortAttr};
 
 pub use self::library::Library;
 pub use self::queues::{Cq, Endpoint, Qp};
+
+pub const WC_RDMA_READ: u32 = 2;
+const ACCESS_REMOTE_READ: u32 = 4;
+const REMOTE_ACCESS: u32 = verbs::ACCESS_REMOTE_WRITE | ACCESS_REMOTE_READ;
 
 /// Copies a struct that libibverbs owns.
 ///
@@ -36,7 +41,7 @@ fn succeeded(code: i32, what: &str) -> Result<()> {
     Ok(())
 }
 
-/// An open device with a protection domain. What is made from it lasts until the process ends.
+/// An open device with a protection domain. It stays open until the process ends.
 #[derive(Clone)]
 pub struct Nic {
     library: Arc<Library>,
@@ -47,17 +52,23 @@ pub struct Nic {
 
 #[derive(Clone, Copy)]
 pub struct Port {
-    number: u8,
+    pub number: u8,
     mtu: u32,
     lid: u16,
     /// Its index and value. InfiniBand needs none.
     gid: Option<(u8, [u8; 16])>,
 }
 
+impl Port {
+    pub fn gid_index(&self) -> Option<u8> {
+        self.gid.map(|(index, _)| index)
+    }
+}
+
 /// Memory that a NIC may read and write.
-#[derive(Clone, Copy)]
 pub struct Region {
-    pub address: Address,
+    library: Arc<Library>,
+    handle: Address,
     pub lkey: u32,
     pub rkey: u32,
 }
@@ -86,8 +97,8 @@ impl Nic {
         unsafe { read(self.context) }
     }
 
-    /// The first of its ports that is up and has an address.
-    pub fn active_port(&self) -> Option<Port> {
+    /// The first of its ports that is up and has an address, at `gid_index` if that is given.
+    pub fn active_port(&self, gid_index: Option<u8>) -> Option<Port> {
         (1..=4).find_map(|number| {
             let mut port = PortAttr::zeroed();
             // SAFETY: the struct is at least as long as the library's.
@@ -96,15 +107,17 @@ impl Nic {
                 return None;
             }
             let is_ethernet = u32::from(port.link_layer) == verbs::LINK_LAYER_ETHERNET;
-            let gid =
-                if is_ethernet { Some(self.best_gid(number, port.gid_tbl_len)?) } else { None };
+            let indices = gid_index
+                .map_or(0..port.gid_tbl_len.min(256), |only| only.into()..i32::from(only) + 1);
+            let needs_gid = is_ethernet || gid_index.is_some();
+            let gid = if needs_gid { Some(self.best_gid(number, indices)?) } else { None };
             Some(Port { number, mtu: port.active_mtu, lid: port.lid, gid })
         })
     }
 
     /// Prefers IPv4 to a link-local address, then RoCE v2 to v1.
-    fn best_gid(&self, port: u8, table_length: i32) -> Option<(u8, [u8; 16])> {
-        let gids = (0..table_length.min(256)).rev().filter_map(|index| {
+    fn best_gid(&self, port: u8, indices: std::ops::Range<i32>) -> Option<(u8, [u8; 16])> {
+        let gids = indices.rev().filter_map(|index| {
             let mut gid = [0; 16];
             // SAFETY: the array is a GID's size.
             let code = unsafe { (self.library.query_gid)(self.context, port, index, &mut gid) };
@@ -118,17 +131,34 @@ impl Nic {
         })
     }
 
-    /// Allocates and registers zeroed memory.
-    pub fn region(&self, bytes: usize) -> Result<Region> {
-        let memory = Box::leak(Box::new(memmap2::MmapMut::map_anon(bytes)?));
-        let address = memory.as_mut_ptr() as Address;
-        let access = verbs::ACCESS_LOCAL_WRITE | verbs::ACCESS_REMOTE_WRITE;
-        // SAFETY: the memory is never freed.
-        let mr = unsafe { (self.library.reg_mr)(self.domain, address, bytes, access) };
-        let mr =
-            created(mr, "register memory").context("raise the limit with `ulimit -l unlimited`")?;
+    /// Registers host or GPU memory, which must outlive the result.
+    pub fn register(
+        &self,
+        address: Address,
+        bytes: usize,
+        dma_buf: Option<BorrowedFd>,
+    ) -> Result<Region> {
+        let access = verbs::ACCESS_LOCAL_WRITE | REMOTE_ACCESS;
+        // SAFETY: the kernel checks the range, and pins it.
+        let handle = unsafe {
+            match dma_buf {
+                Some(file) => {
+                    let register =
+                        self.library.reg_dmabuf_mr.context("libibverbs lacks dma-buf")?;
+                    register(self.domain, 0, bytes, address, file.as_raw_fd(), access)
+                }
+                None => (self.library.reg_mr)(self.domain, address, bytes, access),
+            }
+        };
         // SAFETY: the library has just made it.
-        let Mr { lkey, rkey, .. } = unsafe { read(mr) };
-        Ok(Region { address, lkey, rkey })
+        let Mr { lkey, rkey, .. } = unsafe { read(created(handle, "register memory")?) };
+        Ok(Region { library: self.library.clone(), handle, lkey, rkey })
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // SAFETY: the handle is live, and never used again.
+        unsafe { (self.library.dereg_mr)(self.handle) };
     }
 }

@@ -34,6 +34,7 @@ pub struct Endpoint {
     number: u32,
     lid: u16,
     gid: [u8; 16],
+    mtu: u32,
 }
 
 impl Nic {
@@ -65,6 +66,20 @@ impl Nic {
         let mut attributes = CqInitAttrEx { cqe: 2 * DEPTH, ..Plain::zeroed() };
         let address = self.create_extended(self.extensions()?.create_cq_ex, &mut attributes)?;
         Some(Cq { nic: self.clone(), address })
+    }
+}
+
+impl Drop for Cq {
+    fn drop(&mut self) {
+        // SAFETY: the queue is never used again. The call refuses while a queue pair uses it.
+        unsafe { (self.nic.library.destroy_cq)(self.address) };
+    }
+}
+
+impl Drop for Qp {
+    fn drop(&mut self) {
+        // SAFETY: the queue pair is live, and never used again.
+        unsafe { (self.nic.library.destroy_qp)(self.address) };
     }
 }
 
@@ -106,14 +121,19 @@ impl Cq {
             transmute::<Address, Poll>(self.nic.operations().poll_cq)(self.address, 1, &mut wc)
         };
         ensure!(found >= 0, "cannot poll {}", self.nic.name);
-        ensure!(wc.status == 0, "a transfer on {} failed with status {}", self.nic.name, wc.status);
+        ensure!(
+            wc.status == 0,
+            "a transfer on {} failed with {}",
+            self.nic.name,
+            crate::diagnosis::status_name(wc.status as u8)
+        );
         Ok((found > 0).then_some(wc))
     }
 }
 
 impl Qp {
     fn fields(&self) -> verbs::Qp {
-        // SAFETY: the queue pair is never destroyed.
+        // SAFETY: the queue pair is live.
         unsafe { read(self.address) }
     }
 
@@ -121,6 +141,7 @@ impl Qp {
         Endpoint {
             number: self.fields().qp_num,
             lid: port.lid,
+            mtu: port.mtu,
             gid: port.gid.unwrap_or_default().1,
         }
     }
@@ -146,9 +167,9 @@ impl Qp {
             ..Plain::zeroed()
         };
         let all = QpAttr {
-            path_mtu: port.mtu,
+            path_mtu: port.mtu.min(peer.mtu),
             dest_qp_num: peer.number,
-            qp_access_flags: ACCESS_REMOTE_WRITE,
+            qp_access_flags: super::REMOTE_ACCESS,
             ah_attr,
             max_rd_atomic: 1,
             max_dest_rd_atomic: 1,

@@ -7,10 +7,13 @@ pub mod findings;
 pub mod json;
 pub mod model;
 pub mod pin;
+pub mod progress;
 pub mod steps;
 mod table;
 pub mod text;
 pub mod topo;
+
+use std::io::{self, Write};
 
 use crate::units;
 
@@ -28,6 +31,11 @@ pub fn inert(text: &str) -> String {
         }
         shown
     })
+}
+
+/// Tells the user something, without failing if standard error has closed.
+pub fn say(message: &str) {
+    let _ = io::stderr().write_all(format!("commprobe: {}\n", inert(message)).as_bytes());
 }
 
 fn hop_name(from: Option<&str>, to: Option<&str>) -> String {

@@ -1,6 +1,8 @@
 //! The guest proves counts, pairing and causes. It proves no timing.
 
 mod attach;
+mod bench;
+mod bench_two_guests;
 mod doctor;
 mod doctor_iommu;
 mod kernel_events;
@@ -14,6 +16,8 @@ mod verbs;
 pub fn all() -> Vec<libtest_mimic::Trial> {
     [
         verbs::all,
+        bench::all,
+        bench_two_guests::all,
         nccl::all,
         attach::all,
         scheduler::all,

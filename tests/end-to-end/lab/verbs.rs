@@ -131,7 +131,7 @@ fn the_ring_is_counted_exactly(probe: &str) {
     let mut tracer = scratch.tracer(&format!("--probe {probe} --"));
     tracer
         .arg(commprobe())
-        .args("bench all-reduce --transport verbs --ranks 3 -n 10 -b 3K".split(' '));
+        .args("bench all-reduce --transport verbs --ranks 3 -w 0 -n 10 -b 3K".split(' '));
     let (report, _) = scratch.record(&mut tracer);
     assert_complete(&report);
     assert_eq!(report.counts(), [("one-way", 40, 40 * 1024); 3]);

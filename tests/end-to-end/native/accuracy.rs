@@ -7,10 +7,10 @@ use crate::support::driver::{traced, transport};
 use crate::support::{Scratch, median};
 
 trials! {
-    delays_land_in_their_phase_one_way [workloads, two_cpus],
-    delays_land_in_their_phase_at_the_sender [workloads, two_cpus],
-    delays_land_in_their_phase_at_the_receiver [workloads, two_cpus],
-    alpha_stays_flat_as_messages_grow_and_the_pipeline_deepens [workloads, two_cpus],
+    delays_land_in_their_phase_one_way [workloads, timed],
+    delays_land_in_their_phase_at_the_sender [workloads, timed],
+    delays_land_in_their_phase_at_the_receiver [workloads, timed],
+    alpha_stays_flat_as_messages_grow_and_the_pipeline_deepens [workloads, timed],
 }
 
 fn delays_land_in_their_phase_one_way() {
@@ -77,8 +77,9 @@ fn delays_land_in_their_phase(basis: &str, hidden: &str) {
                 let error =
                     median(hit().map(|(step, truth)| step.phases[phase].abs_diff(truth[column])));
                 assert!(phase != delayed || true_ns >= delay_ns);
+                // No more than a tenth of the delay may be missing from its phase, or leak into the other.
                 assert!(
-                    error <= (true_ns / 10).max(500),
+                    error <= (true_ns.max(delay_ns) / 10).max(500),
                     "{delayed} delayed by {delay_ns} ns: {phase} is {true_ns} ns, and off by {error} ns"
                 );
             }

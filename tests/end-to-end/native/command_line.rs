@@ -110,7 +110,7 @@ fn bad_values_name_their_fix() {
         ("trace collective -d soon", 2, "such as 10s"),
         ("trace collective -o no/such/folder/x.trace", 1, "cannot create no/such/folder/x.trace"),
         ("bench all-reduce --ranks 0", 2, "1..=64"),
-        ("bench all-reduce -b 1G", 1, "256M or less"),
+        ("bench all-reduce -b 65G", 1, "64G or less"),
         ("bench all-reduce --delay polls=1ms@0", 2, "poll=200us@1"),
         ("report missing.trace", 1, "missing.trace"),
     ] {

@@ -7,14 +7,15 @@ use super::pin::json;
 use crate::support::{Scratch, commprobe, succeeded};
 
 trials! {
-    a_delay_is_found_in_its_hop_and_phase_across_runs [two_cpus],
+    a_delay_is_found_in_its_hop_and_phase_across_runs [timed],
     a_trace_has_no_clear_change_from_itself,
     unlike_traces_have_nothing_in_common_and_say_so,
     wrong_files_are_named,
 }
 
 fn record_ring(scratch: &Scratch, name: &str, flags: &str) {
-    let ring = "bench all-reduce --transport shm --ranks 2 --proxy inline --compute 50us -d 1";
+    let ring =
+        "bench all-reduce --transport shm --ranks 2 --proxy inline -b 1K -w 0 --compute 50us -d 1";
     let words = format!("trace collective -o {name} -- {} {ring} {flags}", commprobe());
     succeeded(scratch.command(&words).output().unwrap());
 }

@@ -1,5 +1,6 @@
 mod accuracy;
 mod attach;
+mod bench;
 mod command_line;
 mod diff;
 mod doctor;
@@ -24,6 +25,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         doctor_samples::all,
         topo::all,
         ring::all,
+        bench::all,
         scheduler::all,
         tap::all,
         nccl::all,

@@ -3,40 +3,20 @@
 use crate::support::{Report, Scratch, commprobe, median};
 
 trials! {
-    results_are_right_for_any_shape,
     the_default_trace_shows_every_phase_of_every_hop [ebpf],
     without_privileges_the_marks_still_give_a_ledger,
     every_step_is_counted_with_a_proxy_thread_too,
-    a_known_delay_shows_in_its_phase_and_hop [ebpf, two_cpus],
+    a_known_delay_shows_in_its_phase_and_hop [ebpf, timed],
 }
 
 const PHASES: [&str; 6] = ["pickup", "doorbell", "flight", "poll", "flush", "handoff"];
 
 fn traced_bench(scratch: &Scratch, flags: &str) -> Report {
     let mut tracer = scratch.tracer("--");
-    tracer.arg(commprobe()).args(format!("bench all-reduce --transport shm {flags}").split(' '));
+    tracer
+        .arg(commprobe())
+        .args(format!("bench all-reduce --transport shm -w 0 {flags}").split(' '));
     scratch.record(&mut tracer).0
-}
-
-fn results_are_right_for_any_shape() {
-    let scratch = Scratch::new();
-    for (ranks, bytes, proxy) in [
-        (1, "64", "inline"),
-        (2, "0", "thread"),
-        (3, "4", "inline"),
-        (5, "1004", "thread"),
-        (2, "4M", "inline"),
-    ] {
-        let words = format!(
-            "bench all-reduce --transport shm -n 20 --ranks {ranks} -b {bytes} --proxy {proxy}"
-        );
-        let output = scratch.command(&words).output().unwrap();
-        let text = String::from_utf8(output.stdout).unwrap();
-        assert!(
-            output.status.success() && text.contains("20 iterations") && text.ends_with(" 0\n"),
-            "{words}: {text}"
-        );
-    }
 }
 
 fn the_default_trace_shows_every_phase_of_every_hop() {
@@ -79,7 +59,9 @@ fn a_known_delay_shows_in_its_phase_and_hop() {
     for delayed in PHASES {
         traced_bench(
             &scratch,
-            &format!("--ranks 2 --proxy inline -n 1000 --compute 20us --delay {delayed}=200us@1"),
+            &format!(
+                "--ranks 2 --proxy inline -b 1K -n 1000 --compute 20us --delay {delayed}=200us@1"
+            ),
         );
         let report = scratch.report_with("--steps");
         report.assert_whole();

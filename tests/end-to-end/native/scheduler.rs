@@ -8,7 +8,7 @@ use crate::support::{Background, Scratch, pin};
 use crate::workloads;
 
 trials! {
-    a_busy_loop_on_a_proxys_cpu_is_named [ebpf, two_cpus],
+    a_busy_loop_on_a_proxys_cpu_is_named [ebpf, timed],
     forced_migrations_are_counted_exactly [ebpf, two_cpus],
     a_job_with_no_network_hop_still_gets_its_stalls [ebpf],
     yields_are_told_from_preemptions [ebpf],
@@ -16,7 +16,8 @@ trials! {
 
 /// Two ranks on a CPU each, and the pid of rank 1.
 pub fn pinned_ring(scratch: &Scratch) -> (Background, u32) {
-    let words = "bench all-reduce --transport shm --ranks 2 --proxy inline --compute 50us -d 60";
+    let words =
+        "bench all-reduce --transport shm --ranks 2 --proxy inline -b 1K --compute 50us -d 60";
     let ring = Background::start(&mut scratch.command(words));
     let ranks = ["rank0", "rank1"].map(|name| ring.descendant(name));
     sleep(Duration::from_millis(200));

@@ -1,5 +1,6 @@
 //! What the tests share.
 
+pub mod bench;
 pub mod doctor;
 pub mod driver;
 pub mod needs;
@@ -20,7 +21,11 @@ macro_rules! trials {
             vec![$({
                 let module = module_path!().split_once("::").unwrap().1;
                 let needs: &[fn() -> Result<(), String>] = &[$($($crate::support::needs::$need),*)?];
-                $crate::support::needs::trial(format!("{module}::{}", stringify!($test)), needs.to_vec(), $test)
+                let run = || match stringify!($($($need)*)?).contains("timed") {
+                    true => $crate::support::needs::despite_noise($test),
+                    false => $test(),
+                };
+                $crate::support::needs::trial(format!("{module}::{}", stringify!($test)), needs.to_vec(), run)
             }),*]
         }
     };

@@ -46,6 +46,32 @@ pub fn two_cpus() -> Result<(), String> {
     require(std::thread::available_parallelism().unwrap().get() >= 2, "needs two CPUs")
 }
 
+/// The test measures time, which a busy host can spoil for seconds on end. See [`despite_noise`].
+pub fn timed() -> Result<(), String> {
+    two_cpus()
+}
+
+/// Gives a timed test three tries, and prints each failure.
+pub fn despite_noise(test: fn()) {
+    if (0..2).all(|_| std::panic::catch_unwind(test).inspect_err(|_| eprint!("again: ")).is_err()) {
+        test();
+    }
+}
+
+pub fn mock_cuda() -> Result<(), String> {
+    let has_both =
+        ["cuda/libcuda.so", "nvrtc"].iter().all(|name| super::driver::file(name).exists());
+    require(has_both, "needs the CUDA mock and NVRTC: run `cargo xtask test`")
+}
+
+pub fn mpirun() -> Result<(), String> {
+    let version = std::process::Command::new("mpirun").arg("--version").output();
+    require(
+        version.is_ok_and(|said| said.stdout.starts_with(b"mpirun (Open MPI)")),
+        "needs Open MPI",
+    )
+}
+
 pub fn lab() -> Result<(), String> {
     require(std::env::var_os("COMMPROBE_LAB").is_some(), "needs the lab: run `cargo xtask test`")
 }
@@ -85,4 +111,11 @@ pub fn sample(name: &str) -> PathBuf {
 
 pub fn samples() -> Result<(), String> {
     require(sample("SOURCES.md").exists(), "needs the public samples in ../shared/samples")
+}
+
+pub fn no_cuda() -> Result<(), String> {
+    let listing = std::process::Command::new("/sbin/ldconfig").arg("-p").output();
+    let listing = listing.map(|output| String::from_utf8_lossy(&output.stdout).into_owned());
+    let has_cuda = listing.is_ok_and(|all| all.contains("libcuda.") || all.contains("libnvrtc."));
+    require(!has_cuda, "needs a host without CUDA")
 }

@@ -207,7 +207,7 @@ pub unsafe extern "C" fn poll_cq(cq: &Cq, room: i32, completions: *mut Wc) -> i3
         && let Some(entry) = entries.pop_front_if(|entry| entry.arrival <= time)
     {
         unsafe { completions.add(found as usize).write(entry.wc) };
-        entry.transfer.inspect(|(number, end)| truth::polled(*number, *end, entry.arrival, time));
+        entry.transfer.inspect(|(number, end)| truth::polled(*number, *end, entry.arrival, now));
         found += 1;
     }
     cq.next_arrival.store(entries.front().map_or(u64::MAX, |entry| entry.arrival), Relaxed);

@@ -28,10 +28,11 @@ pub fn posted(time: u64) -> usize {
     COUNT.fetch_add(1, Relaxed)
 }
 
-pub fn polled(number: usize, end: End, arrival: u64, time: u64) {
+/// The clock is read last: after a long wait, the cache misses before it take half a microsecond.
+pub fn polled(number: usize, end: End, arrival: u64, now: fn() -> u64) {
     if let Some(log) = &*LOG {
         let (posted, ends) = &mut log.lock().unwrap()[number];
-        ends[end as usize] = [arrival - *posted, time - arrival];
+        ends[end as usize] = [arrival - *posted, now() - arrival];
     }
 }
 

@@ -1,7 +1,9 @@
-//! `cargo xtask bench`: commprobe's costs, beside bpftrace and perf in the same run.
+//! `cargo xtask bench`: commprobe's costs, beside bpftrace, perf and Open MPI in the same run.
 
 mod calls;
+mod collectives;
 mod jobs;
+pub mod mpi;
 mod recorder;
 mod system;
 
@@ -19,6 +21,7 @@ enum Part {
     Attach,
     Overhead,
     Recorder,
+    Collectives,
 }
 
 #[derive(clap::Args)]
@@ -33,7 +36,7 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     let Some(commprobe) = options.built.clone() else {
-        setup::packages(&["bpftrace", "linux-perf", "time"])?;
+        setup::packages(&["bpftrace", "linux-perf", "openmpi-bin", "time"])?;
         workloads::build("release", "release")?;
         let mut measuring = as_root(std::env::current_exe()?);
         return measuring
@@ -46,12 +49,13 @@ pub fn run(options: &Options) -> Result<()> {
     let bench = jobs::Bench { commprobe, scratch: target().join("bench") };
     std::fs::create_dir_all(&bench.scratch)?;
     type Measure = fn(&jobs::Bench) -> Result<()>;
-    let parts: [(Part, Measure); 5] = [
+    let parts: [(Part, Measure); 6] = [
         (Part::Calls, calls::added_time),
         (Part::Scheduler, system::scheduler),
         (Part::Attach, system::attach),
         (Part::Overhead, calls::stated_overhead),
         (Part::Recorder, recorder::throughput),
+        (Part::Collectives, collectives::beside_mpi),
     ];
     for (part, measure) in parts {
         if options.only.is_empty() || options.only.contains(&part) {

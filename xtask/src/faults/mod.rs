@@ -142,7 +142,7 @@ fn collect(options: &Options) -> Result<Vec<Outcome>> {
     let (profile, folder) = if options.dev { ("dev", "debug") } else { ("release", "release") };
     let commprobe = run::build(profile)?;
     workloads::build(profile, folder)?;
-    workloads::fetch_nccl()?;
+    workloads::fetch()?;
     let path = target().join("lab/faults.jsonl");
     fs::create_dir_all(target().join("lab"))?;
     fs::write(&path, "")?;
@@ -176,6 +176,7 @@ fn collect(options: &Options) -> Result<Vec<Outcome>> {
             kernel: Kernel::ALL[Kernel::ALL.len() - 1],
             timeout,
             iommu: false,
+            guests: 1,
             dev: options.dev,
             command: [&start[..], &words].concat(),
         };

@@ -31,15 +31,16 @@ if [ ! -e /sys/kernel ]; then
 fi
 
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/var/tmp TMPDIR=/var/tmp
-/run/busybox hostname lab
+if [ "${guests:?}" = 1 ]; then /run/busybox hostname lab; else /run/busybox hostname "lab${guest:?}"; fi
 /run/busybox ip link set lo up
 # Interface numbers follow no order, so each NIC is known by its NUMA node.
 for interface in /sys/class/net/eth*; do
     name=${interface##*/}
     read -r node <"$interface/device/../numa_node"
-    /run/busybox ip address add "10.77.$node.1/24" dev "$name"
+    /run/busybox ip address add "10.77.$node.$guest/24" dev "$name"
     /run/busybox ip link set "$name" up
-    if [ "$node" = 0 ]; then rdma link add rxe0 type rxe netdev "$name"; fi
+    # Two Soft-RoCE devices of one guest cannot reach each other.
+    if [ "$node" = 0 ] || [ "$guests" = 2 ]; then rdma link add "rxe$node" type rxe netdev "$name"; fi
 done
 
 bash /run/job <>/dev/hvc0 >&0 2>&0 || true

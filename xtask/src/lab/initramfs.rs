@@ -24,8 +24,8 @@ const MODULES: &[&str] = &[
 pub struct Job {
     /// Run by bash inside the host's root.
     pub script: String,
-    /// The one folder of the host that the guest may write, quoted for the shell.
-    pub shared: String,
+    /// The variables of `init.sh`.
+    pub settings: String,
 }
 
 pub fn write(path: &Path, kernel: &Installed, job: &Job) -> Result<()> {
@@ -33,7 +33,7 @@ pub fn write(path: &Path, kernel: &Installed, job: &Job) -> Result<()> {
     let mut files = vec![
         ("busybox".to_owned(), busybox),
         ("init".to_owned(), include_bytes!("init.sh").to_vec()),
-        ("settings".to_owned(), format!("shared={}\n", job.shared).into_bytes()),
+        ("settings".to_owned(), job.settings.clone().into_bytes()),
         ("job".to_owned(), job.script.clone().into_bytes()),
     ];
     for (index, module) in kernel.modules(MODULES)?.into_iter().enumerate() {

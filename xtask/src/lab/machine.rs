@@ -19,7 +19,13 @@ pub fn qemu_version() -> Option<(u32, u32)> {
     Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
 }
 
-pub fn command(options: &Options, kernel: &Path, shared: &Path, scratch: &Path) -> Command {
+pub fn command(
+    options: &Options,
+    index: u8,
+    kernel: &Path,
+    shared: &Path,
+    scratch: &Path,
+) -> Command {
     let mut qemu = Command::new(QEMU);
     let mut set = |flag: &str, value: &str| {
         qemu.args([flag, value]);
@@ -27,18 +33,37 @@ pub fn command(options: &Options, kernel: &Path, shared: &Path, scratch: &Path) 
     set("-machine", "q35");
     set("-accel", "tcg,thread=multi");
     set("-cpu", "max");
-    set("-smp", "4,sockets=2");
+    let node_cpus = if options.guests == 1 { 2 } else { 1 };
+    set("-smp", &format!("{},sockets=2", 2 * node_cpus));
     set("-m", "4G");
     set("-display", "none");
     if options.iommu {
         set("-device", "intel-iommu");
     }
-    // Each node has two CPUs, a host bridge, and a NIC behind a switch. No link leaves the guest.
+    // Each node has its CPUs, a host bridge, and a NIC behind a switch. No link leaves the lab.
     for node in 0..2 {
-        let (cpu, chassis, bus) = (node * 2, node * 2 + 1, 0x40 * (node + 1));
+        let (cpu, chassis, bus) = (node * node_cpus, node * 2 + 1, 0x40 * (node + 1));
         set("-object", &format!("memory-backend-ram,id=ram{node},size=2G"));
-        set("-numa", &format!("node,nodeid={node},memdev=ram{node},cpus={cpu}-{}", cpu + 1));
-        set("-netdev", &format!("user,id=net{node},restrict=on,ipv6=off"));
+        set(
+            "-numa",
+            &format!("node,nodeid={node},memdev=ram{node},cpus={cpu}-{}", cpu + node_cpus - 1),
+        );
+        let cable = format!(
+            "addr.type=unix,addr.abstract=on,addr.path=commprobe-lab-{}-{node}",
+            std::process::id()
+        );
+        set(
+            "-netdev",
+            &match (options.guests, index) {
+                (1, _) => format!("user,id=net{node},restrict=on,ipv6=off"),
+                (_, 0) => format!("stream,id=net{node},server=on,{cable}"),
+                _ => format!("stream,id=net{node},server=off,{cable}"),
+            },
+        );
+        if (index, node) == (1, 1) {
+            // A slow rail, for `bench --pairs` to find.
+            set("-object", "filter-buffer,id=slow,netdev=net1,interval=150000");
+        }
         for device in [
             format!("pxb-pcie,id=host{node},bus=pcie.0,bus_nr={bus},numa_node={node}"),
             format!("pcie-root-port,id=root{node},bus=host{node},chassis={chassis}"),

@@ -6,7 +6,7 @@ mod machine;
 
 use std::fs::{self, File};
 use std::io::{self, IsTerminal};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
@@ -42,6 +42,9 @@ pub struct Options {
     /// Add an IOMMU, which also turns on ACS redirection
     #[arg(long)]
     pub iommu: bool,
+    /// Run the command in two guests that are wired together, as ranks 0 and 1
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=2), requires = "command")]
+    pub guests: u8,
     /// Use the dev build of commprobe, which compiles faster
     #[arg(long)]
     pub dev: bool,
@@ -66,25 +69,55 @@ pub fn run(options: &Options) -> Result<u8> {
     boot(options, binary.parent().unwrap_or(&binary))
 }
 
-/// Runs the command in a fresh guest with `programs` on its PATH, and gives its exit code.
+/// A running guest, which is stopped when this is dropped.
+struct Guest {
+    qemu: Child,
+    scratch: PathBuf,
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        let _ = self.qemu.kill().and_then(|()| self.qemu.wait());
+    }
+}
+
+/// Runs the command in fresh guests with `programs` on their PATH, and gives its exit code.
 pub fn boot(options: &Options, programs: &Path) -> Result<u8> {
     install()?;
-    let installed = options.kernel.install()?;
-    let shared = target().join("lab");
-    let scratch = shared.join(format!("guest-{}", std::process::id()));
-    fs::create_dir_all(&scratch)?;
-    let interactive = options.command.is_empty();
-    initramfs::write(&scratch.join("initramfs"), &installed, &job(options, programs, &scratch)?)?;
-
-    let mut qemu = machine::command(options, &installed.image, &shared, &scratch);
-    if !interactive {
-        qemu.stdin(Stdio::null());
+    let (installed, shared) = (options.kernel.install()?, target().join("lab"));
+    let (interactive, mut guests) = (options.command.is_empty(), Vec::new());
+    for index in 0..options.guests {
+        let scratch = shared.join(format!("guest-{}-{index}", std::process::id()));
+        let _ = fs::remove_dir_all(&scratch);
+        fs::create_dir_all(&scratch)?;
+        initramfs::write(
+            &scratch.join("initramfs"),
+            &installed,
+            &job(options, index, programs, &scratch)?,
+        )?;
+        let mut qemu = machine::command(options, index, &installed.image, &shared, &scratch);
+        if !interactive {
+            qemu.stdin(Stdio::null());
+        }
+        if index > 0 {
+            qemu.stdout(File::create(scratch.join("output"))?);
+        }
+        guests.push(Guest { qemu: start(&mut qemu, &scratch.join("booted"))?, scratch });
     }
-    let mut guest = start(&mut qemu, &scratch.join("booted"))?;
+    guests.iter().try_for_each(|guest| fs::write(guest.scratch.join("go"), ""))?;
     let default_limit = Duration::from_secs(if interactive { 8 * 3600 } else { 600 });
-    let limit = options.timeout.unwrap_or(default_limit);
+    for guest in &mut guests {
+        let code = await_command(guest, options.timeout.unwrap_or(default_limit))?;
+        if code != 0 {
+            return Ok(code);
+        }
+    }
+    Ok(0)
+}
+
+fn await_command(Guest { qemu, scratch }: &mut Guest, limit: Duration) -> Result<u8> {
     let console = scratch.join("console.log");
-    if !waits_for(&mut guest, limit, || false)? {
+    if !waits_for(qemu, limit, || false)? {
         let limit = humantime::format_duration(limit);
         eprintln!("xtask: stopped the guest after {limit}; its log is {}", console.display());
         return Ok(124);
@@ -94,12 +127,15 @@ pub fn boot(options: &Options, programs: &Path) -> Result<u8> {
         io::copy(&mut File::open(&console)?, &mut io::stderr())?;
         bail!("the guest stopped before its command ended; its log is above");
     };
+    if let Some(output) = fs::read_to_string(scratch.join("output")).ok().filter(|_| code != 0) {
+        eprintln!("xtask: the second guest printed:\n{output}");
+    }
     fs::remove_dir_all(&scratch)?;
     Ok(code)
 }
 
 /// The script that the guest runs once its devices are up.
-fn job(options: &Options, programs: &Path, scratch: &Path) -> Result<initramfs::Job> {
+fn job(options: &Options, index: u8, programs: &Path, scratch: &Path) -> Result<initramfs::Job> {
     let quote = |path: &Path| shell_words::quote(&path.to_string_lossy()).into_owned();
     let command = if options.command.is_empty() {
         "setsid --ctty --wait bash".to_owned()
@@ -108,15 +144,23 @@ fn job(options: &Options, programs: &Path, scratch: &Path) -> Result<initramfs::
         let sink = if io::stdout().is_terminal() { "" } else { " 2>&1 | cat" };
         format!("stty -opost; {} </dev/null{sink}", shell_words::join(&options.command))
     };
+    let ranks = match options.guests {
+        1 => String::new(),
+        guests => format!("export RANK={index} WORLD_SIZE={guests} MASTER_ADDR=10.77.0.1\n"),
+    };
     let script = format!(
         "set -o pipefail\nexport PATH={}:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin\n\
-         cd {}\n: >{}\n{command}\necho $? >{}\n",
+         cd {}\n{ranks}: >{}\nuntil [ -e {} ]; do sleep 0.2; done\n{command}\necho $? >{}\n",
         quote(programs),
         quote(&env::current_dir()?),
         quote(&scratch.join("booted")),
+        quote(&scratch.join("go")),
         quote(&scratch.join("exit-code")),
     );
-    Ok(initramfs::Job { script, shared: quote(scratch.parent().unwrap_or(scratch)) })
+    let shared = quote(scratch.parent().unwrap_or(scratch));
+    let settings =
+        format!("shared={shared}\nexport guest={} guests={}\n", index + 1, options.guests);
+    Ok(initramfs::Job { script, settings })
 }
 
 /// Under emulation, Linux now and then hangs before it starts its first process.

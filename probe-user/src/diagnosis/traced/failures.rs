@@ -82,15 +82,18 @@ fn meaning(status: u8) -> (&'static str, &'static str) {
     }
 }
 
+/// Such as `status 12, IBV_WC_RETRY_EXC_ERR`.
+pub fn status_name(status: u8) -> String {
+    let name = STATUSES.get(usize::from(status)).map(|name| format!(", IBV_WC_{name}"));
+    format!("status {status}{}", name.unwrap_or_default())
+}
+
 fn completion(case: &Case, failure: &Failure) -> Finding {
     let Failure { status, count, at, tid, ref near, ref far } = *failure;
-    let name = STATUSES
-        .get(usize::from(status))
-        .map(|name| format!(", IBV_WC_{name}"))
-        .unwrap_or_default();
+    let name = status_name(status);
     let (meaning, at_launch) = meaning(status);
     let evidence = format!(
-        "{} had {} on its connection to {}. The first, at {}, has status {status}{name}: {meaning}.",
+        "{} had {} on its connection to {}. The first, at {}, has {name}: {meaning}.",
         case.end_name(near),
         counted(count, "failed completion"),
         case.end_name(far),

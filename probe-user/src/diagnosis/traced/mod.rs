@@ -15,6 +15,7 @@ use std::cmp::Reverse;
 use serde::Serialize;
 
 use self::case::{Case, LISTED_SHARE, WARNING_SHARE};
+pub use self::failures::status_name;
 use super::{Finding, Severity};
 use crate::analysis::Cause;
 use crate::analysis::report::Report;

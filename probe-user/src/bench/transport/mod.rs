@@ -1,0 +1,149 @@
+//! What a proxy needs from a transport, and how the two ends of a connection find each other.
+//!
+//! A connection carries one channel one way. Its transfers count from 0.
+
+mod shm;
+mod tcp;
+mod verbs;
+
+use std::hash::{BuildHasher, RandomState};
+use std::net::IpAddr;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use commprobe_abi::Plain;
+use commprobe_abi::queue_pair::{QueuePair, flag};
+use commprobe_abi::verbs::Qp;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub use self::verbs::Adapter;
+use super::device::cuda::Gpu;
+use super::fifo::Slots;
+use super::plan::Transport;
+
+pub trait Sender: Send {
+    /// How many transfers may have been written to the slots by now. It may stop looking at `wanted`.
+    fn writable(&mut self, wanted: u64) -> Result<u64>;
+
+    /// Whether the receiver has room for `transfer`.
+    fn is_cleared(&self, _transfer: u64) -> bool {
+        true
+    }
+
+    /// The receiver gets `tag` with the data.
+    fn post(&mut self, transfer: u64, bytes: u32, tag: u32) -> Result<()>;
+
+    /// Something that was posted leaves only as `writable` is called.
+    fn has_backlog(&self) -> bool {
+        false
+    }
+
+    /// A slot becomes writable just as the receiver's NIC acknowledges it.
+    fn acknowledges(&self) -> bool {
+        false
+    }
+}
+
+pub trait Receiver: Send {
+    /// Polls for `transfer`, the oldest that has not arrived, and gives its tag.
+    fn arrival(&mut self, transfer: u64) -> Result<Option<u32>>;
+
+    /// A poll may take long, since it copies the data.
+    fn works_as_it_polls(&self) -> bool {
+        false
+    }
+
+    /// Makes sure that the device can see the data. Tells whether that took any work.
+    fn flush(&mut self, _transfer: u64) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Tells the sender that there is room for `transfer`.
+    fn grant(&mut self, transfer: u64) -> Result<()>;
+}
+
+/// What a rank brings to its connections.
+pub struct Context<'a> {
+    pub slot_elements: usize,
+    pub address: IpAddr,
+    pub adapter: Option<&'a Adapter>,
+    pub gpu: Option<&'a Gpu>,
+    pub wants_gdr: bool,
+    pub always_flushes: bool,
+    pub timeout: Duration,
+}
+
+/// How a GPU's data reaches a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum GpuPath {
+    Direct,
+    DmaBuf,
+    PeerMemory,
+    Staged,
+}
+
+pub struct Connected<T: ?Sized> {
+    pub end: Box<T>,
+    pub slots: Slots,
+    pub description: QueuePair,
+    pub gpu_path: GpuPath,
+}
+
+/// An end that waits for its peer's offer. Every sender must connect before any receiver of its rank.
+pub struct Pending<T: ?Sized> {
+    pub offer: Value,
+    pub connect: Box<dyn FnOnce(Value) -> Result<Connected<T>>>,
+}
+
+impl<T: ?Sized> Pending<T> {
+    fn new<Offer: DeserializeOwned>(
+        offer: impl Serialize,
+        connect: impl FnOnce(Offer) -> Result<Connected<T>> + 'static,
+    ) -> Result<Self> {
+        let connect = Box::new(|offer| connect(serde_json::from_value(offer)?));
+        Ok(Self { offer: serde_json::to_value(offer)?, connect })
+    }
+}
+
+pub fn sender(transport: Transport, context: &Context) -> Result<Pending<dyn Sender>> {
+    match transport {
+        Transport::Shm => shm::sender(context, None),
+        Transport::P2p => shm::sender(context, Some(context.gpu.context("p2p needs a GPU")?)),
+        Transport::Tcp => tcp::sender(context),
+        Transport::Verbs => verbs::sender(context),
+    }
+}
+
+pub fn receiver(transport: Transport, context: &Context) -> Result<Pending<dyn Receiver>> {
+    match transport {
+        Transport::Shm => shm::receiver(context, None),
+        Transport::P2p => shm::receiver(context, Some(context.gpu.context("p2p needs a GPU")?)),
+        Transport::Tcp => tcp::receiver(context),
+        Transport::Verbs => verbs::receiver(context),
+    }
+}
+
+/// A number that only those who were told it know.
+fn secret() -> u64 {
+    RandomState::new().hash_one(0)
+}
+
+/// Stands for a queue pair's number. Starting from the pid keeps the ranks of one trace apart.
+fn next_number() -> u32 {
+    static SERIAL: AtomicU32 = AtomicU32::new(0);
+    std::process::id().wrapping_mul(0x9e37_79b1).wrapping_add(SERIAL.fetch_add(1, Relaxed))
+        & 0xff_ffff
+}
+
+/// Describes a connection that has no queue pair as if it had one.
+fn describe(transport: Transport, qp_num: u32, peer_number: u32) -> QueuePair {
+    let cq = u64::from(qp_num) + 1;
+    let qp = Qp { qp_num, send_cq: cq, recv_cq: cq, ..Plain::zeroed() };
+    let flags = flag::HAS_PEER | if transport.is_in_memory() { flag::IN_MEMORY } else { 0 };
+    QueuePair { peer_number, flags, ..QueuePair::local(cq, &qp, transport.name().as_bytes()) }
+}

@@ -1,0 +1,83 @@
+//! `commprobe bench`.
+
+mod arguments;
+
+use std::ffi::OsString;
+use std::io;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+pub use self::arguments::Arguments;
+use super::{conclude, say};
+use crate::bench::{self, Launch, Pairs, Plan, Ranks};
+use crate::capture::{self, Options, Output, ProbeChoice, Recorded, Target};
+use crate::views::progress::Progress;
+use crate::views::{self, json};
+
+pub fn run(arguments: &Arguments) -> Result<u8> {
+    let launch = Launch::find(|name| std::env::var(name).ok(), arguments.meet.as_deref())?;
+    let (plan, ranks) = arguments.plan(launch)?;
+    match &arguments.output {
+        Some(path) if !arguments.is_recorded => record(path, arguments.force, &plan, &ranks),
+        _ if arguments.pairs => test_pairs(arguments, &plan, &ranks),
+        _ => sweep(arguments, &plan, &ranks),
+    }
+}
+
+fn sweep(arguments: &Arguments, plan: &Plan, ranks: &Ranks) -> Result<u8> {
+    let mut result = None;
+    let ran = bench::run(plan, ranks, |conductor| {
+        let progress = Progress::new();
+        bench::sweep::run(conductor, &mut result, |text| progress.show(text))
+    });
+    let Some(sweep) = result.filter(|sweep| ran.is_ok() || !sweep.rows.is_empty()) else {
+        return ran.map(|()| 0);
+    };
+    conclude(io::stdout().lock(), false, |out| match arguments.json {
+        true => json::write(out, &sweep),
+        false => out.write_all(views::bench::sweep(&sweep).as_bytes()),
+    })?;
+    let wrong: u64 = sweep.rows.iter().map(|row| row.wrong).sum();
+    ensure!(wrong == 0, "{wrong} elements came out wrong");
+    ran.map(|()| 0)
+}
+
+fn test_pairs(arguments: &Arguments, plan: &Plan, ranks: &Ranks) -> Result<u8> {
+    let mut pairs = Pairs { threshold_gb_s: arguments.min_bandwidth, ..Pairs::default() };
+    let ran = bench::run(plan, ranks, |conductor| {
+        let progress = Progress::new();
+        bench::pairs::run(conductor, &mut pairs, |text| progress.show(text))
+    });
+    if ran.is_err() && pairs.tests.is_empty() {
+        return ran.map(|()| 0);
+    }
+    let code = conclude(io::stdout().lock(), pairs.has_fault(), |out| match arguments.json {
+        true => json::write(out, &pairs),
+        false => out.write_all(views::bench::pairs(&pairs).as_bytes()),
+    })?;
+    ran.map(|()| code)
+}
+
+/// Runs the same command again under the recorder.
+fn record(path: &Path, force: bool, plan: &Plan, ranks: &Ranks) -> Result<u8> {
+    let path = match ranks {
+        Ranks::Local(_) => path.to_owned(),
+        Ranks::Launched(Launch { rank, .. }) => {
+            let named = path.with_extension(format!("rank{rank}"));
+            named.with_added_extension(path.extension().unwrap_or_default())
+        }
+    };
+    let mut output = Output::create(&path, force)?;
+    let target = Target::BuiltIn {
+        arguments: std::env::args_os().skip(1).chain([OsString::from("--recorded")]).collect(),
+        subject: format!("{}, {}", plan.operation.name(), plan.algorithm.name()),
+        is_quiet: false,
+    };
+    let options = Options { target, duration: None, probe: ProbeChoice::Auto, budget: 1.0 };
+    let Recorded { write_error, job } = super::trace::record_to(&mut output, &options, || {})?;
+    let code = job.map(capture::Job::wait).transpose()?.unwrap_or(0);
+    write_error.map_or(Ok(()), Err).with_context(|| super::trace::cannot_write(&output))?;
+    say(&format!("the trace is in {}", output.path.display()));
+    Ok(code)
+}
