@@ -5,6 +5,7 @@ mod diff;
 mod doctor;
 mod env;
 mod internal;
+mod model;
 mod pin;
 mod report;
 mod targets;
@@ -50,6 +51,7 @@ enum Command {
     Pin(pin::Arguments),
     Diff(diff::Arguments),
     Bench(bench::Arguments),
+    Model(model::Arguments),
     Env(env::Arguments),
     #[command(subcommand, hide = true)]
     Internal(internal::Job),
@@ -77,6 +79,7 @@ fn perform(command: Command) -> Result<u8> {
         Command::Pin(arguments) => pin::run(&arguments),
         Command::Diff(arguments) => diff::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments).map(|()| 0),
+        Command::Model(arguments) => model::run(&arguments),
         Command::Env(arguments) => env::run(&arguments).map(|()| 0),
         Command::Internal(job) => internal::run(job).map(|()| 0),
     }

@@ -1,5 +1,6 @@
 //! Readers of what other programs write.
 
+pub mod benchmarks;
 pub mod cgroup;
 pub mod host_facts;
 pub mod host_file;

@@ -54,14 +54,14 @@ impl Reach {
 }
 
 /// NCCL takes an unknown link for generation 3, x16.
-fn link_gb_s(device: &PciDevice) -> f32 {
+pub fn link_gb_s(device: &PciDevice) -> f32 {
     let link = device.capable_link();
     let per_lane =
         link.gt_s.map_or(0.75, |gt_s| if gt_s < 8.0 { gt_s * 0.075 } else { gt_s * 0.09375 });
     per_lane * f32::from(link.width.unwrap_or(16))
 }
 
-fn between_sockets_gb_s(processor: &Processor) -> f32 {
+pub fn between_sockets_gb_s(processor: &Processor) -> f32 {
     let model = processor.model.filter(|_| processor.family == Some(6)).unwrap_or(0);
     match (processor.arch.as_deref(), processor.vendor.as_deref(), model) {
         (Some("ppc64"), ..) => 32.0,
@@ -73,7 +73,7 @@ fn between_sockets_gb_s(processor: &Processor) -> f32 {
     }
 }
 
-fn nvlink_gb_s(gpu: &Gpu) -> f32 {
+pub fn nvlink_gb_s(gpu: &Gpu) -> f32 {
     match gpu.sm {
         Some(100..) => 40.1,
         Some(90..) => 20.6,

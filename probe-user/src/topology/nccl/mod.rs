@@ -8,7 +8,7 @@ mod settings;
 
 use serde::Serialize;
 
-pub use self::distance::Distance;
+pub use self::distance::{Distance, between_sockets_gb_s, link_gb_s, nvlink_gb_s};
 use self::routes::Routes;
 pub use self::settings::Settings;
 use super::{Gpu, Origin, Topology};

@@ -1,6 +1,37 @@
 //! What `model` prints.
 
 pub mod fit;
+pub mod place;
+pub mod predict;
+pub mod record;
+
+use std::io::{self, Write};
+
+use super::inert;
+use crate::units::counted;
+
+/// Such as `8 ranks on 2 hosts`.
+fn ranks_on_hosts(ranks: u32, hosts: Option<u32>) -> String {
+    let hosts = hosts
+        .filter(|hosts| *hosts > 1)
+        .map(|hosts| format!(" on {}", counted(hosts.into(), "host")));
+    counted(ranks.into(), "rank") + &hosts.unwrap_or_default()
+}
+
+/// Sizes are mostly powers of two here, so those are named as such.
+fn size(bytes: u64) -> String {
+    let units = [(40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")];
+    match units.iter().find(|(shift, _)| bytes >> shift > 0) {
+        Some((shift, unit)) if bytes.trailing_zeros() >= *shift => {
+            format!("{} {unit}", bytes >> shift)
+        }
+        _ => crate::units::bytes(bytes),
+    }
+}
+
+fn write_notes(out: &mut dyn Write, notes: &[impl AsRef<str>]) -> io::Result<()> {
+    notes.iter().try_for_each(|note| writeln!(out, "Note: {}", inert(note.as_ref())))
+}
 
 /// Three significant digits, or the whole number.
 fn figure(value: f64) -> String {
