@@ -7,6 +7,7 @@ mod doctor_samples;
 mod files;
 mod findings;
 mod harmless;
+mod model;
 pub mod nccl;
 pub mod pin;
 mod placement;
@@ -35,6 +36,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         harmless::all,
         pin::all,
         diff::all,
+        model::all,
     ];
     modules.into_iter().flat_map(|all| all()).collect()
 }
