@@ -154,11 +154,8 @@ fn test(
     let large = conductor.run(&mut teams, size as usize / ELEMENT_BYTES, plan.length)?;
     conductor.close(&teams)?;
     let median_ns = |both: &[Measured]| quantile(both.get(..1)?, 0.5).map(|ns| ns as f64);
-    let results = links.iter().zip(teams).zip(small.iter().zip(&large));
-    let summarise = |((link, team), (small, large)): (
-        (&[(Member, &str); 2], Team),
-        (&Vec<Measured>, &Vec<Measured>),
-    )| {
+    let summarise = |(index, team): (usize, Team)| {
+        let (link, small, large) = (links[index], &small[index], &large[index]);
         let [from, to] = link.map(|(member, nic)| Endpoint {
             host: roster.of(member.rank).host.clone(),
             nic: nic.to_owned(),
@@ -174,5 +171,5 @@ fn test(
             is_slow: false,
         }
     };
-    Ok(results.map(summarise).collect())
+    Ok(teams.into_iter().enumerate().map(summarise).collect())
 }
