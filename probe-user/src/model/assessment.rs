@@ -162,7 +162,10 @@ fn fit_collective(run: &Run) -> Fit {
         steps: subject.ranks.filter(|n| *n == 1).map(|_| 0),
         traffic_factor: run.bus_factor,
     };
-    let mut fit = Fit::new(&run.points(), collective(run).map_or(unknown, Scale::from));
+    let mut fit = match collective(run) {
+        Some(own) if subject.tool == "commprobe" => Fit::of_benchmark(&run.points(), own),
+        other => Fit::new(&run.points(), other.map_or(unknown, Scale::from)),
+    };
     if fit.scale.steps.is_none() {
         fit.note(match (subject.operation, subject.ranks) {
             (None, Some(_)) => "A step's α needs a collective that the model knows: give --op.",

@@ -71,7 +71,7 @@ impl Medians {
         let mut mixed = between.iter().filter(|it| it.steps.intra > 0);
         let notes = [
             mixed.clone().any(|it| it.latency_us.is_some() && inter_alpha(it).is_none()).then_some(
-                "A run with several ranks on each host gives no α between hosts until a like run within one host is recorded.",
+                "A run with several ranks on each host gives α between hosts only beside a like run within one host.",
             ),
             mixed.any(|it| it.beta_gb_s.is_none())
                 .then_some("A run with several ranks on each host gives a rail's β only if recorded with --rails."),

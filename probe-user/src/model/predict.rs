@@ -1,6 +1,6 @@
 //! A collective's time from α and β.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
 use super::figures::{Figures, Fitted};
@@ -88,6 +88,12 @@ impl Fabric {
         let missing = "β between hosts is not known. Give --beta-inter, such as 400Gb/s, or a --fit that has one";
         let rail = self.sides.inter.beta_gb_s.context(missing)?;
         let between = 1e-3 / (rail * f64::from(self.rails) * self.flow_share);
+        let has_phases =
+            collective.algorithm == Algorithm::Hierarchical && collective.steps().intra > 0;
+        ensure!(
+            within.is_some() || !has_phases,
+            "the hierarchical algorithm needs β within a host. Give --beta-intra"
+        );
         let within = within.filter(|_| collective.steps().intra > 0).unwrap_or(0.0);
         let (local, hosts) = (collective.ranks_per_host(), collective.hosts);
         Ok(match (collective.operation, collective.algorithm) {

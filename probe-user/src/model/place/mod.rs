@@ -10,7 +10,7 @@ use serde::Serialize;
 pub use self::network::Network;
 use self::network::UNKNOWN_GB_S;
 use super::Operation;
-use crate::topology::Topology;
+use crate::topology::{Origin, Topology};
 
 /// Keeps the search to about a second on any host.
 const MOST_ROUTED_FLOWS: usize = 30_000_000;
@@ -26,6 +26,7 @@ pub struct Placement {
     pub proposal: Option<Routed>,
     /// Every order of the GPUs was tried.
     pub exhaustive: bool,
+    pub notes: Vec<&'static str>,
 }
 
 #[derive(Serialize)]
@@ -155,6 +156,9 @@ impl Placement {
         let (best, exhaustive) =
             search::cheapest_order(as_given.len(), tries, |order| traffic.cost(order));
         let proposal = (best != as_given).then(|| routed(&best));
-        Self { schema: 1, operation, bytes, given: routed(&as_given), proposal, exhaustive }
+        let hides_links = topology.origin != Origin::NvidiaSmi
+            && topology.gpus.iter().all(|gpu| gpu.links.is_none());
+        let notes = Vec::from_iter(hides_links.then_some("This source shows no NVLinks. If the host has some, give `nvidia-smi topo -m` to --from."));
+        Self { schema: 1, operation, bytes, given: routed(&as_given), proposal, exhaustive, notes }
     }
 }

@@ -1,6 +1,6 @@
 //! What `commprobe bench` prints, as text or as JSON.
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use serde::Deserialize;
 use serde_json::Value;
@@ -15,25 +15,28 @@ pub fn read(text: &str) -> Vec<Run> {
     Table::read_all(text)
 }
 
-/// The JSON objects of commprobe's commands in the text. Each begins a line, with its schema.
+/// The JSON objects of commprobe's commands in the text. Each begins a line, and has a schema.
 pub fn objects(text: &str) -> Result<Vec<Value>> {
-    let (mut objects, mut rest) = (Vec::new(), text);
-    while !rest.is_empty() && objects.len() <= MOST_RUNS {
+    const MARK: &str = "\"schema\"";
+    let (mut objects, mut rest) = (Vec::new(), if text.contains(MARK) { text } else { "" });
+    let mut strays = 0;
+    while !rest.is_empty() && objects.len() <= MOST_RUNS && strays <= MOST_RUNS {
         let (line, later) = rest.split_once('\n').unwrap_or((rest, ""));
-        let is_ours = || rest.chars().take(400).collect::<String>().contains("\"schema\"");
-        if !line.trim_start().starts_with('{') || !is_ours() {
-            rest = later;
-            continue;
-        }
         let mut stream = serde_json::Deserializer::from_str(rest).into_iter::<Value>();
-        let object = stream.next().transpose().map_err(|error| {
-            let before = text[..text.len() - rest.len()].lines().count();
-            anyhow!("line {}: the JSON is broken or cut short", before + error.line())
-        })?;
-        let schema = object.as_ref().and_then(|object| object["schema"].as_u64());
-        ensure!(schema <= Some(1), "it is from a newer commprobe. Upgrade this one");
-        objects.extend(object);
-        rest = &rest[stream.byte_offset()..];
+        match line.trim_start().starts_with('{').then(|| stream.next()).flatten() {
+            Some(Ok(object)) => {
+                let schema = object["schema"].as_u64();
+                ensure!(schema <= Some(1), "it is from a newer commprobe. Upgrade this one");
+                objects.extend(schema.map(|_| object));
+                rest = &rest[stream.byte_offset()..];
+            }
+            Some(Err(error)) if rest.lines().take(error.line()).any(|line| line.contains(MARK)) => {
+                let before = text[..text.len() - rest.len()].lines().count();
+                bail!("line {}: the JSON is broken or cut short", before + error.line());
+            }
+            // A job's log has braces of its own.
+            other => (rest, strays) = (later, strays + usize::from(other.is_some())),
+        }
     }
     Ok(objects)
 }

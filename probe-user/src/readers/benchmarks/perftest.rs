@@ -129,7 +129,8 @@ impl Draft for Table {
         let mut run = Run { rows: self.rows, ..Run::of("perftest", kind) };
         run.subject.test = self.verb.map(|verb| format!("ib_{verb}_{suffix}"));
         run.subject.device = self.device;
-        run.subject.hosts = Some(if is_loopback { 1 } else { 2 });
+        // A loop through the NIC is no link within a host, and not quite one between hosts.
+        run.subject.hosts = (!is_loopback).then_some(2);
         if !self.failure.is_empty() {
             run.fail(&self.failure.join("; "));
         }

@@ -96,7 +96,7 @@ fn write_sweep(out: &mut dyn Write, assessment: &Assessment) -> io::Result<()> {
     writeln!(out, "{}", summary(fit))?;
     if fit.segments.segments.len() > 1 {
         let mut table =
-            Table::new(["from", "to", "time at first", "time at last", "further bytes at"]);
+            Table::new(["from", "to", "time at first", "time at last", "marginal algbw"]);
         for segment in &fit.segments.segments {
             let ends = [segment.from_bytes, segment.to_bytes];
             let times = ends.map(|bytes| segment.time_us(bytes as f64));

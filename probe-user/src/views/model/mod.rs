@@ -21,11 +21,13 @@ fn ranks_on_hosts(ranks: u32, hosts: Option<u32>) -> String {
 /// Sizes are mostly powers of two here, so those are named as such.
 fn size(bytes: u64) -> String {
     let units = [(40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")];
-    match units.iter().find(|(shift, _)| bytes >> shift > 0) {
-        Some((shift, unit)) if bytes.trailing_zeros() >= *shift => {
+    let fits =
+        |shift: u32| bytes.trailing_zeros() >= shift && (1..10_000).contains(&(bytes >> shift));
+    match units.iter().find(|(shift, _)| fits(*shift)) {
+        Some((shift, unit)) => {
             format!("{} {unit}", bytes >> shift)
         }
-        _ => crate::units::bytes(bytes),
+        None => crate::units::bytes(bytes),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use super::{gb_s, microseconds, size};
+use super::{gb_s, microseconds, size, write_notes};
 use crate::model::place::{Load, Placement, Routed};
 use crate::units::{counted, or_absent};
 use crate::views::inert;
@@ -58,6 +58,7 @@ pub fn write(out: &mut dyn Write, placement: &Placement) -> io::Result<()> {
     if let Some(more @ 1..) = given.links.len().checked_sub(MOST_LINKS_SHOWN) {
         writeln!(out, "and {}, which --json lists", counted(more as u64, "more link"))?;
     }
+    write_notes(out, &placement.notes)?;
     match &placement.proposal {
         Some(better) => writeln!(out, "\nBetter: {}\n{}", flags(better), totals(better)),
         None if placement.exhaustive => {

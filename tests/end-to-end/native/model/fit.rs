@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{assert_exact, assert_near, assert_refused, bench_json, json, ring_sweep, save, text};
-use crate::support::Scratch;
+use crate::support::{Scratch, commprobe, succeeded};
 
 trials! {
     bench_json_gives_a_steps_alpha_apart_from_the_latency,
@@ -16,6 +16,7 @@ trials! {
     latency_and_bandwidth_tests_complete_each_other,
     beta_is_held_against_the_link,
     a_trace_gives_a_steps_alpha,
+    a_trace_of_several_sizes_gives_beta_too [two_cpus],
     wrong_files_are_named,
 }
 
@@ -197,6 +198,19 @@ fn a_trace_gives_a_steps_alpha() {
     assert!((low * 0.99..=high * 1.01).contains(&alpha_ns), "{alpha_ns} against {low} to {high}");
     assert!(
         fit["beta_gb_s"].is_null() && fit["notes"].to_string().contains("of one size"),
+        "{fit}"
+    );
+}
+
+fn a_trace_of_several_sizes_gives_beta_too() {
+    let scratch = Scratch::new();
+    let ring = "bench all-reduce --transport shm --ranks 2 --proxy inline -n 50";
+    let sweep =
+        format!("for size in 64 1K 16K 32K 64K 128K; do {} {ring} -b $size; done", commprobe());
+    succeeded(scratch.tracer("-- sh -c").arg(sweep).output().unwrap());
+    let fit = json(&scratch, &format!("fit {}", Scratch::TRACE));
+    assert!(
+        fit["points"].as_u64() >= Some(5) && fit["alpha_us"].is_f64() && fit["beta_gb_s"].is_f64(),
         "{fit}"
     );
 }

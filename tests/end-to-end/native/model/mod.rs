@@ -8,7 +8,7 @@ mod samples;
 
 use std::fs;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::command_line::outcome;
 use crate::support::{Scratch, succeeded};
@@ -75,9 +75,9 @@ fn ring_sweep(ranks: u32, latency_us: f64, beta_gb_s: f64) -> Vec<(u64, f64)> {
 fn bench_json(ranks: u32, hosts: u32, sweep: &[(u64, f64)]) -> Value {
     let rows: Vec<_> = sweep
         .iter()
-        .map(|(size, time)| json!({ "size": size, "time_us": time, "wrong": 0 }))
+        .map(|(size, time)| serde_json::json!({ "size": size, "time_us": time, "wrong": 0 }))
         .collect();
-    json!({
+    serde_json::json!({
         "schema": 1, "benchmark": "commprobe", "operation": "all-reduce", "algorithm": "ring",
         "transport": "verbs", "device": "cpu", "ranks": ranks, "hosts": hosts, "link_gb_s": null, "rows": rows,
     })

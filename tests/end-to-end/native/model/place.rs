@@ -1,7 +1,5 @@
 //! Routing groups over topologies.
 
-use serde_json::json;
-
 use super::{assert_refused, json, save, text};
 use crate::support::sysroot::Sysroot;
 use crate::support::topo::lines;
@@ -44,8 +42,8 @@ fn four_gpus_in_a_line_cost_their_byte_hops() {
     assert_eq!(lines(&near["links"], "ends"), ["GPU0,GPU1", "GPU2,GPU3"]);
     let far = json(&scratch, "place --from host --bytes 64MiB --group 0,2;1,3");
     assert!(far["byte_hops"] == 512 * MIB && far["busiest_link"]["bytes"] == 256 * MIB, "{far}");
-    assert_eq!(far["busiest_link"]["ends"], json!(["GPU1", "GPU2"]));
-    assert_eq!(far["proposal"]["groups"], json!([[0, 1], [2, 3]]));
+    assert_eq!(far["busiest_link"]["ends"], serde_json::json!(["GPU1", "GPU2"]));
+    assert_eq!(far["proposal"]["groups"], serde_json::json!([[0, 1], [2, 3]]));
     let printed = text(&scratch, "place --from host --group 0,2 --group 1,3");
     assert!(printed.contains("Better: --group 0,1 --group 2,3\nbyte-hops 256 MiB"), "{printed}");
 }
@@ -58,7 +56,7 @@ fn a_ring_is_reordered_to_cross_sockets_once() {
     );
     let between_sockets =
         |links| lines(links, "kind flows").into_iter().find(|link| link.starts_with("sockets"));
-    assert_eq!(placed["busiest_link"]["ends"], json!(["NUMA 0", "NUMA 1"]));
+    assert_eq!(placed["busiest_link"]["ends"], serde_json::json!(["NUMA 0", "NUMA 1"]));
     assert_eq!(between_sockets(&placed["links"]).unwrap(), "sockets 8");
     assert_eq!(between_sockets(&placed["proposal"]["links"]).unwrap(), "sockets 2");
 }

@@ -129,10 +129,10 @@ fn a_fit_predicts_along_its_segments() {
 fn a_topology_gives_its_links_and_rails() {
     let root = Sysroot::two_sockets();
     let words = format!("all-reduce --bytes 1GB --sysroot {}", root.path().display());
-    assert_exact(&predicted(&format!("{words} --ranks 2"))["busbw_gb_s"], 48.0);
+    assert_exact(&predicted(&format!("{words} --ranks 2"))["intra"]["beta_gb_s"], 48.0);
     let cluster = predicted(&format!("{words} --ranks 32 --beta-intra 900GB/s"));
     assert!(cluster["hosts"] == 4 && cluster["rails"] == 8, "{cluster}");
-    assert_exact(&cluster["busbw_gb_s"], 400.0);
+    assert_exact(&cluster["bandwidth_term_us"], 2.0 * 31.0 / 32.0 * 1e6 / 400.0);
 }
 
 fn what_is_missing_or_wrong_is_named() {

@@ -90,7 +90,7 @@ fn nccl_tests_fits_follow_their_tables() {
     // The time of the small sizes, the steps, and the bus rate between the two largest sizes.
     let expected = [
         (0, 18.3, 14, 142.0),
-        (1, 53.0, 14, 5.33),
+        (1, 54.0, 14, 5.33),
         (3, 34.5, 7, 226.0),
         (4, 35.0, 14, 236.0),
         (6, 34.0, 2, 31.9),
@@ -141,7 +141,7 @@ fn a_failed_perftest_keeps_its_rows() {
 
 fn interleaved_perftest_output_is_one_run() {
     let fit = only_fit("perftest/write-bw-loopback-interleaved.txt");
-    assert!(fit["points"] == 23 && fit["device"] == "ib0" && fit["hosts"] == 1, "{fit}");
+    assert!(fit["points"] == 23 && fit["device"] == "ib0" && fit["scope"].is_null(), "{fit}");
     assert_exact(&fit["rows"][0]["busbw_gb_s"], 5.30 * 1.048_576e-3);
     assert_exact(&fit["rows"][22]["busbw_gb_s"], 23_240.68 * 1.048_576e-3);
     assert_near(&fit["beta_gb_s"], 24.2, 1.0);
