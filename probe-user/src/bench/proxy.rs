@@ -12,8 +12,11 @@ use super::fifo::{SLOTS, slot_of};
 use super::signals::{self, SIGNALS};
 use super::spinner::Spinner;
 use super::timebase::GpuClock;
-use super::transport::{Receiver, Sender};
+use super::transport::{Label, Receiver, Sender};
 use crate::analysis::Phase;
+
+/// Looking for credits can cost a cache miss, so it waits until the device is down to this many.
+const FEW_SLOTS: u64 = 2;
 
 pub struct Outgoing {
     end: Box<dyn Sender>,
@@ -32,6 +35,7 @@ pub struct Incoming {
     received: u64,
     granted: u64,
     drained: u64,
+    arrived_bytes: u32,
     flushed: [u64; SLOTS as usize],
     /// An arrival that is being held back to lengthen its flight.
     held_until: Option<Instant>,
@@ -64,7 +68,7 @@ impl Proxy {
         self.pass_on(spinner)?;
         let (polled, mut has_moved) = (spinner.stamp(), false);
         for link in &mut self.outgoing {
-            let moved = link.reclaim(spinner, polled, SLOTS / 2);
+            let moved = link.reclaim(spinner, polled, FEW_SLOTS);
             has_moved |= moved.with_context(|| lost(&link.port))?;
         }
         for link in &mut self.incoming {
@@ -148,7 +152,7 @@ impl Outgoing {
         let begin = if is_own { filled_at } else { spinner.stamp() };
         spinner.delay(Phase::Doorbell, transfer);
         spinner.start_work();
-        self.end.post(transfer, bytes, SIGNALS.last_iteration.load(Relaxed))?;
+        self.end.post(transfer, Label { bytes, tag: SIGNALS.last_iteration.load(Relaxed) })?;
         let end = spinner.stamp();
         let filled_at = gpu_clock.map_or(filled_at, |clock| clock.stamp_at(filled_at).min(begin));
         let key = self.port.key;
@@ -182,7 +186,16 @@ impl Outgoing {
 
 impl Incoming {
     pub fn new(end: Box<dyn Receiver>, port: Port) -> Self {
-        Self { end, port, received: 0, granted: 0, drained: 0, flushed: [0; _], held_until: None }
+        Self {
+            end,
+            port,
+            received: 0,
+            granted: 0,
+            drained: 0,
+            arrived_bytes: 0,
+            flushed: [0; _],
+            held_until: None,
+        }
     }
 
     #[inline]
@@ -208,7 +221,10 @@ impl Incoming {
             if self.end.works_as_it_polls() {
                 spinner.start_work();
             }
-            let Some(tag) = self.end.arrival(self.received)? else { return Ok(false) };
+            let Some(Label { bytes, tag }) = self.end.arrival(self.received)? else {
+                return Ok(false);
+            };
+            self.arrived_bytes = bytes;
             if tag != 0 {
                 SIGNALS.last_iteration.store(tag, Relaxed);
             }
@@ -236,7 +252,8 @@ impl Incoming {
         self.received += 1;
         self.port.mailbox.allowed.0.store(self.received, Release);
         let completion = Call::new(kind::COMPLETION, self.port.key, self.drained, seen);
-        spinner.mark(transfer, Call { opcode: WC_RECV_RDMA_WITH_IMM as u8, ..completion });
+        let (opcode, bytes) = (WC_RECV_RDMA_WITH_IMM as u8, self.arrived_bytes);
+        spinner.mark(transfer, Call { opcode, bytes, ..completion });
         spinner.mark(transfer, Call::new(kind::FLUSH, self.port.key, seen, flushed));
         signals::count(&SIGNALS.transfers);
         Ok(true)

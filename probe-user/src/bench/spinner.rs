@@ -56,9 +56,12 @@ impl Spinner {
         self.last = 0;
     }
 
+    /// With a CPU of its own it does not pause, which would only make it see an arrival later.
     #[inline]
     pub fn relax(&self) {
-        if self.yields { std::thread::yield_now() } else { std::hint::spin_loop() }
+        if self.yields {
+            std::thread::yield_now();
+        }
     }
 
     /// Spins for the delay that was asked for in this phase of this transfer, if any.

@@ -96,8 +96,7 @@ pub fn run(
         Ok(())
     };
     let measured: Result<()> = measure();
-    let points: Vec<_> =
-        sweep.rows.iter().map(|row| (row.size, row.p50_us.unwrap_or(row.time_us))).collect();
+    let points: Vec<_> = sweep.rows.iter().map(|row| (row.size, row.time_us)).collect();
     sweep.fit = Fit::of_benchmark(&points, collective);
     measured.inspect_err(|error| sweep.error = Some(format!("{error:#}")))
 }

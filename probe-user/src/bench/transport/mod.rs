@@ -25,6 +25,24 @@ use super::device::cuda::Gpu;
 use super::fifo::Slots;
 use super::plan::Transport;
 
+/// What the receiver learns with a transfer's data.
+#[derive(Clone, Copy, Default)]
+pub struct Label {
+    pub bytes: u32,
+    /// The last iteration's, if the sender knows it.
+    pub tag: u32,
+}
+
+impl Label {
+    fn pack(self) -> u64 {
+        u64::from(self.bytes) << 32 | u64::from(self.tag)
+    }
+
+    fn unpack(word: u64) -> Self {
+        Self { bytes: (word >> 32) as u32, tag: word as u32 }
+    }
+}
+
 pub trait Sender: Send {
     /// How many transfers may have been written to the slots by now. It may stop looking at `wanted`.
     fn writable(&mut self, wanted: u64) -> Result<u64>;
@@ -34,8 +52,7 @@ pub trait Sender: Send {
         true
     }
 
-    /// The receiver gets `tag` with the data.
-    fn post(&mut self, transfer: u64, bytes: u32, tag: u32) -> Result<()>;
+    fn post(&mut self, transfer: u64, label: Label) -> Result<()>;
 
     /// Something that was posted leaves only as `writable` is called.
     fn has_backlog(&self) -> bool {
@@ -49,8 +66,8 @@ pub trait Sender: Send {
 }
 
 pub trait Receiver: Send {
-    /// Polls for `transfer`, the oldest that has not arrived, and gives its tag.
-    fn arrival(&mut self, transfer: u64) -> Result<Option<u32>>;
+    /// Polls for `transfer`, the oldest that has not arrived.
+    fn arrival(&mut self, transfer: u64) -> Result<Option<Label>>;
 
     /// A poll may take long, since it copies the data.
     fn works_as_it_polls(&self) -> bool {

@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use anyhow::{Context as _, Result};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -15,7 +15,7 @@ use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Connected, Context, GpuPath, Pending, Receiver, Sender, describe, next_number, secret,
+    Connected, Context, GpuPath, Label, Pending, Receiver, Sender, describe, next_number, secret,
 };
 use crate::bench::device::cuda::Gpu;
 use crate::bench::fifo::{LINE_BYTES, Memory, Shape, Slots};
@@ -34,7 +34,7 @@ struct Offer {
     gpu_handle: Option<Vec<u8>>,
 }
 
-/// Each slot's header is its doorbell, and the credits follow the slots.
+/// Each slot's header is its doorbell and its label, and the credits follow the slots.
 struct End {
     shared: Slots,
     known_credits: u64,
@@ -54,6 +54,11 @@ impl End {
     #[inline]
     fn credits(&self) -> &AtomicU64 {
         self.shared.memory.word(self.shared.shape.bytes())
+    }
+
+    #[inline]
+    fn label(&self, transfer: u64) -> &AtomicU64 {
+        self.shared.memory.word(self.shared.shape.header_offset(transfer) + size_of::<u64>())
     }
 
     fn connected<T: ?Sized>(
@@ -125,16 +130,17 @@ impl Sender for End {
         Ok(self.known_credits)
     }
 
-    fn post(&mut self, transfer: u64, _bytes: u32, tag: u32) -> Result<()> {
-        self.shared.header(transfer).store((transfer + 1) << 32 | u64::from(tag), Release);
+    fn post(&mut self, transfer: u64, label: Label) -> Result<()> {
+        self.label(transfer).store(label.pack(), Relaxed);
+        self.shared.header(transfer).store(transfer + 1, Release);
         Ok(())
     }
 }
 
 impl Receiver for End {
-    fn arrival(&mut self, transfer: u64) -> Result<Option<u32>> {
-        let doorbell = self.shared.header(transfer).load(Acquire);
-        Ok(((doorbell >> 32) as u32 == (transfer + 1) as u32).then_some(doorbell as u32))
+    fn arrival(&mut self, transfer: u64) -> Result<Option<Label>> {
+        let has_rung = self.shared.header(transfer).load(Acquire) == transfer + 1;
+        Ok(has_rung.then(|| Label::unpack(self.label(transfer).load(Relaxed))))
     }
 
     fn grant(&mut self, transfer: u64) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Connections over TCP. A slot is sent with its header, which holds its length and tag. The
+//! Connections over TCP. A slot is sent with its header, which holds its label. The
 //! socket's own flow control stands for credits.
 
 use std::io::{self, ErrorKind, Read, Write};
@@ -10,7 +10,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Connected, Context, GpuPath, Pending, Receiver, Sender, describe, next_number, secret,
+    Connected, Context, GpuPath, Label, Pending, Receiver, Sender, describe, next_number, secret,
 };
 use crate::bench::fifo::{ELEMENT_BYTES, SLOTS, Shape, Slots, slot_of};
 use crate::bench::plan::Transport;
@@ -130,10 +130,9 @@ impl Sender for End {
         Ok(self.written + SLOTS)
     }
 
-    fn post(&mut self, transfer: u64, bytes: u32, tag: u32) -> Result<()> {
-        let header = u64::from(bytes) << 32 | u64::from(tag);
-        self.slots.header(transfer).store(header.to_le(), Relaxed);
-        self.lengths[slot_of(transfer)] = bytes as usize;
+    fn post(&mut self, transfer: u64, label: Label) -> Result<()> {
+        self.slots.header(transfer).store(label.pack().to_le(), Relaxed);
+        self.lengths[slot_of(transfer)] = label.bytes as usize;
         self.posted = transfer + 1;
         self.write_backlog()
     }
@@ -144,18 +143,18 @@ impl Sender for End {
 }
 
 impl Receiver for End {
-    fn arrival(&mut self, transfer: u64) -> Result<Option<u32>> {
+    fn arrival(&mut self, transfer: u64) -> Result<Option<Label>> {
         if !self.read_up_to(transfer, 0)? {
             return Ok(None);
         }
-        let header = u64::from_le(self.slots.header(transfer).load(Relaxed));
-        let bytes = (header >> 32) as usize;
+        let label = Label::unpack(u64::from_le(self.slots.header(transfer).load(Relaxed)));
+        let bytes = label.bytes as usize;
         ensure!(bytes <= self.slots.shape.elements * ELEMENT_BYTES, "its data is garbled");
         if !self.read_up_to(transfer, bytes)? {
             return Ok(None);
         }
         self.offset = 0;
-        Ok(Some(header as u32))
+        Ok(Some(label))
     }
 
     fn works_as_it_polls(&self) -> bool {

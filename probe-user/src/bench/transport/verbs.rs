@@ -11,7 +11,7 @@ use commprobe_abi::Plain;
 use commprobe_abi::verbs::{self, SendWrHead, Sge};
 use serde::{Deserialize, Serialize};
 
-use super::{Connected, Context, GpuPath, Pending, Receiver, Sender};
+use super::{Connected, Context, GpuPath, Label, Pending, Receiver, Sender};
 use crate::bench::device::cuda::Gpu;
 use crate::bench::fifo::{SLOTS, Shape, Slots};
 use crate::bench::signals::TAG_BITS;
@@ -138,8 +138,8 @@ struct Writer {
 struct Reader {
     queues: Queues,
     peer: Offer,
-    /// The tag and length of what arrived while a flush was awaited.
-    arrived: VecDeque<(u32, u32)>,
+    /// What arrived while a flush was awaited.
+    arrived: VecDeque<Label>,
     last_length: u32,
 }
 
@@ -176,7 +176,7 @@ impl Sender for Writer {
         self.queues.credits.slots.header(transfer).load(Acquire) == transfer + 1
     }
 
-    fn post(&mut self, transfer: u64, bytes: u32, tag: u32) -> Result<()> {
+    fn post(&mut self, transfer: u64, Label { bytes, tag }: Label) -> Result<()> {
         let (head, buffer) = self.queues.data.request(transfer, bytes, &self.peer);
         let (opcode, send_flags) = (verbs::WR_RDMA_WRITE_WITH_IMM, verbs::SEND_SIGNALED);
         let imm_data = if tag == 0 { bytes } else { tag | IS_TAG };
@@ -195,19 +195,16 @@ impl Reader {
         if completion.opcode == verbs::WC_RECV_RDMA_WITH_IMM {
             let is_tag = completion.imm_data & IS_TAG != 0;
             let tag = if is_tag { completion.imm_data & TAG_BITS } else { 0 };
-            self.arrived.push_back((tag, completion.byte_len));
+            self.arrived.push_back(Label { bytes: completion.byte_len, tag });
         }
         Ok(Some(completion.opcode))
     }
 }
 
 impl Receiver for Reader {
-    fn arrival(&mut self, _transfer: u64) -> Result<Option<u32>> {
+    fn arrival(&mut self, _transfer: u64) -> Result<Option<Label>> {
         while self.arrived.is_empty() && self.poll()?.is_some() {}
-        Ok(self.arrived.pop_front().map(|(tag, length)| {
-            self.last_length = length;
-            tag
-        }))
+        Ok(self.arrived.pop_front().inspect(|label| self.last_length = label.bytes))
     }
 
     /// A read cannot pass the NIC's earlier writes, so once it is back they have reached the GPU.

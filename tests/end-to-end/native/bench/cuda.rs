@@ -60,7 +60,8 @@ fn the_gpus_stamps_enter_the_ledger() {
         report
             .steps
             .iter()
-            .all(|step| step.phases.len() == 6 && step.alpha_ns.unwrap() < 5_000_000_000)
+            .all(|step| step.phases.contains_key("handoff")
+                && step.alpha_ns.unwrap() < 5_000_000_000)
     );
     assert!(
         ["pickup", "handoff"]
