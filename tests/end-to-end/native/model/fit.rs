@@ -16,7 +16,7 @@ trials! {
     latency_and_bandwidth_tests_complete_each_other,
     beta_is_held_against_the_link,
     a_trace_gives_a_steps_alpha,
-    a_trace_of_several_sizes_gives_beta_too [two_cpus],
+    a_trace_of_several_sizes_gives_a_curve [two_cpus],
     wrong_files_are_named,
 }
 
@@ -202,17 +202,15 @@ fn a_trace_gives_a_steps_alpha() {
     );
 }
 
-fn a_trace_of_several_sizes_gives_beta_too() {
+fn a_trace_of_several_sizes_gives_a_curve() {
     let scratch = Scratch::new();
     let ring = "bench all-reduce --transport shm --ranks 2 --proxy inline -n 50";
-    let sweep =
-        format!("for size in 64 1K 16K 32K 64K 128K; do {} {ring} -b $size; done", commprobe());
+    let sweep = format!("for size in 64 1K 16K 128K; do {} {ring} -b $size; done", commprobe());
     succeeded(scratch.tracer("-- sh -c").arg(sweep).output().unwrap());
     let fit = json(&scratch, &format!("fit {}", Scratch::TRACE));
-    assert!(
-        fit["points"].as_u64() >= Some(5) && fit["alpha_us"].is_f64() && fit["beta_gb_s"].is_f64(),
-        "{fit}"
-    );
+    let smallest = &fit["fits"][0]["rows"][0];
+    assert!(fit["points"].as_u64() >= Some(4) && fit["segments"][0].is_object(), "{fit}");
+    assert_near(&fit["alpha_us"], smallest["time_us"].as_f64().unwrap(), 1.0);
 }
 
 fn wrong_files_are_named() {
