@@ -65,7 +65,16 @@ fn from_text(text: &str) -> Result<Content> {
         own::objects(text)?.into_iter().partition(|json| json["benchmark"] == "commprobe");
     let mut runs = benchmarks.into_iter().map(own::from_json).collect::<Result<Vec<_>>>()?;
     for reader in [own::read, nccl_tests::read, perftest::read, nvbandwidth::read] {
-        runs.extend(reader(text).into_iter().take(MOST_RUNS + 1));
+        // A reader that finds nothing of its own gives one blank run.
+        let is_blank = |run: &Run| {
+            run.rows.is_empty()
+                && run.cells.is_empty()
+                && run.failure.is_none()
+                && run.notes.is_empty()
+        };
+        let mut found = reader(text);
+        found.pop_if(|last| is_blank(last));
+        runs.extend(found);
     }
     ensure!(runs.len() <= MOST_RUNS, "it holds more than {MOST_RUNS} runs. Split it");
     let (mut measured, empty): (Vec<_>, Vec<_>) =
