@@ -11,10 +11,12 @@ use crate::shell::{as_root, built_executable, can_be_root, cargo};
 
 pub fn build(profile: &str) -> Result<PathBuf> {
     setup::c_compiler()?;
-    built_executable(
-        cargo().args(["build", "--profile", profile, "--package=commprobe"]),
-        "commprobe",
-    )
+    // The tests' own dependencies change cargo's features, and a second build would take minutes.
+    let words = match profile {
+        "dev" => ["test", "--no-run", "--test=end-to-end"],
+        _ => ["build", "--release", "--package=commprobe"],
+    };
+    built_executable(cargo().args(words), "commprobe")
 }
 
 pub fn commprobe(arguments: &[String]) -> Result<u8> {

@@ -50,6 +50,9 @@ pub struct Options {
     /// Boot only this kernel in the lab
     #[arg(long)]
     kernel: Option<Kernel>,
+    /// Try every rank count over verbs in the lab, which takes some minutes more
+    #[arg(long)]
+    thorough: bool,
     /// Run only the tests whose names contain this
     #[arg(default_value = "")]
     filter: String,
@@ -102,8 +105,13 @@ pub fn run(options: &Options) -> Result<()> {
                 let skipped =
                     others.into_iter().chain(["native::"]).flat_map(|name| ["--skip", name]);
                 // The variable turns a missing device or workload from a skip into a failure.
-                let words = ["env", "COMMPROBE_LAB=1", &suite.to_string_lossy(), &options.filter]
-                    .map(String::from);
+                let words = [
+                    "env",
+                    if options.thorough { "COMMPROBE_LAB=thorough" } else { "COMMPROBE_LAB=1" },
+                    &suite.to_string_lossy(),
+                    &options.filter,
+                ]
+                .map(String::from);
                 let command = words.into_iter().chain(skipped.map(String::from)).collect();
                 let (kernel, timeout) = (*kernel, Some(Duration::from_secs(900)));
                 let lab = lab::Options { kernel, timeout, iommu, guests, dev: true, command };

@@ -9,9 +9,10 @@ trials! {
     a_gpu_is_written_directly_and_flushed_or_else_staged [lab, mock_cuda],
 }
 
-/// Each collective gets one rank count, or all eight with `COMMPROBE_ALL_RANKS=1`.
+/// Each collective gets one rank count, or all eight in a thorough run.
 fn every_collective_is_exact_over_verbs() {
-    let (scratch, wants_all) = (Scratch::new(), std::env::var_os("COMMPROBE_ALL_RANKS").is_some());
+    let (scratch, wants_all) =
+        (Scratch::new(), std::env::var("COMMPROBE_LAB").unwrap() == "thorough");
     for (collective, usual) in COLLECTIVES.iter().zip([2, 3, 1, 4, 8, 6, 7, 5]) {
         for ranks in (1..=8).filter(|ranks| wants_all || *ranks == usual) {
             let sweep = json(

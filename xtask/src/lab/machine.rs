@@ -64,12 +64,14 @@ pub fn command(
             // A slow rail, for `bench --pairs` to find.
             set("-object", "filter-buffer,id=slow,netdev=net1,interval=150000");
         }
+        // Soft-RoCE keeps a packet for its own MAC address to itself.
+        let mac = format!("52:54:00:77:0{node}:0{index}");
         for device in [
             format!("pxb-pcie,id=host{node},bus=pcie.0,bus_nr={bus},numa_node={node}"),
             format!("pcie-root-port,id=root{node},bus=host{node},chassis={chassis}"),
             format!("x3130-upstream,id=up{node},bus=root{node}"),
             format!("xio3130-downstream,id=down{node},bus=up{node},chassis={}", chassis + 1),
-            format!("virtio-net-pci,bus=down{node},netdev=net{node},aer=on,romfile="),
+            format!("virtio-net-pci,bus=down{node},netdev=net{node},aer=on,romfile=,mac={mac}"),
         ] {
             set("-device", &device);
         }
