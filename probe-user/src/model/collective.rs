@@ -24,6 +24,7 @@ pub enum Algorithm {
     Ring,
     Tree,
     Hierarchical,
+    Direct,
 }
 
 impl Operation {
@@ -55,6 +56,7 @@ impl Algorithm {
             Self::Ring => "ring",
             Self::Tree => "tree",
             Self::Hierarchical => "hierarchical",
+            Self::Direct => "direct",
         }
     }
 }
@@ -98,7 +100,9 @@ impl Collective {
             (Operation::AllReduce, Algorithm::Tree) if hosts == 1 => (2, depth(ranks), 0),
             (Operation::AllReduce, Algorithm::Tree) => (2, local - 1, depth(hosts)),
             (Operation::AllReduce, Algorithm::Hierarchical) => (2, local - 1, hosts - 1),
-            (Operation::AllToAll, _) => (1, local - 1, ranks - local),
+            (Operation::AllToAll, _) | (Operation::AllReduce, Algorithm::Direct) => {
+                (1, local - 1, ranks - local)
+            }
             (Operation::PingPong, _) => (1, u32::from(hosts == 1), u32::from(hosts > 1)),
             _ => (1, ranks - hosts, hosts - 1),
         };
@@ -111,6 +115,7 @@ impl Collective {
             _ if self.ranks <= 1 => 0.0,
             // Pipelined, so the depth does not count: the buffer goes up once and down once.
             (Operation::AllReduce, Algorithm::Tree) if self.ranks > 2 => 2.0,
+            (Operation::AllReduce, Algorithm::Direct) => f64::from(self.ranks - 1),
             (operation, _) => operation.bus_factor(self.ranks),
         }
     }

@@ -102,9 +102,10 @@ impl Fabric {
                 let factor = |ranks| Operation::AllReduce.bus_factor(ranks);
                 factor(local) * within + factor(hosts) * between
             }
-            (Operation::AllToAll, _) => {
+            (Operation::AllToAll, _) | (Operation::AllReduce, Algorithm::Direct) => {
                 let (local, ranks) = (f64::from(local), f64::from(collective.ranks));
-                ((local - 1.0) * within).max(local * (ranks - local) * between) / ranks
+                ((local - 1.0) * within).max(local * (ranks - local) * between) * factor
+                    / (ranks - 1.0)
             }
             _ => factor * within.max(between),
         })

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{Scratch, driver, succeeded};
 
-pub const COLLECTIVES: [&str; 8] = [
+pub const COLLECTIVES: [&str; 9] = [
     "ping-pong",
     "all-to-all",
     "reduce-scatter",
@@ -15,6 +15,7 @@ pub const COLLECTIVES: [&str; 8] = [
     "all-reduce --algo hierarchical",
     "all-reduce --algo tree",
     "all-reduce",
+    "all-reduce --algo direct",
 ];
 /// Nothing, one element, fewer than some rank counts, and up to more than a FIFO holds.
 pub const AWKWARD_SIZES: &str = "-b 0 -e 20K -f 7 -n 2 -w 0 --slot-size 256 --channels 2";

@@ -10,10 +10,11 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-const COLLECTIVES: [&str; 8] = [
+const COLLECTIVES: [&str; 9] = [
     "all-reduce",
     "all-reduce --algo tree",
     "all-reduce --algo hierarchical",
+    "all-reduce --algo direct",
     "reduce-scatter",
     "all-gather",
     "broadcast",

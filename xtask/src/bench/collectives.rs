@@ -49,21 +49,26 @@ pub fn beside_mpi(bench: &Bench) -> Result<()> {
             our_time(bench, 8, 200_000, "--no-marks")?,
             mpi_time(LARGE, 40)?,
             our_time(bench, LARGE, 40, "")?,
+            our_time(bench, 8, 200_000, "--algo direct")?,
         ]);
     }
-    let middle = |figure: &dyn Fn(&[f64; 5]) -> f64| median(rounds.iter().map(figure).collect());
-    let ratio = middle(&|round| round[1] / round[0]);
-    let times = format!(
-        "{ratio:.2}× ({:.2} against {:.2} µs)",
-        middle(&|round| round[1]),
-        middle(&|round| round[0])
-    );
-    show("all-reduce of 8 B, against Open MPI", times, "at most 1.5×", ratio <= 1.5);
+    let middle = |figure: &dyn Fn(&[f64; 6]) -> f64| median(rounds.iter().map(figure).collect());
+    // Open MPI makes one exchange, as `direct` does. A ring of two takes two steps.
+    for (algorithm, column) in [("direct", 5), ("ring", 1)] {
+        let ratio = middle(&|round| round[column] / round[0]);
+        let [own, mpis] = [column, 0].map(|column| middle(&|round| round[column]));
+        let times = format!("{ratio:.2}× ({own:.2} against {mpis:.2} µs)");
+        show(
+            &format!("{algorithm} all-reduce of 8 B, against Open MPI"),
+            times,
+            "at most 1.5×",
+            ratio <= 1.5,
+        );
+    }
     let share = middle(&|round| round[3] / round[4]) * 100.0;
     let [own, mpis] = [4, 3].map(|column| LARGE as f64 / middle(&|round| round[column]) / 1e3);
     let rates = format!("{share:.0} % ({own:.1} against {mpis:.1} GB/s)");
     show("bandwidth at 16 MiB, against Open MPI", rates, "at least 90 %", share >= 90.0);
-    // A ring of two takes two steps.
     let marks_ns = middle(&|round| (round[1] - round[2]) * 1e3 / 2.0);
     show("marks, for a step", format!("{marks_ns:.0} ns"), "under 100 ns", marks_ns < 100.0);
 

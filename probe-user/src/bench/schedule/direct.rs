@@ -1,4 +1,4 @@
-//! The patterns that add nothing up.
+//! The patterns that need no ring or tree.
 
 use super::{Lane, Source, Step, part};
 
@@ -40,6 +40,32 @@ pub fn all_to_all(lane: &mut Lane) {
                     to: None,
                 });
             }
+        }
+    }
+}
+
+/// Every rank sends all that it has to every other, so no step waits for another.
+pub fn all_reduce(lane: &mut Lane) {
+    let Lane { position, ranks, .. } = *lane;
+    if ranks == 1 {
+        return broadcast(lane);
+    }
+    for window in lane.windows() {
+        let pieces: Vec<_> = window.map(|piece| lane.whole_piece(piece)).collect();
+        let turns = || {
+            (1..ranks)
+                .flat_map(|distance| pieces.iter().map(move |range| (distance, range.clone())))
+        };
+        for (distance, range) in turns() {
+            let (source, to) =
+                (Some(Source::Input(range.start)), Some((position + distance) % ranks));
+            lane.steps.push(Step { range, source, to, ..Step::default() });
+        }
+        for (distance, range) in turns() {
+            let source =
+                Some(if distance == 1 { Source::Input(range.start) } else { Source::Output });
+            let from = Some((position + ranks - distance) % ranks);
+            lane.steps.push(Step { range, from, source, stores: true, to: None });
         }
     }
 }

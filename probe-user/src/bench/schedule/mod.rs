@@ -93,7 +93,7 @@ impl Schedule {
         match self.pattern {
             Pattern::Stream
             | Pattern::Collective(Operation::Broadcast | Operation::PingPong, _)
-            | Pattern::Collective(_, Algorithm::Tree) => 1,
+            | Pattern::Collective(_, Algorithm::Tree | Algorithm::Direct) => 1,
             Pattern::Collective(_, Algorithm::Hierarchical) if self.group > 1 => self.group,
             Pattern::Collective(..) => self.ranks,
         }
@@ -128,6 +128,7 @@ impl Schedule {
             (Operation::AllReduce, Algorithm::Hierarchical) if self.group > 1 => {
                 ring::hierarchical(lane, self.group);
             }
+            (Operation::AllReduce, Algorithm::Direct) => direct::all_reduce(lane),
             (Operation::AllReduce, _) => ring::all_reduce(lane),
             (Operation::ReduceScatter, _) => ring::reduce_scatter(lane),
             (Operation::AllGather, _) => ring::all_gather(lane),

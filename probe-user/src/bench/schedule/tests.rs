@@ -11,7 +11,8 @@ use crate::bench::device::cpu::perform;
 
 fn patterns() -> Vec<Pattern> {
     let rings = Operation::value_variants().iter().map(|operation| (*operation, Algorithm::Ring));
-    let others = [Algorithm::Tree, Algorithm::Hierarchical].map(|how| (Operation::AllReduce, how));
+    let others = [Algorithm::Tree, Algorithm::Hierarchical, Algorithm::Direct]
+        .map(|how| (Operation::AllReduce, how));
     let collectives = rings.chain(others).map(|(what, how)| Pattern::Collective(what, how));
     collectives.chain([Pattern::Stream]).collect()
 }
@@ -97,7 +98,7 @@ proptest! {
 
 #[test]
 fn each_algorithm_makes_the_transfers_of_its_formula() {
-    let transfers = patterns().into_iter().take(8).map(|pattern| {
+    let transfers = patterns().into_iter().take(9).map(|pattern| {
         let is_pair = pattern == Pattern::Collective(Operation::PingPong, Algorithm::Ring);
         let ranks = if is_pair { 2 } else { 8 };
         simulate(&Schedule { pattern, ranks, group: 4, channels: 2, slot_elements: 64 }, 64, 1).1
@@ -105,7 +106,7 @@ fn each_algorithm_makes_the_transfers_of_its_formula() {
     let (n, g) = (8, 4);
     let ring = n * (n - 1);
     let hierarchical = n * (2 * (g - 1) + 2 * (n / g - 1));
-    assert!(transfers.eq([2 * ring, ring, ring, n - 1, ring, 2, 2 * (n - 1), hierarchical]));
+    assert!(transfers.eq([2 * ring, ring, ring, n - 1, ring, 2, 2 * (n - 1), hierarchical, ring]));
 }
 
 #[test]

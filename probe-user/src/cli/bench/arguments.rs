@@ -40,7 +40,7 @@ pub struct Arguments {
     transport: Option<Transport>,
     #[arg(long, default_value = "cpu")]
     device: DeviceKind,
-    /// All-reduce has all three
+    /// Only all-reduce has a choice
     #[arg(long, default_value = "ring", conflicts_with = "pairs")]
     algo: Algorithm,
     /// Ranks in each group of the hierarchical algorithm [default: those of a host]
