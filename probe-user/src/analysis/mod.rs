@@ -15,6 +15,7 @@ mod names;
 mod nccl;
 mod pairing;
 mod placement;
+pub mod replay;
 pub mod report;
 mod scheduler;
 pub mod series;
@@ -33,7 +34,7 @@ use self::impact::Impact;
 use self::ledger::{Ledger, Step};
 use self::names::Names;
 use self::nccl::Nccl;
-use self::pairing::Pairing;
+use self::pairing::{Pairing, Transfer};
 use self::placement::Placement;
 use self::report::{Report, StepEntry};
 use self::scheduler::Scheduler;
@@ -55,7 +56,7 @@ pub struct Analyser {
     placement: Placement,
     impact: Impact,
     /// Holds each finished step until the caller takes it, if the caller wants them.
-    listed: Option<Vec<Step>>,
+    listed: Option<Vec<(Step, Transfer)>>,
 }
 
 impl Analyser {
@@ -146,7 +147,7 @@ impl Analyser {
             self.impact.step(&step, &transfer, &mut self.threads, queues);
             self.hops.add(&step, self.placement.side(&transfer, queues));
             if let Some(listed) = &mut self.listed {
-                listed.push(step);
+                listed.push((step, transfer));
             }
         }
     }
@@ -177,7 +178,7 @@ pub fn steps_of(block: &Block) -> Vec<StepEntry> {
     let mut analyser = Analyser { listed: Some(Vec::new()), ..Analyser::default() };
     analyser.feed(block);
     analyser.close();
-    analyser.listed.iter().flatten().map(|step| summary::step(&analyser, step)).collect()
+    analyser.listed.iter().flatten().map(|(step, _)| summary::step(&analyser, step)).collect()
 }
 
 /// Gives every step to `visit`, in the order in which they ended.
@@ -194,7 +195,7 @@ pub fn each_step(
         } else {
             analyser.close()
         }
-        for step in analyser.listed.replace(Vec::new()).unwrap_or_default() {
+        for (step, _) in analyser.listed.replace(Vec::new()).unwrap_or_default() {
             visit(summary::step(&analyser, &step))?;
         }
     }

@@ -110,7 +110,10 @@ impl Script {
         self.events.iter().for_each(|event| analyser.event(event));
         analyser.note(&Note::End { time: 0 });
         analyser.close();
-        (summary::report(&analyser, None), analyser.listed.unwrap())
+        (
+            summary::report(&analyser, None),
+            analyser.listed.unwrap().into_iter().map(|(step, _)| step).collect(),
+        )
     }
 
     fn run(mut self) -> (Report, Vec<Step>) {

@@ -1,0 +1,198 @@
+//! A trace as things that lasted: steps with their phases, and tasks' turns on CPUs. Times are
+//! nanoseconds since the trace began.
+
+use std::io::{self, Read};
+
+use rustc_hash::FxHashMap;
+
+use super::ledger::Step;
+use super::pairing::Transfer;
+use super::report::{Report, StepEntry};
+use super::{Analyser, Phase, summary};
+use crate::trace::{Block, Event, Reader, UNKNOWN_CPU, What};
+
+/// Each comes once it has ended, in roughly that order.
+pub enum Moment {
+    Step(Box<TimedStep>),
+    Turn(Turn),
+}
+
+pub struct TimedStep {
+    pub entry: StepEntry,
+    /// The same for all steps of one hop and basis, counting from 0.
+    pub hop_number: usize,
+    /// It enters α's percentiles.
+    pub is_timed: bool,
+    /// The threads that posted it, polled for it and took its data, where they were seen.
+    pub poster: Option<u32>,
+    pub poller: Option<u32>,
+    pub consumer: Option<u32>,
+    /// In order, and without overlap. Empty if the step has no α.
+    pub stages: Vec<Stage>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Stage {
+    /// A phase's name, `size` or `queued`.
+    pub name: &'static str,
+    pub start_ns: u64,
+    pub end_ns: u64,
+}
+
+/// Only switches that concern a traced thread are recorded, so a CPU's turns have gaps.
+pub struct Turn {
+    pub cpu: u16,
+    pub start_ns: u64,
+    pub end_ns: u64,
+    /// Of an interrupt, the thread that it interrupted, whose turn it lies in.
+    pub tid: u32,
+    pub name: Option<String>,
+    pub kind: TurnKind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum TurnKind {
+    Traced,
+    Other,
+    Interrupt,
+}
+
+/// Feeds an analyser, and tells what has ended.
+pub struct Replay {
+    analyser: Analyser,
+    /// Each CPU's task, and since when.
+    holders: FxHashMap<u16, (u32, u64)>,
+    turns: Vec<Turn>,
+}
+
+impl Replay {
+    pub fn new() -> Self {
+        let analyser = Analyser { listed: Some(Vec::new()), ..Analyser::default() };
+        Self { analyser, holders: FxHashMap::default(), turns: Vec::new() }
+    }
+
+    pub fn feed(&mut self, block: &Block) -> impl Iterator<Item = Moment> {
+        block.notes.iter().for_each(|note| self.analyser.note(note));
+        for event in &block.events {
+            self.follow_cpus(event);
+            self.analyser.event(event);
+        }
+        self.ended()
+    }
+
+    /// Ends the trace, and with it all that is still open.
+    pub fn close(&mut self) -> impl Iterator<Item = Moment> {
+        let end = self.analyser.capture.end();
+        for (cpu, (tid, start)) in std::mem::take(&mut self.holders) {
+            if self.analyser.names.is_traced(tid) {
+                self.add_turn(cpu, tid, start, end);
+            }
+        }
+        self.analyser.close();
+        self.ended()
+    }
+
+    /// The report of all that has been fed.
+    pub fn report(&self, damage: Option<&str>) -> Report {
+        summary::report(&self.analyser, damage)
+    }
+
+    fn ended(&mut self) -> impl Iterator<Item = Moment> {
+        let (steps, analyser) = (self.analyser.listed.replace(Vec::new()), &self.analyser);
+        let steps =
+            steps.into_iter().flatten().map(|(step, transfer)| timed(analyser, &step, &transfer));
+        steps.map(|step| Moment::Step(step.into())).chain(self.turns.drain(..).map(Moment::Turn))
+    }
+
+    fn follow_cpus(&mut self, &Event { time, tid, cpu, what }: &Event) {
+        match what {
+            What::SchedGap { .. } => self.holders.clear(),
+            _ if cpu == UNKNOWN_CPU => {}
+            What::Switch { next, .. } => {
+                if let Some((holder, start)) = self.holders.insert(cpu, (next, time))
+                    && holder == tid
+                {
+                    self.add_turn(cpu, tid, start, time);
+                }
+            }
+            What::Irq { irq, since } => {
+                let Analyser { names, capture, .. } = &self.analyser;
+                let name = names.irq(irq).map(|id| names.culprit(id).name.clone());
+                let [start_ns, end_ns] =
+                    [since.min(time), time].map(|at| at.saturating_sub(capture.start.time));
+                self.holders.entry(cpu).or_insert((tid, since.min(time)));
+                self.turns.push(Turn {
+                    cpu,
+                    start_ns,
+                    end_ns,
+                    tid,
+                    name,
+                    kind: TurnKind::Interrupt,
+                });
+            }
+            // A thread that spins from before the trace is never switched in.
+            What::Post(_) | What::Completion(_) if self.analyser.capture.sees_scheduler => {
+                self.holders.entry(cpu).or_insert((tid, time));
+            }
+            _ => {}
+        }
+    }
+
+    /// An idle CPU has no turn.
+    fn add_turn(&mut self, cpu: u16, tid: u32, start: u64, end: u64) {
+        let Analyser { names, capture, .. } = &self.analyser;
+        if tid != 0 && start < end {
+            let [start_ns, end_ns] = [start, end].map(|at| at.saturating_sub(capture.start.time));
+            let kind = if names.is_traced(tid) { TurnKind::Traced } else { TurnKind::Other };
+            let name = names.task(tid).map(|task| task.name.clone());
+            self.turns.push(Turn { cpu, start_ns, end_ns, tid, name, kind });
+        }
+    }
+}
+
+fn timed(analyser: &Analyser, step: &Step, transfer: &Transfer) -> TimedStep {
+    let (entry, origin) = (summary::step(analyser, step), analyser.capture.start.time);
+    let phase = |phase: Phase| (phase.name(), step.phases[phase as usize]);
+    let beside = |name, ns: u64| (name, Some(ns).filter(|ns| *ns > 0));
+    let flush_start = transfer.seen.and_then(|seen| seen.flush).map_or(0, |flush| flush.start);
+    let (mut stages, mut now) = (Vec::new(), step.start.unwrap_or(0));
+    for (name, ns) in [
+        phase(Phase::Pickup),
+        phase(Phase::Doorbell),
+        beside("queued", step.queued_ns),
+        beside("size", step.size_ns),
+        phase(Phase::Flight),
+        phase(Phase::Poll),
+        phase(Phase::Flush),
+        phase(Phase::Handoff),
+    ] {
+        let Some(ns) = ns.filter(|_| step.start.is_some()) else { continue };
+        // Only a flush need not follow at once on what came before.
+        let start = if name == Phase::Flush.name() { now.max(flush_start) } else { now };
+        now = start.saturating_add(ns);
+        let [start_ns, end_ns] = [start, now].map(|at| at.saturating_sub(origin));
+        stages.push(Stage { name, start_ns, end_ns });
+    }
+    TimedStep {
+        entry,
+        hop_number: step.hop,
+        is_timed: step.complete,
+        poster: transfer.posted.map(|posted| posted.call.tid),
+        poller: transfer.seen.map(|seen| seen.tid),
+        consumer: transfer.seen.and_then(|seen| seen.handoff).map(|handoff| handoff.tid),
+        stages,
+    }
+}
+
+/// Gives every moment of a trace to `visit`, and then its report.
+pub fn each_moment(
+    mut reader: Reader<impl Read>,
+    mut visit: impl FnMut(Moment) -> io::Result<()>,
+) -> io::Result<Report> {
+    let (mut replay, mut block) = (Replay::new(), Block::default());
+    while reader.next_block(&mut block)? {
+        replay.feed(&block).try_for_each(&mut visit)?;
+    }
+    replay.close().try_for_each(&mut visit)?;
+    Ok(replay.report(reader.damage()))
+}
