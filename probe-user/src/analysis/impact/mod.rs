@@ -110,7 +110,7 @@ impl Impact {
         };
         let qp = queues.qps.get(id as usize)?;
         // A process cannot keep itself waiting.
-        if qp.peer.is_some_and(|peer| queues[peer].info.pid == qp.info.pid) {
+        if queues.stays_in_process(qp) {
             return None;
         }
         match event.what {
@@ -209,7 +209,7 @@ impl Impact {
         let collective = origin.kind.zip(origin.sequence)?;
         let receiver =
             if transfer.basis == Basis::ReceiverOnly { Some(transfer.qp) } else { qp.peer };
-        if qp.peer.is_some_and(|peer| queues[peer].info.pid == qp.info.pid) {
+        if queues.stays_in_process(qp) {
             return None;
         }
         if let Some((receiver, seen)) = receiver.and_then(|id| self.exchange(id)).zip(transfer.seen)
@@ -249,8 +249,8 @@ impl Impact {
         queues: &Queues,
     ) -> Option<()> {
         let (sender, seen, posted) = (transfer.qp, transfer.seen?, transfer.posted?);
-        let receiver = queues[sender].peer.filter(|peer| {
-            transfer.basis == Basis::OneWay && queues[*peer].info.pid != queues[sender].info.pid
+        let receiver = queues[sender].peer.filter(|_| {
+            transfer.basis == Basis::OneWay && !queues.stays_in_process(&queues[sender])
         })?;
         let ending_at = |tid, end: u64, phase: Phase| {
             Some(Span { tid, start: end.saturating_sub(step.phases[phase as usize]?), end })

@@ -151,6 +151,11 @@ impl Queues {
         cq
     }
 
+    #[inline]
+    pub fn stays_in_process(&self, qp: &Qp) -> bool {
+        qp.peer.is_some_and(|peer| self[peer].info.pid == qp.info.pid)
+    }
+
     /// What its port has yet to send. Without completions, that is not known.
     pub fn outstanding_bytes(&self, qp: &Qp) -> u64 {
         let port =

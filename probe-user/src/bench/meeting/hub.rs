@@ -11,7 +11,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use humantime::format_duration;
 use nix::sys::signal::Signal;
 
 use super::Wire;
@@ -21,6 +20,8 @@ use crate::bench::signals::SIGNALS;
 
 /// Pings wake a thread in each rank, so there are only this many in a time limit.
 const PINGS: u32 = 4;
+/// After Ctrl-C, nobody wants to wait long for a rank that is silent.
+const AFTER_INTERRUPT: Duration = Duration::from_secs(4);
 
 pub struct Guest {
     pub(super) wire: Wire,
@@ -68,8 +69,8 @@ pub struct Hub {
     /// By rank.
     pub guests: Vec<Guest>,
     timeout: Duration,
-    /// How many pings may pass with no rank getting anything done.
-    patience: u32,
+    /// How long it may be before any rank gets anything done.
+    patience: Duration,
     since_ping: Duration,
     has_interrupted: bool,
 }
@@ -77,7 +78,7 @@ pub struct Hub {
 impl Hub {
     /// `longest_pause` is how long the ranks may stand still on purpose.
     pub fn new(guests: Vec<Guest>, timeout: Duration, longest_pause: Duration) -> Self {
-        let patience = PINGS.saturating_add(longest_pause.div_duration_f64(timeout / PINGS) as u32);
+        let patience = timeout + longest_pause;
         Self { guests, timeout, patience, since_ping: Duration::ZERO, has_interrupted: false }
     }
 
@@ -106,13 +107,14 @@ impl Hub {
                 awaited.insert(rank, team);
             }
         }
-        let (mut replies, mut idle_pings) = (Replies::new(), 0);
+        let (mut replies, mut idle) = (Replies::new(), Duration::ZERO);
         while !awaited.is_empty() {
             if SIGNALS.is_interrupted.load(Relaxed) && !self.has_interrupted {
                 self.has_interrupted = true;
                 self.tell(0..self.guests.len() as u32, &Order::Interrupt)?;
             }
-            let period = self.timeout / PINGS;
+            let limit = if self.has_interrupted { AFTER_INTERRUPT } else { self.timeout };
+            let period = limit.min(self.timeout) / PINGS;
             let sockets = self.guests.iter().map(|guest| guest.wire.as_fd());
             let (ready, waited) = await_any(sockets, period.saturating_sub(self.since_ping))?;
             for rank in ready.into_iter().map(|index| index as u32) {
@@ -122,7 +124,7 @@ impl Hub {
                     let reply = match reply {
                         Reply::Pong { progress } => {
                             if std::mem::replace(&mut guest.progress, progress) != progress {
-                                idle_pings = 0;
+                                idle = Duration::ZERO;
                             }
                             continue;
                         }
@@ -139,28 +141,25 @@ impl Hub {
             }
             self.since_ping += waited;
             if self.since_ping >= period {
-                idle_pings += 1;
-                self.ping(idle_pings, awaited.keys().copied().collect())?;
+                idle += period;
+                self.ping(idle, awaited.keys().copied().collect())?;
             }
         }
         Ok(replies)
     }
 
-    fn ping(&mut self, idle_pings: u32, awaited: Vec<u32>) -> Result<()> {
-        let limit = format_duration(self.timeout);
+    fn ping(&mut self, idle: Duration, awaited: Vec<u32>) -> Result<()> {
         if let Some(rank) = self.guests.iter().position(|guest| guest.unanswered_pings >= PINGS - 1)
         {
             bail!(
-                "{} stopped answering (--timeout is {limit}): it is suspended, or its host is cut off",
+                "{} stopped answering: it is suspended, or its host is cut off",
                 self.name(rank as u32)
             );
         }
-        if let Some(rank) =
-            awaited.first().filter(|_| idle_pings > self.patience.saturating_add(PINGS))
-        {
+        if let Some(rank) = awaited.first().filter(|_| idle > self.patience + self.timeout) {
             bail!("{} is stuck in a call to a driver, and does not give up", self.name(*rank));
         }
-        if idle_pings > self.patience {
+        if idle > self.patience {
             self.tell(awaited, &Order::Cancel)?;
         }
         self.since_ping = Duration::ZERO;
