@@ -5,6 +5,7 @@ mod diff;
 mod doctor;
 mod env;
 mod internal;
+mod manual;
 mod model;
 mod pin;
 mod report;
@@ -17,7 +18,7 @@ use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::capture::LaunchError;
 use crate::views::say;
@@ -53,6 +54,8 @@ enum Command {
     Bench(bench::Arguments),
     Model(model::Arguments),
     Env(env::Arguments),
+    Completions(manual::Completions),
+    Man(manual::Man),
     #[command(subcommand, hide = true)]
     Internal(internal::Job),
 }
@@ -81,6 +84,8 @@ fn perform(command: Command) -> Result<u8> {
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Model(arguments) => model::run(&arguments),
         Command::Env(arguments) => env::run(&arguments).map(|()| 0),
+        Command::Completions(shell) => manual::complete(&shell, Cli::command()).map(|()| 0),
+        Command::Man(page) => manual::man(&page, Cli::command()).map(|()| 0),
         Command::Internal(job) => internal::run(job).map(|()| 0),
     }
 }

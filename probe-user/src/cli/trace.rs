@@ -11,6 +11,7 @@ use super::report::{self, Format};
 use super::targets::Targets;
 use super::{fail, say, values};
 use crate::capture::{self, Options, Output, ProbeChoice, Recorded, Target};
+use crate::views::terminal;
 
 const BUILT_IN_DURATION: Duration = Duration::from_secs(2);
 const DEFAULT_BUDGET: f64 = 0.01;
@@ -114,7 +115,10 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let show = || -> Result<u8> {
         (&output.file).rewind()?;
         let printed = match is_launched && !arguments.format.json {
-            true => report::print(&output.file, &arguments.format, &mut io::stderr().lock()),
+            true => {
+                terminal::show_on_standard_error();
+                report::print(&output.file, &arguments.format, &mut io::stderr().lock())
+            }
             false => report::print(&output.file, &arguments.format, &mut io::stdout().lock()),
         };
         write_error.map_or(Ok(()), Err).with_context(|| cannot_write(&output))?;

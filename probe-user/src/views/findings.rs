@@ -4,10 +4,9 @@ use std::io::{self, Write};
 
 use unicode_width::UnicodeWidthStr;
 
-use super::inert;
+use super::{inert, terminal};
 use crate::diagnosis::Finding;
 
-const COLUMNS: usize = 100;
 /// Room for "At launch:" and two spaces.
 const LABEL_COLUMNS: usize = 12;
 
@@ -18,7 +17,7 @@ pub fn write(out: &mut dyn Write, findings: &[Finding]) -> io::Result<()> {
         writeln!(
             out,
             "\n{}",
-            hanging(&format!("{:number_columns$}", format!("{number}.")), &head)
+            terminal::bold(&hanging(&format!("{:number_columns$}", format!("{number}.")), &head))
         )?;
         let risk = finding.risk.as_ref().map(|risk| format!("Risk: {risk}"));
         for step in finding.fix.lines().chain(risk.as_deref()) {
@@ -42,7 +41,7 @@ pub fn hanging(margin: &str, text: &str) -> String {
     let mut lines: Vec<String> = Vec::new();
     for word in words {
         match lines.last_mut() {
-            Some(line) if margin.width() + line.width() + word.width() < COLUMNS => {
+            Some(line) if margin.width() + line.width() + word.width() < terminal::prose_columns() => {
                 line.extend([" ", word])
             }
             _ => lines.push(word.to_owned()),
@@ -66,7 +65,7 @@ mod tests {
         let text = String::from_utf8(text).unwrap();
         let lines: Vec<_> = text.lines().skip(1).collect();
         assert!(
-            lines[0].starts_with("1. far-nic (info): far \\u{1b}[2J") && lines[0].len() <= COLUMNS
+            lines[0].starts_with("1. far-nic (info): far \\u{1b}[2J") && lines[0].len() <= 100
         );
         assert!(lines[1].starts_with("   ") && !text.contains('\x1b'));
         let steps =

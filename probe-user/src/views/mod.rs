@@ -10,6 +10,7 @@ pub mod pin;
 pub mod progress;
 pub mod steps;
 mod table;
+pub mod terminal;
 pub mod text;
 pub mod topo;
 

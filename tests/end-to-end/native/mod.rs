@@ -16,12 +16,14 @@ mod plugin;
 mod ring;
 mod scheduler;
 pub mod tap;
+mod terminal;
 mod topo;
 
 pub fn all() -> Vec<libtest_mimic::Trial> {
     let modules = [
         command_line::all,
         files::all,
+        terminal::all,
         doctor::all,
         doctor_samples::all,
         topo::all,

@@ -47,11 +47,7 @@ pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
     }
     write!(out, "\n{}", overview(&hops))?;
     if hops.len() < report.hops.len() {
-        let all = count(report.hops.len() as u64);
-        writeln!(
-            out,
-            "These are the {HOPS_SHOWN} of {all} hops with the highest p99. --json has all."
-        )?;
+        writeln!(out, "{}", wrapped(&summary_of_the_rest(report)))?;
     }
     for remark in remarks(report) {
         writeln!(out, "{}", wrapped(&remark))?;
@@ -61,6 +57,17 @@ pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
         write!(out, "\n{table}")?;
     }
     Ok(())
+}
+
+fn summary_of_the_rest(report: &Report) -> String {
+    let mut tails: Vec<_> = report.hops.iter().filter_map(|hop| hop.alpha_ns.p99).collect();
+    tails.sort_by_key(|ns| Reverse(*ns));
+    let others = tails.get(HOPS_SHOWN..).and_then(|others| {
+        let (highest, middle) = (others.first()?, others.get(others.len() / 2)?);
+        Some(format!(" The others' is {} at the median, and {} at most.", time(*middle), time(*highest)))
+    });
+    let (all, others) = (count(report.hops.len() as u64), others.unwrap_or_default());
+    format!("These are the {HOPS_SHOWN} of {all} hops with the highest p99.{others} --json has all.")
 }
 
 fn overview(hops: &[(String, &Hop)]) -> Table {

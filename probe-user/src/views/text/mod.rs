@@ -10,20 +10,20 @@ mod threads;
 use std::collections::BTreeSet;
 use std::io::{self, Write};
 
-use super::inert;
 use super::table::Table;
 use super::units::{counted, percent, rate, time};
+use super::{inert, terminal};
 use crate::analysis::report::Report;
 use crate::diagnosis::Diagnosed;
 use crate::trace::{Source, State, placement_source};
 
-const WRAP_COLUMNS: usize = 100;
+const FINDINGS_SHOWN: usize = 10;
 const PORTS_SHOWN: usize = 8;
 
 pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
-    writeln!(out, "{}", inert(&headline(report)))?;
+    writeln!(out, "{}", terminal::fitted(&inert(&headline(report))))?;
     for line in [time_division(report), placement::summary(report)].into_iter().flatten() {
-        writeln!(out, "{}", inert(&line))?;
+        writeln!(out, "{}", terminal::fitted(&inert(&line)))?;
     }
     for notice in &report.notices {
         writeln!(out, "\n{}", wrapped(&notice.text))?;
@@ -43,15 +43,23 @@ pub fn write_diagnosed(out: &mut dyn Write, diagnosed: &Diagnosed) -> io::Result
     for remark in &diagnosed.verdict.remarks {
         writeln!(out, "\n{}", wrapped(remark))?;
     }
-    writeln!(out, "\n{}", diagnosed.verdict.text)?;
-    super::findings::write(out, &diagnosed.findings)
+    writeln!(out, "\n{}", wrapped(&diagnosed.verdict.text))?;
+    let (shown, others) = diagnosed.findings.split_at(diagnosed.findings.len().min(FINDINGS_SHOWN));
+    super::findings::write(out, shown)?;
+    if !others.is_empty() {
+        let causes: BTreeSet<_> = others.iter().map(|finding| finding.cause.to_string()).collect();
+        let causes = Vec::from_iter(causes).join(", ");
+        let rest = format!("And {} more, of {causes}. --json has all.", others.len());
+        writeln!(out, "\n{}", wrapped(&rest))?;
+    }
+    Ok(())
 }
 
 fn wrapped(text: &str) -> String {
     let mut lines: Vec<String> = Vec::new();
     for word in inert(text).split(' ') {
         match lines.last_mut() {
-            Some(line) if line.chars().count() + word.chars().count() < WRAP_COLUMNS => {
+            Some(line) if line.chars().count() + word.chars().count() < terminal::prose_columns() => {
                 line.extend([" ", word]);
             }
             _ => lines.push(word.to_owned()),
