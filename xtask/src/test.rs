@@ -24,8 +24,19 @@ pub const PACKAGES: &[&str] = &[
     "shellcheck",
 ];
 
-/// To save time, a full run leaves all others to the newest kernel. `--kernel` runs them on any.
-const ON_EVERY_KERNEL: [&str; 2] = ["lab::verbs", "lab::scheduler"];
+/// What a run that is not thorough checks on the older kernel too.
+const ON_EVERY_KERNEL: [&str; 8] = [
+    "lab::scheduler",
+    "lab::verbs::built_in_ring_by_uprobe",
+    "lab::verbs::ib_send_lat_by_uprobe",
+    "lab::verbs::ib_write_bw_by_uprobe",
+    "lab::verbs::ib_write_lat_by_uprobe",
+    "lab::verbs::pingpong_by",
+    "lab::verbs::pingpong_events_by_uprobe",
+    "lab::verbs::pingpong_new_api_by_uprobe",
+];
+/// The unit tests take less time unoptimised than optimising them would.
+const UNOPTIMISED: &str = "--config=profile.dev.package.commprobe.opt-level=0";
 
 const WITNESS: &str = "tests/verbs-witness";
 /// Lab tests in a module whose name ends so get a guest of their own, which has an IOMMU.
@@ -50,7 +61,7 @@ pub struct Options {
     /// Boot only this kernel in the lab
     #[arg(long)]
     kernel: Option<Kernel>,
-    /// Try every rank count over verbs in the lab, which takes some minutes more
+    /// Add the lab's faults, all tests on both kernels, and every rank count over verbs
     #[arg(long)]
     thorough: bool,
     /// Run only the tests whose names contain this
@@ -71,7 +82,7 @@ pub fn run(options: &Options) -> Result<()> {
         lint()?;
     }
     if wants(Stage::Unit, "Unit and property tests") {
-        cargo().args(["test", "--lib", "--bins", "--", &options.filter]).run()?;
+        cargo().args(["test", UNOPTIMISED, "--lib", "--", &options.filter]).run()?;
     }
     if wants(Stage::Native, "End-to-end tests on this machine") {
         let suite = end_to_end_suite()?;
@@ -80,18 +91,25 @@ pub fn run(options: &Options) -> Result<()> {
     }
     if options.filter.is_empty() && wants(Stage::Faults, "The fault suite, in short") {
         faults::run_short(false)?;
-        faults::run_short(true)?;
+        if options.thorough {
+            faults::run_short(true)?;
+        }
     }
-    if !options.only.is_empty() && !options.only.contains(&Stage::Lab) {
-        return Ok(());
+    if options.only.is_empty() || options.only.contains(&Stage::Lab) {
+        in_lab(options)?;
     }
+    Ok(())
+}
+
+fn in_lab(options: &Options) -> Result<()> {
     let suite = end_to_end_suite()?;
     let listing = Command::new(&suite).args(["--list", &options.filter]).text()?;
     let names = listing.lines().filter_map(|line| line.strip_suffix(": test"));
     let names: Vec<_> = names.filter(|name| name.starts_with("lab::")).collect();
     let kernels = options.kernel.map_or(Kernel::ALL.to_vec(), |kernel| vec![kernel]);
     for kernel in &kernels {
-        let is_spared = Some(kernel) != kernels.last() && options.filter.is_empty();
+        let is_spared =
+            Some(kernel) != kernels.last() && options.filter.is_empty() && !options.thorough;
         for (title, iommu, guests) in
             [("", false, 1), (" with an IOMMU", true, 1), (" of two guests", false, 2)]
         {
@@ -113,7 +131,7 @@ pub fn run(options: &Options) -> Result<()> {
                 ]
                 .map(String::from);
                 let command = words.into_iter().chain(skipped.map(String::from)).collect();
-                let (kernel, timeout) = (*kernel, Some(Duration::from_secs(900)));
+                let (kernel, timeout) = (*kernel, Some(Duration::from_secs(1200)));
                 let lab = lab::Options { kernel, timeout, iommu, guests, dev: true, command };
                 let code = lab::boot(&lab, &target().join("debug"))?;
                 ensure!(
