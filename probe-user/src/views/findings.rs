@@ -41,7 +41,9 @@ pub fn hanging(margin: &str, text: &str) -> String {
     let mut lines: Vec<String> = Vec::new();
     for word in words {
         match lines.last_mut() {
-            Some(line) if margin.width() + line.width() + word.width() < terminal::prose_columns() => {
+            Some(line)
+                if margin.width() + line.width() + word.width() < terminal::prose_columns() =>
+            {
                 line.extend([" ", word])
             }
             _ => lines.push(word.to_owned()),
@@ -64,9 +66,7 @@ mod tests {
         write(&mut text, &[Finding { risk: Some("None.".to_owned()), ..finding }]).unwrap();
         let text = String::from_utf8(text).unwrap();
         let lines: Vec<_> = text.lines().skip(1).collect();
-        assert!(
-            lines[0].starts_with("1. far-nic (info): far \\u{1b}[2J") && lines[0].len() <= 100
-        );
+        assert!(lines[0].starts_with("1. far-nic (info): far \\u{1b}[2J") && lines[0].len() <= 100);
         assert!(lines[1].starts_with("   ") && !text.contains('\x1b'));
         let steps =
             [&format!("   Fix now:    {command}"), "   Fix:        reboot", "   Risk:       None."];

@@ -56,7 +56,9 @@ impl Read for Watched<'_> {
                 0 => units::bytes(self.read),
                 length => units::percent(self.read, length),
             };
-            self.progress.get_or_insert_with(Progress::new).show(&format!("reading the trace: {done}"));
+            self.progress
+                .get_or_insert_with(Progress::new)
+                .show(&format!("reading the trace: {done}"));
         }
         Ok(count)
     }

@@ -39,9 +39,12 @@ impl Table {
     fn parts(widths: &[usize], window: usize) -> Vec<Vec<usize>> {
         let mut parts = vec![vec![0]];
         for column in 1..widths.len() {
-            let needed = |part: &[usize]| part.iter().map(|at| widths[*at] + GAP.len()).sum::<usize>();
+            let needed =
+                |part: &[usize]| part.iter().map(|at| widths[*at] + GAP.len()).sum::<usize>();
             match parts.last_mut() {
-                Some(part) if part.len() == 1 || needed(part) + widths[column] <= window => part.push(column),
+                Some(part) if part.len() == 1 || needed(part) + widths[column] <= window => {
+                    part.push(column)
+                }
                 _ => parts.push(vec![0, column]),
             }
         }
@@ -51,7 +54,13 @@ impl Table {
 
 impl fmt::Display for Table {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let widest = |column| self.rows.iter().filter_map(|row| row.get(column)).map(|cell: &String| cell.width()).max();
+        let widest = |column| {
+            self.rows
+                .iter()
+                .filter_map(|row| row.get(column))
+                .map(|cell: &String| cell.width())
+                .max()
+        };
         let widths: Vec<_> = (0..self.left_aligned.len()).filter_map(widest).collect();
         for (index, part) in Self::parts(&widths, terminal::columns()).into_iter().enumerate() {
             if index > 0 {
@@ -59,9 +68,15 @@ impl fmt::Display for Table {
             }
             for row in &self.rows {
                 let mut line = String::new();
-                for (column, cell) in part.iter().filter_map(|column| Some((*column, row.get(*column)?))) {
+                for (column, cell) in
+                    part.iter().filter_map(|column| Some((*column, row.get(*column)?)))
+                {
                     let padding = " ".repeat(widths[column] - cell.width());
-                    line.extend(if self.left_aligned[column] { [cell, &padding, GAP] } else { [&padding, cell.as_str(), GAP] });
+                    line.extend(if self.left_aligned[column] {
+                        [cell, &padding, GAP]
+                    } else {
+                        [&padding, cell.as_str(), GAP]
+                    });
                 }
                 writeln!(out, "{}", line.trim_end())?;
             }

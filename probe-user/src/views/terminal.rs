@@ -55,7 +55,9 @@ pub fn fitted(line: &str) -> String {
     let mut lines: Vec<String> = Vec::new();
     for part in line.split_inclusive("· ") {
         match lines.last_mut() {
-            Some(line) if line.width() + part.trim_end().width() <= columns() => line.push_str(part),
+            Some(line) if line.width() + part.trim_end().width() <= columns() => {
+                line.push_str(part)
+            }
             _ => lines.push(part.to_owned()),
         }
     }

@@ -15,10 +15,12 @@ trials! {
     completions_and_pages_cover_the_public_commands,
 }
 
-const FAR_RANK: &str = concat!("report ", env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/v2-far-rank.trace");
+const FAR_RANK: &str =
+    concat!("report ", env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/v2-far-rank.trace");
 
 fn on_terminal(mut command: Command, columns: u16) -> String {
-    let pty = openpty(&Winsize { ws_row: 24, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 }, None).unwrap();
+    let pty = openpty(&Winsize { ws_row: 24, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 }, None)
+        .unwrap();
     let mut child = command.env("TERM", "xterm").stdout(pty.slave).spawn().unwrap();
     drop(command);
     let mut shown = Vec::new();
@@ -36,10 +38,14 @@ fn without_styles(scratch: &Scratch) -> Command {
 
 fn a_narrow_window_loses_no_figure() {
     let scratch = Scratch::new();
-    let (piped, narrow) = (succeeded(scratch.command(FAR_RANK).output().unwrap()), on_terminal(without_styles(&scratch), 80));
+    let (piped, narrow) = (
+        succeeded(scratch.command(FAR_RANK).output().unwrap()),
+        on_terminal(without_styles(&scratch), 80),
+    );
     assert!(piped.lines().any(|line| line.chars().count() > 80));
     // A command stays whole, so that it can be copied.
-    let too_long: Vec<_> = narrow.lines().filter(|line| line.chars().count() > 80 && !line.contains('`')).collect();
+    let too_long: Vec<_> =
+        narrow.lines().filter(|line| line.chars().count() > 80 && !line.contains('`')).collect();
     assert!(too_long.is_empty(), "{too_long:#?}");
     let words: Vec<_> = narrow.split_whitespace().collect();
     assert!(piped.split_whitespace().all(|word| words.contains(&word)), "{narrow}");
@@ -55,10 +61,16 @@ fn styles_need_a_terminal_and_obey_no_color() {
 
 fn a_thousand_hops_stay_short() {
     let scratch = Scratch::new();
-    let words = "bench all-to-all --ranks 7 --channels 24 --transport shm -b 168K -n 3 -o job.trace";
+    let words =
+        "bench all-to-all --ranks 7 --channels 24 --transport shm -b 168K -n 3 -o job.trace";
     let (report, _) = scratch.record(&mut scratch.command(words));
     let text = scratch.text();
-    assert!(report.hops.len() == 1008 && text.contains("16 of 1,008 hops") && text.contains("The others' is"), "{text}");
+    assert!(
+        report.hops.len() == 1008
+            && text.contains("16 of 1,008 hops")
+            && text.contains("The others' is"),
+        "{text}"
+    );
     assert!(text.lines().count() < 220, "{text}");
 }
 
@@ -66,17 +78,25 @@ fn completions_and_pages_cover_the_public_commands() {
     let scratch = Scratch::new();
     let script = succeeded(scratch.command("completions bash").output().unwrap());
     let offer = |words: &str| {
-        let ask = format!("COMP_WORDS=({words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1)); _commprobe commprobe \"${{COMP_WORDS[-1]}}\" \"${{COMP_WORDS[-2]}}\"; echo \"${{COMPREPLY[*]}}\"");
+        let ask = format!(
+            "COMP_WORDS=({words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1)); _commprobe commprobe \"${{COMP_WORDS[-1]}}\" \"${{COMP_WORDS[-2]}}\"; echo \"${{COMPREPLY[*]}}\""
+        );
         std::fs::write(scratch.path("ask"), format!("{script}\n{ask}")).unwrap();
         succeeded(scratch.program("bash", "ask").output().unwrap())
     };
     assert_eq!(offer("commprobe doc"), "doctor\n");
     assert_eq!(offer("commprobe trace collective --bud"), "--budget\n");
     assert_eq!(offer("commprobe int"), "\n");
-    assert!(succeeded(scratch.command("completions zsh").output().unwrap()).starts_with("#compdef commprobe"));
+    assert!(
+        succeeded(scratch.command("completions zsh").output().unwrap())
+            .starts_with("#compdef commprobe")
+    );
 
     let page = succeeded(scratch.command("man trace collective").output().unwrap());
-    assert!(page.contains(".TH commprobe-trace-collective 1") && page.contains(r"\-\-budget"), "{page}");
+    assert!(
+        page.contains(".TH commprobe-trace-collective 1") && page.contains(r"\-\-budget"),
+        "{page}"
+    );
     succeeded(scratch.command("man --dir pages").output().unwrap());
     let exists = |name| scratch.path(&format!("pages/commprobe{name}.1")).exists();
     assert_eq!(["", "-bench", "-model-fit", "-internal"].map(exists), [true, true, true, false]);

@@ -64,10 +64,16 @@ fn summary_of_the_rest(report: &Report) -> String {
     tails.sort_by_key(|ns| Reverse(*ns));
     let others = tails.get(HOPS_SHOWN..).and_then(|others| {
         let (highest, middle) = (others.first()?, others.get(others.len() / 2)?);
-        Some(format!(" The others' is {} at the median, and {} at most.", time(*middle), time(*highest)))
+        Some(format!(
+            " The others' is {} at the median, and {} at most.",
+            time(*middle),
+            time(*highest)
+        ))
     });
     let (all, others) = (count(report.hops.len() as u64), others.unwrap_or_default());
-    format!("These are the {HOPS_SHOWN} of {all} hops with the highest p99.{others} --json has all.")
+    format!(
+        "These are the {HOPS_SHOWN} of {all} hops with the highest p99.{others} --json has all."
+    )
 }
 
 fn overview(hops: &[(String, &Hop)]) -> Table {

@@ -59,7 +59,9 @@ fn wrapped(text: &str) -> String {
     let mut lines: Vec<String> = Vec::new();
     for word in inert(text).split(' ') {
         match lines.last_mut() {
-            Some(line) if line.chars().count() + word.chars().count() < terminal::prose_columns() => {
+            Some(line)
+                if line.chars().count() + word.chars().count() < terminal::prose_columns() =>
+            {
                 line.extend([" ", word]);
             }
             _ => lines.push(word.to_owned()),

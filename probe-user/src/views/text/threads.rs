@@ -96,7 +96,9 @@ pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
     }
     write!(out, "\n{table}")?;
     if all > THREADS_SHOWN {
-        let text = format!("These are the {THREADS_SHOWN} of {all} proxies that stalled most. --json has all.");
+        let text = format!(
+            "These are the {THREADS_SHOWN} of {all} proxies that stalled most. --json has all."
+        );
         writeln!(out, "{}", super::wrapped(&text))?;
     }
     Ok(())
