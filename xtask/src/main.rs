@@ -2,6 +2,7 @@
 
 mod bench;
 mod ebpf;
+mod export_readers;
 mod faults;
 mod gpu_check;
 mod lab;

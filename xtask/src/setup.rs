@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result, bail};
 
 use crate::shell::{Run, as_root, cache, cargo, find_program};
-use crate::{ebpf, lab, test, workloads};
+use crate::{ebpf, export_readers, lab, test, workloads};
 
 pub const LLVM_PREFIX: &str = "/usr/lib/llvm-22";
 const LINKER_VERSION: &str = "0.13.0";
@@ -17,6 +17,7 @@ pub fn everything() -> Result<()> {
     lab::install()?;
     ebpf::Toolchain::install()?;
     workloads::fetch()?;
+    export_readers::install()?;
     lab::Kernel::ALL.iter().try_for_each(|kernel| kernel.install().map(drop))
 }
 

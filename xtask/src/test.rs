@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 
 use crate::lab::{self, Kernel};
 use crate::shell::{Run, as_root, built_executable, can_be_root, cargo, root, target};
-use crate::{ebpf, faults, setup, workloads};
+use crate::{ebpf, export_readers, faults, setup, workloads};
 
 pub const PACKAGES: &[&str] = &[
     "bzip2",
@@ -161,6 +161,7 @@ fn lint() -> Result<()> {
         .current_dir(root())
         .run()?;
     ebpf::check()?;
+    export_readers::lint()?;
     Command::new("shellcheck").args([".ci/run", "xtask/src/lab/init.sh"]).current_dir(root()).run()
 }
 
@@ -170,5 +171,6 @@ fn end_to_end_suite() -> Result<PathBuf> {
     workloads::build("dev", "debug")?;
     workloads::build_mock_cuda()?;
     workloads::fetch()?;
+    export_readers::install()?;
     built_executable(cargo().args(["test", "--no-run", "--test=end-to-end"]), "end-to-end")
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
@@ -71,24 +71,28 @@ pub fn build_mock_cuda() -> Result<()> {
     link("cuda/compiler/libnvrtc.so", library)
 }
 
+/// A command that installs into `folder` the packages that are added to it, and no others.
+pub fn pip_install(folder: &Path) -> Result<Command> {
+    let pip = || {
+        let mut python = Command::new("python3");
+        python.args(["-m", "pip"]);
+        python
+    };
+    if !pip().arg("--version").output().is_ok_and(|output| output.status.success()) {
+        setup::packages(&["python3-pip"])?;
+    }
+    let mut install = pip();
+    install.args(["install", "--quiet", "--no-deps", "--no-cache-dir", "--upgrade", "--target"]);
+    install.arg(folder);
+    Ok(install)
+}
+
 /// Installs one of NVIDIA's wheels, which may not be redistributed, and gives the path of `inside`.
 fn wheel(name: &str, version: &str, inside: &str) -> Result<PathBuf> {
     let installed = cache(name)?.join(version);
     if !installed.join(inside).exists() {
-        let pip = || {
-            let mut python = Command::new("python3");
-            python.args(["-m", "pip"]);
-            python
-        };
-        if !pip().arg("--version").output().is_ok_and(|output| output.status.success()) {
-            setup::packages(&["python3-pip"])?;
-        }
         eprintln!("xtask: fetching {name} {version}");
-        pip()
-            .args(["install", "--quiet", "--no-deps", "--no-cache-dir", "--upgrade"])
-            .args([&format!("nvidia-{name}-cu12=={version}"), "--target"])
-            .arg(&installed)
-            .run()?;
+        pip_install(&installed)?.arg(format!("nvidia-{name}-cu12=={version}")).run()?;
     }
     Ok(installed.join(inside))
 }

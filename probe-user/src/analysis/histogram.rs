@@ -6,9 +6,9 @@ use super::report::Bucket;
 
 const MEMORY_CAP: usize = 96 << 20;
 /// Percentiles are within 1 %.
-const SIGNIFICANT_DIGITS: u8 = 2;
+pub const SIGNIFICANT_DIGITS: u8 = 2;
 /// An hour. Longer times count as this in percentiles.
-const LONGEST_NS: u64 = 3_600_000_000_000;
+pub const LONGEST_NS: u64 = 3_600_000_000_000;
 pub const BUCKETS_PER_DECADE: u32 = 8;
 
 #[derive(Default)]

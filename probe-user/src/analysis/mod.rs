@@ -29,6 +29,7 @@ mod timeline;
 use std::io::{self, Read};
 
 use self::capture_state::CaptureState;
+pub use self::histogram::{LONGEST_NS, SIGNIFICANT_DIGITS};
 use self::hops::Hops;
 use self::impact::Impact;
 use self::ledger::{Ledger, Step};

@@ -4,6 +4,7 @@ mod bench;
 mod diff;
 mod doctor;
 mod env;
+mod export;
 mod internal;
 mod model;
 mod pin;
@@ -52,6 +53,7 @@ enum Command {
     Diff(diff::Arguments),
     Bench(bench::Arguments),
     Model(model::Arguments),
+    Export(export::Arguments),
     Env(env::Arguments),
     #[command(subcommand, hide = true)]
     Internal(internal::Job),
@@ -80,6 +82,7 @@ fn perform(command: Command) -> Result<u8> {
         Command::Diff(arguments) => diff::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Model(arguments) => model::run(&arguments),
+        Command::Export(arguments) => export::run(&arguments).map(|()| 0),
         Command::Env(arguments) => env::run(&arguments).map(|()| 0),
         Command::Internal(job) => internal::run(job).map(|()| 0),
     }

@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod diff;
 pub mod doctor;
+pub mod export;
 pub mod findings;
 pub mod json;
 pub mod model;

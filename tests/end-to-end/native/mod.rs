@@ -5,6 +5,7 @@ mod command_line;
 mod diff;
 mod doctor;
 mod doctor_samples;
+mod export;
 mod files;
 mod findings;
 mod harmless;
@@ -22,6 +23,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
     let modules = [
         command_line::all,
         files::all,
+        export::all,
         doctor::all,
         doctor_samples::all,
         topo::all,

@@ -93,6 +93,13 @@ pub fn workloads() -> Result<(), String> {
     require(has_all, "needs the mock, its driver and NCCL: run `cargo xtask test`")
 }
 
+pub fn export_readers() -> Result<(), String> {
+    require(
+        built("export-readers/python").exists() && built("export-readers/packages").exists(),
+        "needs DuckDB, HdrHistogram and Perfetto's schema: run `cargo xtask test`",
+    )
+}
+
 pub fn hwloc() -> Result<(), String> {
     require(
         std::process::Command::new("lstopo-no-graphics").arg("--version").output().is_ok(),

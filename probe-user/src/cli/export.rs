@@ -1,0 +1,111 @@
+//! `commprobe export`.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Read};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::values;
+use crate::capture::Output;
+use crate::trace::SIGNATURE;
+use crate::units;
+use crate::views::export::{self, Format, Source, Written};
+use crate::views::say;
+
+/// A step makes about ten slices, and a browser holds some millions.
+const MANY_FOR_PERFETTO: u64 = 500_000;
+
+/// Write traces for Perfetto, a database, a spreadsheet or HdrHistogram. Needs no root
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  commprobe export job.trace -o job.pftrace --from 1.2s --to 1.3s
+  commprobe export node07.trace node08.trace -o steps.parquet
+  commprobe export job.trace --format csv -o - | head
+
+Several traces are aligned by their hosts' wall clocks. Times count from the earliest start.")]
+pub struct Arguments {
+    /// Traces that `trace collective` wrote
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// The file to write, or - for standard output
+    #[arg(short, long, value_name = "OUT")]
+    output: PathBuf,
+    /// By default, the one that OUT's extension stands for
+    #[arg(long)]
+    format: Option<Format>,
+    /// Leave out the steps that start before this time, such as 1.5s
+    #[arg(long, value_name = "TIME", value_parser = values::duration)]
+    from: Option<Duration>,
+    /// Leave out the steps that start at this time or later
+    #[arg(long, value_name = "TIME", value_parser = values::duration)]
+    to: Option<Duration>,
+    /// Replace OUT if it exists
+    #[arg(long)]
+    force: bool,
+}
+
+impl Arguments {
+    fn format(&self) -> Result<Format> {
+        let by_name = || Format::of_extension(self.output.extension()?.to_str()?);
+        self.format.or_else(by_name).context(
+            "the format is not known: add --format perfetto, parquet, csv or hdr, \
+             or end the name in .pftrace, .parquet, .csv or .hlog",
+        )
+    }
+
+    fn range(&self) -> Result<Range<u64>> {
+        let ns = |time: Duration| time.as_nanos() as u64;
+        let range = self.from.map_or(0, ns)..self.to.map_or(u64::MAX, ns);
+        ensure!(
+            !range.is_empty(),
+            "the time range is empty: --to must be later than {}",
+            units::time(range.start)
+        );
+        Ok(range)
+    }
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let (format, path) = (arguments.format()?, &arguments.output);
+    let sources = Source::open_all(&arguments.files, arguments.range()?)?;
+    if path == Path::new("-") {
+        ensure!(
+            format.is_text() || !io::stdout().is_terminal(),
+            "this format is binary, and would garble the terminal: give -o the name of a file"
+        );
+        export::write(format, &sources, io::stdout())?.remarks.iter().for_each(|text| say(text));
+        return Ok(());
+    }
+    ensure!(
+        !is_trace(path),
+        "{} is a trace, which an export never replaces: give -o another name",
+        path.display()
+    );
+    let mut output = Output::create(path, arguments.force)?;
+    let written = export::write(format, &sources, &output.file)
+        .and_then(|written| Ok(output.commit().map(|()| written)?))
+        .inspect_err(|_| output.discard())
+        .with_context(|| format!("{} was not written", path.display()))?;
+    tell(&written, format, &output);
+    Ok(())
+}
+
+fn is_trace(path: &Path) -> bool {
+    let mut start = [0; SIGNATURE.len()];
+    path.is_file()
+        && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+        && start == *SIGNATURE
+}
+
+fn tell(written: &Written, format: Format, output: &Output) {
+    written.remarks.iter().for_each(|text| say(text));
+    let size = units::or_absent(output.file.metadata().ok(), |file| units::bytes(file.len()));
+    let steps = units::counted(written.steps, "step");
+    say(&format!("wrote {steps} to {} ({size})", output.path.display()));
+    if format == Format::Perfetto && written.steps > MANY_FOR_PERFETTO {
+        say("a browser may not hold that many: --from and --to export a part");
+    }
+}
