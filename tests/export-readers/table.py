@@ -14,8 +14,11 @@ def rows(database: duckdb.DuckDBPyConnection, query: str) -> list[dict[str, Any]
 
 def main(path: str, *queries: str) -> None:
     database = duckdb.connect(config={"autoinstall_known_extensions": False})
-    read = database.read_csv if path.endswith(".csv") else database.read_parquet
-    read(path).to_table("steps")
+    if path.endswith(".csv"):
+        # Left to itself, DuckDB reads a hexadecimal id as a number.
+        database.read_csv(path, dtype={"nccl_communicator": "text"}).to_table("steps")
+    else:
+        database.read_parquet(path).create_view("steps")
     json.dump([rows(database, query) for query in queries], sys.stdout)
 
 
