@@ -4,6 +4,7 @@ mod bench;
 mod diff;
 mod doctor;
 mod env;
+mod export;
 mod internal;
 mod manual;
 mod model;
@@ -53,6 +54,7 @@ enum Command {
     Diff(diff::Arguments),
     Bench(bench::Arguments),
     Model(model::Arguments),
+    Export(export::Arguments),
     Env(env::Arguments),
     Completions(manual::Completions),
     Man(manual::Man),
@@ -83,6 +85,7 @@ fn perform(command: Command) -> Result<u8> {
         Command::Diff(arguments) => diff::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Model(arguments) => model::run(&arguments),
+        Command::Export(arguments) => export::run(&arguments).map(|()| 0),
         Command::Env(arguments) => env::run(&arguments).map(|()| 0),
         Command::Completions(shell) => manual::complete(&shell, Cli::command()).map(|()| 0),
         Command::Man(page) => manual::man(&page, Cli::command()).map(|()| 0),

@@ -5,6 +5,7 @@ mod command_line;
 mod diff;
 mod doctor;
 mod doctor_samples;
+mod export;
 mod files;
 mod findings;
 mod harmless;
@@ -24,6 +25,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         command_line::all,
         files::all,
         terminal::all,
+        export::all,
         doctor::all,
         doctor_samples::all,
         topo::all,
