@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{assert_exact, assert_near, assert_refused, bench_json, json, ring_sweep, save, text};
-use crate::support::{Scratch, commprobe, succeeded};
+use crate::support::{Scratch, succeeded};
 
 trials! {
     bench_json_gives_a_steps_alpha_apart_from_the_latency,
@@ -16,7 +16,7 @@ trials! {
     latency_and_bandwidth_tests_complete_each_other,
     beta_is_held_against_the_link,
     a_trace_gives_a_steps_alpha,
-    a_trace_of_several_sizes_gives_a_curve [two_cpus],
+    a_trace_gives_beta_only_where_size_takes_time [timed],
     wrong_files_are_named,
 }
 
@@ -202,15 +202,20 @@ fn a_trace_gives_a_steps_alpha() {
     );
 }
 
-fn a_trace_of_several_sizes_gives_a_curve() {
+fn a_trace_gives_beta_only_where_size_takes_time() {
     let scratch = Scratch::new();
-    let ring = "bench all-reduce --transport shm --ranks 2 --proxy inline -n 50";
-    let sweep = format!("for size in 64 1K 16K 128K; do {} {ring} -b $size; done", commprobe());
-    succeeded(scratch.tracer("-- sh -c").arg(sweep).output().unwrap());
-    let fit = json(&scratch, &format!("fit {}", Scratch::TRACE));
-    let smallest = &fit["fits"][0]["rows"][0];
-    assert!(fit["points"].as_u64() >= Some(4) && fit["segments"][0].is_object(), "{fit}");
-    assert_near(&fit["alpha_us"], smallest["time_us"].as_f64().unwrap(), 1.0);
+    for transport in ["tcp", "shm"] {
+        let sweep = format!(
+            "bench ping-pong --transport {transport} -b 64 -e 256K -f 8 -n 50 -o {} --force",
+            Scratch::TRACE
+        );
+        succeeded(scratch.command(&sweep).output().unwrap());
+        let fit = json(&scratch, &format!("fit {}", Scratch::TRACE));
+        assert!(
+            fit["alpha_us"].is_f64() && fit["beta_gb_s"].is_f64() == (transport == "tcp"),
+            "{fit}"
+        );
+    }
 }
 
 fn wrong_files_are_named() {
