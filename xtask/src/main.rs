@@ -9,6 +9,7 @@ mod run;
 mod setup;
 mod shell;
 mod test;
+mod web;
 mod workloads;
 
 use std::process::ExitCode;

@@ -7,13 +7,15 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result, bail};
 
 use crate::shell::{Run, as_root, cache, cargo, find_program};
-use crate::{ebpf, lab, test, workloads};
+use crate::{ebpf, lab, test, web, workloads};
 
 pub const LLVM_PREFIX: &str = "/usr/lib/llvm-22";
 const LINKER_VERSION: &str = "0.13.0";
 
 pub fn everything() -> Result<()> {
     packages(test::PACKAGES)?;
+    web::install_browser()?;
+    web::install_linters()?;
     lab::install()?;
     ebpf::Toolchain::install()?;
     workloads::fetch()?;

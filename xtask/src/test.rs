@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 
 use crate::lab::{self, Kernel};
 use crate::shell::{Run, as_root, built_executable, can_be_root, cargo, root, target};
-use crate::{ebpf, faults, setup, workloads};
+use crate::{ebpf, faults, setup, web, workloads};
 
 pub const PACKAGES: &[&str] = &[
     "bzip2",
@@ -74,6 +74,7 @@ pub fn run(options: &Options) -> Result<()> {
         cargo().args(["test", "--lib", "--bins", "--", &options.filter]).run()?;
     }
     if wants(Stage::Native, "End-to-end tests on this machine") {
+        web::install_browser()?;
         let suite = end_to_end_suite()?;
         let mut command = if can_be_root() { as_root(suite) } else { Command::new(suite) };
         command.args(["--skip", "lab::", &options.filter]).run()?;
@@ -147,6 +148,7 @@ fn lint() -> Result<()> {
         .run()?;
     witness("clippy").args(["--", "-Dwarnings"]).run()?;
     ebpf::lint()?;
+    web::lint()?;
     // The mock includes the kernels, so this covers them too.
     let checks = "--checks=bugprone-*,performance-*,-bugprone-easily-swappable-parameters,-bugprone-suspicious-include";
     Command::new("clang-tidy-14")

@@ -6,6 +6,7 @@
 //! touches the system.
 
 mod capture_state;
+pub mod detail;
 mod flight;
 mod histogram;
 mod hops;

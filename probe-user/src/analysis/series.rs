@@ -69,7 +69,7 @@ fn totals(analyser: &Analyser, elapsed_ns: u64) -> Totals {
     Totals { elapsed_ns, hops: hops.collect(), threads: threads.collect() }
 }
 
-fn places(analyser: &Analyser, report: &Report) -> Vec<Option<usize>> {
+pub(super) fn places(analyser: &Analyser, report: &Report) -> Vec<Option<usize>> {
     type Identity = (String, Basis, Option<String>, Option<String>);
     let mut listed: FxHashMap<Identity, Vec<usize>> = FxHashMap::default();
     for (place, hop) in report.hops.iter().enumerate().rev() {
@@ -80,7 +80,7 @@ fn places(analyser: &Analyser, report: &Report) -> Vec<Option<usize>> {
         let step = summary::step(analyser, &Step { hop, ..Step::default() });
         listed.get_mut(&(step.hop, step.basis, step.from, step.to))?.pop()
     };
-    (0..analyser.hops.all.len().min(MOST_HOPS)).map(place).collect()
+    (0..analyser.hops.all.len()).map(place).collect()
 }
 
 pub fn read(mut reader: Reader<impl Read>) -> io::Result<Series> {
@@ -108,5 +108,6 @@ pub fn read(mut reader: Reader<impl Read>) -> io::Result<Series> {
     let end_ns = report.capture.duration_ns;
     all.pop_if(|last| last.elapsed_ns > 0 && end_ns.saturating_sub(last.elapsed_ns) < batch_ns / 2);
     all.push(totals(&analyser, end_ns));
-    Ok(Series { hops: places(&analyser, &report), report, totals: all })
+    let hops = places(&analyser, &report).into_iter().take(MOST_HOPS).collect();
+    Ok(Series { hops, report, totals: all })
 }

@@ -34,6 +34,7 @@ pub use self::output::Output;
 pub use self::session::{Job, Recorded, record};
 pub use self::target::{Selector, Target};
 pub use self::uprobes::{hold_probes, survey_providers};
+pub use self::user::as_invoker;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum ProbeChoice {

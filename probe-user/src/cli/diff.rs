@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use super::page;
 use crate::analysis::series::{self, Series};
 use crate::comparison::Comparison;
+use crate::diagnosis::diagnose;
 use crate::trace::Reader;
-use crate::views::{diff, json};
+use crate::views::{diff, html, json};
 
 /// Compare two traces by hop, phase and cause: did the change help? Needs no root
 #[derive(clap::Args)]
@@ -25,6 +27,9 @@ pub struct Arguments {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    /// Also write the comparison as one web page, which opens offline
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
 }
 
 fn read(path: &Path) -> Result<Series> {
@@ -33,9 +38,19 @@ fn read(path: &Path) -> Result<Series> {
 }
 
 pub fn run(arguments: &Arguments) -> Result<u8> {
-    let comparison = Comparison::of(&read(&arguments.before)?, &read(&arguments.after)?);
-    super::conclude(io::stdout().lock(), comparison.shows_harm(), |out| match arguments.json {
-        true => json::write(out, &comparison),
-        false => diff::write(out, &comparison),
-    })
+    arguments.html.as_deref().map_or(Ok(()), page::check)?;
+    let (before, after) = (read(&arguments.before)?, read(&arguments.after)?);
+    let comparison = Comparison::of(&before, &after);
+    let code =
+        super::conclude(io::stdout().lock(), comparison.shows_harm(), |out| {
+            match arguments.json {
+                true => json::write(out, &comparison),
+                false => diff::write(out, &comparison),
+            }
+        })?;
+    if let Some(path) = &arguments.html {
+        let diagnoses = [before, after].map(|series| diagnose(series.report));
+        page::save(path, &html::diff::page(&comparison, &diagnoses)?)?;
+    }
+    Ok(code)
 }

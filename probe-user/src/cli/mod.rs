@@ -6,6 +6,7 @@ mod doctor;
 mod env;
 mod internal;
 mod model;
+mod page;
 mod pin;
 mod report;
 mod targets;

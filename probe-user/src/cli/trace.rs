@@ -100,6 +100,7 @@ pub fn cannot_write(output: &Output) -> String {
 
 pub fn run(arguments: Arguments) -> Result<u8> {
     let options = arguments.options();
+    arguments.format.check_page(arguments.output.as_deref())?;
     let mut output = match &arguments.output {
         Some(path) => Output::create(path, arguments.force)?,
         None => Output::create_default()?,

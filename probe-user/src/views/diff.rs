@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use super::table::Table;
 use super::{inert, units};
-use crate::comparison::{Comparison, HopChange, Measure, Unit, Verdict};
+use crate::comparison::{Comparison, HopChange, Measure, ThreadChange, Trace, Unit, Verdict};
 
 /// Those with a clear change come first. `--json` has all.
 const HOPS_SHOWN: usize = 16;
@@ -67,13 +67,23 @@ fn add_hop(table: &mut Table, hop: &HopChange) {
     add_rows(table, &hop.name, rows);
 }
 
-pub fn write(out: &mut dyn Write, comparison: &Comparison) -> io::Result<()> {
-    let traces = [("before", &comparison.before), ("after", &comparison.after)];
-    for (which, trace) in traces {
-        let duration = units::time(trace.duration_ns);
-        let facts = [&trace.subject, &trace.host, &duration, &trace.probes].map(|it| inert(it));
-        writeln!(out, "{which:6}  {}", facts.join(" · "))?;
-    }
+pub fn traces(comparison: &Comparison) -> [(&'static str, &Trace); 2] {
+    [("before", &comparison.before), ("after", &comparison.after)]
+}
+
+pub fn facts(trace: &Trace) -> String {
+    let duration = units::time(trace.duration_ns);
+    [&trace.subject, &trace.host, &duration, &trace.probes].map(|it| inert(it)).join(" · ")
+}
+
+pub fn shown_hops(comparison: &Comparison) -> Vec<&HopChange> {
+    let mut hops: Vec<_> = comparison.hops.iter().collect();
+    hops.sort_by_key(|hop| !has_changed(hop));
+    hops.truncate(HOPS_SHOWN);
+    hops
+}
+
+pub fn table(comparison: &Comparison, threads: &[&ThreadChange]) -> Option<Table> {
     let interval = format!("change, {:.0} % interval", comparison.confidence * 100.0);
     let mut table = Table::new(["<", "<", "before", "after", &interval, "<"]);
     add_rows(
@@ -81,35 +91,52 @@ pub fn write(out: &mut dyn Write, comparison: &Comparison) -> io::Result<()> {
         "all hops",
         [("steps/s".to_owned(), comparison.steps_per_second.as_ref())],
     );
-    let mut hops: Vec<_> = comparison.hops.iter().collect();
-    hops.sort_by_key(|hop| !has_changed(hop));
-    hops.iter().take(HOPS_SHOWN).for_each(|hop| add_hop(&mut table, hop));
-    for thread in &comparison.threads {
+    shown_hops(comparison).iter().for_each(|hop| add_hop(&mut table, hop));
+    for thread in threads {
         let rows = [("stalled", &thread.stalled_share), ("calls/s", &thread.calls_per_second)];
         add_rows(&mut table, &thread.name, rows.map(|(label, it)| (label.to_owned(), it.as_ref())));
     }
-    if let Some(table) = table.unless_empty() {
-        write!(out, "\n{table}")?;
+    table.unless_empty()
+}
+
+/// What the table leaves out.
+pub fn remarks(comparison: &Comparison) -> Vec<String> {
+    let (mut remarks, hops) = (Vec::new(), comparison.hops.len());
+    if hops > 0 {
+        remarks.push("Mean α leaves out what commprobe itself took. Its phases do not.".to_owned());
     }
-    writeln!(out)?;
-    if !hops.is_empty() {
-        writeln!(out, "Mean α leaves out what commprobe itself took. Its phases do not.")?;
+    if hops > HOPS_SHOWN {
+        remarks.push(format!("--json has all {hops} hops."));
     }
-    if hops.len() > HOPS_SHOWN {
-        writeln!(out, "--json has all {} hops.", hops.len())?;
-    }
-    for (which, trace) in traces.into_iter().filter(|(_, trace)| !trace.unmatched.is_empty()) {
+    for (which, trace) in traces(comparison).into_iter().filter(|it| !it.1.unmatched.is_empty()) {
         let shown = &trace.unmatched[..trace.unmatched.len().min(HOPS_SHOWN)];
         let more = if shown.len() < trace.unmatched.len() { "; more in --json" } else { "" };
-        writeln!(out, "Only {which}: {}{more}", inert(&shown.join("; ")))?;
+        remarks.push(format!("Only {which}: {}{more}", inert(&shown.join("; "))));
     }
-    comparison.warnings.iter().try_for_each(|warning| writeln!(out, "{warning}"))?;
+    remarks
+}
+
+pub fn verdict(comparison: &Comparison) -> String {
     let advice = match comparison.verdict {
-        Verdict::TooLittleData if hops.is_empty() && comparison.threads.is_empty() => {
+        Verdict::TooLittleData if comparison.hops.is_empty() && comparison.threads.is_empty() => {
             " The traces have no hop or busy thread in common."
         }
         Verdict::TooLittleData => " Record for longer, or with a larger --budget.",
         _ => "",
     };
-    writeln!(out, "Verdict: {}.{advice}", words(comparison.verdict))
+    format!("Verdict: {}.{advice}", words(comparison.verdict))
+}
+
+pub fn write(out: &mut dyn Write, comparison: &Comparison) -> io::Result<()> {
+    for (which, trace) in traces(comparison) {
+        writeln!(out, "{which:6}  {}", facts(trace))?;
+    }
+    if let Some(table) = table(comparison, &Vec::from_iter(&comparison.threads)) {
+        write!(out, "\n{table}")?;
+    }
+    writeln!(out)?;
+    for line in remarks(comparison).iter().chain(&comparison.warnings) {
+        writeln!(out, "{line}")?;
+    }
+    writeln!(out, "{}", verdict(comparison))
 }

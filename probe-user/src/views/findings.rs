@@ -20,15 +20,21 @@ pub fn write(out: &mut dyn Write, findings: &[Finding]) -> io::Result<()> {
             "\n{}",
             hanging(&format!("{:number_columns$}", format!("{number}.")), &head)
         )?;
-        let risk = finding.risk.as_ref().map(|risk| format!("Risk: {risk}"));
-        for step in finding.fix.lines().chain(risk.as_deref()) {
-            let labelled = step.split_once(": ").filter(|pair| pair.0.len() < LABEL_COLUMNS - 1);
-            let (label, text) = labelled.unwrap_or(("Fix", step));
+        for (label, text) in advice(finding) {
             let margin = format!("{:number_columns$}{:LABEL_COLUMNS$}", "", inert(label) + ":");
             writeln!(out, "{}", hanging(&margin, text))?;
         }
     }
     Ok(())
+}
+
+/// Each step of the fix, and its risk, with a label.
+pub fn advice(finding: &Finding) -> impl Iterator<Item = (&str, &str)> {
+    let steps = finding.fix.lines().map(|step| {
+        let labelled = step.split_once(": ").filter(|pair| pair.0.len() < LABEL_COLUMNS - 1);
+        labelled.unwrap_or(("Fix", step))
+    });
+    steps.chain(finding.risk.as_deref().map(|risk| ("Risk", risk)))
 }
 
 /// The text, made inert and wrapped to the right of `margin`. What stands in backticks is meant

@@ -4,6 +4,7 @@ pub mod bench;
 pub mod diff;
 pub mod doctor;
 pub mod findings;
+pub mod html;
 pub mod json;
 pub mod model;
 pub mod pin;

@@ -6,6 +6,7 @@ use unicode_width::UnicodeWidthStr;
 
 use super::inert;
 
+#[derive(serde::Serialize)]
 pub struct Table {
     /// The first row is the headings.
     rows: Vec<Vec<String>>,

@@ -8,6 +8,7 @@ mod doctor_samples;
 mod files;
 mod findings;
 mod harmless;
+mod html;
 mod model;
 pub mod nccl;
 pub mod pin;
@@ -22,6 +23,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
     let modules = [
         command_line::all,
         files::all,
+        html::all,
         doctor::all,
         doctor_samples::all,
         topo::all,

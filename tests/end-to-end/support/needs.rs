@@ -93,6 +93,11 @@ pub fn workloads() -> Result<(), String> {
     require(has_all, "needs the mock, its driver and NCCL: run `cargo xtask test`")
 }
 
+pub fn chromium() -> Result<(), String> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    require(std::env::split_paths(&path).any(|dir| dir.join("chromium").exists()), "needs chromium")
+}
+
 pub fn hwloc() -> Result<(), String> {
     require(
         std::process::Command::new("lstopo-no-graphics").arg("--version").output().is_ok(),

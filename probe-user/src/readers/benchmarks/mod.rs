@@ -4,7 +4,7 @@ mod nccl_tests;
 mod nvbandwidth;
 mod own;
 mod perftest;
-mod steps;
+pub mod steps;
 mod words;
 
 use std::io::Read;

@@ -5,7 +5,7 @@ use std::io::Read;
 
 use anyhow::{Result, ensure};
 
-use crate::analysis::{self, Basis};
+use crate::analysis::{self, Basis, report::StepEntry};
 use crate::model::run::{Kind, Row, Run};
 use crate::model::statistics::median;
 use crate::trace::Reader;
@@ -51,27 +51,39 @@ impl Sample {
 }
 
 /// Steps that were timed in different ways never share a fit.
-pub fn read(input: impl Read) -> Result<Vec<Run>> {
-    let mut groups: BTreeMap<(bool, Basis), BTreeMap<u32, Sample>> = BTreeMap::new();
-    analysis::each_step(Reader::open(input)?, |step| {
+#[derive(Default)]
+pub struct StepsBySize(BTreeMap<(bool, Basis), BTreeMap<u32, Sample>>);
+
+impl StepsBySize {
+    pub fn add(&mut self, step: &StepEntry) {
         if let (Some(bytes @ 1..), Some(alpha_ns), Some(size_ns)) =
             (step.bytes, step.alpha_ns, step.size_ns)
         {
             let (alpha_us, size_us) = (alpha_ns as f64 / 1e3, size_ns as f64 / 1e3);
             let sample =
-                groups.entry((step.perturbed, step.basis)).or_default().entry(bytes.ilog2());
+                self.0.entry((step.perturbed, step.basis)).or_default().entry(bytes.ilog2());
             sample.or_default().add(Step { bytes, alpha_us, time_us: alpha_us + size_us });
         }
+    }
+
+    pub fn runs(&self) -> Vec<Run> {
+        let groups = self.0.iter();
+        groups.map(|(&(is_perturbed, basis), sizes)| run(is_perturbed, basis, sizes)).collect()
+    }
+}
+
+pub fn read(input: impl Read) -> Result<Vec<Run>> {
+    let mut steps = StepsBySize::default();
+    analysis::each_step(Reader::open(input)?, |step| {
+        steps.add(&step);
         Ok(())
     })?;
+    let runs = steps.runs();
     ensure!(
-        !groups.is_empty(),
+        !runs.is_empty(),
         "the trace has no step that was timed from its post to its end. `commprobe report` says what it saw"
     );
-    Ok(groups
-        .into_iter()
-        .map(|((is_perturbed, basis), by_octave)| run(is_perturbed, basis, &by_octave))
-        .collect())
+    Ok(runs)
 }
 
 fn run(is_perturbed: bool, basis: Basis, by_octave: &BTreeMap<u32, Sample>) -> Run {

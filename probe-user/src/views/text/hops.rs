@@ -14,13 +14,18 @@ use crate::views::units::{ABSENT, bytes, count, counted, or_absent, percent, rat
 const HOPS_SHOWN: usize = 16;
 const STEPS_SHOWN: usize = 5;
 
-/// The hops to show, with names that tell them apart: all of them, or those with the worst tails.
+/// The hops to show: all of them, or those with the worst tails.
 fn shown(report: &Report) -> Vec<(String, &Hop)> {
     let mut hops: Vec<&Hop> = report.hops.iter().collect();
     if hops.len() > HOPS_SHOWN {
         hops.sort_by_key(|hop| Reverse(hop.alpha_ns.p99));
         hops.truncate(HOPS_SHOWN);
     }
+    named(&hops)
+}
+
+/// Gives the hops names that tell them apart.
+pub fn named<'a>(hops: &[&'a Hop]) -> Vec<(String, &'a Hop)> {
     let plain = |hop: &Hop| hop_name(hop.from.as_deref(), hop.to.as_deref());
     let name = |hop: &Hop| {
         let alike = hops.iter().filter(|other| plain(other) == plain(hop));
@@ -63,7 +68,7 @@ pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
     Ok(())
 }
 
-fn overview(hops: &[(String, &Hop)]) -> Table {
+pub fn overview(hops: &[(String, &Hop)]) -> Table {
     let mut table = Table::new([
         "<hop",
         "<path",
@@ -92,7 +97,7 @@ fn overview(hops: &[(String, &Hop)]) -> Table {
     table
 }
 
-fn remarks(report: &Report) -> Vec<String> {
+pub fn remarks(report: &Report) -> Vec<String> {
     type Count = fn(&Hop) -> u64;
     let kinds: [(Count, &str, &str); 6] = [
         (|hop| hop.perturbed_steps, "step", "perturbed: timed under uprobes, which slow the job."),
@@ -122,7 +127,7 @@ fn remarks(report: &Report) -> Vec<String> {
     remarks.collect()
 }
 
-fn phases(hops: &[(String, &Hop)]) -> Option<Table> {
+pub fn phases(hops: &[(String, &Hop)]) -> Option<Table> {
     let is_seen =
         |phase: &Phase| hops.iter().any(|(_, hop)| hop.alpha_ns.phases.contains_key(phase));
     let seen: Vec<_> = Phase::ALL.into_iter().filter(is_seen).collect();
@@ -138,7 +143,7 @@ fn phases(hops: &[(String, &Hop)]) -> Option<Table> {
     (!seen.is_empty()).then_some(table)
 }
 
-fn causes(hops: &[(String, &Hop)]) -> Option<Table> {
+pub fn causes(hops: &[(String, &Hop)]) -> Option<Table> {
     let spent = |hop: &Hop, cause| hop.alpha_ns.causes.as_ref()?.get(&cause).copied();
     let occurs = |cause: &Cause| hops.iter().any(|(_, hop)| spent(hop, *cause) > Some(0));
     let seen: Vec<_> = Cause::ALL.into_iter().filter(occurs).collect();

@@ -64,7 +64,7 @@ fn allowed(thread: &Thread) -> String {
 }
 
 /// Those with the most remote calls first.
-fn proxies(report: &Report) -> Option<Table> {
+pub fn proxies(report: &Report) -> Option<Table> {
     let mut table = Table::new([
         "<remote to:",
         "tid",
@@ -108,7 +108,7 @@ fn memory(memory: &Memory) -> String {
     parts.join(", ")
 }
 
-fn processes(report: &Report) -> Option<Table> {
+pub fn processes(report: &Report) -> Option<Table> {
     let mut table =
         Table::new(["<process", "<GPU", "<NIC", "<registered buffers", "<pinned queues"]);
     for process in report.placement.processes.iter().take(ROWS_SHOWN) {
@@ -126,7 +126,7 @@ fn processes(report: &Report) -> Option<Table> {
 }
 
 /// A sentence for each kind of work that the kernel did in the job's threads.
-fn activity(activity: &Activity) -> Vec<String> {
+pub fn activity(activity: &Activity) -> Vec<String> {
     let migrated = |all: Option<PageMigrations>| {
         let all = all.filter(|all| all.pages > 0)?;
         Some(format!("{} migrated in {}", counted(all.pages, "page"), time(all.total_ns)))

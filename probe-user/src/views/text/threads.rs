@@ -54,7 +54,8 @@ fn worst_taker(times: &Scheduling) -> Option<String> {
     }
 }
 
-pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
+/// The table, and what it leaves out.
+pub fn table(report: &Report) -> Option<(Table, Option<String>)> {
     let mut threads: Vec<_> =
         report.threads.iter().filter(|thread| thread.role == "proxy").collect();
     let (title, all) =
@@ -66,7 +67,7 @@ pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
         threads.truncate(THREADS_SHOWN);
     }
     if threads.is_empty() {
-        return Ok(());
+        return None;
     }
     let mut table = Table::new([
         title,
@@ -94,12 +95,14 @@ pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
             or_absent(times.and_then(worst_taker), |taker| taker),
         ]);
     }
+    let remark = (all > THREADS_SHOWN).then(|| {
+        format!("These are the {THREADS_SHOWN} of {all} proxies that stalled most. --json has all.")
+    });
+    Some((table, remark))
+}
+
+pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
+    let Some((table, remark)) = table(report) else { return Ok(()) };
     write!(out, "\n{table}")?;
-    if all > THREADS_SHOWN {
-        writeln!(
-            out,
-            "These are the {THREADS_SHOWN} of {all} proxies that stalled most. --json has all."
-        )?;
-    }
-    Ok(())
+    remark.map_or(Ok(()), |remark| writeln!(out, "{remark}"))
 }

@@ -2,7 +2,7 @@
 
 pub mod diff;
 pub mod dot;
-mod outline;
+pub(super) mod outline;
 
 use std::io::{self, Write};
 

@@ -1,0 +1,32 @@
+// Reads the embedded value, and builds the page.
+
+import { redrawCharts } from "./chart.js";
+import { diffSections } from "./diff.js";
+import { element, note } from "./elements.js";
+import { reportSections } from "./report.js";
+import { themeButton } from "./theme.js";
+
+/** @import { Diff, Report } from "./data.js" */
+
+// The chart library empties elements through innerHTML. The browser refuses it anything else.
+Reflect.get(window, "trustedTypes")?.createPolicy("default", {
+  createHTML: (/** @type {string} */ markup) => (markup === "" ? markup : null),
+});
+
+/** @type {Report | Diff} */
+const page = JSON.parse(document.getElementById("data")?.textContent ?? "");
+const pageSections = page.kind === "report" ? reportSections(page) : diffSections(page);
+const subtitles = page.kind === "report" ? [page.headline, ...page.summary] : page.traces;
+const contents = pageSections.map(({ id, firstChild }, at) =>
+  element("a", { href: `#${id}` }, at === 0 ? "Verdict" : firstChild?.textContent),
+);
+document.title = `${page.title} · commprobe`;
+document.body.append(
+  element("nav", {}, element("strong", {}, "commprobe"), ...contents, themeButton(redrawCharts)),
+  element(
+    "main",
+    {},
+    element("header", {}, element("h1", {}, page.title), ...subtitles.map(note)),
+    ...pageSections,
+  ),
+);

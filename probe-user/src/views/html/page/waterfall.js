@@ -1,0 +1,216 @@
+// One step among its neighbours, above the CPUs that their threads ran on.
+
+import { Chart, legend, MARGINS, nameAxis, numberAxis } from "./chart.js";
+import { chooser, element, facts, note, section } from "./elements.js";
+import { ALARM, PHASE_COLOURS, palette } from "./theme.js";
+import { bytes, moment, time } from "./units.js";
+
+/** @import { Datum, Drawing } from "./chart.js" */
+/** @import { LaneStep, Parts, Scene } from "./data.js" */
+/** @typedef {Datum & { value: number[], band: number[], text: string }} Bar Its band is its top and height, as shares of the lane's. */
+
+const MOST_ROWS_IN_A_LANE = 4;
+const TURN_LOOKS = {
+  own: { name: "the step's threads", fill: "#44546a", text: "#fff" },
+  job: { name: "rest of the job", fill: "#aab6c5", text: "#111" },
+  other: { name: "other tasks", fill: ALARM, text: "#fff" },
+  interrupt: { name: "interrupts", fill: "#7a3fa0", text: "#fff" },
+};
+
+/** @param {Scene} scene */
+export const sceneName = ({ name, step }) =>
+  `${name} at ${moment(step.start_ns)}, α ${time(step.alpha_ns)}`;
+
+/** @param {LaneStep} step */
+const spanOf = ({ stages }) => [stages[0][1], stages[stages.length - 1][2]];
+
+/**
+ * Steps that are in flight together get a row each.
+ * @param {LaneStep[]} steps
+ */
+function inRows(steps) {
+  /** @type {number[]} */
+  const ends = [];
+  const placed = steps
+    .toSorted((one, other) => spanOf(one)[0] - spanOf(other)[0])
+    .map((step) => {
+      const [start, end] = spanOf(step);
+      let row = ends.findIndex((free) => free <= start);
+      if (row < 0)
+        row = ends.length < MOST_ROWS_IN_A_LANE ? ends.length : ends.indexOf(Math.min(...ends));
+      ends[row] = Math.max(end, ends[row] ?? 0);
+      return { step, row };
+    });
+  return placed.map(({ step, row }) => ({ step, band: [row / ends.length, 1 / ends.length] }));
+}
+
+/**
+ * @param {string} name
+ * @param {Bar[]} data
+ * @param {{ fill: string, stroke?: string, lineWidth?: number }} style
+ * @param {string} textColour
+ */
+function barSeries(name, data, style, textColour) {
+  /** @type {(item: { dataIndex: number, coordSys: { x: number, width: number } }, api: { coord(at: number[]): number[], size(of: number[]): number[] }) => object | undefined} */
+  const renderItem = ({ dataIndex, coordSys }, api) => {
+    const { value, band, text } = data[dataIndex];
+    const [[left, middle], [right]] = [
+      api.coord([value[0], value[2]]),
+      api.coord([value[1], value[2]]),
+    ];
+    const [x, end] = [Math.max(left, coordSys.x), Math.min(right, coordSys.x + coordSys.width)];
+    if (end < x) return undefined;
+    const lane = api.size([0, 1])[1] * 0.74;
+    const shape = {
+      x,
+      y: middle + lane * (band[0] - 0.5),
+      width: Math.max(end - x, 1),
+      height: lane * band[1],
+    };
+    const fits = shape.width > 48 && shape.height > 11;
+    const label = {
+      text: fits ? text : "",
+      fill: textColour,
+      fontSize: 12,
+      width: shape.width - 8,
+      overflow: "truncate",
+    };
+    return {
+      type: "rect",
+      shape,
+      style,
+      textContent: { style: label },
+      textConfig: { position: "inside" },
+    };
+  };
+  return { type: "custom", name, data, renderItem, color: style.fill, encode: { x: [0, 1], y: 2 } };
+}
+
+/**
+ * @param {Scene} scene
+ * @returns {Drawing}
+ */
+function waterfall(scene) {
+  const [zero, { ink, faint, line }] = [scene.step.start_ns, palette()];
+  const cpus = [...new Set(scene.turns.map((turn) => turn.cpu))].sort((one, other) => one - other);
+  const steps = scene.lanes.flatMap(({ name, steps }, lane) =>
+    inRows(steps).map((it) => ({ ...it, name, lane })),
+  );
+  const stages = Object.entries(PHASE_COLOURS).map(([phase, fill]) => {
+    const bars = steps.flatMap(({ step, band, name, lane }) =>
+      step.stages
+        .filter(([stage, start, end]) => stage === phase && start < end)
+        .map(([, start, end]) => {
+          const text = `${phase} ${time(end - start)}`;
+          const tip = [text, `${name} at ${moment(spanOf(step)[0])}`, `α ${time(step.alpha_ns)}`];
+          return { value: [start - zero, end - zero, lane], band, text, tip };
+        }),
+    );
+    return barSeries(phase, bars, { fill }, phase === "flight" ? "#fff" : "#111");
+  });
+  const turns = Object.entries(TURN_LOOKS).map(([kind, { name, fill, text }]) => {
+    const bars = scene.turns
+      .filter((turn) => turn.kind === kind)
+      .map(({ cpu, name, span: [start, end] }) => ({
+        value: [start - zero, end - zero, scene.lanes.length + cpus.indexOf(cpu)],
+        band: kind === "interrupt" ? [0.7, 0.3] : [0, 1],
+        text: kind === "other" ? `${name} · ${time(end - start)}` : name,
+        tip: [name, `on CPU ${cpu} for ${time(end - start)}`, `from ${moment(start)}`],
+      }));
+    return barSeries(name, bars, { fill }, text);
+  });
+  const outlines = steps
+    .filter(({ step }) => step.is_spotlit)
+    .map(({ step, band, lane }) => ({
+      value: [...spanOf(step).map((ns) => ns - zero), lane],
+      band,
+      text: "",
+      tip: [],
+    }));
+  const outline = barSeries("", outlines, { fill: "none", stroke: ink, lineWidth: 2 }, ink);
+  const series = [...stages, ...turns].filter(({ data }) => data.length > 0);
+  const lanes = [...scene.lanes.map((lane) => lane.name), ...cpus.map((cpu) => `CPU ${cpu}`)];
+  const [min, max] = scene.span.map((ns) => ns - zero);
+  const xAxis = numberAxis("value", "time since the outlined step began", time, { min, max });
+  const slider = {
+    height: 14,
+    bottom: 4,
+    showDetail: false,
+    showDataShadow: false,
+    brushSelect: false,
+  };
+  return {
+    height: 116 + lanes.length * 34,
+    grid: { ...MARGINS, bottom: 30 },
+    legend: legend({ data: series.map(({ name }) => name) }),
+    xAxis: {
+      ...xAxis,
+      axisLabel: { ...xAxis.axisLabel, showMinLabel: false, showMaxLabel: false },
+    },
+    yAxis: nameAxis(lanes, { inverse: true }),
+    dataZoom: [
+      {
+        type: "slider",
+        filterMode: "none",
+        borderColor: line,
+        handleStyle: { borderColor: faint },
+        ...slider,
+      },
+    ],
+    series: [...series, { ...outline, silent: true }],
+  };
+}
+
+/** @param {Parts} parts */
+function largestParts(parts) {
+  const largest = Object.entries(parts).sort((one, other) => other[1] - one[1]);
+  const shown = largest.filter(([, ns]) => ns > largest[0][1] / 20).slice(0, 3);
+  return shown.map(([name, ns]) => `${name} ${time(ns)}`).join(", ");
+}
+
+/** @param {Scene} scene */
+function sceneFacts({ step }) {
+  const marks = [step.estimated && "estimated", step.perturbed && "timed under uprobes"];
+  /** @type {[string, string | null][]} */
+  const all = [
+    ["α", [time(step.alpha_ns), ...marks].filter(Boolean).join(", ")],
+    ["Size", step.bytes === null ? null : bytes(step.bytes)],
+    ["Mostly in", largestParts(step.phases)],
+    ["Because", step.causes && largestParts(step.causes)],
+    ["Taken by", step.culprit],
+  ];
+  return facts(all.flatMap(([name, value]) => (value ? [[name, value]] : [])));
+}
+
+/**
+ * The section, and a way to make links to each of its steps.
+ * @param {Scene[]} scenes
+ */
+export function stepsSection(scenes) {
+  let scene = scenes[0];
+  const chart = new Chart("Steps by hop, and who had the CPUs", () => waterfall(scene));
+  const [above, below] = [element("div"), element("div")];
+  const choice = chooser("Step", scenes.map(sceneName), (index) => {
+    scene = scenes[index];
+    above.replaceChildren(sceneFacts(scene));
+    const gaps = "A CPU's lane is blank where it was idle, or ran something that was not recorded.";
+    const cpus = scene.turns.length > 0 ? gaps : "The trace does not tell who had the CPUs here.";
+    const thinned = scene.is_thinned
+      ? " The shortest steps or turns did not fit, and are left out."
+      : "";
+    below.replaceChildren(note(cpus + thinned) ?? "");
+    chart.invalidate();
+  });
+  const whole = section("steps", "Slow steps", choice, above, chart.figure, below);
+  /** @param {number} index */
+  const linkTo = (index) => {
+    const link = element("a", { href: "#steps" }, sceneName(scenes[index]));
+    link.addEventListener("click", () => {
+      const list = /** @type {HTMLSelectElement} */ (choice.control);
+      list.selectedIndex = index;
+      list.dispatchEvent(new Event("change"));
+    });
+    return link;
+  };
+  return { whole, linkTo };
+}
