@@ -25,7 +25,11 @@ const LONGEST_TEXTS: [usize; 4] = [4000, 1000, 200, 40];
 
 const LIBRARY: &str = include_str!("vendor/echarts-6.1.0.min.js");
 const LIBRARY_LICENCE: &str = include_str!("vendor/echarts-LICENSE.txt");
-const STYLE: &str = include_str!("page/style.css");
+const STYLE: &str = concat!(
+    include_str!("page/style.css"),
+    include_str!("page/findings.css"),
+    include_str!("page/topology.css")
+);
 /// Each comes after those that it imports.
 const MODULES: [&str; 13] = [
     include_str!("page/units.js"),

@@ -89,7 +89,7 @@ fn proxy(report: &Report, thread: &Thread, home: Option<u32>) -> Chip {
         let far = nodes.filter(|node| to_buffers.is_some() && is_far(Some(**node)));
         remote_paths.extend(far.map(|node| buffer_key(process, Some(*node))));
     }
-    let cpus = thread.cpus.as_ref().map(|cpus| format!("ran on CPUs {cpus}"));
+    let cpus = thread.cpus.as_ref().map(|cpus| format!("ran on CPU {cpus}"));
     Chip {
         name: threads::name(thread),
         details: [format!("tid {}", thread.tid)].into_iter().chain(cpus).collect(),

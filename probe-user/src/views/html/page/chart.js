@@ -4,10 +4,14 @@ import { element } from "./elements.js";
 import { palette } from "./theme.js";
 import { brief } from "./units.js";
 
-/** @typedef {{ tip: string[], [key: string]: unknown }} Datum Its tip's first line is a heading. */
+/** @typedef {{ value: number[], tip: string[], [key: string]: unknown }} Datum Its tip's first line is a heading. */
 /** @typedef {{ data: Datum[], silent?: boolean, [key: string]: unknown }} Series */
-/** @typedef {{ height: number, series: Series[], dataZoom?: object[], [key: string]: unknown }} Drawing */
+/** @typedef {{ height: number, series: Series[], zoomsOver?: number[], [key: string]: unknown }} Drawing */
 
+const NARROWEST_ZOOM = 100;
+
+/** @type {typeof import("echarts")} */
+const library = Reflect.get(window, "echarts");
 /** @type {Set<Chart>} */
 const allCharts = new Set();
 /** @type {Set<Chart>} */
@@ -32,11 +36,12 @@ function tooltip({ data: { tip } }) {
 }
 
 export class Chart {
-  /** @type {echarts.ECharts | undefined} */
+  /** @type {import("echarts").ECharts | undefined} */
   #instance;
   /** @type {Drawing | undefined} */
   #drawing;
   #cursor = -1;
+  #zoom = 1;
   #plot = element("div", {
     class: "plot",
     tabindex: "0",
@@ -70,10 +75,10 @@ export class Chart {
   draw() {
     if (!this.#drawing) return;
     const { ink, faint, line, card } = palette();
-    const { height, ...option } = this.#drawing;
-    this.#instance ??= echarts.init(this.#plot);
+    const { height, zoomsOver: _, ...option } = this.#drawing;
+    this.#instance ??= library.init(this.#plot);
     this.#instance.resize({ height });
-    this.#cursor = -1;
+    [this.#cursor, this.#zoom] = [-1, 1];
     const looks = { backgroundColor: card, borderColor: line, textStyle: { color: ink } };
     const frame = {
       animation: false,
@@ -95,15 +100,32 @@ export class Chart {
       ArrowLeft: Math.max(this.#cursor, 0) - 1,
       Home: 0,
       End: -1,
+      "+": Math.max(this.#cursor, 0),
+      "-": Math.max(this.#cursor, 0),
     };
     const wanted = moves[event.key];
     if (event.key === "Escape") this.#instance?.dispatchAction({ type: "hideTip" });
-    if (wanted === undefined || all.length === 0 || event.altKey) return;
+    if (wanted === undefined || all.length === 0 || event.altKey || event.ctrlKey || event.metaKey)
+      return;
     event.preventDefault();
     this.#cursor = (wanted + all.length) % all.length;
     const { datum, seriesIndex, dataIndex } = all[this.#cursor];
+    this.#zoomAround(datum.value[0], { "+": 2, "-": 0.5 }[event.key] ?? 1);
     this.#instance?.dispatchAction({ type: "showTip", seriesIndex, dataIndex });
     this.#spoken.textContent = datum.tip.join(", ");
+  }
+
+  /**
+   * @param {number} centre
+   * @param {number} factor
+   */
+  #zoomAround(centre, factor) {
+    if (!this.#drawing?.zoomsOver || (this.#zoom === 1 && factor === 1)) return;
+    const [min, max] = this.#drawing.zoomsOver;
+    this.#zoom = Math.max(1, Math.min(this.#zoom * factor, (max - min) / NARROWEST_ZOOM));
+    const width = (max - min) / this.#zoom;
+    const startValue = Math.max(min, Math.min(centre - width / 2, max - width));
+    this.#instance?.dispatchAction({ type: "dataZoom", startValue, endValue: startValue + width });
   }
 }
 

@@ -72,6 +72,7 @@
  * @property {number | null} alpha_us
  * @property {number | null} beta_gb_s
  * @property {Segment[]} segments
+ * @property {number[]} outlier_bytes
  * @property {string[]} notes
  */
 /** @typedef {{ name: string, rows: { size: number, time_us: number }[], fit: Fit }} Sweep */

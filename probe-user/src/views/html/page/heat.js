@@ -24,7 +24,7 @@ function colourScale(least, most, unit) {
     inRange: { color: ramp },
     textStyle: { color: faint },
     orient: "horizontal",
-    right: 16,
+    left: 0,
     top: 0,
     itemWidth: 10,
     hoverLink: false,
@@ -117,7 +117,7 @@ export function rankToRank({ ends, cells }) {
   const [least, most] = [Math.min(...tails), Math.max(...tails)];
   return {
     height: Math.min(150 + ends.length * 28, 700),
-    grid: MARGINS,
+    grid: ends.length <= 4 ? { ...MARGINS, width: 130 * ends.length } : MARGINS,
     visualMap: colourScale(least, Math.max(most, least * 10), time),
     xAxis: nameAxis(ends, { name: "receiver", ...titled }),
     yAxis: nameAxis(ends, { name: "sender", inverse: true, ...titled }),

@@ -51,6 +51,12 @@ export function reportSections(report) {
     sizesSection(report.fits),
     captureSection(report),
   ].flatMap((it) => it || []);
+  // Where slow steps do not show the first finding, the section that does comes before them.
+  const [first] = report.diagnosis.findings;
+  if (first && (first.scenes.length === 0 || first.cause === "stalled-rank")) {
+    const [id] = SECTIONS_OF_CAUSES.find(([, , causes]) => causes.test(first.cause)) ?? [];
+    sections.sort((one, other) => Number(other.id === id) - Number(one.id === id));
+  }
   /** @param {Finding} finding */
   const linksOf = ({ scenes, cause }) => [
     ...scenes.flatMap((index) => steps?.linkTo(index) ?? []),

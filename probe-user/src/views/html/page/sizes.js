@@ -43,7 +43,7 @@ function timeAgainstSize({ rows, fit }) {
 /** @param {Sweep[]} sweeps */
 export function sizesSection(sweeps) {
   const parts = sweeps.flatMap((sweep) => {
-    const { alpha_us, beta_gb_s, notes } = sweep.fit;
+    const { alpha_us, beta_gb_s, notes, outlier_bytes } = sweep.fit;
     return [
       facts([
         ["α", alpha_us === null ? "unknown" : time(alpha_us * 1000)],
@@ -51,6 +51,10 @@ export function sizesSection(sweeps) {
       ]),
       new Chart(`Time against size, of ${sweep.name}`, () => timeAgainstSize(sweep)).figure,
       note(notes.join(" ")),
+      note(
+        outlier_bytes.length > 0 &&
+          `Left out of the fit as outliers: ${outlier_bytes.map(bytes).join(", ")}.`,
+      ),
     ];
   });
   return parts.length > 0 ? section("sizes", "Sizes", ...parts) : null;

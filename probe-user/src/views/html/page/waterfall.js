@@ -7,7 +7,7 @@ import { bytes, moment, time } from "./units.js";
 
 /** @import { Datum, Drawing } from "./chart.js" */
 /** @import { LaneStep, Parts, Scene } from "./data.js" */
-/** @typedef {Datum & { value: number[], band: number[], text: string }} Bar Its band is its top and height, as shares of the lane's. */
+/** @typedef {Datum & { band: number[], text: string, isMinor?: boolean }} Bar Its band is its top and height, as shares of the lane's. */
 
 const MOST_ROWS_IN_A_LANE = 4;
 const TURN_LOOKS = {
@@ -47,19 +47,20 @@ function inRows(steps) {
 /**
  * @param {string} name
  * @param {Bar[]} data
- * @param {{ fill: string, stroke?: string, lineWidth?: number }} style
+ * @param {string} fill
  * @param {string} textColour
  */
-function barSeries(name, data, style, textColour) {
+function barSeries(name, data, fill, textColour) {
   /** @type {(item: { dataIndex: number, coordSys: { x: number, width: number } }, api: { coord(at: number[]): number[], size(of: number[]): number[] }) => object | undefined} */
   const renderItem = ({ dataIndex, coordSys }, api) => {
-    const { value, band, text } = data[dataIndex];
+    const { value, band, text, isMinor } = data[dataIndex];
     const [[left, middle], [right]] = [
       api.coord([value[0], value[2]]),
       api.coord([value[1], value[2]]),
     ];
     const [x, end] = [Math.max(left, coordSys.x), Math.min(right, coordSys.x + coordSys.width)];
-    if (end < x) return undefined;
+    // A step that is too short to see takes the colour of its longest stage.
+    if (end < x || (isMinor && end - x < 1)) return undefined;
     const lane = api.size([0, 1])[1] * 0.74;
     const shape = {
       x,
@@ -78,12 +79,12 @@ function barSeries(name, data, style, textColour) {
     return {
       type: "rect",
       shape,
-      style,
+      style: { fill },
       textContent: { style: label },
       textConfig: { position: "inside" },
     };
   };
-  return { type: "custom", name, data, renderItem, color: style.fill, encode: { x: [0, 1], y: 2 } };
+  return { type: "custom", name, data, renderItem, color: fill, encode: { x: [0, 1], y: 2 } };
 }
 
 /**
@@ -91,9 +92,17 @@ function barSeries(name, data, style, textColour) {
  * @returns {Drawing}
  */
 function waterfall(scene) {
-  const [zero, { ink, faint, line }] = [scene.step.start_ns, palette()];
+  const [zero, { faint, line }] = [scene.step.start_ns, palette()];
   const cpus = [...new Set(scene.turns.map((turn) => turn.cpu))].sort((one, other) => one - other);
-  const steps = scene.lanes.flatMap(({ name, steps }, lane) =>
+  const spotlit = scene.lanes.flatMap(({ steps }) => steps.filter((step) => step.is_spotlit));
+  const stepLanes = [
+    { name: `this step, ${scene.name}`, steps: spotlit },
+    ...scene.lanes.map(({ name, steps }) => ({
+      name,
+      steps: steps.filter((it) => !it.is_spotlit),
+    })),
+  ];
+  const steps = stepLanes.flatMap(({ name, steps }, lane) =>
     inRows(steps).map((it) => ({ ...it, name, lane })),
   );
   const stages = Object.entries(PHASE_COLOURS).map(([phase, fill]) => {
@@ -103,35 +112,27 @@ function waterfall(scene) {
         .map(([, start, end]) => {
           const text = `${phase} ${time(end - start)}`;
           const tip = [text, `${name} at ${moment(spanOf(step)[0])}`, `α ${time(step.alpha_ns)}`];
-          return { value: [start - zero, end - zero, lane], band, text, tip };
+          const isMinor = step.stages.some(([, from, to]) => to - from > end - start);
+          return { value: [start - zero, end - zero, lane], band, text, tip, isMinor };
         }),
     );
-    return barSeries(phase, bars, { fill }, phase === "flight" ? "#fff" : "#111");
+    return barSeries(phase, bars, fill, phase === "flight" ? "#fff" : "#111");
   });
   const turns = Object.entries(TURN_LOOKS).map(([kind, { name, fill, text }]) => {
     const bars = scene.turns
       .filter((turn) => turn.kind === kind)
       .map(({ cpu, name, span: [start, end] }) => ({
-        value: [start - zero, end - zero, scene.lanes.length + cpus.indexOf(cpu)],
+        value: [start - zero, end - zero, stepLanes.length + cpus.indexOf(cpu)],
         band: kind === "interrupt" ? [0.7, 0.3] : [0, 1],
         text: kind === "other" ? `${name} · ${time(end - start)}` : name,
-        tip: [name, `on CPU ${cpu} for ${time(end - start)}`, `from ${moment(start)}`],
+        tip: [name, `seen on CPU ${cpu} for ${time(end - start)}`, `from ${moment(start)}`],
       }));
-    return barSeries(name, bars, { fill }, text);
+    return barSeries(name, bars, fill, text);
   });
-  const outlines = steps
-    .filter(({ step }) => step.is_spotlit)
-    .map(({ step, band, lane }) => ({
-      value: [...spanOf(step).map((ns) => ns - zero), lane],
-      band,
-      text: "",
-      tip: [],
-    }));
-  const outline = barSeries("", outlines, { fill: "none", stroke: ink, lineWidth: 2 }, ink);
   const series = [...stages, ...turns].filter(({ data }) => data.length > 0);
-  const lanes = [...scene.lanes.map((lane) => lane.name), ...cpus.map((cpu) => `CPU ${cpu}`)];
+  const lanes = [...stepLanes.map((lane) => lane.name), ...cpus.map((cpu) => `CPU ${cpu}`)];
   const [min, max] = scene.span.map((ns) => ns - zero);
-  const xAxis = numberAxis("value", "time since the outlined step began", time, { min, max });
+  const xAxis = numberAxis("value", "time since this step began", time, { min, max });
   const slider = {
     height: 14,
     bottom: 4,
@@ -140,7 +141,8 @@ function waterfall(scene) {
     brushSelect: false,
   };
   return {
-    height: 116 + lanes.length * 34,
+    zoomsOver: [min, max],
+    height: 116 + lanes.length * (lanes.length > 8 ? 26 : 34),
     grid: { ...MARGINS, bottom: 30 },
     legend: legend({ data: series.map(({ name }) => name) }),
     xAxis: {
@@ -157,7 +159,7 @@ function waterfall(scene) {
         ...slider,
       },
     ],
-    series: [...series, { ...outline, silent: true }],
+    series,
   };
 }
 
