@@ -1,10 +1,11 @@
 // The verdict and the findings, with commands ready to copy.
 
-import { element, note } from "./elements.js";
-import { time } from "./units.js";
+import { element, folded, note } from "./elements.js";
+import { counted, time } from "./units.js";
 
 /** @import { Diagnosis, Finding } from "./data.js" */
 
+const FINDINGS_UNFOLDED = 5;
 const COST_WORDS = { measured: "", "upper-bound": "up to ", estimate: "an estimated " };
 
 /** @param {string} text */
@@ -75,9 +76,12 @@ export function diagnosisParts({ healthy, text, findings, remarks }, linksOf) {
   const worst = ["critical", "warning", "info"].find((it) =>
     findings.some((one) => one.severity === it),
   );
+  const cards = findings.map((finding) => findingCard(finding, linksOf(finding)));
+  const rest = cards.splice(FINDINGS_UNFOLDED);
   return [
     verdictBanner(worst ?? (healthy ? "good" : "unknown"), text.replace(/:$/, "")),
-    ...findings.map((finding) => findingCard(finding, linksOf(finding))),
+    ...cards,
+    rest.length > 0 && folded(counted(rest.length, "more finding"), element("div", { class: "more" }, ...rest)),
     ...remarks.map(note),
   ];
 }

@@ -65,7 +65,8 @@ function barSeries(name, data, fill, textColour) {
     const shape = {
       x,
       y: middle + lane * (band[0] - 0.5),
-      width: Math.max(end - x, 1),
+      // A gap tells long neighbours of one colour apart.
+      width: end - x > 8 ? end - x - 1 : Math.max(end - x, 1),
       height: lane * band[1],
     };
     const fits = shape.width > 48 && shape.height > 11;
