@@ -81,7 +81,8 @@ export function diagnosisParts({ healthy, text, findings, remarks }, linksOf) {
   return [
     verdictBanner(worst ?? (healthy ? "good" : "unknown"), text.replace(/:$/, "")),
     ...cards,
-    rest.length > 0 && folded(counted(rest.length, "more finding"), element("div", { class: "more" }, ...rest)),
+    rest.length > 0 &&
+      folded(counted(rest.length, "more finding"), element("div", { class: "more" }, ...rest)),
     ...remarks.map(note),
   ];
 }
