@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 use std::process::Command;
+use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 
 use crate::lab::{self, Kernel};
 use crate::shell::{Run, as_root, built_executable, can_be_root, cargo, root, target};
-use crate::{ebpf, export_readers, faults, setup, workloads};
+use crate::{ebpf, export_readers, faults, setup, web, workloads};
 
 pub const PACKAGES: &[&str] = &[
     "bzip2",
@@ -70,20 +71,24 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let wants = |stage, title: &str| {
-        let wanted = options.only.is_empty() || options.only.contains(&stage);
-        if wanted {
-            println!("\n== {title}");
-        }
-        wanted
-    };
+    let includes = |stage| options.only.is_empty() || options.only.contains(&stage);
+    let wants = |stage, title: &str| includes(stage).then(|| println!("\n== {title}")).is_some();
     setup::packages(PACKAGES)?;
-    if wants(Stage::Lint, "Linters") {
-        lint()?;
+    if includes(Stage::Lint) {
+        web::install_linters()?;
+        export_readers::install()?;
     }
-    if wants(Stage::Unit, "Unit and property tests") {
-        cargo().args(["test", UNOPTIMISED, "--lib", "--", &options.filter]).run()?;
-    }
+    // The later stages' downloads go on while the compiler works, and end before any timed test.
+    thread::scope(|scope| {
+        let downloads = scope.spawn(|| download(includes(Stage::Native), includes(Stage::Lab)));
+        if wants(Stage::Lint, "Linters") {
+            lint()?;
+        }
+        if wants(Stage::Unit, "Unit and property tests") {
+            cargo().args(["test", UNOPTIMISED, "--lib", "--", &options.filter]).run()?;
+        }
+        downloads.join().map_err(|_| anyhow!("the downloads stopped"))?
+    })?;
     if wants(Stage::Native, "End-to-end tests on this machine") {
         let suite = end_to_end_suite()?;
         let mut command = if can_be_root() { as_root(suite) } else { Command::new(suite) };
@@ -95,8 +100,20 @@ pub fn run(options: &Options) -> Result<()> {
             faults::run_short(true)?;
         }
     }
-    if options.only.is_empty() || options.only.contains(&Stage::Lab) {
+    if includes(Stage::Lab) {
         in_lab(options)?;
+    }
+    Ok(())
+}
+
+fn download(for_native: bool, for_lab: bool) -> Result<()> {
+    if for_native {
+        web::install_browser()?;
+        workloads::fetch()?;
+    }
+    if for_lab {
+        lab::install()?;
+        Kernel::ALL.iter().try_for_each(|kernel| kernel.install().map(drop))?;
     }
     Ok(())
 }
@@ -165,6 +182,7 @@ fn lint() -> Result<()> {
         .run()?;
     witness("clippy").args(["--", "-Dwarnings"]).run()?;
     ebpf::lint()?;
+    web::lint()?;
     // The mock includes the kernels, so this covers them too.
     let checks = "--checks=bugprone-*,performance-*,-bugprone-easily-swappable-parameters,-bugprone-suspicious-include";
     Command::new("clang-tidy-14")

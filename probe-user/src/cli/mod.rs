@@ -8,6 +8,7 @@ mod export;
 mod internal;
 mod manual;
 mod model;
+mod page;
 mod pin;
 mod report;
 mod targets;

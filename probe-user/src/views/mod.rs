@@ -5,6 +5,7 @@ pub mod diff;
 pub mod doctor;
 pub mod export;
 pub mod findings;
+pub mod html;
 pub mod json;
 pub mod model;
 pub mod pin;

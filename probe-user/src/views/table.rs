@@ -8,6 +8,7 @@ use super::{inert, terminal};
 
 const GAP: &str = "  ";
 
+#[derive(serde::Serialize)]
 pub struct Table {
     /// The first row is the headings.
     rows: Vec<Vec<String>>,

@@ -9,6 +9,7 @@ mod export;
 mod files;
 mod findings;
 mod harmless;
+mod html;
 mod model;
 pub mod nccl;
 pub mod pin;
@@ -26,6 +27,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         files::all,
         terminal::all,
         export::all,
+        html::all,
         doctor::all,
         doctor_samples::all,
         topo::all,

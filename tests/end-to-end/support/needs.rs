@@ -100,6 +100,11 @@ pub fn export_readers() -> Result<(), String> {
     )
 }
 
+pub fn chromium() -> Result<(), String> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    require(std::env::split_paths(&path).any(|dir| dir.join("chromium").exists()), "needs chromium")
+}
+
 pub fn hwloc() -> Result<(), String> {
     require(
         std::process::Command::new("lstopo-no-graphics").arg("--version").output().is_ok(),
