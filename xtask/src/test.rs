@@ -22,6 +22,7 @@ pub const PACKAGES: &[&str] = &[
     "openmpi-bin",
     "pkg-config",
     "shellcheck",
+    "tmux",
 ];
 
 /// To save time, a full run leaves all others to the newest kernel. `--kernel` runs them on any.

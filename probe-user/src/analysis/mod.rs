@@ -11,6 +11,7 @@ mod histogram;
 mod hops;
 mod impact;
 mod ledger;
+pub mod live;
 mod names;
 mod nccl;
 mod pairing;

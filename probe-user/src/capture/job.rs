@@ -51,19 +51,7 @@ impl JobNotes {
 
     pub fn finish(mut self, sink: &mut Sink) {
         let pids: Vec<_> = sink.catalogue.pids().collect();
-        let tasks = pids
-            .iter()
-            .filter_map(|pid| Process::new(*pid as i32).ok()?.tasks().ok())
-            .flatten()
-            .flatten();
-        for task in tasks.take(MOST_STANDINGS) {
-            let Ok(stat) = task.stat() else { continue };
-            let (pid, tid) = (task.pid as u32, task.tid as u32);
-            let waits_in = Folder(format!("/proc/{pid}/task/{tid}").into())
-                .text("wchan")
-                .filter(|name| name != "0");
-            sink.recorder.note(&Note::Standing(Standing { pid, tid, state: stat.state, waits_in }));
-        }
+        standings(pids.iter().copied()).for_each(|note| sink.recorder.note(&note));
         pids.into_iter().for_each(|pid| self.look_at(sink, pid));
         let stolen = stolen_ms()
             .into_iter()
@@ -71,6 +59,18 @@ impl JobNotes {
             .map(|(now, before)| now.saturating_sub(before));
         sink.recorder.note(&Note::Stolen { most_ms: stolen.max().unwrap_or(0) });
     }
+}
+
+/// What each thread of these processes is doing now.
+pub fn standings(pids: impl IntoIterator<Item = u32>) -> impl Iterator<Item = Note> {
+    let tasks = pids.into_iter().filter_map(|pid| Process::new(pid as i32).ok()?.tasks().ok());
+    tasks.flatten().flatten().take(MOST_STANDINGS).filter_map(|task| {
+        let (pid, tid, state) = (task.pid as u32, task.tid as u32, task.stat().ok()?.state);
+        let waits_in = Folder(format!("/proc/{pid}/task/{tid}").into())
+            .text("wchan")
+            .filter(|name| name != "0");
+        Some(Note::Standing(Standing { pid, tid, state, waits_in }))
+    })
 }
 
 fn stolen_ms() -> Vec<u64> {

@@ -29,9 +29,10 @@ mod user;
 use std::time::Duration;
 
 pub use self::availability::available_sources;
+pub use self::job::standings;
 pub use self::launch::LaunchError;
 pub use self::output::Output;
-pub use self::session::{Job, Recorded, record};
+pub use self::session::{Job, Recorded, Watcher, record, record_watched};
 pub use self::target::{Selector, Target};
 pub use self::uprobes::{hold_probes, survey_providers};
 

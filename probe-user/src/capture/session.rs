@@ -4,6 +4,9 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use std::{future, io};
 
@@ -48,23 +51,67 @@ impl Job {
         self.forwarding.is_none()
     }
 
+    /// Kills it if it still runs, and tells whether it did. This is for the built-in collectives.
+    pub fn cut_short(&mut self) -> bool {
+        !self.has_ended() && self.child.kill().is_ok()
+    }
+
     pub fn wait(mut self) -> io::Result<u8> {
         Ok(launch::exit_code(self.child.wait()?, self.interrupted))
     }
 }
 
+/// Someone who reads the trace as it is written, and has the terminal.
+#[derive(Default)]
+pub struct Watcher {
+    /// Ends the recording.
+    pub has_left: Arc<AtomicBool>,
+    /// Takes the place of a launched command's terminal.
+    pub job_output: Option<File>,
+}
+
+impl Watcher {
+    fn keep_off_terminal(&self, command: &mut Command, target: &Target) -> io::Result<()> {
+        if let Some(file) = &self.job_output {
+            command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file.try_clone()?);
+        } else if matches!(target, Target::BuiltIn { .. }) {
+            command.stderr(Stdio::null());
+        }
+        Ok(())
+    }
+}
+
 pub fn record(options: &Options, file: File, on_start: impl FnOnce()) -> Result<Recorded> {
+    record_watched(options, file, None, on_start)
+}
+
+pub fn record_watched(
+    options: &Options,
+    file: File,
+    watcher: Option<&Watcher>,
+    on_start: impl FnOnce(),
+) -> Result<Recorded> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         let roots = options.target.roots()?;
         let mut sources = Sources::start(options, options.target.subject(&roots), file)?;
         let mut stop_signals = StopSignals::listen()?;
         let mut job = match command(&options.target) {
-            Some(command) => Some(launch(command, &mut sources, options)?),
+            Some(mut command) => {
+                if let Some(watcher) = watcher {
+                    watcher.keep_off_terminal(&mut command, &options.target)?;
+                }
+                Some(launch(command, &mut sources, options)?)
+            }
             None => sources.cover_running(&roots).map(|()| None)?,
         };
         on_start();
-        read_until_done(&mut sources, job.as_mut(), options.duration, &mut stop_signals).await?;
+        let start = Instant::now();
+        let is_over = || {
+            options.duration.is_some_and(|limit| start.elapsed() >= limit)
+                || watcher.is_some_and(|watcher| watcher.has_left.load(Relaxed))
+        };
+        read_until_done(&mut sources, job.as_mut(), is_over, &mut stop_signals).await?;
         Ok(Recorded { write_error: sources.finish().err(), job })
     })
 }
@@ -146,10 +193,9 @@ fn watch_doorbell(kernel: &Kernel) -> Result<AsyncFd<OwnedFd>> {
 async fn read_until_done(
     sources: &mut Sources,
     mut job: Option<&mut Job>,
-    duration: Option<Duration>,
+    is_over: impl Fn() -> bool,
     stop_signals: &mut StopSignals,
 ) -> Result<()> {
-    let start = Instant::now();
     let doorbell = sources.kernel.as_ref().map(watch_doorbell).transpose()?;
     let urgent_event = || async {
         match &doorbell {
@@ -157,7 +203,7 @@ async fn read_until_done(
             None => future::pending().await,
         }
     };
-    while duration.is_none_or(|limit| start.elapsed() < limit)
+    while !is_over()
         && !sources.sink.recorder.has_failed()
     {
         tokio::select! {

@@ -9,6 +9,7 @@ mod model;
 mod pin;
 mod report;
 mod targets;
+mod top;
 mod topo;
 mod trace;
 mod values;
@@ -46,6 +47,7 @@ enum Command {
     #[command(subcommand)]
     Trace(trace::Subject),
     Report(report::Arguments),
+    Top(top::Arguments),
     Topo(topo::Arguments),
     Doctor(doctor::Arguments),
     Pin(pin::Arguments),
@@ -74,6 +76,7 @@ fn perform(command: Command) -> Result<u8> {
     match command {
         Command::Trace(trace::Subject::Collective(arguments)) => trace::run(arguments),
         Command::Report(arguments) => report::run(&arguments),
+        Command::Top(arguments) => top::run(&arguments),
         Command::Topo(arguments) => topo::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Pin(arguments) => pin::run(&arguments),

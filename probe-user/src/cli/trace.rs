@@ -61,20 +61,24 @@ impl Arguments {
         } else if let Some(running) = self.targets.running() {
             (running, self.duration.or(Some(ATTACH_DURATION)))
         } else {
-            let seconds = self.duration.unwrap_or(BUILT_IN_DURATION).as_secs_f64().to_string();
-            let words =
-                format!("bench all-reduce -b 1K -w 0 --compute {BUILT_IN_COMPUTE} -d {seconds}");
-            let arguments = words.split(' ').map(OsString::from).collect();
-            (
-                Target::BuiltIn { arguments, subject: "all-reduce, ring".into(), is_quiet: true },
-                None,
-            )
+            (built_in(self.duration.unwrap_or(BUILT_IN_DURATION)), None)
         };
-        let wants_every_call =
-            self.probe == ProbeChoice::Uprobe && !matches!(target, Target::Running { .. });
-        let budget = self.budget.unwrap_or(if wants_every_call { 1.0 } else { DEFAULT_BUDGET });
+        let budget = self.budget.unwrap_or(default_budget(self.probe, &target));
         Options { target, duration, probe: self.probe, budget }
     }
+}
+
+pub fn built_in(duration: Duration) -> Target {
+    let seconds = duration.as_secs_f64();
+    let words = format!("bench all-reduce -b 1K -w 0 --compute {BUILT_IN_COMPUTE} -d {seconds}");
+    let arguments = words.split(' ').map(OsString::from).collect();
+    Target::BuiltIn { arguments, subject: "all-reduce, ring".into(), is_quiet: true }
+}
+
+pub fn default_budget(probe: ProbeChoice, target: &Target) -> f64 {
+    let wants_every_call =
+        probe == ProbeChoice::Uprobe && !matches!(target, Target::Running { .. });
+    if wants_every_call { 1.0 } else { DEFAULT_BUDGET }
 }
 
 /// An old file is replaced only once the recording has begun.

@@ -7,6 +7,7 @@ mod job;
 mod note;
 mod placement;
 mod read_ahead;
+pub mod recent;
 #[cfg(test)]
 pub mod strategies;
 

@@ -12,6 +12,11 @@ const COLUMNS: usize = 100;
 const LABEL_COLUMNS: usize = 12;
 
 pub fn write(out: &mut dyn Write, findings: &[Finding]) -> io::Result<()> {
+    write_within(COLUMNS, out, findings)
+}
+
+pub fn write_within(columns: usize, out: &mut dyn Write, findings: &[Finding]) -> io::Result<()> {
+    let hanging = |margin: &str, text: &str| hanging_within(columns, margin, text);
     let number_columns = findings.len().to_string().len() + ". ".len();
     for (finding, number) in findings.iter().zip(1..) {
         let head = format!("{} ({}): {}", finding.cause, finding.severity, finding.evidence);
@@ -34,6 +39,10 @@ pub fn write(out: &mut dyn Write, findings: &[Finding]) -> io::Result<()> {
 /// The text, made inert and wrapped to the right of `margin`. What stands in backticks is meant
 /// to be copied, so it stays on one line.
 pub fn hanging(margin: &str, text: &str) -> String {
+    hanging_within(COLUMNS, margin, text)
+}
+
+pub fn hanging_within(columns: usize, margin: &str, text: &str) -> String {
     let (text, mut is_quoted) = (inert(text), false);
     let words = text.split(|c| {
         is_quoted ^= c == '`';
@@ -42,7 +51,7 @@ pub fn hanging(margin: &str, text: &str) -> String {
     let mut lines: Vec<String> = Vec::new();
     for word in words {
         match lines.last_mut() {
-            Some(line) if margin.width() + line.width() + word.width() < COLUMNS => {
+            Some(line) if margin.width() + line.width() + word.width() < columns => {
                 line.extend([" ", word])
             }
             _ => lines.push(word.to_owned()),

@@ -11,6 +11,7 @@ pub mod progress;
 pub mod steps;
 mod table;
 pub mod text;
+pub mod top;
 pub mod topo;
 
 use std::io::{self, Write};

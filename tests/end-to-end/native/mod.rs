@@ -16,6 +16,7 @@ mod plugin;
 mod ring;
 mod scheduler;
 pub mod tap;
+mod top;
 mod topo;
 
 pub fn all() -> Vec<libtest_mimic::Trial> {
@@ -37,6 +38,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         findings::all,
         harmless::all,
         pin::all,
+        top::all,
         diff::all,
         model::all,
     ];

@@ -100,6 +100,10 @@ pub fn hwloc() -> Result<(), String> {
     )
 }
 
+pub fn tmux() -> Result<(), String> {
+    require(std::process::Command::new("tmux").arg("-V").output().is_ok(), "needs tmux")
+}
+
 pub fn gdb() -> Result<(), String> {
     require(std::process::Command::new("gdb").arg("--version").output().is_ok(), "needs gdb")
 }

@@ -184,7 +184,7 @@ fn histograms(hops: &[(String, &Hop)]) -> Option<Table> {
 }
 
 /// The parts that make up most of a total, the largest first.
-fn main_parts<T: Copy>(parts: &BTreeMap<T, u64>, name: fn(T) -> &'static str) -> String {
+pub fn main_parts<T: Copy>(parts: &BTreeMap<T, u64>, name: fn(T) -> &'static str) -> String {
     let total: u64 = parts.values().sum();
     let mut parts: Vec<_> = parts.iter().filter(|(_, ns)| **ns > total / 20).collect();
     parts.sort_by_key(|(_, ns)| Reverse(**ns));

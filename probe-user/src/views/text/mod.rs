@@ -3,9 +3,9 @@
 
 mod collectives;
 mod devices;
-mod hops;
-mod placement;
-mod threads;
+pub(super) mod hops;
+pub(super) mod placement;
+pub(super) mod threads;
 
 use std::collections::BTreeSet;
 use std::io::{self, Write};
@@ -60,7 +60,7 @@ fn wrapped(text: &str) -> String {
     lines.join("\n")
 }
 
-fn headline(report: &Report) -> String {
+pub(super) fn headline(report: &Report) -> String {
     let capture = &report.capture;
     let ranks: BTreeSet<_> = report.threads.iter().filter_map(|thread| thread.rank).collect();
     let sources = capture
@@ -79,7 +79,7 @@ fn headline(report: &Report) -> String {
     parts.into_iter().flatten().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(" · ")
 }
 
-fn time_division(report: &Report) -> Option<String> {
+pub(super) fn time_division(report: &Report) -> Option<String> {
     let proxy = report.proxy_time.as_ref()?;
     let whole = proxy.waiting_ns.saturating_add(proxy.bytes_ns).saturating_add(proxy.alpha_ns);
     let [waiting, bytes, alpha] =

@@ -11,7 +11,7 @@ use crate::views::units::{count, or_absent, percent, time};
 const THREADS_SHOWN: usize = 16;
 const OTHERS_SHOWN: usize = 8;
 
-fn lifetime(times: &Scheduling) -> u64 {
+pub fn lifetime(times: &Scheduling) -> u64 {
     times.on_cpu_ns.saturating_add(times.asleep_ns).saturating_add(times.stalled_ns)
 }
 
@@ -37,7 +37,7 @@ pub fn name(thread: &Thread) -> String {
     thread.rank.map_or_else(|| name.to_owned(), |rank| format!("{rank}: {name}"))
 }
 
-fn migrations(thread: &Thread) -> String {
+pub fn migrations(thread: &Thread) -> String {
     let all = or_absent(thread.migrations, count);
     match thread.cross_node_migrations {
         Some(crossing @ 1..) => format!("{all} ({} cross-node)", count(crossing)),
@@ -46,7 +46,7 @@ fn migrations(thread: &Thread) -> String {
 }
 
 /// Who took the most time from the thread. A quota is not a task, but can take the most of all.
-fn worst_taker(times: &Scheduling) -> Option<String> {
+pub fn worst_taker(times: &Scheduling) -> Option<String> {
     let throttled = times.lost_ns.get(&Cause::Throttled).copied().unwrap_or(0);
     match times.culprits.first().filter(|worst| worst.total_ns > throttled) {
         Some(worst) => Some(format!("{}, {}", culprit_name(worst), time(worst.total_ns))),
