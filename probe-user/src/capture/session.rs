@@ -203,9 +203,7 @@ async fn read_until_done(
             None => future::pending().await,
         }
     };
-    while !is_over()
-        && !sources.sink.recorder.has_failed()
-    {
+    while !is_over() && !sources.sink.recorder.has_failed() {
         tokio::select! {
             biased;
             () = stop_signals.next() => {

@@ -49,7 +49,8 @@ fn refreshes(mut reader: Reader<impl Read>, limits: Limits) -> impl Iterator<Ite
             }
         }
         let mut excerpt = recent.excerpt();
-        let why = reader.damage().or((!recent.has_ended()).then_some("its recorder did not finish"));
+        let why =
+            reader.damage().or((!recent.has_ended()).then_some("its recorder did not finish"));
         let text = why.map(|why| format!("The trace is incomplete: {why}."));
         excerpt.closing.extend(text.map(|text| Note::Caveat { text }));
         Ok((excerpt, true))
@@ -172,7 +173,8 @@ mod tests {
     #[test]
     fn a_taker_that_falls_behind_holds_nothing_up() {
         let (done, finished) = channel();
-        let items = latest((0..1000).chain(std::iter::from_fn(move || done.send(()).ok().and(None))));
+        let items =
+            latest((0..1000).chain(std::iter::from_fn(move || done.send(()).ok().and(None))));
         finished.recv().unwrap();
         assert_eq!(items.unwrap().collect::<Vec<_>>(), [999]);
     }

@@ -98,7 +98,9 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     log.inspect(|log| say(&format!("the command's output is in {}", log.path.display())));
     let Recorded { job, .. } = recording.stop()?;
     match job {
-        Some(job) if is_launched => Ok(Some(outwait(job)?).filter(|it| *it != 0).unwrap_or(own_code)),
+        Some(job) if is_launched => {
+            Ok(Some(outwait(job)?).filter(|it| *it != 0).unwrap_or(own_code))
+        }
         Some(ring) => end_ring(ring).map(|()| own_code),
         None => Ok(own_code),
     }

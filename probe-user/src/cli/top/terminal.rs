@@ -145,7 +145,8 @@ fn interact(
             match screen.press(key) {
                 Some(Request::Quit) => return Ok(()),
                 Some(Request::Save) => {
-                    screen.tell(save(excerpt.as_ref(), saved).unwrap_or_else(|it| format!("{it:#}")));
+                    screen
+                        .tell(save(excerpt.as_ref(), saved).unwrap_or_else(|it| format!("{it:#}")));
                 }
                 None => {}
             }

@@ -3,12 +3,10 @@
 use ratatui::style::{Color, Style};
 use ratatui::text::{Line, Span};
 
-use super::layout::{
-    BOLD, Lines, ORANGE, SKY, VERMILION, at_most, clipped, folded, wrapped,
-};
+use super::layout::{BOLD, Lines, ORANGE, SKY, VERMILION, at_most, clipped, folded, wrapped};
 use super::snapshot::Snapshot;
 use crate::analysis::report::Report;
-use crate::diagnosis::{Finding, Severity};
+use crate::diagnosis::{Cause, Finding, Severity};
 use crate::trace::State;
 use crate::units::{counted, time};
 use crate::views::{findings, text};
@@ -36,7 +34,10 @@ impl History {
     fn passed(&self, snapshot: &Snapshot) -> impl Iterator<Item = (&Finding, String)> {
         let current = &snapshot.diagnosed.findings;
         let gone = self.0.iter().filter(|(old, _)| !current.iter().any(|new| is_same(old, new)));
-        gone.filter_map(|(old, at)| Some((old, time(snapshot.elapsed_ns.checked_sub(*at)?))))
+        // Until then, the snapshot has seen all that the earlier ones did, and knows better.
+        let has_moved_on = snapshot.elapsed_ns > snapshot.report().capture.duration_ns;
+        gone.filter(move |_| has_moved_on)
+            .filter_map(|(old, at)| Some((old, time(snapshot.elapsed_ns.checked_sub(*at)?))))
     }
 }
 
@@ -46,12 +47,11 @@ fn headed(label: &str, colour: Color, text: &str, width: usize) -> Line<'static>
     vec![label, Span::styled(text, BOLD)].into()
 }
 
-fn headline(finding: &Finding, others: usize, width: usize) -> Line<'static> {
+fn headline(finding: &Finding, width: usize) -> Line<'static> {
     let parts = [
         Some(finding.cause.to_string()),
         finding.rank.map(|rank| format!("rank {rank}")),
         finding.culprit.clone().or(finding.device.clone()),
-        (others > 0).then(|| format!("f shows {others} more")),
     ];
     let colour = match finding.severity {
         Severity::Critical => VERMILION,
@@ -79,28 +79,39 @@ pub fn limits(report: &Report) -> impl Iterator<Item = String> {
         .chain(failed.map(|source| format!("{} failed: {}", source.name, source.detail)))
 }
 
+fn others_line(others: &[Finding], width: usize) -> Option<Line<'static>> {
+    let names = others.iter().map(|finding| match finding.rank {
+        Some(rank) => format!("{} (rank {rank})", finding.cause),
+        None => finding.cause.to_string(),
+    });
+    let text = format!("Also: {}", names.reduce(|all, one| all + ", " + &one)?);
+    Some(Line::styled(clipped(&text, width), BOLD))
+}
+
 /// The worst finding and its fix, or the verdict, in up to `height` lines.
 pub fn banner(snapshot: &Snapshot, history: &History, width: usize, height: usize) -> Lines {
     let (diagnosed, report) = (&snapshot.diagnosed, snapshot.report());
-    let mut lines = match diagnosed.findings.split_first() {
-        Some((worst, others)) => {
+    let mut silence = silence(report);
+    let is_explained = diagnosed.findings.iter().any(|it| it.cause == Cause::StalledRank);
+    let unexplained = silence.take_if(|_| !is_explained);
+    let mut lines = Vec::from_iter(unexplained.map(|text| headed("SILENT", ORANGE, &text, width)));
+    match (diagnosed.findings.split_first(), diagnosed.verdict.text.strip_prefix("Healthy: ")) {
+        (Some((worst, others)), _) => {
             let fix = at_most(2, wrapped(worst.fix.lines().next().unwrap_or(""), width), width);
-            let room = height.saturating_sub(2 + fix.len()).max(1);
+            let others = Vec::from_iter(others_line(others, width));
+            let room = height.saturating_sub(lines.len() + 2 + fix.len() + others.len()).max(1);
             let evidence = at_most(room, wrapped(&worst.evidence, width), width);
-            [vec![headline(worst, others.len(), width)], evidence, fix].concat()
+            lines.extend([vec![headline(worst, width)], evidence, fix, others].concat());
         }
-        None => match (silence(report), diagnosed.verdict.text.strip_prefix("Healthy: ")) {
-            (Some(silence), _) => vec![headed("SILENT", ORANGE, &silence, width)],
-            (None, Some(why)) => vec![headed("HEALTHY", SKY, why, width)],
-            (None, None) => {
-                let all = wrapped(&diagnosed.verdict.text, width);
-                all.into_iter().map(|line| line.style(BOLD)).collect()
-            }
-        },
-    };
-    let silence = silence(report).filter(|_| !diagnosed.findings.is_empty());
-    let earlier = history.passed(snapshot).next().map(|(finding, ago)| {
-        format!("Earlier: {} ({}), last seen {ago} ago. f shows it.", finding.cause, finding.severity)
+        _ if !lines.is_empty() => {}
+        (None, Some(why)) => lines.push(headed("HEALTHY", SKY, why, width)),
+        (None, None) => {
+            let all = wrapped(&diagnosed.verdict.text, width);
+            lines.extend(all.into_iter().map(|line| line.style(BOLD)));
+        }
+    }
+    let earlier = history.passed(snapshot).next().map(|(Finding { cause, severity, .. }, ago)| {
+        format!("Earlier: {cause} ({severity}), last seen {ago} ago. f shows it.")
     });
     let asides = silence.into_iter().chain(earlier).chain(limits(report));
     let asides = asides.flat_map(|text| wrapped(&text, width)).collect();

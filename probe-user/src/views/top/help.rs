@@ -17,8 +17,9 @@ const KEYS: [(&str, &str); 9] = [
     ("q, Ctrl-C", "Quit"),
 ];
 
-const TERMS: [(&str, &str); 6] = [
+const TERMS: [(&str, &str); 7] = [
     ("α", "A step's latency, less waiting, the time for its bytes and queueing"),
+    ("α lost to", "The cause other than running that took most of the hop's α"),
     ("p99 trend", "A bar for each refresh, on one log scale. · is one without a step"),
     ("α by phase", "Each phase's share of the hop's α"),
     ("stalled", "The share of time in which the thread was runnable and off the CPU"),

@@ -61,11 +61,15 @@ fn histogram(buckets: &[Bucket], width: usize) -> Option<Lines> {
             part => BARS[part.min(BARS.len()) - 1],
         };
         let bars: String = eighths.iter().flat_map(|it| vec![cell(it); stretch]).collect();
-        Line::from(vec![format!("{label:>MARGIN$} ").into(), Span::styled(bars, Style::new().fg(SKY))])
+        Line::from(vec![
+            format!("{label:>MARGIN$} ").into(),
+            Span::styled(bars, Style::new().fg(SKY)),
+        ])
     });
     let tick = |decade: usize| {
         let unit = (decade / 3).min(3);
-        let text = format!("|{} {}", 10u64.pow((decade - unit * 3) as u32), ["ns", "µs", "ms", "s"][unit]);
+        let text =
+            format!("|{} {}", 10u64.pow((decade - unit * 3) as u32), ["ns", "µs", "ms", "s"][unit]);
         format!("{text:<0$}", per_decade * stretch)
     };
     let axis: String = (first..first + decades).map(tick).collect();
@@ -78,11 +82,15 @@ fn splits(hop: &Hop, width: usize) -> Lines {
     let share = |ns| percent(ns, alpha.total.unwrap_or(0));
     let mut lines = vec![Line::styled("by phase ", BOLD)];
     for (phase, ns) in &alpha.phases {
-        let text = Span::styled(format!(" {} {}  ", phase.name(), share(*ns)), Style::new().not_bold());
+        let text =
+            Span::styled(format!(" {} {}  ", phase.name(), share(*ns)), Style::new().not_bold());
         if lines.last().is_some_and(|line| line.width() + text.width() > width) {
             lines.push(" ".repeat("by phase ".len()).into());
         }
-        lines.last_mut().into_iter().for_each(|line| line.extend([phases::swatch(*phase, 1), text.clone()]));
+        lines
+            .last_mut()
+            .into_iter()
+            .for_each(|line| line.extend([phases::swatch(*phase, 1), text.clone()]));
     }
     let mut causes: Vec<_> = alpha.causes.iter().flatten().filter(|(_, ns)| **ns > 0).collect();
     causes.sort_by_key(|(_, ns)| std::cmp::Reverse(**ns));

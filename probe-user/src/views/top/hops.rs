@@ -62,12 +62,12 @@ fn columns(hops: &[(&Row, &Hop)], order: Order, width: usize) -> Vec<Column> {
         Column::of(9, if order == Order::Rank { "<hop▲" } else { "<hop" }, hops, name),
         Column::of(2, "<path", hops, |(_, hop)| clipped(&placement::path(hop), 20)),
         Column::of(0, "<basis", hops, |(_, hop)| hop.basis.name().to_owned()),
-        sortable(Order::Steps, 4, "steps", |hop| count(hop.steps)),
+        sortable(Order::Steps, 3, "steps", |hop| count(hop.steps)),
         Column::of(1, "throughput", hops, |(_, hop)| or_absent(hop.bytes_per_second, rate)),
         sortable(Order::P50, 5, "α p50", |hop| or_absent(hop.alpha_ns.p50, time)),
         sortable(Order::P99, 7, "α p99", |hop| or_absent(hop.alpha_ns.p99, time)),
         sortable(Order::Max, 4, "α max", |hop| or_absent(hop.alpha_ns.max, time)),
-        Column::of(3, "<α lost to", hops, |(_, hop)| lost_to(hop)),
+        Column::of(4, "<α lost to", hops, |(_, hop)| lost_to(hop)),
         Column::of(6, "p99 trend", hops, |(row, _)| {
             scale.sparkline(&row.history.trend, trend_cells)
         }),

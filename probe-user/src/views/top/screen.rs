@@ -97,7 +97,8 @@ impl Screen {
             Some(lines) => lines.into_iter().map(|line| line.style(BOLD)).collect(),
             None => vec![self.footer(goes_on, width)],
         };
-        for (line, row) in [vec![self.header(width)], body, footer].concat().iter().zip(area.rows()) {
+        for (line, row) in [vec![self.header(width)], body, footer].concat().iter().zip(area.rows())
+        {
             buffer.set_line(row.x, row.y, line, row.width);
         }
         if !self.has_colour {
@@ -137,7 +138,9 @@ impl Screen {
 
     fn footer(&self, goes_on: bool, width: usize) -> Line<'static> {
         let own: &[_] = match self.page {
-            Page::Overview => &[("Enter", "hop"), ("f", "findings"), ("t", "threads"), ("s", "sort")],
+            Page::Overview => {
+                &[("Enter", "hop"), ("f", "findings"), ("t", "threads"), ("s", "sort")]
+            }
             _ if goes_on => &[("Esc", "back"), ("↓", "more")],
             _ => &[("Esc", "back")],
         };
@@ -187,7 +190,13 @@ impl Screen {
             let cursor = self.cursor().unwrap_or(0);
             let first = (cursor - cursor % rows).min(all.len() - hop_rows);
             lines.push(Line::default());
-            lines.extend(hops::lines(&all, self.order, first..first + hop_rows, Some(cursor), width));
+            lines.extend(hops::lines(
+                &all,
+                self.order,
+                first..first + hop_rows,
+                Some(cursor),
+                width,
+            ));
         }
         lines.push(Line::default());
         lines.extend(threads::lines(&snapshot.diagnosed, room.saturating_sub(hop_rows), width));

@@ -125,7 +125,8 @@ impl Snapshot {
 
     pub(super) fn hops(&self, order: Order) -> Vec<(&Row, &Hop)> {
         let all = &self.report().hops;
-        let mut hops: Vec<_> = self.rows.iter().filter_map(|row| Some((row, all.get(row.place)?))).collect();
+        let mut hops: Vec<_> =
+            self.rows.iter().filter_map(|row| Some((row, all.get(row.place)?))).collect();
         hops.sort_by_key(|(_, hop)| Reverse(order.figure(hop)));
         hops
     }

@@ -4,11 +4,11 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use super::layout::{Column, FAULT, Lines, clipped, table_lines};
-use crate::analysis::report::{Report, Thread};
+use crate::analysis::report::{Culprit, Report, Thread};
 use crate::cpu_list::CpuSet;
 use crate::diagnosis::Diagnosed;
 use crate::units::{count, or_absent, percent, time};
-use crate::views::text::threads::{lifetime, migrations, name, worst_taker};
+use crate::views::text::threads::{culprit_name, lifetime, migrations, name, worst_taker};
 
 fn is_named(diagnosed: &Diagnosed, thread: &Thread) -> bool {
     diagnosed.findings.iter().any(|finding| match finding.tid {
@@ -72,20 +72,21 @@ pub fn lines(diagnosed: &Diagnosed, most: usize, width: usize) -> Lines {
     let taker = |thread: &Thread| {
         let times = thread.scheduling.as_ref()?;
         let in_full = worst_taker(times)?;
-        let named = times.culprits.first().filter(|it| !is_wide && in_full.starts_with(&it.name));
+        let is_worst = |culprit: &&Culprit| in_full.starts_with(&culprit_name(culprit));
+        let named = times.culprits.first().filter(is_worst).filter(|_| !is_wide);
         Some(named.map_or(in_full, |culprit| culprit.name.clone()))
     };
     let columns = vec![
         Column::of(9, &title, threads, |(thread, is_named)| {
-            clipped(&name(thread), width / 4) + if *is_named { " ◀" } else { "" }
+            clipped(&name(thread), width / 5) + if *is_named { " ◀" } else { "" }
         }),
         Column::of(1, "tid", threads, |(thread, _)| thread.tid.to_string()),
         Column::of(6, "CPU", threads, |(it, _)| or_absent(it.cpus.as_ref(), |it| clipped(it, 9))),
-        Column::of(4, "node", threads, |(thread, _)| nodes(report, thread)),
+        Column::of(3, "node", threads, |(thread, _)| nodes(report, thread)),
         Column::of(5, "<NIC", threads, |(thread, _)| nics(report, thread)),
         match is_wide {
-            true => Column::of(3, "migrations", threads, |(thread, _)| migrations(thread)),
-            false => Column::of(3, "migr.", threads, |(it, _)| or_absent(it.migrations, count)),
+            true => Column::of(4, "migrations", threads, |(thread, _)| migrations(thread)),
+            false => Column::of(4, "migr.", threads, |(it, _)| or_absent(it.migrations, count)),
         },
         Column::of(8, "stalled", threads, |(thread, _)| {
             or_absent(thread.scheduling.as_ref(), |it| percent(it.stalled_ns, lifetime(it)))
@@ -94,7 +95,7 @@ pub fn lines(diagnosed: &Diagnosed, most: usize, width: usize) -> Lines {
             or_absent(thread.scheduling.as_ref(), |times| time(times.longest_stall_ns))
         }),
         Column::of(7, "<most taken by", threads, |(thread, _)| {
-            or_absent(taker(thread), |it| clipped(&it, if is_wide { 40 } else { 20 }))
+            or_absent(taker(thread), |it| clipped(&it, if is_wide { 40 } else { 16 }))
         }),
     ];
     let mut lines = table_lines(columns, width.saturating_sub(1));
