@@ -13,9 +13,10 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
+use nix::time::ClockId;
 
-use crate::analysis::live::Live;
-use crate::capture::{self, Options, Recorded, Watcher};
+use crate::analysis::live::{Live, Look};
+use crate::capture::{self, Options, Recorded, Target, Watcher};
 use crate::diagnosis::diagnose;
 use crate::trace::recent::{Excerpt, Limits, Recent};
 use crate::trace::{Block, Note, Reader};
@@ -66,33 +67,60 @@ fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result
     thread::Builder::new().spawn(work).context("cannot start a thread")
 }
 
-/// `pause` gives the least time between two updates, from the time that the trace has moved on and
-/// the time that the analysis took.
+#[derive(Clone, Copy, PartialEq)]
+enum Pace {
+    FullSpeed,
+    TraceTime,
+    /// Takes at most half a CPU.
+    Resting,
+    /// Also takes only a tenth of a CPU that the job wants.
+    GivingWay,
+}
+
+#[allow(unsafe_code)]
+fn give_way() {
+    // SAFETY: it takes no pointer. On Linux it concerns this thread alone.
+    unsafe { libc::nice(10) };
+}
+
+fn own_cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from)
+}
+
+fn update(live: &mut Live, refresh: Refresh) -> Result<Update> {
+    let (excerpt, is_last) = refresh?;
+    let Look { report, histories } = live.look(&excerpt)?;
+    let snapshot = Snapshot::new(diagnose(report), histories, excerpt.elapsed_ns, is_last);
+    Ok(Update { snapshot, excerpt })
+}
+
 fn analyse(
     refreshes: impl Iterator<Item = Refresh> + Send + 'static,
-    pause: fn(Duration, Duration) -> Duration,
+    pace: Pace,
 ) -> Result<Updates> {
     let (sender, updates) = sync_channel(0);
     let (mut live, mut shown) = (Live::default(), None::<(Instant, u64)>);
     spawn(move || {
+        if pace == Pace::GivingWay {
+            give_way();
+        }
         for refresh in refreshes {
-            let update = refresh.and_then(|(excerpt, is_last)| {
-                let (began, elapsed_ns) = (Instant::now(), excerpt.elapsed_ns);
-                let look = live.look(&excerpt)?;
-                let snapshot =
-                    Snapshot::new(diagnose(look.report), look.histories, elapsed_ns, is_last);
-                log::debug!("a refresh took {:?}", began.elapsed());
-                if let Some((at, before_ns)) = shown {
-                    let moved = Duration::from_nanos(elapsed_ns.saturating_sub(before_ns));
-                    thread::sleep(pause(moved, began.elapsed()).saturating_sub(at.elapsed()));
-                }
-                Ok(Update { snapshot, excerpt })
-            });
+            let (began, spent_before) = (Instant::now(), own_cpu_time());
+            let update = update(&mut live, refresh).context("cannot read the trace");
+            let spent = own_cpu_time().saturating_sub(spent_before);
+            log::debug!("a refresh took {spent:?}");
             let elapsed_ns = update.as_ref().map_or(0, |update| update.excerpt.elapsed_ns);
-            if sender.send(update.context("cannot read the trace")).is_err() {
+            if let Some((at, before_ns)) = shown.filter(|_| pace == Pace::TraceTime) {
+                let moved_ns = elapsed_ns.saturating_sub(before_ns).min(LATEST_NS);
+                thread::sleep(Duration::from_nanos(moved_ns).saturating_sub(at.elapsed()));
+            }
+            if sender.send(update).is_err() {
                 return;
             }
             shown = Some((Instant::now(), elapsed_ns));
+            if matches!(pace, Pace::Resting | Pace::GivingWay) {
+                thread::sleep((spent * 2).saturating_sub(began.elapsed()));
+            }
         }
     })?;
     Ok(updates)
@@ -100,10 +128,7 @@ fn analyse(
 
 pub fn replay(path: &Path, limits: Limits, keeps_time: bool) -> Result<Updates> {
     let refreshes = refreshes(Reader::open(File::open(path)?)?, limits);
-    match keeps_time {
-        true => analyse(refreshes, |moved, _| moved.min(Duration::from_nanos(LATEST_NS))),
-        false => analyse(refreshes, |_, _| Duration::ZERO),
-    }
+    analyse(refreshes, if keeps_time { Pace::TraceTime } else { Pace::FullSpeed })
 }
 
 /// Runs `all` at its own speed, and gives only the latest item to a taker that falls behind.
@@ -145,6 +170,8 @@ impl Recording {
     ) -> Result<(Self, Updates)> {
         let ((pipe, pipe_in), (announce, begun)) = (io::pipe()?, channel());
         let watcher = Watcher { job_output, ..Watcher::default() };
+        let is_own_job = matches!(options.target, Target::BuiltIn { .. });
+        let pace = if is_own_job { Pace::Resting } else { Pace::GivingWay };
         let has_left = Arc::clone(&watcher.has_left);
         let thread = spawn(move || {
             let file = OwnedFd::from(pipe_in).into();
@@ -156,7 +183,7 @@ impl Recording {
         if begun.recv().is_err() {
             return Err(recording.stop().err().unwrap_or(anyhow!("the recording did not begin")));
         }
-        let updates = analyse(opened??.map(with_standings), |_, took| took * 2)?;
+        let updates = analyse(opened??.map(with_standings), pace)?;
         Ok((recording, updates))
     }
 

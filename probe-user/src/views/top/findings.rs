@@ -113,7 +113,8 @@ pub fn banner(snapshot: &Snapshot, history: &History, width: usize, height: usiz
     let earlier = history.passed(snapshot).next().map(|(Finding { cause, severity, .. }, ago)| {
         format!("Earlier: {cause} ({severity}), last seen {ago} ago. f shows it.")
     });
-    let asides = silence.into_iter().chain(earlier).chain(limits(report));
+    let remarks = diagnosed.verdict.remarks.iter().cloned();
+    let asides = silence.into_iter().chain(earlier).chain(limits(report)).chain(remarks);
     let asides = asides.flat_map(|text| wrapped(&text, width)).collect();
     lines.extend(at_most(height.saturating_sub(lines.len()), asides, width));
     lines.truncate(height);

@@ -19,7 +19,8 @@ pub fn write(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
     if diagnosed.findings.is_empty() {
         writeln!(out)?;
     }
-    for note in findings::silence(report).into_iter().chain(findings::limits(report)) {
+    let notes = findings::silence(report).into_iter().chain(findings::limits(report));
+    for note in notes.chain(diagnosed.verdict.remarks.iter().cloned()) {
         writeln!(out, "{}", hanging("", &note))?;
     }
     let all = snapshot.hops(Order::P99);

@@ -95,7 +95,8 @@ fn a_live_jobs_faults_come_first_and_can_be_saved() {
     pane.shows(&["live"]);
     ranks.into_iter().zip(allowed_cpus()).for_each(|(pid, cpu)| pin(pid, cpu));
     let verdict = || pane.text().lines().nth(1).unwrap().to_owned();
-    pane.shows(&["live 3 s"]);
+    let seconds = || pane.text().split_once(" live ")?.1.split(' ').next()?.parse::<u32>().ok();
+    wait_for("the start to be cut off", || seconds().filter(|seconds| *seconds >= 3));
     pane.shows(&["cpu-contention", "\\u{1b}[2J\\u{1b}]2;x"]);
     assert_ne!(pane.tmux("display-message -p #{pane_title}"), "x\n");
 
