@@ -23,6 +23,7 @@ pub const PACKAGES: &[&str] = &[
     "openmpi-bin",
     "pkg-config",
     "shellcheck",
+    "tmux",
 ];
 
 /// What a run that is not thorough checks on the older kernel too.

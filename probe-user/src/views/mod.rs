@@ -14,6 +14,7 @@ pub mod steps;
 mod table;
 pub mod terminal;
 pub mod text;
+pub mod top;
 pub mod topo;
 
 use std::io::{self, Write};

@@ -19,6 +19,7 @@ mod ring;
 mod scheduler;
 pub mod tap;
 mod terminal;
+mod top;
 mod topo;
 
 pub fn all() -> Vec<libtest_mimic::Trial> {
@@ -43,6 +44,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         findings::all,
         harmless::all,
         pin::all,
+        top::all,
         diff::all,
         model::all,
     ];
