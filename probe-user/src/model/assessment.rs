@@ -187,7 +187,10 @@ fn fit_transfers(run: &Run) -> Fit {
     let Some(alpha) = median(alphas.clone()) else { return Fit::new(&points, ONE_TRANSFER) };
     let mut fit = Fit { points: points.len(), scale: ONE_TRANSFER, ..Fit::default() };
     match by_size(&points).len() {
-        ..=1 => fit.note("β needs steps of several sizes over a network. `bench` measures it."),
+        ..=1 => fit.note("The steps are of one size, so there is no β. Trace a sweep of sizes."),
+        _ if run.lacks_size_term => fit.note(
+            "No step has a size term, as in shared memory, so there is no β. `bench` measures it.",
+        ),
         _ => fit = Fit::new(&points, ONE_TRANSFER),
     }
     fit.set_latency(alpha, median_interval(alphas));

@@ -26,6 +26,9 @@ pub struct Run {
     /// From a trace: the α of steps of the smallest size.
     #[serde(skip)]
     pub step_alphas_us: Vec<f64>,
+    /// From a trace: the size of no step took any time.
+    #[serde(skip)]
+    pub lacks_size_term: bool,
     #[serde(skip)]
     pub link: Option<Link>,
     #[serde(skip)]
@@ -111,6 +114,7 @@ pub fn pooled(runs: Vec<Run>) -> Vec<Run> {
             continue;
         };
         pool.rows.extend(run.rows);
+        pool.lacks_size_term |= run.lacks_size_term;
         pool.step_alphas_us.extend(run.step_alphas_us);
         for (all, more) in [(&mut pool.files, run.files), (&mut pool.notes, run.notes)] {
             let new: Vec<_> = more.into_iter().filter(|text| !all.contains(text)).collect();

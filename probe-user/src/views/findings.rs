@@ -11,7 +11,7 @@ use crate::diagnosis::Finding;
 const LABEL_COLUMNS: usize = 12;
 
 pub fn write(out: &mut dyn Write, findings: &[Finding]) -> io::Result<()> {
-    write_within(COLUMNS, out, findings)
+    write_within(terminal::prose_columns(), out, findings)
 }
 
 pub fn write_within(columns: usize, out: &mut dyn Write, findings: &[Finding]) -> io::Result<()> {

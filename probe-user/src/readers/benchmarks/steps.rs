@@ -94,13 +94,7 @@ fn run(is_perturbed: bool, basis: Basis, by_octave: &BTreeMap<u32, Sample>) -> R
     run.subject.hosts = (basis == Basis::OneWay).then_some(1);
     run.rows = by_octave.values().filter_map(Sample::row).collect();
     let mut steps = by_octave.values().flat_map(|sample| &sample.kept);
-    if run.rows.len() > 1 && steps.all(|step| step.time_us == step.alpha_us) {
-        run.rows.truncate(1);
-        run.notes.push(
-            "No step has a size term, as in shared memory, where the copy is outside the step."
-                .into(),
-        );
-    }
+    run.lacks_size_term = steps.all(|step| step.time_us == step.alpha_us);
     let smallest = by_octave.values().take(1).flat_map(|sample| &sample.kept);
     run.step_alphas_us = smallest.map(|step| step.alpha_us).collect();
     run.notes.extend(run.rows.first().map(|row| {

@@ -197,7 +197,7 @@ fn a_trace_gives_a_steps_alpha() {
     let alpha_ns = fit["alpha_us"].as_f64().unwrap() * 1e3;
     assert!((low * 0.99..=high * 1.01).contains(&alpha_ns), "{alpha_ns} against {low} to {high}");
     assert!(
-        fit["beta_gb_s"].is_null() && fit["notes"].to_string().contains("several sizes"),
+        fit["beta_gb_s"].is_null() && fit["notes"].to_string().contains("of one size"),
         "{fit}"
     );
 }

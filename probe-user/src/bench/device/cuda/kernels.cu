@@ -91,7 +91,7 @@ extern "C" __global__ void run_steps(Run run) {
     __shared__ u32 awaited_port;
     const bool leads = threadIdx.x == 0;
     const u64 began = timer();
-    u64 now = began, taken = began, waited = 0, copied = 0;
+    u64 now = began, taken = 0, waited = 0, copied = 0;
     if (leads) awaited_port = NO_PORT;
 
     for (u64 index = run.first_steps[blockIdx.x]; index < run.first_steps[blockIdx.x + 1]; index++) {
