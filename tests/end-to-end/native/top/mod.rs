@@ -10,6 +10,7 @@ use nix::unistd::Pid;
 
 use self::pane::Pane;
 use super::command_line::outcome;
+use crate::support::driver::{Endless, transport};
 use crate::support::needs::allowed_cpus;
 use crate::support::{Background, Scratch, pin, succeeded, wait_for};
 use crate::workloads;
@@ -21,6 +22,7 @@ trials! {
     a_live_jobs_faults_come_first_and_can_be_saved [tmux, ebpf, two_cpus],
     a_launched_command_stays_off_the_screen_and_outlasts_the_view [tmux],
     a_pipe_gets_plain_lines_with_the_reports_figures,
+    uprobe_windows_are_counted_from_the_cut [workloads, ebpf],
     bad_input_names_its_cause,
 }
 
@@ -145,6 +147,18 @@ fn a_pipe_gets_plain_lines_with_the_reports_figures() {
         assert!(tails.into_iter().all(|tail| shown.contains(tail)), "{last}{report}");
     }
     assert!(!lines.contains('\x1b'));
+}
+
+fn uprobe_windows_are_counted_from_the_cut() {
+    let scratch = Scratch::new();
+    let job = Endless::plain(&scratch, &transport("2.21.5", "--collectives 0 --depth 2"));
+    let words = format!("top -p {} -d 3 --last 1s --budget 10%", job.pid());
+    let lines = succeeded(scratch.command(&words).output().unwrap());
+    let last = lines.rsplit_once(" s] ").unwrap().1;
+    let coverage = last.split_once("uprobes saw ").unwrap().1.split(' ').next().unwrap();
+    assert!((0.1..20.0).contains(&coverage.parse::<f64>().unwrap()), "{lines}");
+    assert!(last.contains("sender-ack") && last.contains("receiver-only"), "{lines}");
+    job.finish();
 }
 
 fn bad_input_names_its_cause() {
