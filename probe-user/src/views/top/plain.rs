@@ -7,7 +7,8 @@ use super::{findings, hops, threads};
 use crate::views::findings::hanging;
 use crate::views::{inert, text};
 
-const COLUMNS: usize = 132;
+/// Enough for every column.
+const COLUMNS: usize = 200;
 const ROWS_SHOWN: usize = 8;
 
 pub fn write(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
