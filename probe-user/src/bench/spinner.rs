@@ -44,7 +44,7 @@ impl Spinner {
         now
     }
 
-    /// The last stamp, unless the thread has worked or been delayed since.
+    /// The last stamp, or a new one if the thread has worked since.
     #[inline]
     pub fn recent_stamp(&mut self) -> u64 {
         if self.last != 0 { self.last } else { self.stamp() }

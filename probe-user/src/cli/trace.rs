@@ -71,7 +71,8 @@ impl Arguments {
 
 pub fn built_in(duration: Duration) -> Target {
     let seconds = duration.as_secs_f64();
-    let words = format!("bench all-reduce -b 1K -w 0 --compute {BUILT_IN_COMPUTE} -d {seconds}");
+    let words =
+        format!("bench all-reduce --local -b 1K -w 0 --compute {BUILT_IN_COMPUTE} -d {seconds}");
     let arguments = words.split(' ').map(OsString::from).collect();
     Target::BuiltIn { arguments, subject: "all-reduce, ring".into(), is_quiet: true }
 }

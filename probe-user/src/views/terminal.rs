@@ -64,8 +64,12 @@ pub fn fitted(line: &str) -> String {
     lines.iter().map(|line| line.trim_end()).collect::<Vec<_>>().join("\n")
 }
 
+pub fn has_styles() -> bool {
+    Window::get().is_some_and(|window| window.has_styles)
+}
+
 pub fn bold(text: &str) -> String {
-    match Window::get().is_some_and(|window| window.has_styles) {
+    match has_styles() {
         true => format!("\x1b[1m{text}\x1b[0m"),
         false => text.to_owned(),
     }

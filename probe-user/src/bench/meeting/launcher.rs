@@ -79,7 +79,7 @@ fn first_host(variable: &impl Fn(&str) -> Option<String>) -> Result<String> {
     let is_mpirun = variable("OMPI_COMM_WORLD_RANK").is_some();
     let list = if is_mpirun { "SLURM_JOB_NODELIST" } else { "SLURM_STEP_NODELIST" };
     (variable("MASTER_ADDR").or_else(|| variable(list).map(|list| first_of_hostlist(&list))))
-        .context("the launcher does not say where rank 0 is: add --meet with its host's name")
+        .context("the launcher does not say where rank 0 is: add --meet with its host's name, or --local")
 }
 
 /// Reads Slurm's `rack[1-2]-node[01-04,07],login`.
@@ -102,8 +102,7 @@ mod tests {
     use super::*;
 
     fn find(variables: &str, meet: Option<&str>) -> Result<Option<Launch>> {
-        let mut pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
-        let all: Vec<_> = pairs.by_ref().collect();
+        let all: Vec<_> = variables.split(' ').filter_map(|pair| pair.split_once('=')).collect();
         Launch::find(|name| all.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into()), meet)
     }
 

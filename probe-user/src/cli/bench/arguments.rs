@@ -116,6 +116,9 @@ pub struct Arguments {
     /// Rank 0's host, at which launched ranks meet [default: from the launcher]
     #[arg(long, value_name = "HOST[:PORT]", help_heading = "Several hosts")]
     pub meet: Option<String>,
+    /// Ignore a launcher's variables, such as those that every shell in a training pod has
+    #[arg(long, conflicts_with_all = ["meet", "pairs"], help_heading = "Several hosts")]
+    pub local: bool,
     /// Give up on a rank that is absent, silent or stuck for this long
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = values::duration, help_heading = "Several hosts")]
     timeout: Duration,
@@ -149,7 +152,10 @@ impl Arguments {
     pub fn plan(&self, launch: Option<Launch>) -> Result<(Plan, Ranks)> {
         let count = launch.as_ref().map(|launch| launch.ranks);
         if let Some((given, launched)) = self.ranks.zip(count) {
-            ensure!(given == launched, "the launcher started {launched} ranks: leave out --ranks");
+            ensure!(
+                given == launched,
+                "the launcher started {launched} ranks: leave out --ranks, or add --local"
+            );
         }
         let operation = self.operation.unwrap_or(Operation::PingPong);
         let suitable =

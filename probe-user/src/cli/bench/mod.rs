@@ -16,7 +16,8 @@ use crate::views::progress::Progress;
 use crate::views::{self, json};
 
 pub fn run(arguments: &Arguments) -> Result<u8> {
-    let launch = Launch::find(|name| std::env::var(name).ok(), arguments.meet.as_deref())?;
+    let variable = |name: &str| std::env::var(name).ok().filter(|_| !arguments.local);
+    let launch = Launch::find(variable, arguments.meet.as_deref())?;
     let (plan, ranks) = arguments.plan(launch)?;
     match &arguments.output {
         Some(path) if !arguments.is_recorded => record(path, arguments.force, &plan, &ranks),

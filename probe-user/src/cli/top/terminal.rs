@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::Duration;
-use std::{env, panic, thread};
+use std::{panic, thread};
 
 use anyhow::{Context, Result, ensure};
 use nix::poll::{PollFd, PollFlags, poll};
@@ -22,6 +22,7 @@ use crate::capture::Output;
 use crate::trace::recent::Excerpt;
 use crate::units::time;
 use crate::views::say;
+use crate::views::terminal::{has_styles, is_dumb};
 use crate::views::top::{Origin, Request, Screen};
 
 const TICK_MS: u8 = 50;
@@ -30,8 +31,7 @@ static IS_TAKEN: AtomicBool = AtomicBool::new(false);
 static MUST_LEAVE: AtomicBool = AtomicBool::new(false);
 
 pub fn is_usable() -> bool {
-    let is_dumb = env::var_os("TERM").is_some_and(|name| name == "dumb");
-    io::stdin().is_terminal() && io::stdout().is_terminal() && !is_dumb
+    io::stdin().is_terminal() && io::stdout().is_terminal() && !is_dumb()
 }
 
 struct Taken;
@@ -115,8 +115,7 @@ fn interact(
     let mut terminal = ManuallyDrop::new(Terminal::new(CrosstermBackend::new(io::stdout()))?);
     let (sender, events) = channel();
     thread::Builder::new().spawn(move || read_input(&sender))?;
-    let has_colour = env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    let mut screen = Screen::new(origin, has_colour);
+    let mut screen = Screen::new(origin, has_styles());
     let (mut excerpt, mut waiting, mut is_stale) = (None, None::<Update>, true);
     while !MUST_LEAVE.load(Relaxed) {
         if (origin == Origin::Live || !screen.is_paused())

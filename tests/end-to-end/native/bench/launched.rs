@@ -14,9 +14,10 @@ use crate::support::{Scratch, commprobe, succeeded, wait_for};
 trials! {
     it_runs_under_mpirun [mpirun],
     strays_at_the_meeting_port_are_ignored,
-    an_absent_rank_is_named,
-    a_dead_or_stopped_rank_is_named,
-    a_dead_or_stopped_first_rank_is_named,
+    an_absent_rank_is_named [timed],
+    a_pods_variables_do_not_hold_up_a_local_run,
+    a_dead_or_stopped_rank_is_named [timed],
+    a_dead_or_stopped_first_rank_is_named [timed],
     a_local_rank_that_is_killed_is_named,
     hosts_use_shared_memory_within_and_tcp_between [root],
     pairs_are_held_to_a_threshold [root],
@@ -106,6 +107,17 @@ fn an_absent_rank_is_named() {
         start(&scratch, "all-reduce --timeout 200ms", &place, 1, 2),
         "rank 0 did not open",
     );
+}
+
+fn a_pods_variables_do_not_hold_up_a_local_run() {
+    let scratch = Scratch::new();
+    let in_pod = |mut command| launch(&mut command, 3, 16);
+    assert_fails(in_pod(scratch.command("bench all-reduce --ranks 2 --meet 127.0.0.1")), "--local");
+    for command in [scratch.command("bench all-reduce --local -b 8 -n 1"), scratch.tracer("-d 0.1")]
+    {
+        let text = succeeded(in_pod(command).wait_with_output().unwrap());
+        assert!(text.starts_with("all-reduce, ring · ") && !text.contains("16 ranks"), "{text}");
+    }
 }
 
 fn harm(victim: u32, signal: Signal, transport: &str, explanation: &str) {

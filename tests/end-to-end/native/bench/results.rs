@@ -13,8 +13,8 @@ trials! {
     large_messages_are_exact,
     the_columns_are_those_of_nccl_tests,
     the_model_reads_what_bench_prints,
-    a_delay_shows_in_its_column [timed],
-    a_trace_holds_every_step_and_blames_no_rank,
+    a_delay_shows_in_the_tail [timed],
+    a_trace_holds_every_step,
     ctrl_c_keeps_the_sizes_so_far,
     mistakes_are_explained,
 }
@@ -102,7 +102,7 @@ fn the_model_reads_what_bench_prints() {
 }
 
 /// Only a tenth of the steps are delayed, which moves the tail and leaves the medians.
-fn a_delay_shows_in_its_column() {
+fn a_delay_shows_in_the_tail() {
     let words = "bench ping-pong --transport shm --proxy inline -b 8 -n 2000 --delay poll=400us@1";
     let row = &json(&mut Scratch::new().command(words))["rows"][0];
     assert!((200.0..260.0).contains(&row["p99_us"].as_f64().unwrap()), "{row}");
@@ -112,7 +112,7 @@ fn a_delay_shows_in_its_column() {
     assert!(phases.len() == 6 && (0.4..1.2).contains(&share), "{row}");
 }
 
-fn a_trace_holds_every_step_and_blames_no_rank() {
+fn a_trace_holds_every_step() {
     let scratch = Scratch::new();
     for (collective, hops, steps, bytes) in [
         ("all-reduce --channels 2 --transport shm", 4, 2, 4096),
