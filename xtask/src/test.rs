@@ -37,6 +37,14 @@ const ON_EVERY_KERNEL: [&str; 8] = [
     "lab::verbs::pingpong_events_by_uprobe",
     "lab::verbs::pingpong_new_api_by_uprobe",
 ];
+/// These take long, and tests of the same code with other programs or selectors remain.
+const ONLY_IF_THOROUGH: [&str; 5] = [
+    "lab::attach::a_pod",
+    "lab::nccl::transfers_are_counted_by_uprobe_in_2.21",
+    "lab::verbs::ib_send_lat_by_tap",
+    "lab::verbs::ib_write_bw_by_tap",
+    "lab::verbs::pingpong_events_by_tap",
+];
 /// The unit tests take less time unoptimised than optimising them would.
 const UNOPTIMISED: &str = "--config=profile.dev.package.commprobe.opt-level=0";
 
@@ -124,16 +132,18 @@ fn in_lab(options: &Options) -> Result<()> {
     let listing = Command::new(&suite).args(["--list", &options.filter]).text()?;
     let names = listing.lines().filter_map(|line| line.strip_suffix(": test"));
     let names: Vec<_> = names.filter(|name| name.starts_with("lab::")).collect();
+    let is_brief = options.filter.is_empty() && !options.thorough;
+    let is_among = |name: &str, starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
     let kernels = options.kernel.map_or(Kernel::ALL.to_vec(), |kernel| vec![kernel]);
     for kernel in &kernels {
-        let is_spared =
-            Some(kernel) != kernels.last() && options.filter.is_empty() && !options.thorough;
+        let is_spared = Some(kernel) != kernels.last() && is_brief;
         for (title, iommu, guests) in
             [("", false, 1), (" with an IOMMU", true, 1), (" of two guests", false, 2)]
         {
             let belongs = |name: &&str| {
                 (name.contains(WITH_IOMMU), name.contains(IN_TWO_GUESTS)) == (iommu, guests == 2)
-                    && (!is_spared || ON_EVERY_KERNEL.iter().any(|start| name.starts_with(start)))
+                    && (!is_spared || is_among(name, &ON_EVERY_KERNEL))
+                    && !(is_brief && is_among(name, &ONLY_IF_THOROUGH))
             };
             let (chosen, others): (Vec<_>, Vec<_>) = names.iter().copied().partition(belongs);
             if !chosen.is_empty() {

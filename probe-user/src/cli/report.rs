@@ -91,7 +91,7 @@ pub fn print(mut file: &File, format: &Format, out: &mut dyn Write) -> Result<u8
     })?;
     if let Some(path) = &format.html {
         file.rewind()?;
-        page::save(path, &html::report::page(&report, &layout, open(file)?)?)?;
+        page::save(path, &html::report::page(&report.gravest_first(), &layout, open(file)?)?)?;
     }
     Ok(code)
 }

@@ -17,7 +17,7 @@ pub use self::kernel::Kernel;
 use crate::shell::target;
 use crate::{run, setup};
 
-const BOOT_LIMIT: Duration = Duration::from_secs(60);
+const BOOT_LIMIT: Duration = Duration::from_secs(45);
 const QEMU_PACKAGE: &str = "qemu-system-x86";
 const PACKAGES: &[&str] = &[
     "busybox-static",

@@ -90,7 +90,8 @@ fn own_cpu_time() -> Duration {
 fn update(live: &mut Live, refresh: Refresh) -> Result<Update> {
     let (excerpt, is_last) = refresh?;
     let Look { report, histories } = live.look(&excerpt)?;
-    let snapshot = Snapshot::new(diagnose(report), histories, excerpt.elapsed_ns, is_last);
+    let snapshot =
+        Snapshot::new(diagnose(report).gravest_first(), histories, excerpt.elapsed_ns, is_last);
     Ok(Update { snapshot, excerpt })
 }
 

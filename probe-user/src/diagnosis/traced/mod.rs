@@ -21,6 +21,8 @@ use crate::analysis::Cause;
 use crate::analysis::report::Report;
 use crate::units::{percent, time};
 
+const BY_COST: &str = "the costliest first";
+
 /// A report with its diagnosis, which every view renders.
 #[derive(Debug, Serialize)]
 pub struct Diagnosed {
@@ -66,6 +68,13 @@ pub fn diagnose(report: Report) -> Diagnosed {
 }
 
 impl Diagnosed {
+    /// For a view that leads with one finding: a warning without a price goes before a priced trifle.
+    pub fn gravest_first(mut self) -> Self {
+        self.findings.sort_by_key(|finding| Reverse(finding.severity));
+        self.verdict.text = self.verdict.text.replace(BY_COST, "the gravest first");
+        self
+    }
+
     pub fn reaches(&self, severity: Severity) -> bool {
         self.findings.iter().any(|finding| finding.severity >= severity)
     }
@@ -110,7 +119,7 @@ fn verdict(case: &Case, findings: &[Finding]) -> Verdict {
             format!("No finding in what was seen, which leaves out {}.", unseen.join(" and ")),
         ),
         (1, _) => (Some(false), "1 finding:".to_owned()),
-        (count, _) => (Some(false), format!("{count} findings, the costliest first:")),
+        (count, _) => (Some(false), format!("{count} findings, {BY_COST}:")),
     };
     let tracer_interference_ns = worst(case, Cause::Tracer).map(|lost| lost.0);
     Verdict {

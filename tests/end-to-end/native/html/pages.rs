@@ -69,11 +69,9 @@ fn a_report_shows_the_figures_of_the_json_and_a_finding_leads_to_its_steps() {
 
 fn figures_equal_the_json(browser: &mut Browser, report: &Value) {
     let number = |value: &Value| value.as_f64().unwrap();
-    let evidence = items(&report["findings"]).iter().map(|it| it["evidence"].as_str().unwrap());
-    assert_eq!(
-        browser.texts("main > section:first-of-type .finding > p"),
-        Vec::from_iter(evidence)
-    );
+    // The remote proxy has no price, and still comes before what is only of note.
+    let evidence = [0, 3, 1, 2].map(|at| report["findings"][at]["evidence"].as_str().unwrap());
+    assert_eq!(browser.texts("main > section:first-of-type .finding > p"), evidence);
     let (phases, curves) = (browser.tips("hops", 0).concat(), browser.tips("spread", 1));
     let matrix = browser.tips("hops", 2).concat();
     for (at, hop) in items(&report["hops"]).iter().enumerate() {
@@ -103,10 +101,10 @@ fn figures_equal_the_json(browser: &mut Browser, report: &Value) {
 fn a_finding_leads_to_its_steps(browser: &mut Browser, report: &Value) {
     let finding = &report["findings"][1];
     assert_eq!(finding["cause"], "cpu-contention");
-    assert_eq!(browser.texts(".finding:nth-of-type(2) code")[0], "commprobe pin -p 241 --apply");
+    assert_eq!(browser.texts(".finding:nth-of-type(3) code")[0], "commprobe pin -p 241 --apply");
     assert_eq!(items(&finding["steps"]).len(), 3);
     for (at, step) in items(&finding["steps"]).iter().enumerate().rev() {
-        browser.press(&format!(".finding:nth-of-type(2) a:nth-child({})", at + 1), "Enter");
+        browser.press(&format!(".finding:nth-of-type(3) a:nth-child({})", at + 1), "Enter");
         assert_eq!(browser.value("document.activeElement.id"), "steps");
         let chosen = browser.texts("#steps option:checked").concat();
         let start = format!("at {:.6} s", step["start_ns"].as_f64().unwrap() / 1e9);

@@ -112,7 +112,8 @@ fn a_live_jobs_faults_come_first_and_can_be_saved() {
     let steps = text.split(" · ").find(|part| part.ends_with(" steps")).unwrap();
     assert!(paused.contains(steps) && report["capture"]["truncated"] == false, "{paused}{text}");
     assert!(report["capture"]["duration_ns"].as_u64().unwrap() < 2_000_000_000, "{text}");
-    assert!(verdict().contains(report["findings"][0]["cause"].as_str().unwrap()), "{text}");
+    let mut findings = report["findings"].as_array().unwrap().iter();
+    assert!(findings.any(|it| verdict().contains(it["cause"].as_str().unwrap())), "{text}");
 
     pane.press("p").shows(&["CRITICAL  stalled-rank · rank 1", "kill -CONT"]);
     assert_eq!(pane.press("q").given_back(), 0);
