@@ -17,7 +17,12 @@ pub use self::kernel::Kernel;
 use crate::shell::target;
 use crate::{run, setup};
 
-const BOOT_LIMIT: Duration = Duration::from_secs(45);
+const BOOT_LIMIT: Duration = Duration::from_secs(35);
+/// Under emulation a CPU's timer now and then stops for good, and the kernel says this.
+const DEAD_TIMER: &str = "timer wakeup didn't happen";
+/// Hangs on such a CPU.
+const TRY_TIMERS: &str =
+    "for cpu in $(seq 0 $(($(nproc) - 1))); do taskset -c $cpu sleep 0.05; done";
 const QEMU_PACKAGE: &str = "qemu-system-x86";
 const PACKAGES: &[&str] = &[
     "busybox-static",
@@ -84,6 +89,16 @@ impl Drop for Guest {
 /// Runs the command in fresh guests with `programs` on their PATH, and gives its exit code.
 pub fn boot(options: &Options, programs: &Path) -> Result<u8> {
     install()?;
+    for _ in 0..3 {
+        if let Some(code) = boot_once(options, programs)? {
+            return Ok(code);
+        }
+        eprintln!("xtask: one of the guest's timers stopped, so the command starts afresh");
+    }
+    bail!("the guest's timers keep stopping; its log is in {}", target().join("lab").display())
+}
+
+fn boot_once(options: &Options, programs: &Path) -> Result<Option<u8>> {
     let (installed, shared) = (options.kernel.install()?, target().join("lab"));
     let (interactive, mut guests) = (options.command.is_empty(), Vec::new());
     for index in 0..options.guests {
@@ -108,19 +123,24 @@ pub fn boot(options: &Options, programs: &Path) -> Result<u8> {
     let default_limit = Duration::from_secs(if interactive { 8 * 3600 } else { 600 });
     for guest in &mut guests {
         let code = await_command(guest, options.timeout.unwrap_or(default_limit))?;
-        if code != 0 {
+        if code != Some(0) {
             return Ok(code);
         }
     }
-    Ok(0)
+    Ok(Some(0))
 }
 
-fn await_command(Guest { qemu, scratch }: &mut Guest, limit: Duration) -> Result<u8> {
+/// Gives nothing if the emulation failed.
+fn await_command(Guest { qemu, scratch }: &mut Guest, limit: Duration) -> Result<Option<u8>> {
     let console = scratch.join("console.log");
-    if !waits_for(qemu, limit, || false)? {
+    let has_dead_timer =
+        || fs::read(&console).is_ok_and(|log| String::from_utf8_lossy(&log).contains(DEAD_TIMER));
+    if !waits_for(qemu, limit, has_dead_timer)? {
         let limit = humantime::format_duration(limit);
         eprintln!("xtask: stopped the guest after {limit}; its log is {}", console.display());
-        return Ok(124);
+        return Ok(Some(124));
+    } else if qemu.try_wait()?.is_none() {
+        return Ok(None);
     }
     let code = fs::read_to_string(scratch.join("exit-code")).unwrap_or_default();
     let Ok(code) = code.trim().parse() else {
@@ -131,7 +151,7 @@ fn await_command(Guest { qemu, scratch }: &mut Guest, limit: Duration) -> Result
         eprintln!("xtask: the second guest printed:\n{output}");
     }
     fs::remove_dir_all(&scratch)?;
-    Ok(code)
+    Ok(Some(code))
 }
 
 /// The script that the guest runs once its devices are up.
@@ -150,7 +170,7 @@ fn job(options: &Options, index: u8, programs: &Path, scratch: &Path) -> Result<
     };
     let script = format!(
         "set -o pipefail\nexport PATH={}:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin\n\
-         cd {}\n{ranks}: >{}\nuntil [ -e {} ]; do sleep 0.2; done\n{command}\necho $? >{}\n",
+         cd {}\n{ranks}{TRY_TIMERS}\n: >{}\nuntil [ -e {} ]; do sleep 0.2; done\n{command}\necho $? >{}\n",
         quote(programs),
         quote(&env::current_dir()?),
         quote(&scratch.join("booted")),

@@ -15,6 +15,7 @@ trials! {
     the_model_reads_what_bench_prints,
     a_delay_shows_in_the_tail [timed],
     a_trace_holds_every_step,
+    a_short_trace_of_many_ranks_misses_none,
     ctrl_c_keeps_the_sizes_so_far,
     mistakes_are_explained,
 }
@@ -134,6 +135,12 @@ fn a_trace_holds_every_step() {
         let findings = scratch.json()["findings"].to_string();
         assert!(!findings.contains("stalled-rank"), "{collective}: {findings}");
     }
+}
+
+fn a_short_trace_of_many_ranks_misses_none() {
+    let scratch = Scratch::new();
+    let words = "bench all-gather --ranks 32 --transport shm -b 128 -n 1 -w 0 -o job.trace";
+    assert_eq!(scratch.record(&mut scratch.command(words)).0.counts(), [("one-way", 31, 124); 32]);
 }
 
 fn ctrl_c_keeps_the_sizes_so_far() {

@@ -175,7 +175,6 @@ fn a_thousand_hops_of_several_sizes_stay_small() {
     let mut browser = Browser::start();
     let report = show(&mut browser, &scratch, "report job.trace", "page.html");
     assert!(fs::metadata(scratch.path("page.html")).unwrap().len() <= 5_000_000);
-    // A crowded recorder may split a pair's steps between bases, which then are two hops.
     let hops = items(&report["hops"]);
     let tails = hops.iter().filter_map(|hop| Some((hop, hop["alpha_ns"]["p99"].as_u64()?)));
     let pairs = tails.clone().map(|(hop, _)| (hop["from"].as_str(), hop["to"].as_str()));
