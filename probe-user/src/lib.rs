@@ -3,6 +3,7 @@
 //! The supported interfaces are the command line, its JSON and the trace format. Data flows one
 //! way: `capture` → `trace` → `analysis` → `views`.
 
+mod agent;
 mod analysis;
 mod bench;
 mod capture;

@@ -14,6 +14,13 @@ pub const BUCKETS_PER_DECADE: u32 = 8;
 #[derive(Default)]
 pub struct MemoryUsed(usize);
 
+impl MemoryUsed {
+    /// As if all but this much of the cap had been used.
+    pub fn leaving(bytes: usize) -> Self {
+        Self(MEMORY_CAP.saturating_sub(bytes))
+    }
+}
+
 #[derive(Default)]
 pub struct Latencies {
     pub count: u64,

@@ -52,6 +52,10 @@ pub struct Hops {
 }
 
 impl Hops {
+    pub fn with_histograms_of(bytes: usize) -> Self {
+        Self { memory: MemoryUsed::leaving(bytes), ..Self::default() }
+    }
+
     #[inline]
     pub fn index(&mut self, qp: QpId, basis: Basis) -> usize {
         if qp as usize >= self.by_qp.len() {

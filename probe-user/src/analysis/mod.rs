@@ -11,6 +11,7 @@ mod flight;
 mod histogram;
 mod hops;
 mod impact;
+pub mod jobs;
 mod ledger;
 pub mod live;
 mod names;

@@ -1,13 +1,13 @@
 //! Which sources a recording would have on this host.
 
 use super::kernel::{Kernel, requirements};
-use super::tap;
+use super::{Span, tap};
 use crate::trace::{Note, Probe, Source, State};
 
 /// The kernel's families are attached for a moment, with no process to follow, because only that
 /// shows whether this kernel takes them.
 pub fn available_sources() -> Vec<Source> {
-    let (kernel, kernel_notes) = Kernel::start();
+    let (kernel, kernel_notes) = Kernel::start(Span::Limited);
     let judged = |name: &str, obstacle: Option<String>, ready: &str| match obstacle {
         Some(why) => Source::note(name, State::Off, why),
         None => Source::note(name, State::On, ready),

@@ -9,9 +9,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::host::{self, Port};
 use super::recorder::Recorder;
-use super::target;
+use super::{Span, target};
 use crate::topology::BusId;
-use crate::trace::{Note, Probe, Process, QpId, QueuePair};
+use crate::trace::{Note, Probe, Process, QpId, QueuePair, Released};
 
 /// A job can invent threads and queue pairs without end.
 const LIMIT: usize = 1 << 17;
@@ -29,6 +29,13 @@ pub struct Catalogue {
     /// By pid and address.
     cqs: FxHashMap<(u32, u64), u32>,
     next_qp: QpId,
+    next_cq: u32,
+    /// Each process's queue pairs, until it is released, and how many they are in all.
+    owned: FxHashMap<u32, Vec<QpId>>,
+    owned_count: usize,
+    /// What was found to have ended at the last release.
+    ended_pids: FxHashSet<u32>,
+    ended_tids: FxHashSet<u32>,
     /// Those whose memory has not been looked for yet.
     pub unlocated: Vec<Declared>,
 }
@@ -52,7 +59,7 @@ fn thread_name(pid: u32, tid: u32) -> Option<[u8; 16]> {
     Some(name)
 }
 
-/// The rank is the only value that a trace keeps of a job's environment.
+/// Of a job's environment, a trace keeps only this and, if it has no end, Slurm's number.
 fn rank_of(pid: u32) -> Option<u32> {
     target::first_number_in_environment(pid, &RANK_VARIABLES)
 }
@@ -76,6 +83,10 @@ impl Catalogue {
             rank: rank.or_else(|| rank_of(pid)).or(known.and_then(|known| known.rank)),
             has_rdma_device_open: known.is_some_and(|known| known.has_rdma_device_open),
             gpu: known.and_then(|known| known.gpu),
+            job: (recorder.span == Span::Lasting).then(|| {
+                self.owned.entry(pid).or_default();
+                target::job_of(pid).or_else(|| known?.job.clone()).unwrap_or_default()
+            }),
         };
         if known != Some(&process) {
             recorder.note(&Note::Process(process.clone()));
@@ -102,6 +113,30 @@ impl Catalogue {
     /// Its queue pairs stay, because its rings may still hold records.
     pub fn forget_process(&mut self, pid: u32) {
         self.processes.remove(&pid);
+    }
+
+    pub fn knows_task(&self, tid: u32) -> bool {
+        self.tasks.contains_key(&tid)
+    }
+
+    /// Forgets what had already ended at the last call. Also gives the queue pairs among it.
+    pub fn release(&mut self, has_rings: impl Fn(u32) -> bool) -> (Released, Vec<QpId>) {
+        let pids = self.owned.keys().filter(|pid| !self.is_traced(**pid) && !has_rings(**pid));
+        let (pids, ended): (FxHashSet<_>, _) = pids.partition(|pid| self.ended_pids.contains(pid));
+        self.ended_pids = ended;
+        let tids = self.tasks.keys().filter(|tid| !target::exists(**tid));
+        let (tids, ended): (FxHashSet<_>, _) = tids.partition(|tid| self.ended_tids.contains(tid));
+        self.ended_tids = ended;
+
+        self.tasks.retain(|tid, _| !tids.contains(tid));
+        self.queue_pairs.retain(|key, _| !pids.contains(&key.0));
+        self.cqs.retain(|key, _| !pids.contains(&key.0));
+        let queue_pairs: Vec<_> =
+            pids.iter().filter_map(|pid| self.owned.remove(pid)).flatten().collect();
+        queue_pairs.iter().for_each(|id| _ = self.peerless.remove(id));
+        self.owned_count -= queue_pairs.len();
+        let [pids, tids] = [pids, tids].map(Vec::from_iter);
+        (Released { pids, tids, ..Released::default() }, queue_pairs)
     }
 
     #[inline]
@@ -182,18 +217,26 @@ impl Catalogue {
     }
 
     fn cq(&mut self, pid: u32, address: u64) -> u32 {
-        let next = self.cqs.len() as u32;
-        if self.next_qp as usize >= LIMIT {
-            next
-        } else {
-            *self.cqs.entry((pid, address)).or_insert(next)
+        let next = self.next_cq;
+        if self.owned_count >= LIMIT {
+            return next;
         }
+        *self.cqs.entry((pid, address)).or_insert_with(|| {
+            self.next_cq = next.wrapping_add(1);
+            next
+        })
     }
 
     fn add(&mut self, recorder: &mut Recorder, key: u64, note: QueuePair) -> Option<QpId> {
-        let id = Some(note.id).filter(|id| (*id as usize) < LIMIT)?;
+        let id = note.id;
+        if id == self.next_qp {
+            if self.owned_count >= LIMIT {
+                return None;
+            }
+            self.owned.entry(note.pid).or_default().push(id);
+            (self.next_qp, self.owned_count) = (id.wrapping_add(1), self.owned_count + 1);
+        }
         self.queue_pairs.insert((note.pid, key), id);
-        self.next_qp = self.next_qp.max(id + 1);
         if note.peer_number.is_none() {
             self.peerless.insert(id);
         }

@@ -73,6 +73,12 @@ pub fn standings(pids: impl IntoIterator<Item = u32>) -> impl Iterator<Item = No
     })
 }
 
+/// Whether a signal or a debugger holds its main thread.
+pub fn is_stopped(pid: u32) -> bool {
+    let stat = Process::new(pid as i32).and_then(|process| process.stat());
+    stat.is_ok_and(|stat| matches!(stat.state, 'T' | 't'))
+}
+
 fn stolen_ms() -> Vec<u64> {
     let cpus = KernelStats::current().map(|stats| stats.cpu_time).unwrap_or_default();
     cpus.iter().map(|cpu| cpu.steal_ms().unwrap_or(0)).collect()

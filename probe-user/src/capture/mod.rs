@@ -11,7 +11,9 @@ mod heap;
 mod host;
 mod job;
 mod kernel;
+mod lasting;
 mod launch;
+mod lookout;
 mod nccl;
 mod output;
 mod placement;
@@ -29,7 +31,8 @@ mod user;
 use std::time::Duration;
 
 pub use self::availability::available_sources;
-pub use self::job::standings;
+pub use self::job::{is_stopped, standings};
+pub use self::lasting::record_until_stopped;
 pub use self::launch::LaunchError;
 pub use self::output::Output;
 pub use self::session::{Job, Recorded, Watcher, record, record_watched};
@@ -47,6 +50,14 @@ pub enum ProbeChoice {
     Uprobe,
     /// Only the scheduler, which costs a running thread nothing
     Sched,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Span {
+    /// It ends with its job, or at a time limit.
+    Limited,
+    /// It outlasts its jobs, so it lets go of what has ended, and spares memory and idle CPUs.
+    Lasting,
 }
 
 pub struct Options {

@@ -11,7 +11,9 @@ use commprobe_abi::verbs::{WC_RECV, WR_SEND};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::sink::{Caller, Sink};
-use crate::trace::{CollectiveKind, Completion, Note, Post, Probe, ProxyOp, QpId, QueuePair, What};
+use crate::trace::{
+    CollectiveKind, Completion, Note, Post, Probe, ProxyOp, QpId, QueuePair, Released, What,
+};
 
 const LIMIT: usize = 1 << 16;
 
@@ -35,8 +37,9 @@ struct Operation {
 
 #[derive(Default)]
 pub struct Nccl {
-    /// By communicator, function, and algorithm with protocol.
-    kinds: FxHashMap<(u64, u8, u8), u32>,
+    /// The id and the latest user's pid, by communicator, function, and algorithm with protocol.
+    kinds: FxHashMap<(u64, u8, u8), (u32, u32)>,
+    next_kind: u32,
     /// By pid and the plugin's id.
     operations: FxHashMap<(u32, u64), Operation>,
     operations_seen: u32,
@@ -48,6 +51,18 @@ pub struct Nccl {
 
 fn step_number(id: u64) -> u32 {
     (id & ((1 << STEP_BITS) - 1)) as u32
+}
+
+impl Nccl {
+    /// A kind that another process still uses is noted again, under a new id.
+    pub fn release(&mut self, released: &mut Released) {
+        let pids: FxHashSet<_> = released.pids.iter().collect();
+        self.operations.retain(|key, _| !pids.contains(&key.0));
+        self.stand_ins.retain(|key, _| !pids.contains(&key.0));
+        released.tids.iter().for_each(|tid| _ = self.verbs_threads.remove(tid));
+        let kinds = self.kinds.extract_if(|_, (_, user)| pids.contains(user));
+        released.collective_kinds.extend(kinds.map(|(_, (id, _))| id));
+    }
 }
 
 impl Sink {
@@ -67,7 +82,7 @@ impl Sink {
     pub(super) fn profiler_event(&mut self, caller: Caller, call: &Call) -> Option<()> {
         match call.kind {
             kind::COLLECTIVE => {
-                let kind = self.collective_kind(call)?;
+                let kind = self.collective_kind(caller.pid, call)?;
                 self.emit(
                     caller,
                     call,
@@ -81,22 +96,25 @@ impl Sink {
         Some(())
     }
 
-    fn collective_kind(&mut self, call: &Call) -> Option<u32> {
-        let (key, id) = ((call.queue, call.opcode, call.flags), self.nccl.kinds.len());
-        if !self.nccl.kinds.contains_key(&key) && id < LIMIT {
+    fn collective_kind(&mut self, pid: u32, call: &Call) -> Option<u32> {
+        let (key, id) = ((call.queue, call.opcode, call.flags), self.nccl.next_kind);
+        if !self.nccl.kinds.contains_key(&key) && self.nccl.kinds.len() < LIMIT {
             let name = |names: &[&str], code: u8| {
                 names.get(usize::from(code)).map(|name| (*name).to_owned())
             };
-            self.nccl.kinds.insert(key, id as u32);
+            self.nccl.kinds.insert(key, (id, pid));
+            self.nccl.next_kind = id.wrapping_add(1);
             self.recorder.note(&Note::CollectiveKind(CollectiveKind {
-                id: id as u32,
+                id,
                 communicator: format!("{:#x}", call.queue),
                 function: name(&FUNCTIONS, call.opcode),
                 algorithm: name(&ALGORITHMS, call.flags >> 4),
                 protocol: name(&PROTOCOLS, call.flags & 0xf),
             }));
         }
-        self.nccl.kinds.get(&key).copied()
+        let (id, user) = self.nccl.kinds.get_mut(&key)?;
+        *user = pid;
+        Some(*id)
     }
 
     fn operation(&mut self, caller: Caller, call: &Call) {

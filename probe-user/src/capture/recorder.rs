@@ -1,10 +1,9 @@
 //! Takes notes and events from the sources, and writes the trace.
 
-use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 
+use super::Span;
 use super::clock::{self, MILLISECOND, SECOND};
-use super::output::BackgroundFile;
 use super::sequencer::Sequencer;
 use crate::trace::{Event, Note, Probe, Source, UNKNOWN_CPU, What, Writer};
 
@@ -41,7 +40,8 @@ struct Counts {
 }
 
 pub struct Recorder {
-    writer: Writer<BackgroundFile>,
+    pub span: Span,
+    writer: Writer<Box<dyn Write>>,
     sequencer: Sequencer,
     counts: [Counts; Stream::COUNT],
     start: u64,
@@ -52,9 +52,10 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn new(file: File, start: u64) -> io::Result<Self> {
+    pub fn new(output: Box<dyn Write>, start: u64, span: Span) -> io::Result<Self> {
         Ok(Self {
-            writer: Writer::new(BackgroundFile::new(file)?)?,
+            span,
+            writer: Writer::new(output)?,
             sequencer: Sequencer::new(start),
             counts: Default::default(),
             start,
@@ -140,7 +141,9 @@ impl Recorder {
         self.note(&clock::calibration_point());
         let names = [Source::SCHED, "placement"].into_iter().chain(Probe::ALL.map(Probe::name));
         for (name, Counts { events, lost, late }) in names.zip(self.counts) {
-            if events > 0 || lost > 0 {
+            // Its reader follows the time by these notes, also while no job runs.
+            let keeps_time = self.span == Span::Lasting && name == Source::SCHED;
+            if events > 0 || lost > 0 || keeps_time {
                 self.note(&Note::Progress { source: name.to_owned(), watermark, lost, late });
             }
         }

@@ -18,14 +18,15 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::kernel::Kernel;
 use super::launch::{self, Forwarding, Held};
+use super::output::BackgroundFile;
 use super::sources::Sources;
 use super::user::Invoker;
-use super::{Options, ProbeChoice, Target, tap};
+use super::{Options, ProbeChoice, Span, Target, tap};
 use crate::helper;
 use crate::trace::{Note, Probe, Source, State};
 
 /// A ring holds several times this at the highest rate that the recorder keeps up with.
-const DRAIN_EVERY: Duration = Duration::from_millis(5);
+pub(super) const DRAIN_EVERY: Duration = Duration::from_millis(5);
 /// A command that ends sooner than this did no real work.
 const AT_ONCE: Duration = Duration::from_millis(200);
 
@@ -94,7 +95,8 @@ pub fn record_watched(
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         let roots = options.target.roots()?;
-        let mut sources = Sources::start(options, options.target.subject(&roots), file)?;
+        let (subject, output) = (options.target.subject(&roots), BackgroundFile::new(file)?);
+        let mut sources = Sources::start(options, subject, Box::new(output), Span::Limited)?;
         let mut stop_signals = StopSignals::listen()?;
         let mut job = match command(&options.target) {
             Some(mut command) => {
@@ -163,10 +165,10 @@ fn launch(mut command: Command, sources: &mut Sources, options: &Options) -> Res
     Ok(Job { child: held.release()?, forwarding, launched: Instant::now(), interrupted: false })
 }
 
-struct StopSignals([tokio::signal::unix::Signal; 3]);
+pub(super) struct StopSignals([tokio::signal::unix::Signal; 3]);
 
 impl StopSignals {
-    fn listen() -> io::Result<Self> {
+    pub fn listen() -> io::Result<Self> {
         Ok(Self([
             signal(SignalKind::interrupt())?,
             signal(SignalKind::terminate())?,
@@ -174,7 +176,7 @@ impl StopSignals {
         ]))
     }
 
-    async fn next(&mut self) {
+    pub async fn next(&mut self) {
         let [interrupt, terminate, hangup] = &mut self.0;
         tokio::select! {
             _ = interrupt.recv() => {}
@@ -184,10 +186,23 @@ impl StopSignals {
     }
 }
 
-#[allow(unsafe_code)]
-fn watch_doorbell(kernel: &Kernel) -> Result<AsyncFd<OwnedFd>> {
-    // SAFETY: the descriptor is owned, so it stays the same and open for as long as it is watched.
-    Ok(unsafe { AsyncFd::register_with_interest(kernel.doorbell()?, Interest::READABLE) }?)
+/// Rings when the kernel has an event that must not wait for the next drain.
+pub(super) struct Doorbell(Option<AsyncFd<OwnedFd>>);
+
+impl Doorbell {
+    #[allow(unsafe_code)]
+    pub fn of(kernel: Option<&Kernel>) -> io::Result<Self> {
+        let Some(bell) = kernel.map(Kernel::doorbell).transpose()? else { return Ok(Self(None)) };
+        // SAFETY: the descriptor is owned, so it stays the same and open for as long as it is watched.
+        Ok(Self(Some(unsafe { AsyncFd::register_with_interest(bell, Interest::READABLE) }?)))
+    }
+
+    pub async fn rung(&self) -> io::Result<()> {
+        match &self.0 {
+            Some(bell) => bell.readable().await.map(|mut ready| ready.clear_ready()),
+            None => future::pending().await,
+        }
+    }
 }
 
 async fn read_until_done(
@@ -196,13 +211,7 @@ async fn read_until_done(
     is_over: impl Fn() -> bool,
     stop_signals: &mut StopSignals,
 ) -> Result<()> {
-    let doorbell = sources.kernel.as_ref().map(watch_doorbell).transpose()?;
-    let urgent_event = || async {
-        match &doorbell {
-            Some(doorbell) => doorbell.readable().await.map(|mut ready| ready.clear_ready()),
-            None => future::pending().await,
-        }
-    };
+    let doorbell = Doorbell::of(sources.kernel.as_ref())?;
     while !is_over() && !sources.sink.recorder.has_failed() {
         tokio::select! {
             biased;
@@ -210,7 +219,7 @@ async fn read_until_done(
                 job.iter_mut().for_each(|job| job.interrupted = true);
                 break;
             }
-            woken = urgent_event() => woken?,
+            woken = doorbell.rung() => woken?,
             () = tokio::time::sleep(DRAIN_EVERY) => {}
         }
         sources.drain();

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use super::catalogue::Catalogue;
 use super::nccl::Nccl;
 use super::recorder::{Recorder, Stream};
-use crate::trace::{Completion, Event, Post, Probe, QpId, What};
+use crate::trace::{Completion, Event, Post, Probe, QpId, Released, What};
 
 const STAGED_LIMIT: usize = 1 << 16;
 
@@ -46,6 +46,16 @@ impl Sink {
             staged_count: 0,
             nccl: Nccl::default(),
         }
+    }
+
+    /// Forgets the processes and tasks that had already ended at the last call.
+    pub fn release(&mut self, has_rings: impl Fn(u32) -> bool) -> Released {
+        let (mut released, queue_pairs) = self.catalogue.release(has_rings);
+        for staged in queue_pairs.iter().filter_map(|id| self.staged.remove(id)) {
+            self.staged_count -= staged.len();
+        }
+        self.nccl.release(&mut released);
+        released
     }
 
     /// Takes a record whose times are already on the trace's clock.

@@ -1,6 +1,6 @@
 //! The sources of one recording, and which process each of them covers.
 
-use std::fs::File;
+use std::io::Write;
 
 use anyhow::{Result, bail};
 use procfs::process::Process;
@@ -9,17 +9,20 @@ use super::clock::{self, MILLISECOND};
 use super::code::Code;
 use super::job::JobNotes;
 use super::kernel::{Happening, Kernel, requirements};
+use super::lookout::Lookout;
 use super::placement::{Placement, Survey};
 use super::recorder::{Recorder, Stream};
 use super::rings::Rings;
 use super::sink::{Caller, Sink};
 use super::uprobes::{self, Uprobes};
-use super::{Options, ProbeChoice, Selector, Target, host, tap, target};
-use crate::trace::{Event, Note, Probe, Source, State, What};
+use super::{Options, ProbeChoice, Selector, Span, Target, host, tap, target};
+use crate::trace::{Event, Note, Probe, Released, Source, State, What};
 
 const UPKEEP_NS: u64 = 250 * MILLISECOND;
 /// Reading a process's maps briefly locks them, so those without a source are looked at seldom.
 const INSPECT_EVERY_UPKEEPS: u64 = 4;
+/// Far longer than the recorder holds an event back.
+const RELEASE_EVERY_UPKEEPS: u64 = 8;
 
 pub struct Sources {
     pub sink: Sink,
@@ -30,15 +33,22 @@ pub struct Sources {
     job: JobNotes,
     choice: ProbeChoice,
     selectors: Vec<Selector>,
+    /// For the traced processes, and for the others. A limited recording looks at all, each time.
+    lookouts: Option<[Lookout; 2]>,
     has_seen_tap: bool,
     last_upkeep: u64,
     upkeeps: u64,
 }
 
 impl Sources {
-    pub fn start(options: &Options, subject: String, file: File) -> Result<Self> {
+    pub fn start(
+        options: &Options,
+        subject: String,
+        output: Box<dyn Write>,
+        span: Span,
+    ) -> Result<Self> {
         let survey = Survey::begin()?;
-        let (kernel, kernel_states) = Kernel::start();
+        let (kernel, kernel_states) = Kernel::start(span);
         let off = |why| Err(uprobes::state(State::Off, why).into());
         let uprobes = match (options.probe, &options.target) {
             (ProbeChoice::Sched | ProbeChoice::Tap, _) => off("another --probe was chosen"),
@@ -50,7 +60,7 @@ impl Sources {
         let surveyed = survey.wait();
         let mut start = host::start_note(clock::now(), subject);
         start.tracer_pids.extend(uprobes.as_ref().map(Uprobes::holder_pid));
-        let mut recorder = Recorder::new(file, start.time)?;
+        let mut recorder = Recorder::new(output, start.time, span)?;
         recorder.note(&Note::Start(start));
         let unused = uprobes::state(State::Off, Source::NOT_NEEDED);
         let uprobe_state = uprobes.as_ref().err().map_or(&unused, |why| why);
@@ -65,6 +75,7 @@ impl Sources {
             uprobes: uprobes.ok(),
             choice: options.probe,
             selectors: options.target.selectors().to_vec(),
+            lookouts: (span == Span::Lasting).then(Default::default),
             has_seen_tap: false,
             last_upkeep: 0,
             upkeeps: 0,
@@ -93,6 +104,10 @@ impl Sources {
             ));
         }
         self.cover_families(roots);
+        if self.sink.recorder.span == Span::Lasting && self.rings.is_some() {
+            // A job with the tap may yet come.
+            return Ok(());
+        }
         if self.choice == ProbeChoice::Tap && !self.has_seen_tap {
             bail!("the job does not have the tap: {how}, or leave out --probe tap");
         }
@@ -174,19 +189,48 @@ impl Sources {
         let (alive, ended): (Vec<_>, Vec<_>) =
             sink.catalogue.pids().partition(|pid| target::is_alive(*pid));
         ended.into_iter().for_each(|pid| sink.catalogue.forget_process(pid));
-        let mut new = target::select(&self.selectors);
+        let mut new = match &mut self.lookouts {
+            Some([_, others]) => others.select(&self.selectors),
+            None => target::select(&self.selectors),
+        };
         new.retain(|pid| !self.sink.catalogue.is_traced(*pid));
         // Without the kernel's events, only looking finds new children.
         new.extend(alive.iter().filter(|_| self.kernel.is_none()));
         if !new.is_empty() {
             self.cover_families(&new);
         }
-        for pid in alive {
+        let due = match &mut self.lookouts {
+            Some([traced, _]) => traced.due(alive),
+            None => alive,
+        };
+        for pid in due {
             self.job.look_at(&mut self.sink, pid);
             if !self.rings.as_ref().is_some_and(|rings| rings.reads(pid)) {
                 self.inspect(pid);
             }
         }
+        if self.sink.recorder.span == Span::Lasting
+            && self.upkeeps.is_multiple_of(RELEASE_EVERY_UPKEEPS)
+        {
+            self.release();
+        }
+    }
+
+    /// Forgets what had already ended the last time, and tells the trace's reader to do the same.
+    fn release(&mut self) {
+        let Self { sink, rings, uprobes, placement, .. } = self;
+        let mut released = sink.release(|pid| rings.as_ref().is_some_and(|rings| rings.reads(pid)));
+        placement.release(&sink.catalogue, &mut released);
+        uprobes.iter_mut().for_each(|uprobes| uprobes.release(&released.pids));
+        if released != Released::default() {
+            sink.recorder.note(&Note::Released(released));
+        }
+    }
+
+    /// Whether any process's verbs calls are being read.
+    pub fn sees_calls(&self) -> bool {
+        self.rings.as_ref().is_some_and(Rings::reads_any)
+            || self.uprobes.as_ref().is_some_and(Uprobes::probes_any)
     }
 
     /// Takes every probe away, and ends the trace.

@@ -11,6 +11,9 @@ use anyhow::{Result, bail};
 use procfs::process::{Process, all_processes};
 
 use super::code::Code;
+use crate::trace::JobId;
+
+const LONGEST_POD_UID: usize = 36;
 
 pub enum Target {
     /// One of commprobe's own collectives.
@@ -89,12 +92,40 @@ impl fmt::Display for Selector {
 
 /// The processes that any selector picks, but for commprobe's own.
 pub fn select(selectors: &[Selector]) -> Vec<u32> {
-    let own = std::process::id() as i32;
     let all = all_processes().into_iter().flatten().flatten().filter(|_| !selectors.is_empty());
+    select_among(all, selectors)
+}
+
+pub(super) fn select_among(all: impl Iterator<Item = Process>, selectors: &[Selector]) -> Vec<u32> {
+    let own = std::process::id() as i32;
     let picked = all.filter(|process| selectors.iter().any(|selector| selector.matches(process)));
     let others = picked
         .filter(|process| process.pid != own && process.stat().is_ok_and(|stat| stat.ppid != own));
     others.map(|process| process.pid as u32).filter(|pid| is_alive(*pid)).collect()
+}
+
+/// Absent once the process has gone.
+pub(super) fn job_of(pid: u32) -> Option<JobId> {
+    let groups = Process::new(pid as i32).ok()?.cgroups().ok()?.0;
+    let job = job_of_cgroups(groups.iter().map(|group| group.pathname.as_str()));
+    let slurm_job = job.slurm_job.or_else(|| first_number_in_environment(pid, &["SLURM_JOB_ID"]));
+    Some(JobId { slurm_job, ..job })
+}
+
+/// The outermost names count, since a job may be free to name the groups inside its own.
+fn job_of_cgroups<'a>(paths: impl Iterator<Item = &'a str> + Clone) -> JobId {
+    let mut parts = paths.flat_map(|path| path.split('/'));
+    let pod_uid = |part: &str| {
+        let uid = part.trim_end_matches(".slice").rsplit_once("pod")?.1.replace('_', "-");
+        let is_uid = uid.starts_with(|c: char| c.is_ascii_hexdigit())
+            && uid.len() <= LONGEST_POD_UID
+            && uid.chars().all(|c| c.is_ascii_hexdigit() || c == '-');
+        is_uid.then_some(uid)
+    };
+    JobId {
+        slurm_job: parts.clone().find_map(|part| part.strip_prefix("job_")?.parse().ok()),
+        pod_uid: parts.find_map(pod_uid),
+    }
 }
 
 /// The number in the first of these variables that holds one.
@@ -120,8 +151,13 @@ pub fn is_alive(pid: u32) -> bool {
     stat.is_ok_and(|stat| !matches!(stat.state, 'Z' | 'X') || stat.num_threads > 1)
 }
 
+/// Whether any task has this id.
+pub(super) fn exists(tid: u32) -> bool {
+    Path::new(&format!("/proc/{tid}")).exists()
+}
+
 /// The process of a pid, or of a thread's id as `top -H` shows it.
-fn process_of(id: u32) -> Result<u32> {
+pub(super) fn process_of(id: u32) -> Result<u32> {
     match Process::new(id as i32).and_then(|process| process.status()) {
         Ok(status) if is_alive(status.tgid as u32) => Ok(status.tgid as u32),
         _ => bail!(
@@ -190,6 +226,19 @@ impl Target {
 #[cfg(test)]
 mod tests {
     use super::Selector::{Cgroup, Pod, SlurmJob};
+
+    #[test]
+    fn a_job_is_named_by_its_cgroup() {
+        for (path, slurm_job, pod_uid) in [
+            ("/system.slice/slurmstepd.scope/job_41/step_0/user/job_7", Some(41), None),
+            ("/kubepods/burstable/pod0a1b-2c/9f3e", None, Some("0a1b-2c")),
+            ("/kubepods.slice/kubepods-pod0a1b_2c.slice/cri-9f.scope", None, Some("0a1b-2c")),
+            ("/user.slice/podman-12.scope/job_x/pod\"}", None, None),
+        ] {
+            let job = super::job_of_cgroups([path].into_iter());
+            assert_eq!((job.slurm_job, job.pod_uid.as_deref()), (slurm_job, pod_uid), "{path}");
+        }
+    }
 
     #[test]
     fn cgroups_match_in_every_spelling_and_only_whole() {

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod agent;
 mod bench;
 mod diff;
 mod doctor;
@@ -58,6 +59,7 @@ enum Command {
     Bench(bench::Arguments),
     Model(model::Arguments),
     Export(export::Arguments),
+    Agent(agent::Arguments),
     Env(env::Arguments),
     Completions(manual::Completions),
     Man(manual::Man),
@@ -90,6 +92,7 @@ fn perform(command: Command) -> Result<u8> {
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Model(arguments) => model::run(&arguments),
         Command::Export(arguments) => export::run(&arguments).map(|()| 0),
+        Command::Agent(arguments) => agent::run(arguments).map(|()| 0),
         Command::Env(arguments) => env::run(&arguments).map(|()| 0),
         Command::Completions(shell) => manual::complete(&shell, Cli::command()).map(|()| 0),
         Command::Man(page) => manual::man(&page, Cli::command()).map(|()| 0),

@@ -13,6 +13,25 @@ pub enum Launcher {
     Other,
 }
 
+/// What a cluster's scheduler calls a job. Processes outside any have neither name.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct JobId {
+    pub slurm_job: Option<u32>,
+    pub pod_uid: Option<String>,
+}
+
+/// What ended a while ago, and no later event names.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Released {
+    /// With their queue pairs and regions.
+    pub pids: Vec<u32>,
+    pub tids: Vec<u32>,
+    pub collective_kinds: Vec<u32>,
+    pub cpu_sets: Vec<u32>,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Surroundings {

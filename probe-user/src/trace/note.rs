@@ -5,7 +5,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    DeviceEvent, Ending, GpuSample, NicCounters, QpId, QueueNodes, Region, Standing, Surroundings,
+    DeviceEvent, Ending, GpuSample, JobId, NicCounters, QpId, QueueNodes, Region, Released,
+    Standing, Surroundings,
 };
 use crate::topology::{BusId, Topology};
 
@@ -40,6 +41,8 @@ pub enum Note {
     Surroundings(Surroundings),
     Ending(Ending),
     Standing(Standing),
+    /// Only in a recording without an end.
+    Released(Released),
     /// The most that a hypervisor took from any one CPU during the recording.
     Stolen {
         most_ms: u64,
@@ -126,6 +129,9 @@ pub struct Process {
     pub has_rdma_device_open: bool,
     /// The one GPU that it was seen to use.
     pub gpu: Option<BusId>,
+    /// Only in a recording without an end.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<JobId>,
 }
 
 /// What NCCL's collectives of one communicator have in common.

@@ -7,6 +7,7 @@ pub mod export;
 pub mod findings;
 pub mod html;
 pub mod json;
+pub mod metrics;
 pub mod model;
 pub mod pin;
 pub mod progress;

@@ -1,5 +1,6 @@
 //! The guest proves counts, pairing and causes. It proves no timing.
 
+mod agent;
 mod attach;
 mod bench;
 mod bench_two_guests;
@@ -20,6 +21,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         bench_two_guests::all,
         nccl::all,
         attach::all,
+        agent::all,
         scheduler::all,
         topology::all,
         placement::all,

@@ -1,4 +1,5 @@
 mod accuracy;
+pub mod agent;
 mod attach;
 mod bench;
 mod command_line;
@@ -45,6 +46,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         harmless::all,
         pin::all,
         top::all,
+        agent::all,
         diff::all,
         model::all,
     ];

@@ -19,9 +19,9 @@ use memmap2::{MmapOptions, MmapRaw};
 
 pub use self::events::Happening;
 use self::tallies::Tallies;
-use super::clock;
 use super::recorder::Stream;
 use super::sink::Sink;
+use super::{Span, clock};
 use crate::trace::{Note, Probe, Source, State};
 
 #[cfg(target_arch = "x86_64")]
@@ -39,6 +39,8 @@ const SCHEDULER_TRACEPOINTS: [&str; 6] = [
 ];
 /// More than the ring holds, so that one drain ends even while the kernel keeps writing.
 const DRAIN_LIMIT: usize = 1 << 19;
+/// The ring is mapped twice over, and all of that is resident.
+const LASTING_RING_BYTES: u32 = 8 << 20;
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -69,7 +71,7 @@ pub struct Kernel {
 
 impl Kernel {
     /// Attaches the tracepoints where that is possible, and gives a note on each family's state.
-    pub fn start() -> (Option<Self>, Vec<Note>) {
+    pub fn start(span: Span) -> (Option<Self>, Vec<Note>) {
         let unavailable = |state, why: &str| {
             let irq = Source::note(Source::IRQ, State::Off, "needs sched");
             let states = [Source::note(Source::SCHED, state, why), irq].into_iter();
@@ -78,7 +80,7 @@ impl Kernel {
         if let Some(obstacle) = requirements::tracepoint_obstacle() {
             return unavailable(State::Off, obstacle);
         }
-        let (mut kernel, btf) = match Self::load() {
+        let (mut kernel, btf) = match Self::load(span) {
             Ok(loaded) => loaded,
             Err(error) => return unavailable(State::Failed, &explain(&error)),
         };
@@ -91,13 +93,17 @@ impl Kernel {
         (Some(kernel), [sched, irq].into_iter().chain(others).collect())
     }
 
-    fn load() -> Result<(Self, Btf)> {
+    fn load(span: Span) -> Result<(Self, Btf)> {
         let types = std::fs::read(requirements::BTF_PATH)?;
         let offsets = btf::Types::parse(&types).and_then(|types| types.offsets());
         let offsets = OffsetsGlobal(offsets.context("this kernel's tasks have an unknown layout")?);
         let btf = Btf::parse(&types, Endianness::default())?;
         let log_level = log::max_level() as u8;
-        let mut ebpf = EbpfLoader::new()
+        let mut loader = EbpfLoader::new();
+        if span == Span::Lasting {
+            loader.map_max_entries("EVENTS", LASTING_RING_BYTES);
+        }
+        let mut ebpf = loader
             .override_global("OFFSETS", &offsets, true)
             .override_global(aya_log::LEVEL, &log_level, true)
             .load(OBJECT)?;

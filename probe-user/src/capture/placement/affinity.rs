@@ -6,15 +6,16 @@ use std::fs;
 use commprobe_abi::placement::{MASK_CPUS, MaskEvent};
 use nix::sched::sched_getaffinity;
 use nix::unistd::Pid;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::capture::catalogue::Catalogue;
 use crate::capture::clock::{self, SECOND};
-use crate::capture::host;
 use crate::capture::recorder::{Recorder, Stream};
 use crate::capture::sink::Sink;
+use crate::capture::{host, target};
 use crate::cpu_list;
 use crate::trace::placement_source::AFFINITY;
-use crate::trace::{Event, Note, Source, State, UNKNOWN_CPU, What};
+use crate::trace::{Event, Note, Released, Source, State, UNKNOWN_CPU, What};
 
 /// A job can invent threads and masks without end.
 const MAX_SETS: usize = 1 << 14;
@@ -25,7 +26,10 @@ pub struct Affinity {
     /// Empty if the host has more than a mask can hold.
     online: Vec<u16>,
     sets: HashMap<Vec<u16>, u32>,
+    next_set: u32,
     last_set: FxHashMap<u32, u32>,
+    /// The sets that no thread had at the last release, nor has had since.
+    unused: FxHashSet<u32>,
     /// Absent while the kernel reports each change.
     next_poll: Option<u64>,
 }
@@ -42,7 +46,9 @@ impl Affinity {
         Self {
             online: online.unwrap_or_default(),
             sets: HashMap::new(),
+            next_set: 0,
             last_set: FxHashMap::default(),
+            unused: FxHashSet::default(),
             next_poll: (!sees_changes).then_some(0),
         }
     }
@@ -77,6 +83,18 @@ impl Affinity {
         }
     }
 
+    /// Forgets the threads that have ended, and the sets that only they had.
+    pub fn release(&mut self, catalogue: &Catalogue, released: &mut Released) {
+        let ended =
+            self.last_set.extract_if(|tid, _| !catalogue.knows_task(*tid) && !target::exists(*tid));
+        released.tids.extend(ended.map(|(tid, _)| tid));
+        released
+            .cpu_sets
+            .extend(self.sets.extract_if(|_, id| self.unused.contains(id)).map(|(_, id)| id));
+        self.unused = self.sets.values().copied().collect();
+        self.last_set.values().for_each(|id| _ = self.unused.remove(id));
+    }
+
     fn record(
         &mut self,
         recorder: &mut Recorder,
@@ -86,6 +104,7 @@ impl Affinity {
     ) {
         let cpus: Vec<u16> = self.online.iter().copied().filter(|cpu| has((*cpu).into())).collect();
         let Some(cpu_set) = self.id_of(recorder, cpus) else { return };
+        self.unused.remove(&cpu_set);
         if self.last_set.len() == MAX_THREADS {
             self.last_set.clear();
         }
@@ -103,7 +122,8 @@ impl Affinity {
             recorder.caveat("The job used too many different CPU masks for all to be recorded.");
             return None;
         }
-        let id = self.sets.len() as u32;
+        let id = self.next_set;
+        self.next_set = id.wrapping_add(1);
         recorder.note(&Note::CpuSet { id, cpus: cpu_list::format(cpus.iter().copied()) });
         self.sets.insert(cpus, id);
         Some(id)

@@ -135,6 +135,12 @@ impl Memory {
         }
     }
 
+    pub fn release(&mut self, pids: &[u32]) {
+        let pids: FxHashSet<_> = pids.iter().collect();
+        self.regions.retain(|region| !pids.contains(&region.0));
+        self.searches.retain(|pid, _| !pids.contains(pid));
+    }
+
     pub fn search_due(&mut self) {
         let (Some(searcher), now) = (&self.searcher, clock::now()) else { return };
         for (pid, search) in &mut self.searches {

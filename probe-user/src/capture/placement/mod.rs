@@ -22,9 +22,10 @@ use self::memory::Memory;
 pub use self::survey::Survey;
 use self::survey::Surveyed;
 use self::worker::{Finding, Reports};
+use super::catalogue::Catalogue;
 use super::recorder::{Recorder, Stream};
 use super::sink::Sink;
-use crate::trace::{Event, Note, RegionKind, State, What, placement_source as source};
+use crate::trace::{Event, Note, RegionKind, Released, State, What, placement_source as source};
 
 pub struct Placement {
     affinity: Affinity,
@@ -97,6 +98,11 @@ impl Placement {
     pub fn upkeep(&mut self, sink: &mut Sink) {
         self.affinity.poll(sink);
         self.memory.search_due();
+    }
+
+    pub fn release(&mut self, catalogue: &Catalogue, released: &mut Released) {
+        self.affinity.release(catalogue, released);
+        self.memory.release(&released.pids);
     }
 
     /// Asks for the devices' last readings.

@@ -18,7 +18,7 @@ use self::segment::Segment;
 use super::clock::CycleClock;
 use super::code::Code;
 use super::sink::Sink;
-use super::target;
+use super::{Span, target};
 use crate::trace::{Cost, Note, Probe, Source, State};
 
 pub struct Rings {
@@ -48,6 +48,10 @@ impl Rings {
         self.segments.iter().any(|segment| segment.pid == pid)
     }
 
+    pub fn reads_any(&self) -> bool {
+        !self.segments.is_empty()
+    }
+
     /// Notes that a process has the tap, even if it never connects a queue pair.
     pub fn announce_tap(&self, sink: &mut Sink, code: &Code) {
         if code.library(super::tap::FILE_PREFIX).is_some() {
@@ -72,7 +76,13 @@ impl Rings {
             return;
         }
         match Segment::adopt(pid, file, sink, &self.clock) {
-            Ok(segment) => self.segments.extend(segment),
+            Ok(segment) => {
+                if sink.recorder.span == Span::Lasting {
+                    // One job's failure is not the state of the source for months.
+                    self.announced = Default::default();
+                }
+                self.segments.extend(segment);
+            }
             Err(error) => {
                 sink.recorder.note(&Source::note(
                     Probe::Tap.name(),

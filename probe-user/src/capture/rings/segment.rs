@@ -10,11 +10,12 @@ use anyhow::{Result, ensure};
 use commprobe_abi::call::{Call, kind};
 use commprobe_abi::queue_pair::flag;
 use commprobe_abi::segment::{self as layout, Header, RING_RECORDS, Ring};
-use memmap2::MmapRaw;
+use memmap2::{MmapRaw, UncheckedAdvice};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use procfs::process::Process;
 
+use crate::capture::Span;
 use crate::capture::clock::{self, CycleClock, SECOND};
 use crate::capture::recorder::Stream;
 use crate::capture::sink::{Caller, Sink};
@@ -24,6 +25,8 @@ use crate::trace::Probe;
 const LEASE_NS: u64 = 2 * SECOND;
 /// Set in the id of a thread that was gone before its id on the host could be looked up.
 const UNTRANSLATED: u32 = 1 << 30;
+/// A lasting recorder keeps at most this many of a ring's records mapped, which is 768 KiB.
+const MAPPED_RECORDS: u64 = 1 << 14;
 
 /// Opens the memfd behind a `/proc` link, after making sure that it is nothing else. The new
 /// descriptor has a lock of its own, which ends with this process.
@@ -49,6 +52,13 @@ impl Mapping {
     fn ring(&self, index: usize) -> &Ring {
         // SAFETY: as above, and the offset is that of a ring.
         unsafe { &*self.0.as_ptr().add(layout::ring_offset(index % layout::RINGS)).cast() }
+    }
+
+    /// Takes a ring's pages out of this process's resident memory, until they are read again.
+    fn unmap_pages(&self, index: usize) {
+        let (advice, offset) = (UncheckedAdvice::DontNeed, layout::ring_offset(index));
+        // SAFETY: the mapping is shared, so its contents stay as they are.
+        let _ = unsafe { self.0.unchecked_advise_range(advice, offset, layout::RING_BYTES) };
     }
 }
 
@@ -272,6 +282,11 @@ impl Segment {
             let is_time = call.since != 0 && call.kind != kind::PROXY_OP;
             let since = if is_time { self.clock.time(call.since, cycles) } else { call.since };
             sink.call(caller, &Call { time: reader.last_time, since, ..call });
+        }
+        if sink.recorder.span == Span::Lasting
+            && reader.taken / MAPPED_RECORDS != written / MAPPED_RECORDS
+        {
+            self.mapping.unmap_pages(index);
         }
         reader.taken = written;
         cursor.taken.0.store(written, Release);

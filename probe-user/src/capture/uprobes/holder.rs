@@ -151,6 +151,7 @@ impl Holder {
                     self.stale.close();
                 }
             }
+            Request::Tidy => _ = self.stale.close(),
             Request::Start { .. } | Request::Renew => {}
         }
         self.renewed = clock::now();

@@ -159,6 +159,18 @@ impl Uprobes {
         }
     }
 
+    /// Also takes away the probes of all that have ended, which otherwise wait for many more.
+    pub fn release(&mut self, pids: &[u32]) {
+        if !pids.is_empty() {
+            pids.iter().for_each(|pid| self.forget(*pid));
+            self.send(&Request::Tidy);
+        }
+    }
+
+    pub fn probes_any(&self) -> bool {
+        self.requested.values().any(|sites| !sites.is_empty())
+    }
+
     /// Declares a queue pair that a probe met, and probes those of its functions that are new.
     pub fn connected(&mut self, sink: &mut Sink, event: &QueuePairEvent) {
         let QueuePairEvent { pid, mut queue_pair, .. } = *event;

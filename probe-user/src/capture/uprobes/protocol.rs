@@ -24,6 +24,8 @@ pub enum Request {
     Forget {
         pid: u32,
     },
+    /// Closes the links of the forgotten processes.
+    Tidy,
     /// The recorder is still at work.
     Renew,
 }

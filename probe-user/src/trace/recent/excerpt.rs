@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::NOTE_WEIGHT;
 use super::notes::Totals;
+use super::renumbering::Renumbering;
 use crate::trace::{Block, Note, Reader, Writer};
 
 /// One block, with its events packed as in a file.
@@ -98,10 +99,12 @@ impl Excerpt {
     }
 
     pub fn write(&self, output: impl Write) -> io::Result<()> {
-        let mut writer = Writer::new(output)?;
+        let (mut writer, mut ids) = (Writer::new(output)?, Renumbering::default());
         self.each_block(|block| {
-            block.notes.iter().try_for_each(|note| writer.note(note))?;
-            block.events.iter().try_for_each(|event| writer.event(event))?;
+            let mut notes = block.notes.iter().filter_map(|note| ids.note(note));
+            notes.try_for_each(|note| writer.note(&note))?;
+            let mut events = block.events.iter().filter_map(|event| ids.event(*event));
+            events.try_for_each(|event| writer.event(&event))?;
             if block.events.is_empty() { Ok(()) } else { writer.end_block() }
         })?;
         writer.finish().map(drop)

@@ -1,7 +1,10 @@
 //! Keeps the last seconds of a trace in bounded memory, and gives them out as a whole trace.
 
+mod earlier;
 mod excerpt;
 mod notes;
+mod renumbering;
+mod split;
 #[cfg(test)]
 mod tests;
 mod threads;
@@ -10,10 +13,11 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
+pub use self::earlier::Earlier;
 pub use self::excerpt::Excerpt;
 use self::excerpt::Slice;
-use self::notes::EarlierNotes;
-use self::threads::EarlierThreads;
+pub use self::notes::Totals;
+pub use self::split::{Lane, MOST_JOBS, Split};
 use super::{Block, Note, What};
 
 /// A note takes about as much memory as this many packed events.
@@ -35,8 +39,7 @@ pub struct Recent {
     slices: VecDeque<Arc<Slice>>,
     weight: usize,
     /// What the slices that have gone left standing.
-    notes: EarlierNotes,
-    threads: EarlierThreads,
+    earlier: Earlier,
     /// The whole trace's start, and where the kept part begins if that is later.
     origin: u64,
     cut: Option<u64>,
@@ -52,8 +55,7 @@ impl Recent {
             limits,
             slices: VecDeque::new(),
             weight: 0,
-            notes: EarlierNotes::default(),
-            threads: EarlierThreads::default(),
+            earlier: Earlier::default(),
             origin: 0,
             cut: None,
             now: 0,
@@ -66,6 +68,11 @@ impl Recent {
     /// How much of the whole trace has come.
     pub fn elapsed_ns(&self) -> u64 {
         self.now.saturating_sub(self.origin)
+    }
+
+    /// How far the trace has come, on its own clock.
+    pub fn now(&self) -> u64 {
+        self.now
     }
 
     pub fn has_ended(&self) -> bool {
@@ -88,17 +95,14 @@ impl Recent {
     }
 
     pub fn excerpt(&self) -> Excerpt {
-        let opening = self.cut.map(|start| Block {
-            notes: self.notes.restated(start),
-            events: self.threads.restated(start),
-        });
+        let opening = self.cut.map(|start| self.earlier.restated(start));
         Excerpt {
             start: self.cut.unwrap_or(self.origin),
             end: self.now,
             elapsed_ns: self.elapsed_ns(),
             closing: Vec::new(),
             opening,
-            totals: self.notes.totals.clone(),
+            totals: self.earlier.totals(),
             slices: self.slices.iter().cloned().collect(),
         }
     }
@@ -140,12 +144,12 @@ impl Recent {
 
     fn forget(&mut self, slice: &Slice) -> io::Result<()> {
         (self.weight, self.cut) = (self.weight - slice.weight, Some(slice.end));
-        slice.notes.iter().for_each(|note| self.notes.add(note));
+        slice.notes.iter().for_each(|note| self.earlier.note(note));
         slice.unpack(&mut Block::default(), |block| {
-            block.events.iter().for_each(|event| self.threads.add(event, &self.notes));
+            block.events.iter().for_each(|event| self.earlier.event(event));
             Ok(())
         })?;
-        self.notes.expire(slice.end);
+        self.earlier.expire(slice.end);
         Ok(())
     }
 }

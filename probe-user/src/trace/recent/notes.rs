@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::topology::BusId;
-use crate::trace::{Note, QueuePair, Start, Windows};
+use crate::trace::{Note, QueuePair, Released, Start, Windows};
 
 /// Twice what the recorder names, and four notes for each queue pair.
 const MOST_TASKS: usize = 1 << 18;
@@ -89,6 +89,7 @@ impl EarlierNotes {
             Note::Ending(_) | Note::DeviceEvent(_) if self.ahead.len() < MOST_AHEAD => {
                 self.ahead.push(note.clone());
             }
+            Note::Released(released) => self.release(released),
             Note::Windows(windows) => self.totals.windows = *windows,
             _ => {}
         }
@@ -138,6 +139,30 @@ impl EarlierNotes {
         self.tasks.insert(tid, (self.count, note.clone()));
     }
 
+    fn release(&mut self, released: &Released) {
+        released.tids.iter().for_each(|tid| _ = self.tasks.remove(tid));
+        let kinds = released.collective_kinds.iter().map(|id| Subject::CollectiveKind(*id));
+        for subject in kinds.chain(released.cpu_sets.iter().map(|id| Subject::CpuSet(*id))) {
+            self.latest.remove(&subject);
+        }
+        let pids: FxHashSet<_> = released.pids.iter().collect();
+        let mut queue_pairs = FxHashSet::default();
+        // A queue pair comes before its nodes.
+        self.latest.retain(|_, note| match note {
+            Note::QueuePair(known) if pids.contains(&known.pid) => !queue_pairs.insert(known.id),
+            Note::QueueNodes(nodes) => !queue_pairs.contains(&nodes.qp),
+            _ => true,
+        });
+        released.pids.iter().for_each(|pid| self.forget_process(*pid));
+    }
+
+    fn forget_process(&mut self, pid: u32) {
+        let regions = Subject::Region(pid, 0)..=Subject::Region(pid, u64::MAX);
+        self.regions -= self.latest.extract_if(regions, |_, _| true).count();
+        self.latest.remove(&Subject::Process(pid));
+        self.latest.remove(&Subject::Surroundings(pid));
+    }
+
     pub fn is_traced(&self, tid: u32) -> bool {
         matches!(self.tasks.get(&tid), Some((_, Note::Task { pid, .. }))
             if self.latest.contains_key(&Subject::Process(*pid)))
@@ -150,12 +175,10 @@ impl EarlierNotes {
             Note::DeviceEvent(event) => event.time < cut,
             _ => true,
         };
-        for note in self.ahead.extract_if(.., is_over) {
-            let Note::Ending(ending) = note else { continue };
-            let regions = Subject::Region(ending.pid, 0)..=Subject::Region(ending.pid, u64::MAX);
-            self.regions -= self.latest.extract_if(regions, |_, _| true).count();
-            self.latest.remove(&Subject::Process(ending.pid));
-            self.latest.remove(&Subject::Surroundings(ending.pid));
+        for note in self.ahead.extract_if(.., is_over).collect::<Vec<_>>() {
+            if let Note::Ending(ending) = note {
+                self.forget_process(ending.pid);
+            }
         }
     }
 

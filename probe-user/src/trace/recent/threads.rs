@@ -29,7 +29,7 @@ impl EarlierThreads {
         const ASLEEP: What = What::Found { runnable: false };
         let is_blind = time < self.sched_gap_until;
         match what {
-            What::Exit => _ = (self.states.remove(&tid), self.cpu_sets.remove(&tid)),
+            What::Exit => self.forget(tid),
             What::Allowed { cpu_set, .. } if self.cpu_sets.len() < MOST_THREADS => {
                 self.cpu_sets.insert(tid, cpu_set);
             }
@@ -65,6 +65,11 @@ impl EarlierThreads {
             What::Migrate { to } => _ = self.states.entry(tid).and_modify(|state| state.0 = to),
             _ => {}
         }
+    }
+
+    pub fn forget(&mut self, tid: u32) {
+        self.states.remove(&tid);
+        self.cpu_sets.remove(&tid);
     }
 
     fn set(&mut self, tid: u32, cpu: u16, what: What, notes: &EarlierNotes) {

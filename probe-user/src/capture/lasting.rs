@@ -1,0 +1,49 @@
+//! A recording that takes up jobs as they come, and goes on until a signal ends it.
+
+use std::io::Write;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::session::{DRAIN_EVERY, Doorbell, StopSignals};
+use super::sources::Sources;
+use super::{Options, Span, Target, target};
+
+/// The kernel's ring holds this long of a million events a second.
+const DRAIN_SCHEDULER_EVERY: Duration = Duration::from_millis(100);
+
+/// If `output` blocks, so does the recorder, and the sources drop and count their events.
+pub fn record_until_stopped(
+    options: &Options,
+    output: impl Write + 'static,
+    on_start: impl FnOnce(),
+) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(async {
+        let mut stop_signals = StopSignals::listen()?;
+        let roots = present_roots(&options.target)?;
+        let subject = options.target.subject(&roots);
+        let mut sources = Sources::start(options, subject, Box::new(output), Span::Lasting)?;
+        sources.cover_running(&roots)?;
+        let doorbell = Doorbell::of(sources.kernel.as_ref())?;
+        on_start();
+        while !sources.sink.recorder.has_failed() {
+            sources.drain();
+            let pause = if sources.sees_calls() { DRAIN_EVERY } else { DRAIN_SCHEDULER_EVERY };
+            tokio::select! {
+                biased;
+                () = stop_signals.next() => break,
+                woken = doorbell.rung() => woken?,
+                () = tokio::time::sleep(pause) => {}
+            }
+        }
+        Ok(sources.finish()?)
+    })
+}
+
+/// A selector need not pick anything yet.
+fn present_roots(target: &Target) -> Result<Vec<u32>> {
+    let Target::Running { pids, selectors } = target else { return Ok(Vec::new()) };
+    let named = pids.iter().map(|id| target::process_of(*id));
+    named.chain(target::select(selectors).into_iter().map(Ok)).collect()
+}
