@@ -16,7 +16,7 @@ mod sys;
 pub mod verbs;
 mod writer;
 
-pub use segment::{declare, is_recording, offer_again};
+pub use segment::{declare, is_recording};
 pub use writer::{prepare_thread, record};
 
 /// Spreads keys that differ little, such as addresses, over a table of `1 << bits` places.

@@ -4,9 +4,9 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::os::unix::net::SocketAddr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::sync::atomic::{AtomicPtr, AtomicU64};
 use std::sync::{Mutex, Once};
 use std::{env, ptr};
 
@@ -20,8 +20,6 @@ use crate::{clock, sys, writer};
 const FIRST_LEASE: u64 = 1 << 33;
 
 static SEGMENT: AtomicPtr<Segment> = AtomicPtr::new(ptr::null_mut());
-/// The recorder's socket had no room for the offer. It holds only some ten at a time.
-static WAS_TURNED_AWAY: AtomicBool = AtomicBool::new(false);
 static NO_LEASE: AtomicU64 = AtomicU64::new(0);
 /// Points at the header's lease, so that a dormant call costs two loads.
 static LEASE: AtomicPtr<AtomicU64> = AtomicPtr::new(ptr::from_ref(&NO_LEASE).cast_mut());
@@ -65,14 +63,6 @@ pub fn check_lease(now: u64) {
 /// Tells recorders, present and future, about a queue pair that has connected.
 pub fn declare(queue_pair: &QueuePair) {
     sys::keeping_errno(|| Segment::get_or_create()?.declare(queue_pair));
-}
-
-/// Repeats an offer that the recorder had no room for, and tells whether it still has none.
-pub fn offer_again() -> bool {
-    if WAS_TURNED_AWAY.swap(false, Relaxed) {
-        Segment::get().and_then(Segment::offer_to_recorder);
-    }
-    WAS_TURNED_AWAY.load(Relaxed)
 }
 
 pub fn retire(queue_pair: u64) {
@@ -125,13 +115,10 @@ impl Segment {
     fn offer_to_recorder(&self) -> Option<()> {
         let recorder = env::var(layout::RECORDER_VARIABLE).ok()?;
         let (name, token) = recorder.split_once(':')?;
-        let socket = UnixDatagram::unbound().ok()?;
-        socket.connect_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?;
+        let socket = sys::connect(&SocketAddr::from_abstract_name(name).ok()?)?;
         self.header.lease.store(clock::stamp().saturating_add(FIRST_LEASE), Relaxed);
-        // If the socket is full, the recorder finds the memory on its next scan.
-        let is_sent = sys::send_descriptor(&socket, token.as_bytes(), self.file.as_raw_fd());
-        WAS_TURNED_AWAY.store(!is_sent, Relaxed);
-        Some(())
+        // If this fails, the recorder finds the memory on its next scan.
+        sys::send_descriptor(&socket, token.as_bytes(), self.file.as_raw_fd()).then_some(())
     }
 
     /// The job may have closed the descriptor, and opened a file of its own under that number.

@@ -4,8 +4,8 @@
 
 use std::ffi::{CStr, c_char, c_int, c_long, c_uint, c_void};
 use std::fs::File;
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
-use std::os::unix::net::UnixDatagram;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::ptr::{self, NonNull};
 
 use commprobe_abi::Plain;
@@ -45,6 +45,7 @@ unsafe extern "C" {
     fn syscall(number: c_long, ...) -> c_long;
     fn write(fd: c_int, bytes: u64, length: usize) -> isize;
     safe fn sched_getcpu() -> c_int;
+    safe fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int;
     safe fn __errno_location() -> *mut c_int;
 }
 
@@ -134,8 +135,20 @@ pub unsafe fn map<T>(file: &File, offset: usize, prefault: bool) -> Option<&'sta
     Some(unsafe { mapped.as_ref() })
 }
 
+/// Connects to a listener without ever blocking.
+pub fn connect(address: &SocketAddr) -> Option<OwnedFd> {
+    const AF_UNIX: c_int = 1;
+    const STREAM_NONBLOCK_AND_CLOEXEC: c_int = 0x8_0801;
+    let fd = socket(AF_UNIX, STREAM_NONBLOCK_AND_CLOEXEC, 0);
+    // Only this type of `std` can connect a socket that already exists.
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    let socket = (fd >= 0).then(|| unsafe { UnixDatagram::from_raw_fd(fd) })?;
+    socket.connect_addr(address).ok()?;
+    Some(socket.into())
+}
+
 /// Sends `text` and a descriptor without ever blocking.
-pub fn send_descriptor(socket: &UnixDatagram, text: &[u8], fd: RawFd) -> bool {
+pub fn send_descriptor(socket: &OwnedFd, text: &[u8], fd: RawFd) -> bool {
     const DONTWAIT_AND_NOSIGNAL: c_int = 0x4040;
     let rights = Rights { length: 20, level: 1, kind: 1, descriptor: [fd, 0] };
     let message = MessageHeader {

@@ -5,7 +5,6 @@
 use std::fs::File;
 use std::io::{self, IoSliceMut};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
-use std::os::unix::net::UnixDatagram;
 
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 
@@ -17,28 +16,22 @@ pub struct Letter {
     pub text: Vec<u8>,
     /// Absent unless exactly one came.
     pub file: Option<File>,
-    /// As the kernel vouches for it, if the socket asks for credentials.
-    pub pid: Option<u32>,
 }
 
-pub fn receive(socket: &UnixDatagram) -> io::Result<Letter> {
+pub fn receive(socket: &impl AsRawFd) -> io::Result<Letter> {
     let mut text = [0; 64];
     let mut parts = [IoSliceMut::new(&mut text)];
-    let mut control = nix::cmsg_space!([RawFd; MAX_DESCRIPTORS], libc::ucred);
+    let mut control = nix::cmsg_space!([RawFd; MAX_DESCRIPTORS]);
     let flags = MsgFlags::MSG_CMSG_CLOEXEC;
     let message = recvmsg::<()>(socket.as_raw_fd(), &mut parts, Some(&mut control), flags)?;
-    let (mut pid, mut files) = (None, Vec::new());
+    let mut files = Vec::new();
     for part in message.cmsgs().into_iter().flatten() {
-        match part {
-            ControlMessageOwned::ScmCredentials(sender) => pid = Some(sender.pid() as u32),
-            ControlMessageOwned::ScmRights(new) => {
-                // SAFETY: the kernel has just made these descriptors for this process.
-                files.extend(new.into_iter().map(|fd| unsafe { File::from_raw_fd(fd) }));
-            }
-            _ => {}
+        if let ControlMessageOwned::ScmRights(new) = part {
+            // SAFETY: the kernel has just made these descriptors for this process.
+            files.extend(new.into_iter().map(|fd| unsafe { File::from_raw_fd(fd) }));
         }
     }
     let length = message.bytes;
     let file = files.pop().filter(|_| files.is_empty());
-    Ok(Letter { text: text.into_iter().take(length).collect(), file, pid })
+    Ok(Letter { text: text.into_iter().take(length).collect(), file })
 }

@@ -14,6 +14,7 @@ trials! {
     it_lands_on_the_kernels_clock_inside_time_and_pid_namespaces [workloads, ebpf],
     a_second_recorder_leaves_it_to_the_first [workloads],
     a_full_ring_drops_and_counts_and_never_blocks [workloads],
+    many_short_processes_wait_for_a_recorder_that_is_held_up [workloads],
     under_a_file_size_limit_the_job_runs_and_is_called_unseen [workloads],
     env_keeps_the_users_libraries_and_plugin,
     env_refuses_a_folder_that_ld_preload_cannot_hold,
@@ -122,6 +123,14 @@ fn a_full_ring_drops_and_counts_and_never_blocks() {
     let (report, _) = scratch.record(driver::add_to(&mut tracer, "", "calls count 200000"));
     assert!(report.has_notice("lost-events"));
     assert_eq!(2 * report.hops[0].steps + report.capture.lost_events, 400_000);
+}
+
+fn many_short_processes_wait_for_a_recorder_that_is_held_up() {
+    let scratch = Scratch::new();
+    let mut tracer = scratch.tracer("-- sh -c");
+    tracer.arg("kill -STOP $PPID; for _ in $(seq 24); do \"$0\" \"$@\"; done; kill -CONT $PPID");
+    let (report, _) = scratch.record(driver::add_to(&mut tracer, "", "calls count 10"));
+    assert_eq!(report.counts(), [("sender-ack", 10, 80); 24]);
 }
 
 fn under_a_file_size_limit_the_job_runs_and_is_called_unseen() {

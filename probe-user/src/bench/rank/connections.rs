@@ -1,7 +1,6 @@
 //! Opens and connects the ends that a rank's schedule needs.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
 use commprobe_abi::call::queue_key;
@@ -12,8 +11,6 @@ use crate::bench::fifo::Mailbox;
 use crate::bench::meeting::protocol::{Edge, End, Offer, Session};
 use crate::bench::proxy::{Incoming, Outgoing, Proxy};
 use crate::bench::transport::{self, Connected, Context, GpuPath, Pending, Receiver, Sender};
-
-const RECORDER_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Opened {
     session: Session,
@@ -89,16 +86,7 @@ impl Opened {
             let (receiver, port) = joiner.join(end, pending)?;
             joiner.made.proxy.incoming.push(Incoming::new(receiver, port));
         }
-        await_recorder();
         Ok(joiner.made)
-    }
-}
-
-/// Many ranks connect at once, and a short run would be over before the recorder came looking.
-fn await_recorder() {
-    let start = Instant::now();
-    while commprobe_tap::offer_again() && start.elapsed() < RECORDER_PATIENCE {
-        std::thread::sleep(Duration::from_millis(5));
     }
 }
 

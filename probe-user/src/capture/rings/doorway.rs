@@ -1,22 +1,28 @@
 //! The socket through which a launched process hands in its rings, however short its life.
+//!
+//! Each offer is a connection, because thousands of those can wait, and only ten datagrams.
 
+use std::collections::VecDeque;
 use std::fs::File;
-use std::io::Read;
+use std::io::{ErrorKind, Read};
 use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::path::Path;
 
 use anyhow::Result;
-use nix::sys::socket::{setsockopt, sockopt};
+use nix::sys::socket::{getsockopt, sockopt};
 
 use super::segment::reopen;
-use crate::descriptors;
+use crate::descriptors::{self, Letter};
 
-const MESSAGES_AT_ONCE: usize = 64;
+const CALLERS_AT_ONCE: usize = 4096;
+/// Of those that have connected and not yet spoken.
+const MOST_WAITING: usize = 128;
 
 pub struct Doorway {
-    socket: UnixDatagram,
+    socket: UnixListener,
+    waiting: VecDeque<UnixStream>,
     name: String,
     /// Anyone can see an abstract socket's name, but only the job has this.
     token: String,
@@ -31,27 +37,36 @@ fn random_word() -> Result<String> {
 impl Doorway {
     pub fn open() -> Result<Self> {
         let name = format!("commprobe-{}", random_word()?);
-        let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
-        setsockopt(&socket, sockopt::PassCred, &true)?;
+        let socket = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
         socket.set_nonblocking(true)?;
-        Ok(Self { socket, name, token: random_word()? })
+        Ok(Self { socket, waiting: VecDeque::new(), name, token: random_word()? })
     }
 
     pub fn setting(&self) -> String {
         format!("{}:{}", self.name, self.token)
     }
 
-    /// The next sender's pid, as the kernel vouches for it, and its rings.
-    pub fn receive(&self) -> Option<(u32, File)> {
-        for _ in 0..MESSAGES_AT_ONCE {
-            let letter = descriptors::receive(&self.socket).ok()?;
-            if let Some((pid, sent)) = letter.pid.zip(letter.file)
-                && letter.text == self.token.as_bytes()
-                && let Ok(file) = reopen(Path::new(&format!("/proc/self/fd/{}", sent.as_raw_fd())))
-            {
-                return Some((pid, file));
+    /// Each sender's pid, as the kernel vouches for it, and its rings.
+    pub fn receive(&mut self) -> Vec<(u32, File)> {
+        let new = self.socket.incoming().map_while(Result::ok).take(CALLERS_AT_ONCE);
+        let new = new.filter(|caller| caller.set_nonblocking(true).is_ok());
+        let mut offers = Vec::new();
+        for caller in std::mem::take(&mut self.waiting).into_iter().chain(new) {
+            match descriptors::receive(&caller) {
+                Ok(letter) => offers.extend(self.offer_in(letter, &caller)),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    self.waiting.drain(..self.waiting.len().saturating_sub(MOST_WAITING - 1));
+                    self.waiting.push_back(caller);
+                }
+                Err(_) => {}
             }
         }
-        None
+        offers
+    }
+
+    fn offer_in(&self, letter: Letter, caller: &UnixStream) -> Option<(u32, File)> {
+        let sent = letter.file.filter(|_| letter.text == self.token.as_bytes())?;
+        let rings = reopen(Path::new(&format!("/proc/self/fd/{}", sent.as_raw_fd()))).ok()?;
+        Some((getsockopt(caller, sockopt::PeerCredentials).ok()?.pid() as u32, rings))
     }
 }

@@ -95,7 +95,7 @@ impl Rings {
     }
 
     pub fn drain(&mut self, sink: &mut Sink) {
-        while let Some((pid, file)) = self.doorway.as_ref().and_then(Doorway::receive) {
+        for (pid, file) in self.doorway.as_mut().map(Doorway::receive).unwrap_or_default() {
             self.adopt(sink, pid, file);
         }
         if self.segments.is_empty() {
