@@ -22,8 +22,8 @@ pub fn parse(text: &str) -> Option<Vec<u16>> {
 }
 
 /// Formats CPUs that come in ascending order.
-pub fn format(cpus: impl IntoIterator<Item = u16>) -> String {
-    let cpus: Vec<u16> = cpus.into_iter().collect();
+pub fn format(cpus: impl IntoIterator<Item = impl Into<u32>>) -> String {
+    let cpus: Vec<u32> = cpus.into_iter().map(Into::into).collect();
     let ranges = cpus.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),

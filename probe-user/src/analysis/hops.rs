@@ -9,7 +9,7 @@ use super::threads::Culprits;
 use super::{Basis, Cause, Phase};
 use crate::trace::QpId;
 
-const SLOWEST_KEPT: usize = 10;
+pub const SLOWEST_KEPT: usize = 10;
 
 pub struct Hop {
     pub qp: QpId,

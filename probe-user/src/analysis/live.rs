@@ -63,7 +63,7 @@ impl Gathered {
 
 impl Live {
     pub fn look(&mut self, excerpt: &Excerpt) -> io::Result<Look> {
-        let mut analyser = Analyser { listed: Some(Vec::new()), ..Analyser::default() };
+        let mut analyser = Analyser::listing();
         let mut hops: Vec<Gathered> = Vec::new();
         let mut gather = |analyser: &mut Analyser| {
             let Some(listed) = &mut analyser.listed else { return };

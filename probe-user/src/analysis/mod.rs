@@ -6,6 +6,7 @@
 //! touches the system.
 
 mod capture_state;
+pub mod cluster;
 pub mod detail;
 mod flight;
 mod histogram;
@@ -64,6 +65,11 @@ pub struct Analyser {
 }
 
 impl Analyser {
+    /// One that keeps each finished step until it is taken.
+    fn listing() -> Self {
+        Self { listed: Some(Vec::new()), ..Self::default() }
+    }
+
     pub fn note(&mut self, note: &Note) {
         self.capture.note(note);
         self.names.note(note);
@@ -179,7 +185,7 @@ pub fn report(mut reader: Reader<impl Read + Send>) -> io::Result<Report> {
 
 /// The steps of notes and events that are in no trace.
 pub fn steps_of(block: &Block) -> Vec<StepEntry> {
-    let mut analyser = Analyser { listed: Some(Vec::new()), ..Analyser::default() };
+    let mut analyser = Analyser::listing();
     analyser.feed(block);
     analyser.close();
     analyser.listed.iter().flatten().map(|(step, _)| summary::step(&analyser, step)).collect()
@@ -190,7 +196,7 @@ pub fn each_step(
     mut reader: Reader<impl Read>,
     mut visit: impl FnMut(StepEntry) -> io::Result<()>,
 ) -> io::Result<()> {
-    let mut analyser = Analyser { listed: Some(Vec::new()), ..Analyser::default() };
+    let mut analyser = Analyser::listing();
     let (mut block, mut more) = (Block::default(), true);
     while more {
         more = reader.next_block(&mut block)?;

@@ -67,7 +67,7 @@ pub struct Replay {
 
 impl Replay {
     pub fn new() -> Self {
-        let analyser = Analyser { listed: Some(Vec::new()), ..Analyser::default() };
+        let analyser = Analyser::listing();
         Self { analyser, holders: FxHashMap::default(), turns: Vec::new() }
     }
 

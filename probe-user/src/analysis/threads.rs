@@ -18,6 +18,9 @@ use crate::trace::{Event, Leave, Probe, UNKNOWN_CPU, What};
 const STRETCHES_KEPT: usize = 2048;
 /// A thread with no role needs only enough to explain its first call.
 const STRETCHES_KEPT_IN_CASE: usize = 16;
+pub const LONG_LOSSES_KEPT: usize = 1024;
+/// A shorter loss is nothing that another host would notice.
+const LONG_LOSS_NS: u64 = 8000;
 const MAX_THREADS: usize = 1 << 15;
 const MAX_CULPRITS: usize = 256;
 
@@ -110,6 +113,8 @@ pub struct Thread {
     pub last_sleep: Option<(u64, u64)>,
     pub ended: Option<u64>,
     pub losses: Losses,
+    /// Since they were last taken.
+    pub long_losses: Vec<Stretch>,
     pub last_woken: u64,
     pub stalls: Tally,
     pub lost_ns: [u64; Cause::COUNT],
@@ -140,6 +145,10 @@ impl Thread {
     pub fn lose(&mut self, stretch: Stretch) {
         let ns = self.mark(stretch);
         add(&mut self.lost_ns[stretch.cause as usize], ns);
+        let is_long = ns >= LONG_LOSS_NS && self.role != Role::Other;
+        if is_long && self.long_losses.len() < LONG_LOSSES_KEPT {
+            self.long_losses.push(Stretch { start: stretch.end - ns, ..stretch });
+        }
         if ns > 0 {
             self.losses.add(stretch, ns, self.last_cpu, self.on_cpu_ns);
             stretch

@@ -1,16 +1,15 @@
 //! `commprobe export`.
 
-use std::fs::File;
-use std::io::{self, IsTerminal, Read};
+use std::io::{self, IsTerminal};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
+use super::report::is_trace;
 use super::values;
 use crate::capture::Output;
-use crate::trace::SIGNATURE;
 use crate::units;
 use crate::views::export::{self, Format, Source, Written};
 use crate::views::say;
@@ -91,13 +90,6 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         .with_context(|| format!("{} was not written", path.display()))?;
     tell(&written, format, &output);
     Ok(())
-}
-
-fn is_trace(path: &Path) -> bool {
-    let mut start = [0; SIGNATURE.len()];
-    path.is_file()
-        && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
-        && start == *SIGNATURE
 }
 
 fn tell(written: &Written, format: Format, output: &Output) {

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use crate::trace::{Block, Reader};
-use crate::{bench, capture};
+use crate::views::json;
+use crate::{bench, capture, simulation};
 
 #[derive(clap::Subcommand)]
 pub enum Job {
@@ -18,6 +19,12 @@ pub enum Job {
     },
     Survey,
     HoldProbes,
+    /// Writes the traces of a simulated cluster, and prints the truth about it.
+    Simulate {
+        folder: PathBuf,
+        #[command(flatten)]
+        plan: simulation::Plan,
+    },
     /// Prints a trace's notes and events, for debugging.
     Dump {
         file: PathBuf,
@@ -32,8 +39,15 @@ pub fn run(job: Job) -> Result<()> {
         }
         Job::Survey => capture::survey_providers(),
         Job::HoldProbes => capture::hold_probes(),
+        Job::Simulate { folder, plan } => simulate(&folder, &plan),
         Job::Dump { file } => dump(&file),
     }
+}
+
+fn simulate(folder: &Path, plan: &simulation::Plan) -> Result<()> {
+    std::fs::create_dir_all(folder)?;
+    let create = |host: &str| File::create_new(folder.join(format!("{host}.trace")));
+    Ok(json::write(&mut io::stdout().lock(), &simulation::run(plan, create)?.0)?)
 }
 
 fn dump(file: &Path) -> Result<()> {

@@ -23,12 +23,7 @@ pub fn word(text: &str) -> String {
     shell_words::quote(&plain(text)).into_owned()
 }
 
-/// "a, b, c and 5 more".
+/// A short list of such texts.
 pub fn listed<T: AsRef<str>>(names: &[T]) -> String {
-    const MOST: usize = 8;
-    let shown: Vec<_> = names.iter().take(MOST).map(|name| plain(name.as_ref())).collect();
-    match names.len() - shown.len() {
-        0 => shown.join(", "),
-        more => format!("{} and {more} more", shown.join(", ")),
-    }
+    crate::units::listed(&Vec::from_iter(names.iter().map(|name| plain(name.as_ref()))))
 }

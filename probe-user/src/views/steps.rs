@@ -34,6 +34,9 @@ pub fn write(out: &mut dyn Write, step: &StepEntry) -> io::Result<()> {
         inert(&hop_name(step.from.as_deref(), step.to.as_deref())),
         step.basis.name()
     )?;
+    if let Some(host) = &step.host {
+        write!(out, " on {}", inert(host))?;
+    }
     if let Some(nccl) = &step.nccl {
         let sequence = nccl.sequence.map(|sequence| format!(" #{sequence}")).unwrap_or_default();
         let function = inert(nccl.function.as_deref().unwrap_or("NCCL"));

@@ -26,6 +26,7 @@ pub struct Layout {
 }
 
 /// Hops are known by their place in the report.
+#[derive(Default)]
 pub struct Detail {
     pub curves: BTreeMap<usize, Curve>,
     pub hop_maps: BTreeMap<usize, TimeMap>,

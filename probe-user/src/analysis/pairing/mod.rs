@@ -16,7 +16,7 @@ use commprobe_abi::verbs::WC_RECV;
 
 use self::pieces::Pieces;
 use self::queues::{Failure, LeftOver};
-pub use self::queues::{Qp, Queues};
+pub use self::queues::{Qp, Queues, may_reach};
 use super::Basis;
 use crate::trace::{Event, Probe, QpId, QueuePair, What};
 
@@ -33,6 +33,9 @@ pub struct Transfer {
     pub seen: Option<Seen>,
     /// Its ends were paired after a late start or a gap, with nothing to confirm it.
     pub guessed: bool,
+    /// It completes at the receiver too.
+    pub notifies: bool,
+    pub wr_id: u64,
     pub label: Option<Label>,
 }
 

@@ -26,7 +26,7 @@ pub struct Qp {
     pub(super) send_cq: usize,
     pub(super) recv_cq: usize,
     /// Calls before this may have gone unseen.
-    pub(super) blind_until: u64,
+    pub blind_until: u64,
     /// For its next data post or receive.
     pub(super) label: Option<Label>,
     pub(super) sends: Sends,
@@ -106,7 +106,7 @@ pub struct Queues {
 }
 
 /// Hosts that are alike number their queue pairs alike, so numbers alone prove nothing.
-fn may_reach(from: &QueuePair, to: &QueuePair) -> bool {
+pub fn may_reach(from: &QueuePair, to: &QueuePair) -> bool {
     match (&from.peer_address, &to.address) {
         (Some(wanted), Some(found)) => wanted == found,
         _ => from.device == to.device,

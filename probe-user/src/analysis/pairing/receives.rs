@@ -205,6 +205,8 @@ impl Pairing {
             posted: None,
             seen: Some(received.seen).filter(|seen| seen.time >= qp.blind_until),
             guessed: false,
+            notifies: true,
+            wr_id: received.wr_id,
             label: received.label,
         };
         self.pieces.add(received.piece, transfer, received.size, &mut self.done);

@@ -30,6 +30,7 @@ pub struct Sent {
     pub posted: Posted,
     pub ack: Option<Seen>,
     pub guessed: bool,
+    notifies: bool,
     label: Option<Label>,
     /// The port whose load it still counts towards.
     port: Option<usize>,
@@ -179,7 +180,7 @@ impl Pairing {
 
     #[inline]
     fn data(&mut self, event: &Event, post: &Post, bytes: u64) -> Option<Request> {
-        let (id, opcode) = (post.qp, u32::from(post.opcode));
+        let (id, wr_id, opcode) = (post.qp, post.wr_id, u32::from(post.opcode));
         let cq = self.queues[id].send_cq;
         let is_nccl_like = opcode == WR_RDMA_WRITE_WITH_IMM && !self.queues.cqs[cq].takes_receives;
         let hop = self.queues.connection(id, is_nccl_like);
@@ -194,10 +195,10 @@ impl Pairing {
         qp.sends.has_posted = true;
         if event.time < qp.blind_until {
             let basis = if joins { Basis::OneWay } else { Basis::SenderAck };
-            let bytes = Some(bytes);
+            let (bytes, posted, seen, guessed) = (Some(bytes), None, None, false);
             self.emit(
                 piece,
-                Transfer { qp: hop, basis, bytes, posted: None, seen: None, guessed: false, label },
+                Transfer { qp: hop, basis, bytes, posted, seen, guessed, notifies, wr_id, label },
             );
             return None;
         }
@@ -217,7 +218,6 @@ impl Pairing {
 
         let call = Span { tid: event.tid, start: post.since, end: event.time };
         let posted = Posted { ready, call, cpu: event.cpu, load };
-        let wr_id = post.wr_id;
         let sent = Sent {
             hop,
             piece,
@@ -227,6 +227,7 @@ impl Pairing {
             ack: None,
             label,
             guessed,
+            notifies,
             port: Some(qp.port),
             silent,
         };
@@ -265,9 +266,12 @@ impl Pairing {
     #[inline]
     pub(super) fn finish(&mut self, mut sent: Sent, basis: Basis, seen: Option<Seen>) {
         sent.leave(&mut self.queues.ports);
-        let Sent { hop, piece, bytes, posted, guessed, label, .. } = sent;
+        let Sent { hop, piece, bytes, posted, guessed, notifies, wr_id, label, .. } = sent;
         let (bytes, posted, guessed) = (Some(bytes), Some(posted), guessed && seen.is_some());
-        self.emit(piece, Transfer { qp: hop, basis, bytes, posted, seen, guessed, label });
+        self.emit(
+            piece,
+            Transfer { qp: hop, basis, bytes, posted, seen, guessed, notifies, wr_id, label },
+        );
     }
 
     pub(super) fn give_up_sends(&mut self, id: QpId) {

@@ -28,6 +28,16 @@ pub struct Evidence {
     pub stolen_ns: u64,
     /// CPUs stood still again and again, whether or not the hypervisor owned up to it.
     pub is_unsteady: bool,
+    /// Over all the job's traces: the median flight without uprobes, and with.
+    pub usual_flights: [Option<u64>; 2],
+}
+
+impl Evidence {
+    /// When the trace ended.
+    pub fn is_polling(&self, pid: u32) -> bool {
+        let mut standings = self.members.get(&pid).into_iter().flat_map(|it| &it.standings);
+        standings.any(|it| it.state == 'R' && self.workers.iter().any(|one| one.tid == it.tid))
+    }
 }
 
 #[derive(Debug)]
@@ -90,9 +100,15 @@ pub struct Delays {
 pub struct Member {
     pub name: String,
     pub rank: Option<u32>,
+    pub slurm_job: Option<u32>,
     pub surroundings: Surroundings,
     /// The traced processes that it has connections to.
     pub peers: BTreeSet<u32>,
+    /// Those in the job's other traces, by the trace's place and the pid.
+    pub remote_peers: BTreeSet<(usize, u32)>,
+    pub has_polling_remote_peer: bool,
+    /// Its lateness was checked against the critical path across the traces.
+    pub is_on_a_path: bool,
     pub has_untraced_peer: bool,
     /// Its threads that want a CPU for a fifth of the time or more, and their masks.
     pub busy_threads: Vec<(u32, Option<CpuSet>)>,

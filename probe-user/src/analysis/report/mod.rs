@@ -1,5 +1,6 @@
 //! The value that every view renders. Its field names are the JSON contract in `docs/json.md`.
 
+mod cluster;
 mod evidence;
 mod placement;
 
@@ -7,11 +8,12 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+pub use self::cluster::*;
 pub use self::evidence::*;
 pub use self::placement::*;
 pub use super::histogram::BUCKETS_PER_DECADE;
 use super::{Basis, Cause, Phase};
-use crate::trace::Source;
+use crate::trace::{Source, State};
 
 #[derive(Debug, Serialize)]
 pub struct Report {
@@ -24,13 +26,24 @@ pub struct Report {
     pub hops: Vec<Hop>,
     pub collectives: Vec<Collective>,
     pub threads: Vec<Thread>,
+    #[serde(skip_serializing_if = "Placement::is_of_many_hosts")]
     pub placement: Placement,
     pub slowest_steps: Vec<StepEntry>,
+    /// Only a report of several traces has it, and the `host` of ends, threads and steps.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<Box<Cluster>>,
     #[serde(skip)]
     pub evidence: Evidence,
 }
 
-#[derive(Debug, Serialize)]
+impl Report {
+    pub fn steps(&self) -> u64 {
+        let counted = self.hops.iter().filter(|hop| !hop.is_counted_at_sender());
+        counted.map(|hop| hop.steps).fold(0, u64::saturating_add)
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
 pub struct Capture {
     pub subject: String,
     pub host: String,
@@ -45,7 +58,13 @@ pub struct Capture {
     pub windows: Option<Windows>,
 }
 
-#[derive(Debug, Serialize)]
+impl Capture {
+    pub fn sees_scheduler(&self) -> bool {
+        self.sources.iter().any(|source| source.name == Source::SCHED && source.state == State::On)
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
 pub struct Windows {
     pub count: u64,
     pub budget_percent: f64,
@@ -69,7 +88,7 @@ pub struct Collective {
     pub states: BTreeMap<&'static str, StateTime>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct StateTime {
     pub steps: u64,
     pub total_ns: u64,
@@ -94,7 +113,7 @@ pub struct Notice {
 }
 
 /// The proxies' wall time from their first step to their last.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct ProxyTime {
     pub waiting_ns: u64,
     pub bytes_ns: u64,
@@ -135,8 +154,17 @@ pub struct Hop {
     pub culprits: Vec<Culprit>,
 }
 
-#[derive(Debug, Default, Serialize)]
+impl Hop {
+    /// Another trace has the sending end of the same steps.
+    fn is_counted_at_sender(&self) -> bool {
+        self.basis == Basis::ReceiverOnly && self.sender.host.is_some()
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct End {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
     pub rank: Option<u32>,
     pub communicator_rank: Option<u32>,
     pub pid: Option<u32>,
@@ -184,6 +212,8 @@ pub struct Culprit {
 
 #[derive(Debug, Serialize)]
 pub struct Thread {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
     pub pid: Option<u32>,
     pub tid: u32,
     pub name: Option<String>,
@@ -216,8 +246,16 @@ pub struct Scheduling {
     pub culprits: Vec<Culprit>,
 }
 
+impl Scheduling {
+    pub fn lifetime_ns(&self) -> u64 {
+        self.on_cpu_ns.saturating_add(self.asleep_ns).saturating_add(self.stalled_ns)
+    }
+}
+
 #[derive(Debug, Serialize)]
 pub struct StepEntry {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
     pub hop: String,
     pub from: Option<String>,
     pub to: Option<String>,

@@ -9,8 +9,11 @@ use super::Spread;
 use crate::cpu_list::CpuSet;
 use crate::topology::{BusId, Class};
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Placement {
+    /// Otherwise it is empty, and each of the cluster's traces has its own.
+    #[serde(skip)]
+    pub is_of_one_host: bool,
     /// How many NUMA nodes have CPUs.
     pub nodes: usize,
     /// These three are sums over all threads.
@@ -23,6 +26,12 @@ pub struct Placement {
     pub unlisted_device_events: u64,
     pub nic_counters: Vec<PortCounters>,
     pub gpus: Vec<GpuClocks>,
+}
+
+impl Placement {
+    pub fn is_of_many_hosts(&self) -> bool {
+        !self.is_of_one_host
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]

@@ -41,6 +41,7 @@ pub fn gather(analyser: &Analyser) -> Evidence {
             .filter_map(|qp| qp.info.device.clone().zip(qp.info.bytes_per_second))
             .collect(),
         stolen_ns: analyser.impact.stolen_ns,
+        usual_flights: [None; 2],
         is_unsteady: analyser.scheduler.frozen_ticks
             >= UNSTEADY_TICKS.max(analyser.capture.duration() / 1_000_000_000),
     }
@@ -75,6 +76,7 @@ fn members(analyser: &Analyser, picked: &[&Thread]) -> BTreeMap<u32, Member> {
         let member = Member {
             name: process.map(|process| process.name.clone()).unwrap_or_default(),
             rank: process.and_then(|process| process.rank),
+            slurm_job: process.and_then(|process| process.job.as_ref()?.slurm_job),
             surroundings: impact.surroundings.get(&pid).cloned().unwrap_or_default(),
             ending: impact
                 .endings

@@ -16,6 +16,7 @@ use crate::trace::Probe;
 fn traced_end(analyser: &Analyser, qp: &Qp, queue_pairs: Vec<u32>) -> End {
     let process = analyser.names.process(qp.info.pid);
     End {
+        host: None,
         rank: process.and_then(|process| process.rank),
         communicator_rank: None,
         pid: Some(qp.info.pid),
@@ -49,7 +50,7 @@ pub fn ends(analyser: &Analyser, hop: &Hop) -> (End, End) {
 }
 
 /// The launcher's ranks serve if both ends have one, and else those of NCCL's communicator.
-fn name(end: &End, other: &End) -> Option<String> {
+pub fn name(end: &End, other: &End) -> Option<String> {
     let differ = end.rank.is_some() && other.rank.is_some() && end.rank != other.rank;
     match (
         if differ { end.rank } else { end.communicator_rank.or(end.rank) },
@@ -199,6 +200,7 @@ pub fn step(analyser: &Analyser, step: &Step) -> StepEntry {
     let sees_transit = step.complete && hop.basis != Basis::ReceiverOnly;
     let phases = Phase::ALL.into_iter().zip(step.phases);
     StepEntry {
+        host: None,
         hop: id(&sender, &receiver),
         from: name(&sender, &receiver),
         to: name(&receiver, &sender),

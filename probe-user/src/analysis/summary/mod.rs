@@ -10,7 +10,7 @@ mod workers;
 
 use std::collections::BTreeMap;
 
-pub use self::hops::step;
+pub use self::hops::{name as end_name, step};
 use self::placement::Localities;
 use super::report::{Capture, Culprit, Report, Windows};
 use super::threads::Culprits;
@@ -54,6 +54,7 @@ pub fn report(analyser: &Analyser, damage: Option<&str>) -> Report {
         threads: threads::all(analyser, &localities),
         placement: placement::all(analyser, &localities),
         slowest_steps: analyser.hops.slowest.iter().map(|slow| step(analyser, slow)).collect(),
+        cluster: None,
         evidence: evidence::gather(analyser),
     };
     report.notices = notices::all(analyser, &report, damage);

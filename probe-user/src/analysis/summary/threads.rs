@@ -87,6 +87,7 @@ fn entry(analyser: &Analyser, thread: &Thread, localities: &Localities) -> repor
     let ThreadPlacement { allowed, work } = thread.placement.as_deref().unwrap_or(&unplaced);
     let allowed_cpus = allowed.since(analyser.capture.start.time);
     report::Thread {
+        host: None,
         pid: thread.pid,
         tid: thread.tid,
         name: analyser.names.task(thread.tid).map(|task| task.name.clone()),

@@ -105,7 +105,7 @@ impl Script {
     }
 
     fn in_given_order(&self) -> (Report, Vec<Step>) {
-        let mut analyser = Analyser { listed: Some(Vec::new()), ..Analyser::default() };
+        let mut analyser = Analyser::listing();
         self.notes.iter().for_each(|note| analyser.note(note));
         self.events.iter().for_each(|event| analyser.event(event));
         analyser.note(&Note::End { time: 0 });

@@ -6,7 +6,6 @@ use crate::analysis::report::{End, Evidence, Member, Report, SlowStep, StepEntry
 use crate::diagnosis::finding::{Basis, Price, StepReference};
 use crate::diagnosis::wording::{listed, plain};
 use crate::diagnosis::{Cause, Finding, Severity};
-use crate::trace::{Source, State};
 use crate::units::{percent, time};
 
 /// Shares of a thread's time.
@@ -144,11 +143,10 @@ impl Finding {
 
 impl<'a> Case<'a> {
     pub fn new(report: &'a Report) -> Self {
-        let is_on = |source: &Source| source.name == Source::SCHED && source.state == State::On;
         Self {
             report,
             evidence: &report.evidence,
-            sees_scheduler: report.capture.sources.iter().any(is_on),
+            sees_scheduler: report.capture.sees_scheduler(),
             nobody: Member::default(),
         }
     }
@@ -200,8 +198,12 @@ impl<'a> Case<'a> {
     pub fn end_name(&self, end: &End) -> String {
         let number = end.queue_pairs.first().map(|number| format!("queue pair {number}"));
         let details = [end.device.as_deref().map(plain), end.address.as_deref().map(plain), number];
-        let who =
-            end.pid.map_or("a peer that was not traced".to_owned(), |pid| self.process_name(pid));
+        let who = match (end.pid, &end.host, end.rank) {
+            (None, ..) => "a peer that was not traced".to_owned(),
+            (Some(pid), None, _) => self.process_name(pid),
+            (_, Some(host), Some(rank)) => format!("rank {rank} on {}", plain(host)),
+            (Some(pid), Some(host), None) => format!("pid {pid} on {}", plain(host)),
+        };
         format!("{who} ({})", details.into_iter().flatten().collect::<Vec<_>>().join(", "))
     }
 

@@ -88,12 +88,15 @@ fn died(case: &Case, pid: u32, member: &Member) -> Option<Finding> {
     };
     let is_awaited = |peer: &u32| {
         outlives(case.member(*peer), SILENT_NS)
-            && is_polling(case, *peer)
+            && case.evidence.is_polling(*peer)
             && case.member(*peer).last_transfer < Some(at.saturating_add(STOPPED_NS))
     };
     let signal = Signal::try_from((status & 0x7f) as i32).ok();
     let is_fault = match signal {
-        None if status == 0 => member.unclaimed > 0 && member.peers.iter().any(is_awaited),
+        None if status == 0 => {
+            member.unclaimed > 0
+                && (member.has_polling_remote_peer || member.peers.iter().any(is_awaited))
+        }
         // These also end a whole job on purpose.
         None | Some(Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP | Signal::SIGPIPE) => {
             case.evidence.members.values().any(|other| outlives(other, SILENT_NS))
@@ -144,13 +147,6 @@ fn since_words(member: &Member, since: u64) -> String {
     }
 }
 
-fn is_polling(case: &Case, pid: u32) -> bool {
-    let standings = &case.member(pid).standings;
-    case.workers_of(pid).iter().any(|worker| {
-        standings.iter().any(|standing| standing.tid == worker.tid && standing.state == 'R')
-    })
-}
-
 fn doing(standing: &Standing) -> String {
     let inside = standing
         .waits_in
@@ -186,14 +182,16 @@ fn unresponsive(case: &Case, pid: u32, member: &Member) -> Option<Finding> {
         left_since(case, *since) >= SILENT_NS.max(member.late.longest_ns.saturating_mul(4))
     };
     let last_transfer = member.last_transfer.unwrap_or(0);
-    let owed = member
-        .owing_since
-        .or((member.unclaimed > 0).then_some(last_transfer))
-        .filter(|_| member.peers.iter().any(|peer| is_polling(case, *peer)));
+    let owed =
+        member.owing_since.or((member.unclaimed > 0).then_some(last_transfer)).filter(|_| {
+            member.has_polling_remote_peer
+                || member.peers.iter().any(|peer| case.evidence.is_polling(*peer))
+        });
     // Without its calls, a proxy that sleeps while every other rank's polls in vain says the same.
     let all_wait = !others.is_empty()
         && others.iter().all(|other| {
-            is_polling(case, *other) && is_long(&case.member(*other).last_transfer.unwrap_or(0))
+            case.evidence.is_polling(*other)
+                && is_long(&case.member(*other).last_transfer.unwrap_or(0))
         });
     let proxy_asleep =
         case.workers_of(pid).first().map_or(member.idle_since, |worker| worker.asleep_since);
@@ -220,7 +218,7 @@ fn waiting_on_another_host(case: &Case, pid: u32, member: &Member) -> Option<Fin
     let silent_ns = left_since(case, since);
     if !is_seen
         || !member.has_untraced_peer
-        || !is_polling(case, pid)
+        || !case.evidence.is_polling(pid)
         || silent_ns < SILENT_NS.max(case.duration() / 2)
     {
         return None;

@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use super::case::{Case, Cost, LISTED_SHARE, moment, ranks, times};
 use crate::analysis::Cause as Booked;
 use crate::analysis::report::Delays;
+use crate::diagnosis::wording::plain;
 use crate::diagnosis::{Cause, Finding, Severity, Subject};
 use crate::units::time;
 
@@ -49,7 +50,7 @@ pub fn find(case: &Case) -> Option<Finding> {
         .min(case.duration());
     let cost = Cost::between(0, total_ns, case.duration());
     // Where no peer was traced, it may be a pipeline's stage at its work.
-    let is_confirmed = worst.slept || !member.peers.is_empty();
+    let is_confirmed = worst.slept || !member.peers.is_empty() || member.is_on_a_path;
     let severity =
         cost.severity()?.min(if is_confirmed { Severity::Critical } else { Severity::Info });
 
@@ -59,9 +60,11 @@ pub fn find(case: &Case) -> Option<Finding> {
     } else {
         "Its proxy had its CPU, so its GPU or its main thread was late"
     };
+    let host = member.is_on_a_path.then(|| format!(" on {}", plain(&case.report.capture.host)));
     let evidence = format!(
-        "{} kept the job waiting {}, for up to {} (at {}). {how}.",
+        "{}{} kept the job waiting {}, for up to {} (at {}). {how}.",
         case.process_name(worst.pid),
+        host.unwrap_or_default(),
         times(count),
         time(longest_ns),
         moment(longest_at)

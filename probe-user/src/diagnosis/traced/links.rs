@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::case::{Case, Cost};
 use crate::analysis::report::{CounterKind, Hop};
-use crate::analysis::{Cause as Booked, Phase};
+use crate::analysis::{Basis, Cause as Booked, Phase};
 use crate::diagnosis::wording::{listed, plain};
 use crate::diagnosis::{Cause, Finding};
 use crate::units::{count, rate, time};
@@ -79,7 +79,10 @@ fn slow_flight(case: &Case, hop: &Hop, all: &[&Hop]) -> Option<(Cost, String)> {
         all.iter().filter(is_alike).filter_map(|other| Some(flight(other)?.1)).collect();
     medians.sort_unstable();
     let (steps, own_median) = flight(hop)?;
-    let usual = own_median.min(*medians.get(medians.len().checked_sub(1)? / 2)?);
+    let of_the_job = case.evidence.usual_flights[usize::from(hop.perturbed_steps > 0)];
+    let of_the_job = of_the_job.filter(|_| hop.basis == Basis::SenderAck);
+    let usual =
+        own_median.min(of_the_job.unwrap_or(*medians.get(medians.len().checked_sub(1)? / 2)?));
     let mean = hop.alpha_ns.phases.get(&Phase::Flight)? / steps;
     let against = if usual < own_median { "other hops'" } else { "its own usual" };
     let what = format!("flight took {} on average, against {against} {}", time(mean), time(usual));

@@ -1,6 +1,7 @@
 //! Findings from a trace. `docs/diagnosis.md` gives the rules.
 
 mod case;
+mod cluster;
 mod failures;
 mod hangs;
 mod lateness;
@@ -15,6 +16,7 @@ use std::cmp::Reverse;
 use serde::Serialize;
 
 use self::case::{Case, LISTED_SHARE, WARNING_SHARE};
+pub use self::cluster::diagnose_cluster;
 pub use self::failures::status_name;
 use super::{Finding, Severity};
 use crate::analysis::Cause;
@@ -46,25 +48,31 @@ pub struct Verdict {
 
 pub fn diagnose(report: Report) -> Diagnosed {
     let case = Case::new(&report);
-    let hangs = hangs::find(&case);
-    // The wait for a rank that never comes back is no lateness.
-    let late = if hangs.is_empty() { lateness::find(&case) } else { None };
-    let mut findings: Vec<_> = [
-        hangs,
-        late.into_iter().collect(),
-        failures::find(&case),
-        stalls::find(&case),
-        throttling::find(&case),
-        numa::find(&case),
-        links::find(&case),
-    ]
-    .concat();
-    findings.sort_by_key(|finding| {
-        (Reverse((finding.cost_ns, finding.severity)), finding.rank, finding.tid)
-    });
+    let mut findings = find(&case);
+    findings.sort_by_key(by_cost);
     case.name_victims(&mut findings);
     let verdict = verdict(&case, &findings);
     Diagnosed { report, findings, verdict }
+}
+
+fn find(case: &Case) -> Vec<Finding> {
+    let hangs = hangs::find(case);
+    // The wait for a rank that never comes back is no lateness.
+    let late = if hangs.is_empty() { lateness::find(case) } else { None };
+    [
+        hangs,
+        late.into_iter().collect(),
+        failures::find(case),
+        stalls::find(case),
+        throttling::find(case),
+        numa::find(case),
+        links::find(case),
+    ]
+    .concat()
+}
+
+fn by_cost(finding: &Finding) -> impl Ord + use<> {
+    (Reverse((finding.cost_ns, finding.severity)), finding.rank, finding.tid)
 }
 
 impl Diagnosed {
@@ -107,6 +115,7 @@ fn verdict(case: &Case, findings: &[Finding]) -> Verdict {
         (report.hops.is_empty() && has_network).then_some("the job's data path"),
         (report.hops.is_empty() && !has_network).then_some("any traffic outside verbs"),
         (report.capture.truncated || report.capture.lost_events > 0).then_some("part of the trace"),
+        cluster::is_partly_unseen(report).then_some("some of the job's hosts"),
     ];
     let unseen: Vec<_> = unseen.into_iter().flatten().collect();
     let (healthy, text) = match (findings.len(), unseen.is_empty()) {

@@ -3,6 +3,7 @@
 //! The page is a fixed frame around one JSON value, which the scripts in `page` draw and
 //! `page/data.js` describes. No text from a trace ever becomes markup.
 
+pub mod cluster;
 pub mod diff;
 mod findings;
 mod hops;
@@ -31,7 +32,7 @@ const STYLE: &str = concat!(
     include_str!("page/topology.css")
 );
 /// Each comes after those that it imports.
-const MODULES: [&str; 13] = [
+const MODULES: [&str; 14] = [
     include_str!("page/units.js"),
     include_str!("page/elements.js"),
     include_str!("page/theme.js"),
@@ -44,6 +45,7 @@ const MODULES: [&str; 13] = [
     include_str!("page/sizes.js"),
     include_str!("page/report.js"),
     include_str!("page/diff.js"),
+    include_str!("page/cluster.js"),
     include_str!("page/main.js"),
 ];
 

@@ -18,7 +18,7 @@ use crate::views::text;
 use crate::views::units::{count, or_absent, time};
 
 /// Of lists that only a damaged trace makes long.
-const LINES_SHOWN: usize = 64;
+pub(super) const LINES_SHOWN: usize = 64;
 
 /// `reader` is at the start of the trace that gave the report and the layout.
 pub fn page(diagnosed: &Diagnosed, layout: &Layout, reader: Reader<impl Read>) -> Result<String> {
@@ -57,7 +57,9 @@ pub fn page(diagnosed: &Diagnosed, layout: &Layout, reader: Reader<impl Read>) -
 }
 
 /// A part of the terminal's report, as it is.
-fn as_lines(write: impl FnOnce(&mut Vec<u8>) -> std::io::Result<()>) -> Result<Vec<String>> {
+pub(super) fn as_lines(
+    write: impl FnOnce(&mut Vec<u8>) -> std::io::Result<()>,
+) -> Result<Vec<String>> {
     let mut text = Vec::new();
     write(&mut text)?;
     Ok(String::from_utf8_lossy(&text).trim().lines().take(LINES_SHOWN).map(String::from).collect())
@@ -92,10 +94,11 @@ fn facts(capture: &Capture) -> Vec<(&'static str, String)> {
             format!("{}, over {} % of the time", count(it.count), it.coverage_percent),
         )
     }));
+    facts.retain(|(_, value)| !value.is_empty());
     facts
 }
 
-fn capture(report: &Report) -> Value {
+pub(super) fn capture(report: &Report) -> Value {
     let mut sources = Table::new(["<source", "<state", "<detail"]);
     for source in report.capture.sources.iter().take(LINES_SHOWN) {
         let state = match source.state {

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 
 use super::{placement, wrapped};
 use crate::analysis::report::{BUCKETS_PER_DECADE, Hop, Report};
-use crate::analysis::{Cause, Phase};
+use crate::analysis::{Basis, Cause, Phase};
 use crate::views::hop_name;
 use crate::views::table::Table;
 use crate::views::units::{ABSENT, bytes, count, counted, or_absent, percent, rate, time};
@@ -37,7 +37,8 @@ pub fn named<'a>(hops: &[&'a Hop]) -> Vec<(String, &'a Hop)> {
             let number = hop.sender.queue_pairs.first().or(hop.receiver.queue_pairs.first());
             name.extend(number.map(|number| format!(" qp {number}")));
         }
-        if alike.iter().any(|other| other.id == hop.id && other.basis < hop.basis) {
+        let is_far_end = hop.basis == Basis::ReceiverOnly && hop.sender.host.is_some();
+        if is_far_end || alike.iter().any(|other| other.id == hop.id && other.basis < hop.basis) {
             name += &format!(" ({})", hop.basis.name());
         }
         name

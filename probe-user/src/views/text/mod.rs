@@ -1,6 +1,7 @@
 //! The terminal report: the big picture first, then hops, threads, placement, steps, sources
 //! and findings.
 
+pub(super) mod cluster;
 pub(super) mod collectives;
 pub(super) mod devices;
 pub(super) mod hops;
@@ -34,7 +35,8 @@ pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
     placement::write(out, report)?;
     devices::write(out, &report.placement)?;
     hops::write_slowest_steps(out, report)?;
-    write_sources(out, report)
+    write_sources(out, report)?;
+    report.cluster.as_ref().map_or(Ok(()), |cluster| cluster::write(out, cluster))
 }
 
 /// The report, and then its findings.
@@ -79,9 +81,10 @@ pub(super) fn headline(report: &Report) -> String {
         .filter(|source| source.state == State::On && !tells_of_placement(source));
     let parts = [
         Some(capture.subject.clone()),
+        report.cluster.as_ref().map(|cluster| counted(cluster.hosts.len() as u64, "host")),
         (!ranks.is_empty()).then(|| counted(ranks.len() as u64, "rank")),
         Some(time(capture.duration_ns)),
-        Some(counted(report.hops.iter().map(|hop| hop.steps).sum(), "step")),
+        Some(counted(report.steps(), "step")),
         Some(sources.map(|source| source.name.as_str()).collect::<Vec<_>>().join(" + ")),
         capture.overhead_percent.map(|cost| format!("tracer cost {cost:.1} %")),
         Some(format!("{} lost", counted(capture.lost_events, "event"))),

@@ -11,15 +11,11 @@ use crate::views::units::{count, or_absent, percent, time};
 const THREADS_SHOWN: usize = 16;
 const OTHERS_SHOWN: usize = 8;
 
-pub fn lifetime(times: &Scheduling) -> u64 {
-    times.on_cpu_ns.saturating_add(times.asleep_ns).saturating_add(times.stalled_ns)
-}
-
 /// The share of their time in which the proxies were runnable and off the CPU.
 pub fn stalled_share(report: &Report) -> Option<String> {
     let proxies = report.threads.iter().filter(|thread| thread.role == "proxy");
     let times = proxies.filter_map(|thread| thread.scheduling.as_ref());
-    let sums = times.map(|times| (times.stalled_ns, lifetime(times)));
+    let sums = times.map(|times| (times.stalled_ns, times.lifetime_ns()));
     let (stalled, whole) =
         sums.reduce(|a, b| (a.0.saturating_add(b.0), a.1.saturating_add(b.1)))?;
     Some(percent(stalled, whole))
@@ -34,7 +30,8 @@ pub fn culprit_name(culprit: &Culprit) -> String {
 
 pub fn name(thread: &Thread) -> String {
     let name = thread.name.as_deref().unwrap_or("?");
-    thread.rank.map_or_else(|| name.to_owned(), |rank| format!("{rank}: {name}"))
+    let name = thread.rank.map_or_else(|| name.to_owned(), |rank| format!("{rank}: {name}"));
+    name + &thread.host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default()
 }
 
 pub fn migrations(thread: &Thread) -> String {

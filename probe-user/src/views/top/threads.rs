@@ -8,7 +8,7 @@ use crate::analysis::report::{Culprit, Report, Thread};
 use crate::cpu_list::CpuSet;
 use crate::diagnosis::Diagnosed;
 use crate::units::{count, or_absent, percent, time};
-use crate::views::text::threads::{culprit_name, lifetime, migrations, name, worst_taker};
+use crate::views::text::threads::{culprit_name, migrations, name, worst_taker};
 
 fn is_named(diagnosed: &Diagnosed, thread: &Thread) -> bool {
     diagnosed.findings.iter().any(|finding| match finding.tid {
@@ -89,7 +89,7 @@ pub fn lines(diagnosed: &Diagnosed, most: usize, width: usize) -> Lines {
             false => Column::of(4, "migr.", threads, |(it, _)| or_absent(it.migrations, count)),
         },
         Column::of(8, "stalled", threads, |(thread, _)| {
-            or_absent(thread.scheduling.as_ref(), |it| percent(it.stalled_ns, lifetime(it)))
+            or_absent(thread.scheduling.as_ref(), |it| percent(it.stalled_ns, it.lifetime_ns()))
         }),
         Column::of(0, "longest", threads, |(thread, _)| {
             or_absent(thread.scheduling.as_ref(), |times| time(times.longest_stall_ns))

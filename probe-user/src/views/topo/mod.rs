@@ -112,7 +112,7 @@ pub fn write_matrix(out: &mut dyn Write, description: &Description) -> io::Resul
 
 /// Such as `GPU0-3,GPU6`.
 fn gpu_list(names: &[String]) -> String {
-    let indexes = names.iter().filter_map(|name| name.strip_prefix("GPU")?.parse().ok());
+    let indexes = names.iter().filter_map(|name| name.strip_prefix("GPU")?.parse::<u16>().ok());
     if names.is_empty() {
         "none".to_owned()
     } else {

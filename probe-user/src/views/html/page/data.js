@@ -100,6 +100,13 @@
  * @property {{ facts: [string, string][], estimates: string[], sources: Table }} capture
  */
 
+/**
+ * @typedef {{ id: string, title: string, table: Table, remark: string }} Part
+ * @typedef {"title" | "headline" | "summary" | "notices" | "diagnosis" | "hops"} Leading
+ * @typedef {"threads" | "threads_cut" | "collectives" | "capture"} Trailing
+ * @typedef {Pick<Report, Leading | Trailing> & { kind: "cluster", parts: Part[] }} Cluster
+ */
+
 /** @typedef {{ before: number, after: number }} Measure */
 /** @typedef {{ name: string, phases: Record<string, Measure>, causes: Record<string, Measure> }} HopChange */
 /**

@@ -1,22 +1,26 @@
 // Reads the embedded value, and builds the page.
 
 import { redrawCharts } from "./chart.js";
+import { clusterSections } from "./cluster.js";
 import { diffSections } from "./diff.js";
 import { element, note } from "./elements.js";
 import { reportSections } from "./report.js";
 import { themeButton } from "./theme.js";
 
-/** @import { Diff, Report } from "./data.js" */
+/** @import { Cluster, Diff, Report } from "./data.js" */
 
 // The chart library empties elements through innerHTML. The browser refuses it anything else.
 Reflect.get(window, "trustedTypes")?.createPolicy("default", {
   createHTML: (/** @type {string} */ markup) => (markup === "" ? markup : null),
 });
 
-/** @type {Report | Diff} */
+/** @type {Report | Cluster | Diff} */
 const page = JSON.parse(document.getElementById("data")?.textContent ?? "");
-const pageSections = page.kind === "report" ? reportSections(page) : diffSections(page);
-const subtitles = page.kind === "report" ? [page.headline, ...page.summary] : page.traces;
+/** @param {Report | Cluster} report */
+const sectionsOf = (report) =>
+  report.kind === "report" ? reportSections(report) : clusterSections(report);
+const pageSections = page.kind === "diff" ? diffSections(page) : sectionsOf(page);
+const subtitles = page.kind === "diff" ? page.traces : [page.headline, ...page.summary];
 const contents = pageSections.map(({ id, firstChild }, at) =>
   element("a", { href: `#${id}` }, at === 0 ? "Verdict" : firstChild?.textContent),
 );

@@ -18,7 +18,7 @@ const SECTIONS_OF_CAUSES = [
 ];
 
 /** @param {string[]} lines */
-const verbatim = (lines) =>
+export const verbatim = (lines) =>
   lines.length > 0 && element("pre", { class: "scrolls" }, lines.join("\n"));
 
 /** @param {Report} report */
@@ -28,8 +28,8 @@ function placementSection({ places, placement, kernel_work, devices }) {
   return section("placement", "Placement", ...parts, verbatim(devices));
 }
 
-/** @param {Report} report */
-function captureSection({ capture }) {
+/** @param {Pick<Report, "capture">} report */
+export function captureSection({ capture }) {
   const sources = folded("Every source and its state", table(capture.sources));
   const estimates = capture.estimates.map((text) => element("p", {}, text));
   return section("capture", "Capture", facts(capture.facts), ...estimates, sources);

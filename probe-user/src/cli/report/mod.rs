@@ -1,24 +1,31 @@
 //! `commprobe report`.
 
+mod many;
+
 use std::fs::File;
-use std::io::{self, Seek, Write};
+use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf, absolute};
 
 use anyhow::{Context, Result, ensure};
 
 use super::page;
 use crate::analysis::{self, detail, report::StepEntry};
-use crate::diagnosis::{Severity, diagnose};
-use crate::trace::Reader;
+use crate::diagnosis::{Diagnosed, Severity, diagnose};
+use crate::trace::{Reader, SIGNATURE};
 use crate::views::progress::Watched;
 use crate::views::{html, json, steps, text};
 
-/// Print the report of a stored trace. Needs no root
+type StepVisitor<'a> = dyn FnMut(StepEntry) -> io::Result<()> + 'a;
+
+/// Print the report of stored traces, of one host or many. Needs no root
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  commprobe report job.trace --json")]
+#[command(after_help = "Examples:
+  commprobe report job.trace --json
+  commprobe report run/")]
 pub struct Arguments {
-    /// A trace that `trace collective` wrote
-    file: PathBuf,
+    /// Traces that `trace collective` wrote, or folders of them
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
     #[command(flatten)]
     format: Format,
 }
@@ -50,13 +57,41 @@ impl Format {
         );
         page::check(path)
     }
+
+    /// Gives the exit code.
+    fn write(
+        &self,
+        out: &mut dyn Write,
+        report: &Diagnosed,
+        each_step: impl FnOnce(&mut StepVisitor) -> io::Result<()>,
+    ) -> Result<u8> {
+        let fails = self.fail_on.is_some_and(|severity| report.reaches(severity));
+        super::conclude(out, fails, |out| match (self.json, self.steps) {
+            (true, true) => json::write_with_steps(out, report, each_step),
+            (true, false) => json::write(out, report),
+            (false, false) => text::write_diagnosed(out, report),
+            (false, true) => text::write_diagnosed(out, report)
+                .and_then(|()| steps::write_heading(out))
+                .and_then(|()| each_step(&mut |step| steps::write(out, &step))),
+        })
+    }
 }
 
-pub fn run(arguments: &Arguments) -> Result<u8> {
-    arguments.format.check_page(Some(&arguments.file))?;
-    let print_file =
-        || print(&File::open(&arguments.file)?, &arguments.format, &mut io::stdout().lock());
-    print_file().with_context(|| format!("cannot report on {}", arguments.file.display()))
+pub fn run(Arguments { files, format }: &Arguments) -> Result<u8> {
+    let path = match &files[..] {
+        [only] if !only.is_dir() => only,
+        _ => return format.check_page(None).and_then(|()| many::run(files, format)),
+    };
+    format.check_page(Some(path))?;
+    let print_file = || print(&File::open(path)?, format, &mut io::stdout().lock());
+    print_file().with_context(|| format!("cannot report on {}", path.display()))
+}
+
+pub fn is_trace(path: &Path) -> bool {
+    let mut start = [0; SIGNATURE.len()];
+    path.is_file()
+        && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+        && start == *SIGNATURE
 }
 
 pub fn open(file: &File) -> Result<Reader<Watched<'_>>> {
@@ -77,17 +112,8 @@ pub fn print(mut file: &File, format: &Format, out: &mut dyn Write) -> Result<u8
         file.rewind()
             .context("--steps reads the trace twice, so it needs a file and not a pipe")?;
     }
-    let each_step = |visit: &mut dyn FnMut(StepEntry) -> io::Result<()>| {
+    let code = format.write(out, &report, |visit| {
         analysis::each_step(Reader::open(file).map_err(io::Error::other)?, visit)
-    };
-    let fails = format.fail_on.is_some_and(|severity| report.reaches(severity));
-    let code = super::conclude(out, fails, |out| match (format.json, format.steps) {
-        (true, true) => json::write_with_steps(out, &report, each_step),
-        (true, false) => json::write(out, &report),
-        (false, false) => text::write_diagnosed(out, &report),
-        (false, true) => text::write_diagnosed(out, &report)
-            .and_then(|()| steps::write_heading(out))
-            .and_then(|()| each_step(&mut |step| steps::write(out, &step))),
     })?;
     if let Some(path) = &format.html {
         file.rewind()?;

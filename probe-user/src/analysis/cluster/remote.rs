@@ -1,0 +1,174 @@
+//! Tells each trace's report what the other traces know: who its far ends are, and what they did.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rustc_hash::FxHashMap;
+
+use super::clock::hosts::Pairs;
+use super::connections::{self, Place};
+use super::holders::Holds;
+use super::joining::{Joined, offset};
+use super::matching::Matcher;
+use super::path::Graph;
+use super::store::Store;
+use super::traffic::Traced;
+use crate::analysis::report::{Delays, End, Report, StepEntry};
+use crate::analysis::summary::end_name;
+use crate::analysis::{Basis, Phase};
+
+/// A transfer that was posted this long before the receiver's trace ended was not merely under way.
+const UNCLAIMED_NS: u64 = 100_000_000;
+
+/// By a hop's id, the names of its sender and its receiver.
+pub type HopNames = FxHashMap<String, [Option<String>; 2]>;
+
+/// What one trace lacks.
+#[derive(Default)]
+pub struct News {
+    /// By the pid and the number of a queue pair.
+    far_ends: FxHashMap<(u32, u32), End>,
+    members: BTreeMap<u32, OfMember>,
+}
+
+#[derive(Default)]
+struct OfMember {
+    peers: BTreeSet<(usize, u32)>,
+    has_untraced_peer: bool,
+    has_polling_peer: bool,
+    unclaimed: u64,
+    /// Its lateness on the critical path, and the time there that may have been lateness.
+    on_path: Option<(Delays, u64)>,
+}
+
+pub fn of_peers(traces: &[Traced], peers: &FxHashMap<Place, Place>) -> Vec<News> {
+    let mut all = Vec::from_iter(traces.iter().map(|_| News::default()));
+    for (place, near) in connections::open_ends(traces) {
+        let news = &mut all[place.0];
+        let member = news.members.entry(near.info.pid).or_default();
+        let Some(&peer) = peers.get(&place) else {
+            member.has_untraced_peer = true;
+            continue;
+        };
+        let (far, other) = (&connections::endpoint(traces, peer).info, &traces[peer.0]);
+        let known = other.report.evidence.members.get(&far.pid);
+        member.peers.insert((peer.0, far.pid));
+        member.has_polling_peer |= other.report.evidence.is_polling(far.pid);
+        let end = End {
+            host: Some(other.host().to_owned()),
+            rank: known.and_then(|member| member.rank),
+            pid: Some(far.pid),
+            process: known.map(|member| member.name.clone()),
+            device: far.device.clone(),
+            ..End::default()
+        };
+        news.far_ends.insert((near.info.pid, near.info.number), end);
+    }
+    all
+}
+
+pub fn add_unclaimed(
+    all: &mut [News],
+    traces: &[Traced],
+    link: &Joined,
+    pairs: &Pairs,
+    store: &Store,
+) {
+    let mut count = || {
+        let (connection, last) = (link.connection, link.runs.last()?);
+        let got_all = last.received + last.length == connection.received.list.len();
+        let (first, receiver) = (last.sent + last.length, &traces[connection.receiver.0]);
+        let waiting =
+            connection.sent.list.len().checked_sub(first).filter(|n| *n > 0 && got_all)?;
+        let posted = Matcher::new(connection, store).sent(first).posted();
+        let ahead = offset(pairs.get(&link.clocks)?, link.direction, posted).high?;
+        let posted = posted.saturating_add_signed(ahead);
+        let is_watched = !receiver.has_gap_between(posted, receiver.end());
+        (posted.saturating_add(UNCLAIMED_NS) < receiver.end() && is_watched).then_some(())?;
+        let pid = connections::endpoint(traces, connection.receiver).info.pid;
+        all[connection.receiver.0].members.get_mut(&pid)?.unclaimed += waiting as u64;
+        Some(())
+    };
+    if !link.connection.is_in_one_trace() {
+        count();
+    }
+}
+
+pub fn add_path(all: &mut [News], graph: &mut Graph, holds: &Holds) {
+    for (id, held) in holds.nodes.iter().enumerate() {
+        let is_on_a_path = graph.receipt_before(id, u64::MAX).is_some();
+        let (trace, pid) = (graph.nodes[id].trace, graph.nodes[id].pid);
+        if let Some(member) = all[trace].members.get_mut(&pid).filter(|_| is_on_a_path) {
+            let longest_at = held.late.longest_at.saturating_sub(graph.traces[trace].start);
+            member.on_path = Some((Delays { longest_at, ..held.late }, held.quiet_ns));
+        }
+    }
+}
+
+/// The median flight of the hops between hosts, with uprobes or without.
+pub fn usual_flights(traces: &[Traced]) -> [Option<u64>; 2] {
+    [false, true].map(|is_perturbed| {
+        let hops = traces.iter().flat_map(|trace| &trace.report.hops).filter(|hop| {
+            hop.basis == Basis::SenderAck && (hop.perturbed_steps > 0) == is_perturbed
+        });
+        let flights = hops.filter_map(|hop| hop.alpha_ns.phase_spread.get(&Phase::Flight)?.p50);
+        super::lower_median(flights.collect())
+    })
+}
+
+impl News {
+    pub fn tell(self, report: &mut Report) -> HopNames {
+        let (host, mut names) = (Some(report.capture.host.clone()), HopNames::default());
+        let complete = |near: &mut End, far: &mut End| {
+            let key = near.pid.zip(near.queue_pairs.first().copied());
+            near.host = host.clone();
+            match key.and_then(|key| self.far_ends.get(&key)).cloned() {
+                Some(known) => {
+                    let End { communicator_rank, address, queue_pairs, .. } = std::mem::take(far);
+                    *far = End { communicator_rank, address, queue_pairs, ..known };
+                }
+                None => far.host = host.clone().filter(|_| far.pid.is_some()),
+            }
+        };
+        for hop in &mut report.hops {
+            match hop.basis {
+                Basis::ReceiverOnly => complete(&mut hop.receiver, &mut hop.sender),
+                _ => complete(&mut hop.sender, &mut hop.receiver),
+            }
+            hop.from = end_name(&hop.sender, &hop.receiver);
+            hop.to = end_name(&hop.receiver, &hop.sender);
+            names.insert(hop.id.clone(), [hop.from.clone(), hop.to.clone()]);
+        }
+        report.threads.iter_mut().for_each(|thread| thread.host = host.clone());
+        let evidence = &mut report.evidence;
+        evidence.failures.iter_mut().for_each(|it| complete(&mut it.near, &mut it.far));
+        let slow = evidence.slow_steps.iter_mut().map(|step| &mut step.entry);
+        let last = evidence.members.values_mut().filter_map(|member| member.last_step.as_mut());
+        for step in report.slowest_steps.iter_mut().chain(slow).chain(last) {
+            step.name_for_cluster(&report.capture.host, &names);
+        }
+        for (pid, news) in self.members {
+            let Some(member) = evidence.members.get_mut(&pid) else { continue };
+            member.remote_peers = news.peers;
+            member.has_untraced_peer = news.has_untraced_peer;
+            member.has_polling_remote_peer = news.has_polling_peer;
+            member.unclaimed += news.unclaimed;
+            // A rank that answered late off the critical path kept nobody waiting.
+            if let Some((late, quiet_ns)) = news.on_path {
+                member.late.total_ns = member.late.total_ns.min(quiet_ns);
+                member.late =
+                    if late.total_ns >= member.late.total_ns { late } else { member.late };
+                member.is_on_a_path = true;
+            }
+        }
+        names
+    }
+}
+
+impl StepEntry {
+    pub fn name_for_cluster(&mut self, host: &str, names: &HopNames) {
+        self.host = Some(host.to_owned());
+        if let Some(known) = names.get(&self.hop) {
+            [self.from, self.to] = known.clone();
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! `commprobe report` of several traces, or of a folder of them.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::{Format, StepVisitor, is_trace, page};
+use crate::analysis::cluster::{self, Gathered, Store, Traced};
+use crate::analysis::report::LeftOut;
+use crate::diagnosis::diagnose_cluster;
+use crate::trace::Reader;
+use crate::views::html;
+use crate::views::progress::Progress;
+use crate::{analysis, parallel};
+
+pub fn run(paths: &[PathBuf], format: &Format) -> Result<u8> {
+    let mut files = Vec::new();
+    for path in paths {
+        let found = traces_at(path).with_context(|| format!("cannot report on {}", path.display()));
+        files.extend(found?);
+    }
+    ensure!(
+        !format.steps || files.iter().all(|file| file.is_file()),
+        "--steps reads each trace twice, so it needs files and not pipes"
+    );
+    let Gathered { reports, hop_names, cluster } = gather(&files)?;
+    let sources = cluster.traces.iter().map(|trace| {
+        let path = files.iter().find(|path| path.display().to_string() == trace.file);
+        (path, trace.capture.host.clone())
+    });
+    let sources = Vec::from_iter(sources.zip(hop_names));
+    let each_step = |visit: &mut StepVisitor| {
+        sources.iter().try_for_each(|((path, host), names)| {
+            let file = File::open(path.ok_or(io::ErrorKind::NotFound)?)?;
+            analysis::each_step(Reader::open(file).map_err(io::Error::other)?, |mut step| {
+                step.name_for_cluster(host, names);
+                visit(step)
+            })
+        })
+    };
+    let report = diagnose_cluster(reports, cluster);
+    let code = format.write(&mut io::stdout().lock(), &report, each_step)?;
+    if let Some(path) = &format.html {
+        page::save(path, &html::cluster::page(&report.gravest_first())?)?;
+    }
+    Ok(code)
+}
+
+/// A job's folder has its logs and pages too, which are passed over.
+fn traces_at(path: &Path) -> Result<Vec<PathBuf>> {
+    if !fs::metadata(path)?.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let entries = fs::read_dir(path)?.map(|entry| Ok(entry?.path()));
+    let mut files = entries.collect::<io::Result<Vec<_>>>()?;
+    files.retain(|file| {
+        let name = file.file_name().unwrap_or_default().to_string_lossy();
+        // macOS adds such a file beside each that it copies.
+        let is_named_so = name.contains(".trace") && !name.starts_with("._");
+        is_named_so && (file.is_file() || !file.exists()) || is_trace(file)
+    });
+    files.sort();
+    ensure!(!files.is_empty(), "it has no trace: name the folder that -o wrote to");
+    Ok(files)
+}
+
+fn gather(files: &[PathBuf]) -> Result<Gathered> {
+    let (store, progress, begun) = (Store::default(), Progress::new(), AtomicUsize::new(0));
+    let read = |path: &PathBuf| -> Result<Traced> {
+        let number = begun.fetch_add(1, Ordering::Relaxed) + 1;
+        progress.show(&format!("reading trace {number} of {}", files.len()));
+        Ok(cluster::read(path.display().to_string(), Reader::open(File::open(path)?)?, &store)?)
+    };
+    let (mut traces, mut left_out) = (Vec::new(), Vec::new());
+    for (path, read) in files.iter().zip(parallel::map(files, read)) {
+        let file = path.display().to_string();
+        match read {
+            Ok(trace) if !trace.host().is_empty() => traces.push(trace),
+            failed => {
+                let reason =
+                    failed.err().map_or("it ends before its first block".to_owned(), |error| {
+                        format!("{error:#}")
+                    });
+                left_out.push(LeftOut { file, kind: "unreadable", reason });
+            }
+        }
+    }
+    if let Some(LeftOut { file, reason, .. }) = left_out.first().filter(|_| traces.is_empty()) {
+        bail!("none of the files can be read, such as {file}: {reason}");
+    }
+    progress.show("joining the traces");
+    let gathered = cluster::gather(traces, left_out, &store);
+    store.check().context("the temporary folder cannot hold the transfers' times: set TMPDIR")?;
+    Ok(gathered)
+}
