@@ -2,11 +2,28 @@
 
 #![allow(unsafe_code)]
 
+use std::ffi::OsString;
 use std::io::{self, ErrorKind, PipeWriter, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus};
 use std::thread::{self, JoinHandle};
+
+use super::user::Invoker;
+
+/// Those that end a job, and those with which launchers and batch systems warn it, as Slurm's
+/// `--signal` does. Most would otherwise kill commprobe, which a launcher takes for the rank's death.
+const FORWARDED: [i32; 9] = [
+    libc::SIGINT,
+    libc::SIGTERM,
+    libc::SIGHUP,
+    libc::SIGQUIT,
+    libc::SIGUSR1,
+    libc::SIGUSR2,
+    libc::SIGALRM,
+    libc::SIGURG,
+    libc::SIGXCPU,
+];
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot run {program}: {cause}")]
@@ -20,6 +37,21 @@ impl LaunchError {
     pub fn exit_code(&self) -> u8 {
         if self.cause.kind() == ErrorKind::NotFound { 127 } else { 126 }
     }
+}
+
+/// The user's command, which runs as the user even under `sudo`.
+pub fn command(words: &[OsString]) -> Command {
+    let mut command = Command::new(words.first().cloned().unwrap_or_default());
+    command.args(words.iter().skip(1));
+    Invoker::find().inspect(|invoker| invoker.apply_to(&mut command));
+    command
+}
+
+/// Turns this process into the command. It returns only if that fails.
+pub fn run_untraced(words: &[OsString]) -> LaunchError {
+    let mut command = command(words);
+    let cause = command.exec();
+    LaunchError { program: command.get_program().to_string_lossy().into_owned(), cause }
 }
 
 pub struct Held {
@@ -77,7 +109,7 @@ pub fn forward_signals(pid: u32) -> io::Result<Forwarding> {
             unsafe { libc::kill(pid as i32, signal.si_signo) };
         }
     };
-    let signals = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP].into_iter();
+    let signals = FORWARDED.into_iter();
     // SAFETY: the handler makes one system call.
     let handlers =
         signals.map(|signal| unsafe { signal_hook_registry::register_sigaction(signal, forward) });

@@ -30,7 +30,7 @@ use std::time::Duration;
 
 pub use self::availability::available_sources;
 pub use self::job::standings;
-pub use self::launch::LaunchError;
+pub use self::launch::{LaunchError, run_untraced};
 pub use self::output::Output;
 pub use self::session::{Job, Recorded, Watcher, record, record_watched};
 pub use self::target::{Selector, Target};

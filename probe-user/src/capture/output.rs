@@ -44,21 +44,40 @@ impl Output {
         Self::create_new(path.to_owned()).with_context(|| format!("cannot create {shown}"))
     }
 
+    /// As [`Self::create`], and makes the missing folders too.
+    pub fn create_with_folders(path: &Path, overwrite: bool) -> Result<Self> {
+        if let Some(folder) = path.parent() {
+            as_invoker(|| fs::create_dir_all(folder))
+                .with_context(|| format!("cannot create {}", path.display()))?;
+        }
+        Self::create(path, overwrite)
+    }
+
+    /// Adds a number to the name if it is taken.
+    fn create_unused(path: &Path) -> io::Result<Self> {
+        let mut attempt = Self::create_new(path.to_owned());
+        for number in 2..1000 {
+            if attempt.as_ref().is_err_and(|error| error.kind() == ErrorKind::AlreadyExists) {
+                let mut stem = path.file_stem().unwrap_or_default().to_owned();
+                stem.push(format!("-{number}"));
+                let extension = path.extension().unwrap_or_default();
+                attempt =
+                    Self::create_new(path.with_file_name(stem).with_added_extension(extension));
+            }
+        }
+        attempt
+    }
+
+    /// A new file in place of one that cannot be had: beside it, or in the temporary folder.
+    pub fn create_near(path: &Path) -> io::Result<Self> {
+        let name = path.file_name().unwrap_or("commprobe.trace".as_ref());
+        Self::create_unused(path).or_else(|_| Self::create_unused(&std::env::temp_dir().join(name)))
+    }
+
     /// A new file named after the time: here, or in the temporary folder if this one is read-only.
     pub fn create_default() -> Result<Self> {
         let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-        let stem = format!("commprobe-{}", time.replace(['-', ':'], ""));
-        let create_in = |folder: PathBuf| {
-            let mut attempt = Self::create_new(folder.join(format!("{stem}.trace")));
-            for number in 2..1000 {
-                if attempt.as_ref().is_err_and(|error| error.kind() == ErrorKind::AlreadyExists) {
-                    attempt = Self::create_new(folder.join(format!("{stem}-{number}.trace")));
-                }
-            }
-            attempt
-        };
-        create_in(PathBuf::new())
-            .or_else(|_| create_in(std::env::temp_dir()))
+        Self::create_near(format!("commprobe-{}.trace", time.replace(['-', ':'], "")).as_ref())
             .context("cannot create a trace here or in the temporary folder: name a file with -o")
     }
 

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
-use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -19,7 +18,6 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::kernel::Kernel;
 use super::launch::{self, Forwarding, Held};
 use super::sources::Sources;
-use super::user::Invoker;
 use super::{Options, ProbeChoice, Target, tap};
 use crate::helper;
 use crate::trace::{Note, Probe, Source, State};
@@ -124,12 +122,7 @@ fn command(target: &Target) -> Option<Command> {
             command.stdout(if *is_quiet { Stdio::null() } else { Stdio::inherit() });
             Some(command)
         }
-        Target::Command(words) => {
-            let mut command = Command::new(words.first()?);
-            command.arg0(&words[0]).args(&words[1..]);
-            Invoker::find().inspect(|invoker| invoker.apply_to(&mut command));
-            Some(command)
-        }
+        Target::Command(words) => Some(launch::command(words)),
         Target::Running { .. } => None,
     }
 }

@@ -15,6 +15,7 @@ mod targets;
 mod top;
 mod topo;
 mod trace;
+mod trace_name;
 mod values;
 
 use std::io::{self, BufWriter, Write};

@@ -40,6 +40,11 @@ pub struct Format {
 }
 
 impl Format {
+    /// Whether nothing but the text report was asked for.
+    pub fn is_plain(&self) -> bool {
+        !self.json && !self.steps && self.html.is_none() && self.fail_on.is_none()
+    }
+
     /// Fails before any work is done if the page could not be saved beside this trace.
     pub fn check_page(&self, trace: Option<&Path>) -> Result<()> {
         let Some(path) = &self.html else { return Ok(()) };

@@ -2,15 +2,16 @@
 
 use std::ffi::OsString;
 use std::io::{self, Seek};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 
 use super::report::{self, Format};
 use super::targets::Targets;
+use super::trace_name::{Instance, Pattern};
 use super::{fail, say, values};
-use crate::capture::{self, Options, Output, ProbeChoice, Recorded, Target};
+use crate::capture::{self, LaunchError, Options, Output, ProbeChoice, Recorded, Target};
 use crate::views::terminal;
 
 const BUILT_IN_DURATION: Duration = Duration::from_secs(2);
@@ -29,14 +30,15 @@ pub enum Subject {
 #[command(after_help = "Examples:
   sudo commprobe trace collective
   sudo commprobe trace collective -p 4113 -d 5s -o job.trace
-  sudo commprobe trace collective -- ib_write_lat node07")]
+  sudo commprobe trace collective -- ib_write_lat node07
+  srun commprobe trace collective -o 'run/%h.trace' -- python train.py")]
 pub struct Arguments {
     #[command(flatten)]
     targets: Targets,
     /// How long to record [default: 10s of a running job, 2s of the built-in ring, all of a command]
     #[arg(short, long, value_name = "TIME", value_parser = values::duration)]
     duration: Option<Duration>,
-    /// Where to keep the trace [default: commprobe-TIME.trace]
+    /// Where to keep the trace. %h is the host, %p this pid and %r the launcher's rank [default: commprobe-TIME.trace]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Replace the output file if it exists
@@ -104,21 +106,75 @@ pub fn cannot_write(output: &Output) -> String {
     format!("cannot write all of {path}: make room, or choose another place with -o")
 }
 
+/// The one line that each of a job's instances prints.
+pub fn point_to_report(output: &Output, pattern: &Pattern) {
+    let (path, folders) = (output.path.display(), pattern.folders());
+    say(&format!("the trace is in {path}. For the whole job, run `commprobe report {folders}`"));
+}
+
+/// A job may have queued for hours, so its rank takes another file rather than fail.
+fn create_for_rank(path: &Path, force: bool) -> Result<Output> {
+    Output::create_with_folders(path, force).or_else(|error| {
+        let Ok(output) = Output::create_near(path) else { return Err(error) };
+        // A number in the name speaks for itself, and another folder does not.
+        if output.path.parent() != path.parent() {
+            say(&format!("{error:#}. Recording to {} on this host", output.path.display()));
+        }
+        Ok(output)
+    })
+}
+
 pub fn run(arguments: Arguments) -> Result<u8> {
+    let instance = Instance::this();
+    let is_rank = instance.has_launcher() && !arguments.command.is_empty();
+    let mut has_begun = false;
+    match trace(&arguments, &instance, is_rank, &mut has_begun) {
+        Err(error) if is_rank && !has_begun && !error.is::<LaunchError>() => {
+            say(&format!("{error:#}. The command runs untraced"));
+            Err(capture::run_untraced(&arguments.command).into())
+        }
+        outcome => outcome,
+    }
+}
+
+/// `is_rank` says that a launcher would take this process's failure for its command's.
+fn trace(
+    arguments: &Arguments,
+    instance: &Instance,
+    is_rank: bool,
+    has_begun: &mut bool,
+) -> Result<u8> {
     let options = arguments.options();
-    arguments.format.check_page(arguments.output.as_deref())?;
-    let mut output = match &arguments.output {
-        Some(path) => Output::create(path, arguments.force)?,
+    let pattern = arguments.output.as_deref().map(Pattern::new);
+    // A shell in a pod has a launcher's variables too, so they alone do not make an attach one of many.
+    let is_one_of_many =
+        instance.is_one_of_many() && (is_rank || pattern.as_ref().is_some_and(Pattern::varies));
+    let pattern = pattern.or_else(|| is_one_of_many.then(|| Pattern::default_for(instance)));
+    let path = pattern.as_ref().map(|pattern| match is_one_of_many {
+        true => pattern.expand_among_many(instance),
+        false => pattern.expand(instance),
+    });
+    let mut output = match &path {
+        Some(path) if is_rank => create_for_rank(path, arguments.force)?,
+        Some(path) => Output::create_with_folders(path, arguments.force)?,
         None => Output::create_default()?,
     };
+    arguments.format.check_page(path.as_deref()).inspect_err(|_| output.discard())?;
     let Recorded { write_error, job } = record_to(&mut output, &options, || {
-        if let (Target::Running { .. }, Some(duration)) = (&options.target, options.duration) {
+        *has_begun = true;
+        if let (Target::Running { .. }, Some(duration)) = (&options.target, options.duration)
+            && !is_one_of_many
+        {
             let duration = humantime::format_duration(duration);
             say(&format!("recording for {duration}, or until Ctrl-C"));
         }
     })?;
+    let written = write_error.map_or(Ok(()), Err).with_context(|| cannot_write(&output));
     let is_launched = matches!(options.target, Target::Command(_));
     let show = || -> Result<u8> {
+        if let Some(pattern) = pattern.filter(|_| is_one_of_many && arguments.format.is_plain()) {
+            return written.map(|()| point_to_report(&output, &pattern)).map(|()| 0);
+        }
         (&output.file).rewind()?;
         let printed = match is_launched && !arguments.format.json {
             true => {
@@ -127,14 +183,18 @@ pub fn run(arguments: Arguments) -> Result<u8> {
             }
             false => report::print(&output.file, &arguments.format, &mut io::stdout().lock()),
         };
-        write_error.map_or(Ok(()), Err).with_context(|| cannot_write(&output))?;
+        written?;
         say(&format!("the trace is in {}", output.path.display()));
         printed
     };
     // Nothing that goes wrong with the report may cut a launched command short, or hide its failure.
-    let own_code = show().unwrap_or_else(|error| fail(&error));
+    let own_code = show().unwrap_or_else(|error| {
+        let code = fail(&error);
+        // A launcher answers one rank's failure by killing the others.
+        if is_rank { 0 } else { code }
+    });
     let Some(mut job) = job else { return Ok(own_code) };
-    if is_launched && !job.has_ended() {
+    if is_launched && !is_one_of_many && !job.has_ended() {
         say("the recording has ended, and the command is still running");
     }
     Ok(Some(job.wait()?).filter(|code| *code != 0).unwrap_or(own_code))

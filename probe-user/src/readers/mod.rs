@@ -5,6 +5,7 @@ pub mod cgroup;
 pub mod host_facts;
 pub mod host_file;
 pub mod job;
+pub mod launcher;
 pub mod nccl_log;
 pub mod nccl_xml;
 pub mod ranks;

@@ -108,7 +108,7 @@ fn bad_values_name_their_fix() {
     let scratch = Scratch::new();
     for (words, expected_code, hint) in [
         ("trace collective -d soon", 2, "such as 10s"),
-        ("trace collective -o no/such/folder/x.trace", 1, "cannot create no/such/folder/x.trace"),
+        ("trace collective -o /dev/null/x.trace", 1, "cannot create /dev/null/x.trace"),
         ("bench all-reduce --ranks 0", 2, "1..=64"),
         ("bench all-reduce -b 65G", 1, "64G or less"),
         ("bench all-reduce --delay polls=1ms@0", 2, "poll=200us@1"),

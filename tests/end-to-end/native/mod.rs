@@ -10,6 +10,7 @@ mod files;
 mod findings;
 mod harmless;
 mod html;
+mod launchers;
 mod model;
 pub mod nccl;
 pub mod pin;
@@ -36,6 +37,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         bench::all,
         scheduler::all,
         tap::all,
+        launchers::all,
         nccl::all,
         placement::all,
         plugin::all,

@@ -3,22 +3,8 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::bench::plan::MAX_RANKS;
+use crate::readers::launcher::Task;
 
-/// A rank's variable, the world's, and that of the ranks on this host. An inner launcher comes
-/// before one that may have started it.
-const LAUNCHERS: [[&str; 3]; 4] = [
-    ["RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"],
-    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"],
-    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"],
-    ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"],
-];
-/// Those of each launcher that are the same in all ranks of a job, and differ between jobs.
-const JOB_VARIABLES: [&[&str]; 4] = [
-    &["MASTER_PORT"],
-    &["PMIX_NAMESPACE"],
-    &["SLURM_JOB_ID", "SLURM_STEP_ID"],
-    &["SLURM_JOB_ID", "SLURM_STEP_ID"],
-];
 /// Below the ports that Linux hands out by itself.
 const PORTS: std::ops::Range<u32> = 20_000..29_000;
 
@@ -38,11 +24,8 @@ impl Launch {
         variable: impl Fn(&str) -> Option<String>,
         meet: Option<&str>,
     ) -> Result<Option<Self>> {
-        let number = |name: &str| variable(name)?.trim().parse::<u32>().ok();
-        let found = LAUNCHERS.iter().zip(JOB_VARIABLES).find_map(|([rank, world, local], job)| {
-            Some((number(rank)?, number(world)?, number(local), job))
-        });
-        let Some((rank, ranks @ 2.., local_ranks, job)) = found else {
+        let Some(Task { rank, ranks: ranks @ 2.., local_ranks, job }) = Task::find(&variable)
+        else {
             ensure!(
                 meet.is_none(),
                 "--meet is for several ranks that a launcher starts: use srun, mpirun or torchrun, or set RANK and WORLD_SIZE"
@@ -51,7 +34,6 @@ impl Launch {
         };
         ensure!(ranks <= MAX_RANKS, "the launcher started {ranks} ranks: the limit is {MAX_RANKS}");
         ensure!(rank < ranks, "the launcher calls this rank {rank} of {ranks}, which cannot be");
-        let job = job.iter().filter_map(|name| variable(name)).collect::<Vec<_>>().join(".");
         let (host, port) = match meet.map(split_address).transpose()? {
             Some(given) => given,
             None if local_ranks == Some(ranks) => ("127.0.0.1".to_owned(), None),

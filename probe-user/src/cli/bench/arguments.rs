@@ -132,7 +132,7 @@ pub struct Arguments {
     /// Print one JSON object
     #[arg(long, help_heading = "Output")]
     pub json: bool,
-    /// Also record a trace. Launched ranks each add their number to its name
+    /// Also record a trace. %h is the host, %p the pid and %r the rank, which is added where launched ranks would share a name
     #[arg(short, long, value_name = "FILE", help_heading = "Output")]
     pub output: Option<PathBuf>,
     /// Replace the trace if it exists

@@ -9,6 +9,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 pub use self::arguments::Arguments;
+use super::trace_name::{Instance, Pattern};
 use super::{conclude, say};
 use crate::bench::{self, Launch, Pairs, Plan, Ranks};
 use crate::capture::{self, Options, Output, ProbeChoice, Recorded, Target};
@@ -62,14 +63,14 @@ fn test_pairs(arguments: &Arguments, plan: &Plan, ranks: &Ranks) -> Result<u8> {
 
 /// Runs the same command again under the recorder.
 fn record(path: &Path, force: bool, plan: &Plan, ranks: &Ranks) -> Result<u8> {
-    let path = match ranks {
-        Ranks::Local(_) => path.to_owned(),
-        Ranks::Launched(Launch { rank, .. }) => {
-            let named = path.with_extension(format!("rank{rank}"));
-            named.with_added_extension(path.extension().unwrap_or_default())
-        }
+    let (pattern, instance) = (Pattern::new(path), Instance::this());
+    let is_launched = matches!(ranks, Ranks::Launched(_));
+    let is_one_of_many = is_launched || instance.is_one_of_many() && pattern.varies();
+    let path = match is_one_of_many {
+        true => pattern.expand_among_many(&instance),
+        false => pattern.expand(&instance),
     };
-    let mut output = Output::create(&path, force)?;
+    let mut output = Output::create_with_folders(&path, force)?;
     let target = Target::BuiltIn {
         arguments: std::env::args_os().skip(1).chain([OsString::from("--recorded")]).collect(),
         subject: format!("{}, {}", plan.operation.name(), plan.algorithm.name()),
@@ -79,6 +80,9 @@ fn record(path: &Path, force: bool, plan: &Plan, ranks: &Ranks) -> Result<u8> {
     let Recorded { write_error, job } = super::trace::record_to(&mut output, &options, || {})?;
     let code = job.map(capture::Job::wait).transpose()?.unwrap_or(0);
     write_error.map_or(Ok(()), Err).with_context(|| super::trace::cannot_write(&output))?;
-    say(&format!("the trace is in {}", output.path.display()));
+    match is_one_of_many {
+        true => super::trace::point_to_report(&output, &pattern),
+        false => say(&format!("the trace is in {}", output.path.display())),
+    }
     Ok(code)
 }
