@@ -153,6 +153,8 @@ mod tests {
     fn the_rank_is_added_wherever_two_instances_could_meet() {
         for (name, per_host, expected) in [
             ("%h.trace", "1(x16)", "node07.trace"),
+            ("%h.trace", "1(x16) PMI_RANK=3 PMI_SIZE=16", "node07.trace"),
+            ("%h.trace", "1(x16) RANK=9 WORLD_SIZE=128", "node07.rank9.trace"),
             ("%h.trace", "8(x2)", "node07.rank3.trace"),
             ("%h.trace", "1(x14),2", "node07.rank3.trace"),
             ("%h-%p.trace", "8(x2)", "node07-41.trace"),

@@ -6,8 +6,9 @@ const LAUNCHERS: [[&str; 3]; 4] = [
     ["RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"],
     ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"],
     ["PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"],
-    ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"],
+    SLURM,
 ];
+const SLURM: [&str; 3] = ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"];
 /// Those of each launcher that are the same in all ranks of a job, and differ between jobs.
 const JOB_VARIABLES: [&[&str]; 4] = [
     &["MASTER_PORT"],
@@ -28,11 +29,16 @@ impl Task {
     /// Absent unless a launcher gives both a rank and the number of ranks.
     pub fn find(variable: impl Fn(&str) -> Option<String>) -> Option<Self> {
         let number = |name: &str| variable(name)?.trim().parse::<u32>().ok();
+        let [_, slurm_world, slurm_local] = SLURM;
         LAUNCHERS.iter().zip(JOB_VARIABLES).find_map(|([rank, world, local], job)| {
+            let (rank, ranks) = (number(rank)?, number(world)?);
+            // `srun --mpi=pmi2` sets PMI's rank and size, and says only in its own way who shares a host.
+            let from_slurm =
+                || variable(slurm_local).filter(|_| number(slurm_world) == Some(ranks));
             Some(Self {
-                rank: number(rank)?,
-                ranks: number(world)?,
-                local_ranks: variable(local).and_then(|counts| on_every_host(&counts)),
+                rank,
+                ranks,
+                local_ranks: variable(local).or_else(from_slurm).and_then(|it| on_every_host(&it)),
                 job: job.iter().filter_map(|name| variable(name)).collect::<Vec<_>>().join("."),
             })
         })
