@@ -1,11 +1,13 @@
 //! `cargo xtask`: everything that needs more than a plain cargo command.
 
 mod bench;
+mod deploy_checkers;
 mod ebpf;
 mod export_readers;
 mod faults;
 mod gpu_check;
 mod lab;
+mod python;
 mod run;
 mod setup;
 mod shell;

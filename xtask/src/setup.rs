@@ -1,13 +1,13 @@
 //! Installs what a task lacks.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result, bail};
 
 use crate::shell::{Run, as_root, cache, cargo, find_program};
-use crate::{ebpf, export_readers, lab, test, web, workloads};
+use crate::{deploy_checkers, ebpf, export_readers, lab, test, web, workloads};
 
 pub const LLVM_PREFIX: &str = "/usr/lib/llvm-22";
 const LINKER_VERSION: &str = "0.13.0";
@@ -20,6 +20,7 @@ pub fn everything() -> Result<()> {
     ebpf::Toolchain::install()?;
     workloads::fetch()?;
     export_readers::install()?;
+    deploy_checkers::install()?;
     lab::Kernel::ALL.iter().try_for_each(|kernel| kernel.install().map(drop))
 }
 
@@ -62,6 +63,21 @@ pub fn packages(wanted: &[&str]) -> Result<()> {
         .text()
         .with_context(|| format!("cannot install {}", missing.join(" ")))?;
     Ok(())
+}
+
+/// Puts a Debian package's files in a new `folder`. None of its scripts runs, so no service starts.
+pub fn unpack(package: &str, folder: &Path) -> Result<()> {
+    update_package_lists();
+    eprintln!("xtask: unpacking {package}");
+    let _ = std::fs::remove_dir_all(folder);
+    std::fs::create_dir_all(folder)?;
+    Command::new("apt-get")
+        .args(["download", "-qq", "-oAPT::Sandbox::User=root", package])
+        .current_dir(folder)
+        .run()?;
+    let archive = std::fs::read_dir(folder)?.next().context("apt downloaded nothing")??.path();
+    Command::new("dpkg-deb").arg("--extract").arg(&archive).arg(folder).run()?;
+    Ok(std::fs::remove_file(archive)?)
 }
 
 /// Installs a package from Debian 12's backports, without adding them to the system's sources.

@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow, ensure};
 
 use crate::lab::{self, Kernel};
 use crate::shell::{Run, as_root, built_executable, can_be_root, cargo, root, target};
-use crate::{ebpf, export_readers, faults, setup, web, workloads};
+use crate::{deploy_checkers, ebpf, export_readers, faults, setup, web, workloads};
 
 pub const PACKAGES: &[&str] = &[
     "bzip2",
@@ -119,6 +119,7 @@ fn download(for_native: bool, for_lab: bool) -> Result<()> {
     if for_native {
         web::install_browser()?;
         workloads::fetch()?;
+        deploy_checkers::install()?;
     }
     if for_lab {
         lab::install()?;

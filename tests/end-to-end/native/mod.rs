@@ -2,6 +2,7 @@ mod accuracy;
 mod attach;
 mod bench;
 mod command_line;
+mod deploy;
 mod diff;
 mod doctor;
 mod doctor_samples;
@@ -49,6 +50,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         top::all,
         diff::all,
         model::all,
+        deploy::all,
     ];
     modules.into_iter().flat_map(|all| all()).collect()
 }

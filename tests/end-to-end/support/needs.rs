@@ -100,6 +100,25 @@ pub fn export_readers() -> Result<(), String> {
     )
 }
 
+pub fn prometheus() -> Result<(), String> {
+    require(
+        built("deploy-checkers/promtool").exists(),
+        "needs Debian's Prometheus: run `cargo xtask test`",
+    )
+}
+
+pub fn kubernetes_schemas() -> Result<(), String> {
+    require(
+        built("deploy-checkers/python").exists() && built("deploy-checkers/packages").exists(),
+        "needs kubernetes-validate: run `cargo xtask test`",
+    )
+}
+
+pub fn systemd() -> Result<(), String> {
+    let version = std::process::Command::new("systemd-analyze").arg("--version").output();
+    require(version.is_ok(), "needs systemd-analyze")
+}
+
 pub fn chromium() -> Result<(), String> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     require(std::env::split_paths(&path).any(|dir| dir.join("chromium").exists()), "needs chromium")

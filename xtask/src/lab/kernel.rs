@@ -60,16 +60,7 @@ impl Kernel {
             .lines()
             .find_map(|line| line.trim().strip_prefix("Depends: "))
             .context("apt does not know the package")?;
-        eprintln!("xtask: unpacking {package}");
-        let _ = fs::remove_dir_all(root);
-        fs::create_dir_all(root)?;
-        Command::new("apt-get")
-            .args(["download", "-qq", "-oAPT::Sandbox::User=root", package])
-            .current_dir(root)
-            .run()?;
-        let archive = fs::read_dir(root)?.next().context("apt downloaded nothing")??.path();
-        Command::new("dpkg-deb").arg("--extract").arg(&archive).arg(root).run()?;
-        fs::remove_file(archive)?;
+        setup::unpack(package, root)?;
         if !root.join("lib").exists() {
             std::os::unix::fs::symlink("usr/lib", root.join("lib"))?;
         }

@@ -1,0 +1,12 @@
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+
+rule_files:
+  - alerts.yml
+
+scrape_configs:
+  # CommprobeAgentDown looks for this name.
+  - job_name: commprobe
+    static_configs:
+      - targets: ["127.0.0.1:9464"]
