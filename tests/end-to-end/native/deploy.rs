@@ -185,18 +185,23 @@ fn the_daemonsets_capabilities_suffice_and_each_is_needed() {
     for key in ["CapabilityBoundingSet=", "AmbientCapabilities="] {
         assert!(setting(UNIT, key).iter().map(|name| &name["CAP_".len()..]).eq(&all));
     }
+    assert_eq!(all, ["BPF", "PERFMON", "DAC_READ_SEARCH", "SYS_PTRACE"]);
     let job = job_of_another_user(&scratch);
+    let without = |missing: &str| {
+        let others: Vec<_> = all.iter().filter(|name| *name != missing).cloned().collect();
+        Agent::start(&words, 0, &others, &job)
+    };
+    // The rings go to the first agent that can open them, so these two have their chance.
+    let shut_out = ["DAC_READ_SEARCH", "SYS_PTRACE"].map(without);
     let agent = Agent::start(&words, 0, &all, &job);
+    for blind in ["BPF", "PERFMON"].map(without) {
+        assert_eq!(wait_for("the scheduler's state", || blind.value(&SCHEDULER)), 0.0);
+    }
     [STEPS, SCHEDULER].iter().for_each(|series| agent.await_some(series));
     assert!(ask(&agent.address, "/healthz", "").is_some());
-    drop(agent);
-    for missing in &all {
-        let others: Vec<_> = all.iter().filter(|name| *name != missing).cloned().collect();
-        let agent = Agent::start(&words, 0, &others, &job);
+    for agent in shut_out {
         agent.await_some(&["commprobe_jobs"]);
-        let is_up = |source| agent.value(&["commprobe_source_up", source]) == Some(1.0);
-        let lost = if ["BPF", "PERFMON"].contains(&missing.as_str()) { "sched" } else { "tap" };
-        assert!(!is_up(lost), "{missing} is not needed: {}", agent.metrics());
+        assert_eq!(agent.value(&["commprobe_steps_total"]), None);
     }
     job.finish();
 }
@@ -261,7 +266,10 @@ fn prometheus_scrapes_the_units_agent_and_answers_the_dashboard() {
     // The rules' tests make up their series, so these must be shown to exist.
     let words = rules.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_');
     let series = words.filter(|word| word.starts_with("commprobe_"));
-    for query in queries.iter().map(String::as_str).chain(series) {
+    // The mock's NIC is on no node, so where there are several, no post is known to be remote.
+    let has_one_node = !Path::new("/sys/devices/system/node/node1").exists();
+    let is_seen = |query: &&str| has_one_node || !query.contains("remote_posts");
+    for query in queries.iter().map(String::as_str).chain(series).filter(is_seen) {
         wait_for(query, || has_data(&prometheus, query).then_some(()));
     }
     drop(agent);

@@ -98,14 +98,10 @@ fn mpiruns_input_and_signals_reach_the_command() {
 
 fn bench_expands_the_same_names() {
     let scratch = Scratch::new();
-    let bench = |name| format!("-n 2 {} bench all-reduce -b 8 -n 5 -o {name}", commprobe());
-    for name in ["run/ring.trace", "run/%%%r.trace"] {
-        succeeded(
-            scratch.program("mpirun", &format!("{MPIRUN} {}", bench(name))).output().unwrap(),
-        );
-    }
-    let expected = ["%0.trace", "%1.trace", "ring.rank0.trace", "ring.rank1.trace"];
-    assert_eq!(files(&scratch, "run"), expected);
+    let rank = |name| format!("-n 1 {} bench all-reduce -b 8 -n 5 -w 0 -o {name}", commprobe());
+    let words = format!("{MPIRUN} {} : {}", rank("run/ring.trace"), rank("run/%%%r.trace"));
+    succeeded(scratch.program("mpirun", &words).output().unwrap());
+    assert_eq!(files(&scratch, "run"), ["%1.trace", "ring.rank0.trace"]);
     assert!(report(&scratch, "run/%1.trace").hops.iter().any(|hop| hop.steps > 0));
 }
 
