@@ -10,7 +10,7 @@ groups:
           summary: "Job {{ or $labels.slurm_job $labels.pod_uid \"without a name\" }} on {{ $labels.instance }} loses up to {{ $value | humanizePercentage }} of its time to {{ $labels.cause }}."
           description: The agent's log has the finding, with its culprit and its fix.
 
-      # A series is born with its first finding, which increase() alone does not see.
+      # A finding may come before its job's first scrape, and increase() alone misses that.
       - alert: CommprobeCriticalFinding
         expr: |
           sum without (severity) (
