@@ -3,6 +3,7 @@ pub mod agent;
 mod attach;
 mod bench;
 mod command_line;
+mod deploy;
 mod diff;
 mod doctor;
 mod doctor_samples;
@@ -11,6 +12,7 @@ mod files;
 mod findings;
 mod harmless;
 mod html;
+mod launchers;
 mod model;
 pub mod nccl;
 pub mod pin;
@@ -37,6 +39,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         bench::all,
         scheduler::all,
         tap::all,
+        launchers::all,
         nccl::all,
         placement::all,
         plugin::all,
@@ -49,6 +52,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         agent::all,
         diff::all,
         model::all,
+        deploy::all,
     ];
     modules.into_iter().flat_map(|all| all()).collect()
 }
