@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader, Lines};
 use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -16,6 +17,7 @@ pub const TRACER_CPU: &str = "0";
 pub struct Bench {
     pub commprobe: PathBuf,
     pub scratch: PathBuf,
+    pub soak: Duration,
 }
 
 /// The start of a command line that runs the driver on the job's CPU.

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: commprobe's costs, beside bpftrace, perf and Open MPI in the same run.
 
+mod agent;
 mod calls;
 mod collectives;
 mod jobs;
@@ -8,6 +9,7 @@ mod recorder;
 mod system;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
@@ -22,6 +24,8 @@ enum Part {
     Overhead,
     Recorder,
     Collectives,
+    /// Runs only if it is named
+    Agent,
 }
 
 #[derive(clap::Args)]
@@ -29,6 +33,9 @@ pub struct Options {
     /// Run only these parts
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
+    /// How long the agent's soak lasts
+    #[arg(long, default_value = "20m", value_parser = humantime::parse_duration)]
+    soak: Duration,
     /// The binary to measure, once all is built
     #[arg(long, hide = true)]
     built: Option<PathBuf>,
@@ -46,19 +53,20 @@ pub fn run(options: &Options) -> Result<()> {
             .run();
     };
     ensure!(is_root(), "the benchmarks need root");
-    let bench = jobs::Bench { commprobe, scratch: target().join("bench") };
+    let bench = jobs::Bench { commprobe, scratch: target().join("bench"), soak: options.soak };
     std::fs::create_dir_all(&bench.scratch)?;
     type Measure = fn(&jobs::Bench) -> Result<()>;
-    let parts: [(Part, Measure); 6] = [
+    let parts: [(Part, Measure); 7] = [
         (Part::Calls, calls::added_time),
         (Part::Scheduler, system::scheduler),
         (Part::Attach, system::attach),
         (Part::Overhead, calls::stated_overhead),
         (Part::Recorder, recorder::throughput),
         (Part::Collectives, collectives::beside_mpi),
+        (Part::Agent, agent::all),
     ];
     for (part, measure) in parts {
-        if options.only.is_empty() || options.only.contains(&part) {
+        if options.only.is_empty() && part != Part::Agent || options.only.contains(&part) {
             measure(&bench)?;
         }
     }

@@ -4,7 +4,7 @@ use crate::analysis::hops::Hops;
 use crate::analysis::terms::add;
 use crate::analysis::{Analyser, Basis, Phase};
 use crate::trace::recent::Lane;
-use crate::trace::{Event, Note};
+use crate::trace::{Event, Note, What};
 
 /// From 100 ns to 1 s. Each bucket includes its upper edge.
 pub const BUCKET_EDGES_NS: [u64; 22] = {
@@ -81,8 +81,14 @@ impl Lane for Meter {
 
     #[inline]
     fn event(&mut self, event: &Event) {
-        self.analyser.event(event);
-        self.count_listed();
+        // These only name the steps, and their tables take megabytes.
+        if !matches!(
+            event.what,
+            What::Collective { .. } | What::ProxyOp(_) | What::StepState { .. }
+        ) {
+            self.analyser.event(event);
+            self.count_listed();
+        }
     }
 }
 
