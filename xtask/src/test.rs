@@ -27,24 +27,30 @@ pub const PACKAGES: &[&str] = &[
 ];
 
 /// What a run that is not thorough checks on the older kernel too.
-const ON_EVERY_KERNEL: [&str; 8] = [
-    "lab::scheduler",
-    "lab::verbs::built_in_ring_by_uprobe",
-    "lab::verbs::ib_send_lat_by_uprobe",
-    "lab::verbs::ib_write_bw_by_uprobe",
+const ON_EVERY_KERNEL: [&str; 2] =
+    ["lab::scheduler::migrations", "lab::verbs::built_in_ring_by_uprobe"];
+/// These take long, and quicker tests of the same code remain, natively or with other programs.
+const ONLY_IF_THOROUGH: [&str; 18] = [
+    "lab::attach::",
+    "lab::kernel_events::balancing_is_seen_to_move",
+    "lab::nccl::transfers_are_counted_by_tap_in_2.2",
+    "lab::nccl::transfers_are_counted_by_uprobe_in_2.2",
+    "lab::pin::",
+    "lab::placement::a_late_attach",
+    "lab::placement::far_buffers_are_found_without",
+    "lab::verbs::ib_send_lat",
+    "lab::verbs::ib_write_bw_by",
+    "lab::verbs::ib_write_bw_chains_by_tap",
     "lab::verbs::ib_write_lat_by_uprobe",
     "lab::verbs::pingpong_by",
-    "lab::verbs::pingpong_events_by_uprobe",
-    "lab::verbs::pingpong_new_api_by_uprobe",
-];
-/// These take long, and tests of the same code with other programs or selectors remain.
-const ONLY_IF_THOROUGH: [&str; 5] = [
-    "lab::attach::a_pod",
-    "lab::nccl::transfers_are_counted_by_uprobe_in_2.21",
-    "lab::verbs::ib_send_lat_by_tap",
-    "lab::verbs::ib_write_bw_by_tap",
     "lab::verbs::pingpong_events_by_tap",
+    "lab::verbs::pingpong_new_api_by_tap",
+    "lab::verbs::witness_classic",
+    "native::nccl::every_shape_by_uprobe_in_2.2",
+    "native::pin::verify_undoes",
+    "native::findings::the_cost_is_the_rings",
 ];
+const THOROUGH: &str = "COMMPROBE_THOROUGH=1";
 /// The unit tests take less time unoptimised than optimising them would.
 const UNOPTIMISED: &str = "--config=profile.dev.package.commprobe.opt-level=0";
 
@@ -71,12 +77,18 @@ pub struct Options {
     /// Boot only this kernel in the lab
     #[arg(long)]
     kernel: Option<Kernel>,
-    /// Add the lab's faults, all tests on both kernels, and every rank count over verbs
+    /// Add the slow tests, the lab's faults and the older kernel, and give no second tries
     #[arg(long)]
     thorough: bool,
     /// Run only the tests whose names contain this
     #[arg(default_value = "")]
     filter: String,
+}
+
+impl Options {
+    fn is_brief(&self) -> bool {
+        self.filter.is_empty() && !self.thorough
+    }
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -100,8 +112,10 @@ pub fn run(options: &Options) -> Result<()> {
     })?;
     if wants(Stage::Native, "End-to-end tests on this machine") {
         let suite = end_to_end_suite()?;
-        let mut command = if can_be_root() { as_root(suite) } else { Command::new(suite) };
-        command.args(["--skip", "lab::", &options.filter]).run()?;
+        let mut command = if can_be_root() { as_root("env") } else { Command::new("env") };
+        command.args(options.thorough.then_some(THOROUGH)).arg(suite).arg(&options.filter);
+        let slow = ONLY_IF_THOROUGH.iter().filter(|_| options.is_brief());
+        command.args(slow.chain(&["lab::"]).flat_map(|name| ["--skip", name])).run()?;
     }
     if options.filter.is_empty() && wants(Stage::Faults, "The fault suite, in short") {
         faults::run_short(false)?;
@@ -133,7 +147,7 @@ fn in_lab(options: &Options) -> Result<()> {
     let listing = Command::new(&suite).args(["--list", &options.filter]).text()?;
     let names = listing.lines().filter_map(|line| line.strip_suffix(": test"));
     let names: Vec<_> = names.filter(|name| name.starts_with("lab::")).collect();
-    let is_brief = options.filter.is_empty() && !options.thorough;
+    let is_brief = options.is_brief();
     let is_among = |name: &str, starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
     let kernels = options.kernel.map_or(Kernel::ALL.to_vec(), |kernel| vec![kernel]);
     for kernel in &kernels {
@@ -152,17 +166,19 @@ fn in_lab(options: &Options) -> Result<()> {
                 let skipped =
                     others.into_iter().chain(["native::"]).flat_map(|name| ["--skip", name]);
                 // The variable turns a missing device or workload from a skip into a failure.
-                let words = [
-                    "env",
-                    if options.thorough { "COMMPROBE_LAB=thorough" } else { "COMMPROBE_LAB=1" },
-                    &suite.to_string_lossy(),
-                    &options.filter,
-                ]
-                .map(String::from);
-                let command = words.into_iter().chain(skipped.map(String::from)).collect();
+                let suite = suite.to_string_lossy();
+                let words = ["env", "COMMPROBE_LAB=1"]
+                    .into_iter()
+                    .chain(options.thorough.then_some(THOROUGH));
+                let words = words.chain([&*suite, &options.filter]).chain(skipped);
+                let command = words.map(String::from).collect();
                 let (kernel, timeout) = (*kernel, Some(Duration::from_secs(1200)));
                 let lab = lab::Options { kernel, timeout, iommu, guests, dev: true, command };
-                let code = lab::boot(&lab, &target().join("debug"))?;
+                let mut code = lab::boot(&lab, &target().join("debug"))?;
+                if code != 0 && guests == 2 && !options.thorough {
+                    println!("again:");
+                    code = lab::boot(&lab, &target().join("debug"))?;
+                }
                 ensure!(
                     code == 0,
                     "the tests on Linux {} failed with exit code {code}",

@@ -153,7 +153,8 @@ impl Analyser {
             let hop = self.hops.index(transfer.qp, transfer.basis);
             let mut step =
                 self.ledger.step(hop, &transfer, queues, &mut self.threads, &self.capture);
-            step.origin = transfer.label.and_then(|label| self.nccl.book(label, &step));
+            step.origin =
+                transfer.label.and_then(|label| self.nccl.book(label, &step, transfer.basis));
             self.impact.step(&step, &transfer, &mut self.threads, queues);
             self.hops.add(&step, self.placement.side(&transfer, queues));
             if let Some(listed) = &mut self.listed {

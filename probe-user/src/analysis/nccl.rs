@@ -5,9 +5,10 @@ use std::hash::Hash;
 use commprobe_abi::nccl::state;
 use rustc_hash::FxHashMap;
 
+use super::Basis;
 use super::ledger::Step;
 use super::pairing::Label;
-use super::terms::add;
+use super::report::StepSums;
 use super::threads::Tally;
 use crate::trace::{CollectiveKind, Event, Note, ProxyOp, What};
 
@@ -40,9 +41,9 @@ pub struct Origin {
 pub struct Kind {
     pub description: CollectiveKind,
     pub calls: u64,
-    pub steps: u64,
-    pub bytes: u64,
-    pub alpha_ns: u64,
+    pub totals: StepSums,
+    /// The part of them that only the receiver saw.
+    pub receipts: StepSums,
     pub states: [Tally; STATES.len()],
 }
 
@@ -127,12 +128,14 @@ impl Nccl {
 
     /// Adds a step to its collective, and says where it belongs.
     #[inline]
-    pub fn book(&mut self, label: Label, step: &Step) -> Option<Origin> {
+    pub fn book(&mut self, label: Label, step: &Step, basis: Basis) -> Option<Origin> {
         let origin = Origin { step: label.step, ..self.operations.get(&label.op)?.origin };
         if let Some(kind) = origin.kind.map(|kind| &mut self.kinds[kind as usize]) {
-            kind.steps += 1;
-            add(&mut kind.bytes, step.bytes.unwrap_or(0));
-            add(&mut kind.alpha_ns, step.alpha());
+            let own = StepSums { steps: 1, bytes: step.bytes.unwrap_or(0), alpha_ns: step.alpha() };
+            kind.totals.add(own);
+            if basis == Basis::ReceiverOnly {
+                kind.receipts.add(own);
+            }
         }
         Some(origin)
     }

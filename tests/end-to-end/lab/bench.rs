@@ -11,8 +11,7 @@ trials! {
 
 /// Each collective gets one rank count, or all eight in a thorough run.
 fn every_collective_is_exact_over_verbs() {
-    let (scratch, wants_all) =
-        (Scratch::new(), std::env::var("COMMPROBE_LAB").unwrap() == "thorough");
+    let (scratch, wants_all) = (Scratch::new(), crate::support::needs::is_thorough());
     for (collective, usual) in COLLECTIVES.iter().zip([2, 3, 1, 4, 8, 6, 7, 5, 3]) {
         for ranks in (1..=8).filter(|ranks| wants_all || *ranks == usual) {
             let sweep = json(

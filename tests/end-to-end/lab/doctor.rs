@@ -1,8 +1,8 @@
 //! `doctor` on a real kernel with two NUMA nodes and an RDMA device, and no IOMMU.
 
-use std::fs;
 use std::os::unix::process::CommandExt;
 
+use super::kernel_events::Balancing;
 use crate::support::doctor::Examination;
 use crate::support::{Background, NOBODY, Scratch, pin};
 
@@ -11,16 +11,11 @@ trials! {
     a_jobs_binding_and_limit_are_found_until_the_fixes_are_run [lab],
 }
 
-const BALANCING: &str = "/proc/sys/kernel/numa_balancing";
-
 fn without_an_iommu_neither_acs_nor_translation_is_found() {
-    let (scratch, before) = (Scratch::new(), fs::read(BALANCING).unwrap());
-    let with_balancing = |mode| {
-        fs::write(BALANCING, mode).unwrap();
-        Examination::of(&mut scratch.command("doctor"))
-    };
-    let [off, on] = ["0", "1"].map(with_balancing);
-    fs::write(BALANCING, before).unwrap();
+    let scratch = Scratch::new();
+    let off = Examination::of(&mut scratch.command("doctor"));
+    let _balancing = Balancing::on();
+    let on = Examination::of(&mut scratch.command("doctor"));
     assert_eq!((off.code, off.summary().as_str()), (Some(0), ""));
     assert!(!off.skipped("acs-redirect") && !off.skipped("iommu-translation"));
     assert_eq!(on.summary(), "numa-balancing info");

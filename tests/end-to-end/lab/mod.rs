@@ -4,6 +4,7 @@ mod agent;
 mod attach;
 mod bench;
 mod bench_two_guests;
+mod cluster_two_guests;
 mod doctor;
 mod doctor_iommu;
 mod kernel_events;
@@ -19,6 +20,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         verbs::all,
         bench::all,
         bench_two_guests::all,
+        cluster_two_guests::all,
         nccl::all,
         attach::all,
         agent::all,

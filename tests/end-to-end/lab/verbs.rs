@@ -50,7 +50,7 @@ const PAIRS: [Pair; 7] = [
 pub fn all() -> Vec<Trial> {
     let mut trials = Vec::new();
     for probe in PROBES {
-        let mut add = |name: &str, test: Box<dyn FnOnce() + Send>| {
+        let mut add = |name: &str, test: Box<dyn Fn() + Send>| {
             trials.push(needs::trial(
                 format!("lab::verbs::{name}_by_{probe}"),
                 vec![needs::lab],

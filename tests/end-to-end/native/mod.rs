@@ -2,6 +2,7 @@ mod accuracy;
 pub mod agent;
 mod attach;
 mod bench;
+mod cluster;
 mod command_line;
 mod deploy;
 mod diff;
@@ -50,6 +51,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         pin::all,
         top::all,
         agent::all,
+        cluster::all,
         diff::all,
         model::all,
         deploy::all,

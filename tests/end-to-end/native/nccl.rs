@@ -26,7 +26,7 @@ pub const SHAPES: [(&str, &str, &str); 6] = [
 pub fn all() -> Vec<Trial> {
     let mut trials = Vec::new();
     for version in NCCL_VERSIONS {
-        let mut add = |name: &str, needs, test: Box<dyn FnOnce() + Send>| {
+        let mut add = |name: &str, needs, test: Box<dyn Fn() + Send>| {
             trials.push(needs::trial(format!("native::nccl::{name}_in_{version}"), needs, test));
         };
         add(

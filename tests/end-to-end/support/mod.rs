@@ -1,6 +1,7 @@
 //! What the tests share.
 
 pub mod bench;
+pub mod cluster;
 pub mod doctor;
 pub mod driver;
 pub mod needs;
@@ -21,11 +22,8 @@ macro_rules! trials {
             vec![$({
                 let module = module_path!().split_once("::").unwrap().1;
                 let needs: &[fn() -> Result<(), String>] = &[$($($crate::support::needs::$need),*)?];
-                let run = || match stringify!($($($need)*)?).contains("timed") {
-                    true => $crate::support::needs::despite_noise($test),
-                    false => $test(),
-                };
-                $crate::support::needs::trial(format!("{module}::{}", stringify!($test)), needs.to_vec(), run)
+                let (name, is_timed) = (format!("{module}::{}", stringify!($test)), stringify!($($($need)*)?).contains("timed"));
+                $crate::support::needs::tried(name, needs.to_vec(), is_timed, $test)
             }),*]
         }
     };

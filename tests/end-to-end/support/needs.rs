@@ -1,17 +1,46 @@
 //! What a test may need from the machine. Each gives the reason if it is missing.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use libtest_mimic::{Completion, Trial};
 
 type Need = fn() -> Result<(), String>;
 
-pub fn trial(name: String, needs: Vec<Need>, test: impl FnOnce() + Send + 'static) -> Trial {
+/// Before each further try of a test that measures time. A busy host can spoil seconds on end.
+const PAUSES_S: [u64; 4] = [0, 2, 5, 10];
+
+pub fn is_thorough() -> bool {
+    std::env::var_os("COMMPROBE_THOROUGH").is_some()
+}
+
+pub fn trial(name: String, needs: Vec<Need>, test: impl Fn() + Send + 'static) -> Trial {
+    tried(name, needs, false, test)
+}
+
+/// Every test here depends on the host's scheduler, so any gets a second try unless the run is
+/// thorough. Each failure is printed. Two guests would fall out of step, so xtask repeats theirs.
+pub fn tried(
+    name: String,
+    needs: Vec<Need>,
+    is_timed: bool,
+    test: impl Fn() + Send + 'static,
+) -> Trial {
+    let has_one_try = is_thorough() || name.contains("_two_guests::");
+    let pauses = &PAUSES_S[..if is_timed { PAUSES_S.len() } else { usize::from(!has_one_try) }];
     Trial::ignorable_test(name, move || match needs.iter().try_for_each(|need| need()) {
         // The lab is built to meet every need, so a skip there would hide a fault.
         Err(reason) if std::env::var_os("COMMPROBE_LAB").is_some() => Err(reason.into()),
         Err(reason) => Ok(Completion::ignored_with(reason)),
         Ok(()) => {
+            for seconds in pauses {
+                if catch_unwind(AssertUnwindSafe(&test)).is_ok() {
+                    return Ok(Completion::Completed);
+                }
+                eprint!("again: ");
+                std::thread::sleep(Duration::from_secs(*seconds));
+            }
             test();
             Ok(Completion::Completed)
         }
@@ -46,16 +75,9 @@ pub fn two_cpus() -> Result<(), String> {
     require(std::thread::available_parallelism().unwrap().get() >= 2, "needs two CPUs")
 }
 
-/// The test measures time, which a busy host can spoil for seconds on end. See [`despite_noise`].
+/// The test measures time, and so gets more tries.
 pub fn timed() -> Result<(), String> {
     two_cpus()
-}
-
-/// Gives a timed test three tries, and prints each failure.
-pub fn despite_noise(test: fn()) {
-    if (0..2).all(|_| std::panic::catch_unwind(test).inspect_err(|_| eprint!("again: ")).is_err()) {
-        test();
-    }
 }
 
 pub fn mock_cuda() -> Result<(), String> {

@@ -2,6 +2,7 @@
 
 mod agent;
 mod calls;
+mod cluster;
 mod collectives;
 mod jobs;
 pub mod mpi;
@@ -24,6 +25,7 @@ enum Part {
     Overhead,
     Recorder,
     Collectives,
+    Cluster,
     /// Runs only if it is named
     Agent,
 }
@@ -56,13 +58,14 @@ pub fn run(options: &Options) -> Result<()> {
     let bench = jobs::Bench { commprobe, scratch: target().join("bench"), soak: options.soak };
     std::fs::create_dir_all(&bench.scratch)?;
     type Measure = fn(&jobs::Bench) -> Result<()>;
-    let parts: [(Part, Measure); 7] = [
+    let parts: [(Part, Measure); 8] = [
         (Part::Calls, calls::added_time),
         (Part::Scheduler, system::scheduler),
         (Part::Attach, system::attach),
         (Part::Overhead, calls::stated_overhead),
         (Part::Recorder, recorder::throughput),
         (Part::Collectives, collectives::beside_mpi),
+        (Part::Cluster, cluster::merged_report),
         (Part::Agent, agent::all),
     ];
     for (part, measure) in parts {

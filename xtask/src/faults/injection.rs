@@ -186,8 +186,7 @@ const CGROUP_V2: &str = "/sys/fs/cgroup";
 const DEBUGFS: &str = "/sys/kernel/debug";
 
 pub fn prepare_lab() -> Result<()> {
-    Command::new("mount").args(["-t", "debugfs", "debugfs", DEBUGFS]).run()?;
-    set_balancing(false)
+    Command::new("mount").args(["-t", "debugfs", "debugfs", DEBUGFS]).run()
 }
 
 fn set_balancing(is_on: bool) -> Result<()> {

@@ -91,7 +91,9 @@ pub fn command(
     set("-device", "virtconsole,chardev=job");
 
     let iommu = if options.iommu { " intel_iommu=on" } else { "" };
-    set("-append", &format!("console=ttyS0 quiet panic=-1 mitigations=off{iommu}"));
+    // NUMA balancing unmaps pages that uprobes read, which loses an event now and then.
+    let settings = "console=ttyS0 quiet panic=-1 mitigations=off numa_balancing=disable";
+    set("-append", &format!("{settings}{iommu}"));
     qemu.args(["-nodefaults", "-no-reboot", "-kernel"]).arg(kernel);
     qemu.arg("-initrd").arg(scratch.join("initramfs"));
     qemu

@@ -98,11 +98,16 @@ pub fn boot(options: &Options, programs: &Path) -> Result<u8> {
     bail!("the guest's timers keep stopping; its log is in {}", target().join("lab").display())
 }
 
+/// Every guest can write to it. It is emptied at each boot.
+fn scratch_of(guest: u8) -> PathBuf {
+    target().join("lab").join(format!("guest-{}-{guest}", std::process::id()))
+}
+
 fn boot_once(options: &Options, programs: &Path) -> Result<Option<u8>> {
     let (installed, shared) = (options.kernel.install()?, target().join("lab"));
     let (interactive, mut guests) = (options.command.is_empty(), Vec::new());
     for index in 0..options.guests {
-        let scratch = shared.join(format!("guest-{}-{index}", std::process::id()));
+        let scratch = scratch_of(index);
         let _ = fs::remove_dir_all(&scratch);
         fs::create_dir_all(&scratch)?;
         initramfs::write(
@@ -166,7 +171,10 @@ fn job(options: &Options, index: u8, programs: &Path, scratch: &Path) -> Result<
     };
     let ranks = match options.guests {
         1 => String::new(),
-        guests => format!("export RANK={index} WORLD_SIZE={guests} MASTER_ADDR=10.77.0.1\n"),
+        guests => format!(
+            "export RANK={index} WORLD_SIZE={guests} MASTER_ADDR=10.77.0.1 LAB_SHARED={}\n",
+            quote(&scratch_of(0))
+        ),
     };
     let script = format!(
         "set -o pipefail\nexport PATH={}:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin\n\

@@ -58,7 +58,7 @@ pub fn explain(graph: &mut Graph, holds: &mut Holds, store: &Store) -> Collectiv
                 continue;
             }
             let usual_ns = if exceeds(usual_ns) { usual_ns } else { quickest_ns };
-            let holder = first_late_rank(graph, whole, duration_ns - usual_ns);
+            let holder = first_late_rank(graph, whole, usual_ns);
             if holder.is_none() && !exceeds(usual[&whole.size_class][0]) {
                 continue;
             }
@@ -164,7 +164,7 @@ impl Late {
 }
 
 /// Walks back from the end of the rank that waited longest to the moment at which that rank began.
-fn first_late_rank(graph: &mut Graph, whole: &Whole, lost_ns: u64) -> Option<Late> {
+fn first_late_rank(graph: &mut Graph, whole: &Whole, usual_ns: u64) -> Option<Late> {
     let (mut by_node, mut visited) = (BTreeMap::new(), FxHashSet::default());
     let mut next = graph.receipt_before(whole.slowest.0, whole.slowest.1 + 1);
     let (mut left, mut transfers_away) = (u64::from(whole.longest_ns), 0);
@@ -174,7 +174,8 @@ fn first_late_rank(graph: &mut Graph, whole: &Whole, lost_ns: u64) -> Option<Lat
         for hold in leg.holds {
             let (node, ns) = (hold.node, hold.ns.min(room));
             room -= ns;
-            let mut hold = Hold { ns: ns.min(lost_ns), ..hold };
+            let mut hold =
+                Hold { ns: ns.min(u64::from(whole.longest_ns).saturating_sub(usual_ns)), ..hold };
             hold.stalled.ns = hold.stalled.ns.min(hold.ns);
             if matches!(hold.stage, Stage::Flying(_)) {
                 hold.ns = hold.stalled.ns;
@@ -190,5 +191,5 @@ fn first_late_rank(graph: &mut Graph, whole: &Whole, lost_ns: u64) -> Option<Lat
     }
     let longest =
         by_node.into_values().min_by_key(|late| (Reverse(late.ns), Reverse(late.transfers_away)));
-    longest.filter(|late| late.ns >= lost_ns / 2)
+    longest.filter(|late| late.ns >= (whole.duration_ns() - usual_ns) / 2)
 }

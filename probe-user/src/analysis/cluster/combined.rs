@@ -43,7 +43,7 @@ pub fn report(reports: Vec<Report>, mut cluster: Cluster) -> Report {
         (trace.ports, trace.placement) = (report.ports, report.placement);
     }
     all.collectives.extend(collectives.into_values());
-    all.collectives.sort_by_key(|collective| Reverse(collective.alpha_ns));
+    all.collectives.sort_by_key(|collective| Reverse(collective.totals.alpha_ns));
     all.hops.sort_by_key(|hop| (hop.sender.rank, hop.receiver.rank, hop.channel, hop.basis));
     all.slowest_steps.sort_by_key(|step| Reverse(step.alpha_ns));
     all.slowest_steps.truncate(SLOWEST_KEPT);
@@ -51,7 +51,12 @@ pub fn report(reports: Vec<Report>, mut cluster: Cluster) -> Report {
     Report { cluster: Some(cluster.into()), ..all }
 }
 
-fn add_collective(all: &mut BTreeMap<[Option<String>; 4], Collective>, own: Collective) {
+fn add_collective(all: &mut BTreeMap<[Option<String>; 4], Collective>, mut own: Collective) {
+    // The sender's trace counts those.
+    let receipts = std::mem::take(&mut own.receipts);
+    own.totals.steps -= receipts.steps;
+    own.totals.bytes -= receipts.bytes;
+    own.totals.alpha_ns -= receipts.alpha_ns;
     let Collective { communicator, function, algorithm, protocol, .. } = &own;
     let key = [Some(communicator.clone()), function.clone(), algorithm.clone(), protocol.clone()];
     let Some(sum) = all.get_mut(&key) else {
@@ -59,9 +64,7 @@ fn add_collective(all: &mut BTreeMap<[Option<String>; 4], Collective>, own: Coll
         return;
     };
     add(&mut sum.calls, own.calls);
-    add(&mut sum.steps, own.steps);
-    add(&mut sum.bytes, own.bytes);
-    add(&mut sum.alpha_ns, own.alpha_ns);
+    sum.totals.add(own.totals);
     for (name, time) in own.states {
         let state = sum.states.entry(name).or_default();
         add(&mut state.steps, time.steps);

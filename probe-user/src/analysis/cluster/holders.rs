@@ -18,7 +18,7 @@ pub struct Held {
     takers: BTreeMap<TakerId, u64>,
     /// It had its CPU, and others are known to have waited.
     pub late: Delays,
-    /// It had its CPU, and may have been late, or computing as all ranks do.
+    /// It had its CPU, and may have been late.
     pub quiet_ns: u64,
     came_unseen: bool,
 }
@@ -108,19 +108,21 @@ impl Holds {
                 if !counted.insert((hold.node, hold.end)) {
                     return;
                 }
-                self.add(hold);
+                self.add(graph, hold);
             }
             next = (leg.earlier.filter(|earlier| earlier.seen < reached[earlier.node]))
                 .or_else(|| graph.receipt_before(receipt.node, receipt.seen));
         }
     }
 
-    fn add(&mut self, hold: &Hold) {
+    fn add(&mut self, graph: &mut Graph, hold: &Hold) {
         let (held, rest) = (&mut self.nodes[hold.node], hold.ns.saturating_sub(hold.stalled.ns));
         held.add_stalls(hold);
         match hold.stage {
             _ if rest < hold.stalled.ns => {}
             Stage::Seeing => held.add_lateness(hold),
+            // A rank that owes nothing is computing, as all do between collectives.
+            Stage::Acting if graph.owed_answer(hold.node, hold.end) == Some(false) => {}
             Stage::Acting => add(&mut held.quiet_ns, rest),
             Stage::Flying(link) => add(self.links.entry(link).or_default(), rest),
         }

@@ -73,6 +73,18 @@ impl<'a> Matcher<'a> {
         self.received.count_before(time)
     }
 
+    /// How many transfers one end had had since the connection was made, if that is known.
+    pub fn carried_before(&mut self, time: u64, is_sent: bool) -> Option<u64> {
+        let (lane, cursor) = match is_sent {
+            true => (self.connection.sent, &mut self.sent),
+            false => (self.connection.received, &mut self.received),
+        };
+        let place = cursor.count_before(time);
+        let segment =
+            lane.segments[..lane.segments.partition_point(|it| it.places.start <= place)].last()?;
+        segment.first_number?.checked_add((place - segment.places.start) as u64)
+    }
+
     #[inline]
     pub fn transfers(&mut self, run: Run) -> impl Iterator<Item = (Sent, Received)> {
         (0..run.length).map(move |at| (self.sent(run.sent + at), self.received(run.received + at)))

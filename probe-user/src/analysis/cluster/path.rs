@@ -22,6 +22,7 @@ pub struct Node<'a> {
     pub trace: usize,
     pub pid: u32,
     inbound: Vec<usize>,
+    outbound: Vec<usize>,
     stalls: ProcessStalls<'a>,
     /// Those on its host, if they pass data on in a way that no trace shows.
     pub siblings: Vec<NodeId>,
@@ -88,7 +89,8 @@ impl<'a> Graph<'a> {
             let (trace, pid) = (place.0, connections::endpoint(traces, place).info.pid);
             *ids.entry((trace, pid)).or_insert_with(|| {
                 let stalls = traces[trace].stalls.of_process(pid, store);
-                nodes.push(Node { trace, pid, inbound: Vec::new(), stalls, siblings: Vec::new() });
+                let (inbound, outbound, siblings) = Default::default();
+                nodes.push(Node { trace, pid, inbound, outbound, stalls, siblings });
                 nodes.len() - 1
             })
         };
@@ -100,6 +102,7 @@ impl<'a> Graph<'a> {
         }
         for (at, (link, [sender, receiver])) in links.iter().zip(&ends).enumerate() {
             nodes[*receiver].inbound.push(at);
+            nodes[*sender].outbound.push(at);
             if link.clocks.0 == link.clocks.1 && sender != receiver {
                 hosts.remove(&link.clocks.0);
             }
@@ -133,6 +136,17 @@ impl<'a> Graph<'a> {
             Some(Receipt { link, place, node, seen: matcher.received(place).seen() })
         });
         each.filter(|receipt| receipt.seen < time).max_by_key(|receipt| receipt.seen)
+    }
+
+    /// Whether it had received more than it had sent. Absent if its transfers are not numbered.
+    pub fn owed_answer(&mut self, node: NodeId, time: u64) -> Option<bool> {
+        let Node { inbound, outbound, .. } = &self.nodes[node];
+        let [received, sent] = [(inbound, false), (outbound, true)].map(|(links, is_sent)| {
+            let counts =
+                links.iter().map(|link| self.matchers[*link].carried_before(time, is_sent));
+            counts.map(|count| count.map(u128::from)).sum::<Option<u128>>()
+        });
+        Some(received? > sent?)
     }
 
     fn transfer(&mut self, Receipt { link, place, .. }: Receipt) -> Option<(Sent, Received)> {

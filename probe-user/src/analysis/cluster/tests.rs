@@ -105,6 +105,7 @@ fn a_healthy_job_has_no_finding_and_no_one_way_figure_below_the_error() {
     assert_eq!((diagnosed.verdict.healthy, notices(&diagnosed)), (Some(true), vec![]));
     let cluster = cluster(&diagnosed);
     assert_eq!((cluster.joined_collectives, diagnosed.report.steps()), (100, 8 * 1600));
+    assert_eq!(diagnosed.report.collectives[0].totals.steps, 8 * 1600);
     assert!(cluster.outliers.is_empty() && cluster.critical_path.is_empty(), "{cluster:?}");
     for link in &cluster.links {
         assert_eq!(link.receiver.rank, Some((link.sender.rank.unwrap() + 2) % 8));

@@ -12,6 +12,7 @@ pub use self::cluster::*;
 pub use self::evidence::*;
 pub use self::placement::*;
 pub use super::histogram::BUCKETS_PER_DECADE;
+use super::terms::add;
 use super::{Basis, Cause, Phase};
 use crate::trace::{Source, State};
 
@@ -81,11 +82,29 @@ pub struct Collective {
     pub protocol: Option<String>,
     /// Summed over the traced ranks.
     pub calls: u64,
+    #[serde(flatten)]
+    pub totals: StepSums,
+    /// The part of them that only the receiver saw.
+    #[serde(skip)]
+    pub receipts: StepSums,
+    /// The time that its steps spent in each of NCCL's states.
+    pub states: BTreeMap<&'static str, StateTime>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct StepSums {
     pub steps: u64,
     pub bytes: u64,
     pub alpha_ns: u64,
-    /// The time that its steps spent in each of NCCL's states.
-    pub states: BTreeMap<&'static str, StateTime>,
+}
+
+impl StepSums {
+    #[inline]
+    pub fn add(&mut self, more: Self) {
+        add(&mut self.steps, more.steps);
+        add(&mut self.bytes, more.bytes);
+        add(&mut self.alpha_ns, more.alpha_ns);
+    }
 }
 
 #[derive(Debug, Default, Serialize)]

@@ -17,9 +17,8 @@ pub fn collectives(analyser: &Analyser) -> Vec<Collective> {
             algorithm: description.algorithm,
             protocol: description.protocol,
             calls: kind.calls,
-            steps: kind.steps,
-            bytes: kind.bytes,
-            alpha_ns: kind.alpha_ns,
+            totals: kind.totals,
+            receipts: kind.receipts,
             states: states
                 .map(|((_, name), time)| {
                     (*name, StateTime { steps: time.count, total_ns: time.total_ns })
@@ -28,7 +27,7 @@ pub fn collectives(analyser: &Analyser) -> Vec<Collective> {
         }
     });
     let mut collectives: Vec<_> = entries.collect();
-    collectives.sort_by_key(|collective| Reverse(collective.alpha_ns));
+    collectives.sort_by_key(|collective| Reverse(collective.totals.alpha_ns));
     collectives
 }
 

@@ -6,6 +6,7 @@ use super::case::{Case, ranks};
 use super::{Diagnosed, by_cost, find, verdict};
 use crate::analysis::cluster::combine;
 use crate::analysis::report::{Cluster, Holder, Report};
+use crate::diagnosis::wording::plain;
 use crate::diagnosis::{Cause, Finding, Severity};
 use crate::units::time;
 
@@ -38,10 +39,19 @@ pub fn diagnose_cluster(reports: Vec<Report>, cluster: Cluster) -> Diagnosed {
         }
         finding.price.get_or_insert_default().victims = victims;
     }
-    let findings = Vec::from_iter(found.into_iter().map(|(_, finding)| finding));
+    let findings = Vec::from_iter(found.into_iter().map(|(_, finding)| say_where(finding)));
     let report = combine(reports, cluster);
     let verdict = verdict(&Case::new(&report), &findings);
     Diagnosed { report, findings, verdict }
+}
+
+/// A command names a pid, and the reader may be on any host.
+fn say_where(mut finding: Finding) -> Finding {
+    let end = finding.fix.find('\n').unwrap_or(finding.fix.len());
+    if let Some(host) = finding.host.as_ref().filter(|_| finding.fix[..end].contains('`')) {
+        finding.fix.insert_str(end, &format!(" (on {})", plain(host)));
+    }
+    finding
 }
 
 pub fn is_partly_unseen(report: &Report) -> bool {

@@ -57,6 +57,8 @@ pub fn find(case: &Case) -> Option<Finding> {
     let Delays { count, longest_ns, longest_at, .. } = worst.delays;
     let how = if worst.slept {
         "Its proxy was asleep or stopped, while the other ranks' kept polling"
+    } else if !case.sees_scheduler {
+        "Its GPU or its main thread was late, or its proxy had no CPU, which a trace as root shows"
     } else {
         "Its proxy had its CPU, so its GPU or its main thread was late"
     };

@@ -32,9 +32,9 @@ pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
             words.into_iter().flatten().collect::<Vec<_>>().join(" "),
             collective.communicator.clone(),
             count(collective.calls),
-            count(collective.steps),
-            bytes(collective.bytes),
-            or_absent(collective.alpha_ns.checked_div(collective.steps), time),
+            count(collective.totals.steps),
+            bytes(collective.totals.bytes),
+            or_absent(collective.totals.alpha_ns.checked_div(collective.totals.steps), time),
             mean("send_gpu_wait"),
             mean("send_peer_wait"),
         ]);

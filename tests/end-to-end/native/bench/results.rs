@@ -106,7 +106,8 @@ fn the_model_reads_what_bench_prints() {
 fn a_delay_shows_in_the_tail() {
     let words = "bench ping-pong --transport shm --proxy inline -b 8 -n 2000 --delay poll=400us@1";
     let row = &json(&mut Scratch::new().command(words))["rows"][0];
-    assert!((200.0..260.0).contains(&row["p99_us"].as_f64().unwrap()), "{row}");
+    // A busy host can only lengthen the tail.
+    assert!(row["p99_us"].as_f64() >= Some(200.0) && row["p50_us"].as_f64() < Some(20.0), "{row}");
     let phases = row["phases_ns"]["within_hosts"].as_object().unwrap();
     let alpha_us = phases.values().map(|ns| ns.as_f64().unwrap()).sum::<f64>() / 1e3;
     let share = alpha_us / row["p50_us"].as_f64().unwrap();

@@ -12,6 +12,7 @@ use crate::support::{Scratch, succeeded};
 trials! {
     a_report_shows_the_figures_of_the_json_and_a_finding_leads_to_its_steps [chromium],
     hostile_names_stay_text_in_a_report_and_a_diff [chromium],
+    a_clusters_page_leads_with_its_finding_and_path [chromium],
     a_thousand_hops_of_several_sizes_stay_small [chromium, timed],
 }
 
@@ -36,6 +37,16 @@ fn assert_time(text: &str, ns: f64) {
     let power = ["ns", "µs", "ms", "s"].iter().position(|it| *it == unit).unwrap();
     let shown = words.next().unwrap().parse::<f64>().unwrap() * 1000f64.powi(power as i32);
     assert!((shown - ns).abs() <= ns * 0.005 + 1.0, "{text} is not {ns} ns");
+}
+
+fn a_clusters_page_leads_with_its_finding_and_path() {
+    let (mut browser, scratch) = (Browser::start(), Scratch::new());
+    succeeded(scratch.command("internal simulate run --starved 5 --plugin").output().unwrap());
+    let report = show(&mut browser, &scratch, "report run", "page.html");
+    assert!(browser.texts(".finding")[0].contains("rank 5's proxy (node002"));
+    assert_eq!(browser.texts("nav a")[..3], ["Verdict", "Critical path", "Slow collectives"]);
+    let held = report["cluster"]["critical_path"][0]["held_ns"].as_f64().unwrap();
+    assert_time(&browser.texts("#path td")[1], held);
 }
 
 fn steps_in(marks: &[Vec<String>]) -> u64 {

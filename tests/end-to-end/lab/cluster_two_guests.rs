@@ -1,0 +1,119 @@
+//! Both guests trace their rank of one collective, and the first reports on both traces.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use nix::time::{ClockId, clock_gettime, clock_settime};
+
+use crate::support::cluster::Merged;
+use crate::support::{Background, Scratch, commprobe, succeeded, wait_for};
+use crate::workloads;
+
+trials! {
+    a_busy_loop_on_one_guest_is_the_cause_of_the_others_waiting [lab],
+    the_cause_is_found_after_a_late_attach_without_the_tap [lab],
+}
+
+const PROXY_CPU: usize = 1;
+const WALL_CLOCK_AHEAD_S: i64 = 100;
+const HOG: &str = "updatedb";
+
+/// The guests' shared folder, and which guest this is.
+struct Run {
+    folder: PathBuf,
+    rank: u32,
+    scratch: Scratch,
+    _hogs: Vec<Background>,
+}
+
+impl Run {
+    fn new(name: &str) -> Self {
+        let (scratch, rank) = (Scratch::new(), std::env::var("RANK").unwrap().parse().unwrap());
+        let folder = PathBuf::from(std::env::var("LAB_SHARED").unwrap()).join(name);
+        fs::create_dir_all(&folder).unwrap();
+        // Each takes as much of the CPU as the proxy gets.
+        let hogs = (0..3 * rank).map(|_| workloads::spinner(&scratch, HOG, PROXY_CPU)).collect();
+        Self { folder, rank, scratch, _hogs: hogs }
+    }
+
+    fn meet(&self, point: &str) {
+        fs::write(self.folder.join(format!("{point}-{}", self.rank)), "").unwrap();
+        let other = self.folder.join(format!("{point}-{}", 1 - self.rank));
+        wait_for("the other guest", || other.exists().then_some(()));
+    }
+
+    fn as_rank<'a>(&self, command: &'a mut Command, length: &str) -> &'a mut Command {
+        let words = format!(
+            "bench all-reduce --nic rxe0 -b 1K -w 0 --proxy-cpu {PROXY_CPU} --proxy inline {length}"
+        );
+        command.args(words.split(' ')).env("RANK", self.rank.to_string())
+    }
+
+    fn tracer(&self, words: &str) -> Command {
+        let output = self.folder.join("%h.trace");
+        self.scratch.command(&format!("trace collective -o {} {words}", output.display()))
+    }
+
+    /// In the first guest.
+    fn merged(self) -> Option<Merged> {
+        self.meet("traced");
+        (self.rank == 0).then(|| Merged::of(&self.scratch, self.folder.to_str().unwrap()))
+    }
+}
+
+fn a_busy_loop_on_one_guest_is_the_cause_of_the_others_waiting() {
+    let run = Run::new("launched");
+    if run.rank == 1 {
+        let now = clock_gettime(ClockId::CLOCK_REALTIME).unwrap();
+        let ahead = nix::sys::time::TimeSpec::new(WALL_CLOCK_AHEAD_S, 0);
+        clock_settime(ClockId::CLOCK_REALTIME, now + ahead).unwrap();
+    }
+    let mut tracer = run.tracer(&format!("-- {}", commprobe()));
+    succeeded(run.as_rank(&mut tracer, "-n 400").env("MASTER_PORT", "101").output().unwrap());
+    let Some(merged) = run.merged() else { return };
+    merged.assert_all_paired(2);
+    let clock = &merged.list("hosts")[1]["clock"];
+    let ahead_s = clock["wall_offset_ns"].as_f64().unwrap() / 1e9;
+    // A guest reads its wall clock in whole seconds as it boots.
+    assert!((ahead_s - WALL_CLOCK_AHEAD_S as f64).abs() < 3.0, "{clock}");
+    merged.assert_starved(1, HOG, 0);
+    merged.assert_path_held_by(1, HOG);
+}
+
+fn the_cause_is_found_after_a_late_attach_without_the_tap() {
+    let run = Run::new("attached");
+    let mut bench = run.scratch.command("");
+    let job = Background::start(run.as_rank(&mut bench, "-d 200s").env("MASTER_PORT", "102"));
+    wait_for("the ranks to connect", || {
+        let listing = run.scratch.program("rdma", "resource show qp").output().unwrap().stdout;
+        (String::from_utf8(listing).unwrap().matches("type RC state RTS").count() >= 2)
+            .then_some(())
+    });
+    let mut tracer = run.tracer(&format!("-p {} -d 200s --probe uprobe --budget 100%", job.pid()));
+    let tracer = Background::start(&mut tracer);
+    // Emulation makes attaching slow, and by how much differs between the guests.
+    let own = run.folder.join(format!("lab{}.trace", run.rank + 1));
+    let steps = || {
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        let output = run.scratch.command("report --json").arg(&own).output().unwrap();
+        serde_json::from_slice::<serde_json::Value>(&output.stdout).ok()?["hops"][0]["steps"]
+            .as_u64()
+    };
+    wait_for("the first steps", steps);
+    run.meet("attached");
+    let before = wait_for("the steps so far", steps);
+    wait_for("more steps", || steps().filter(|now| *now >= before + 300));
+    run.meet("recorded");
+    assert_eq!(tracer.interrupt(), Some(0));
+    let Some(merged) = run.merged() else { return };
+    let sources = merged.0["capture"]["sources"].as_array().unwrap();
+    let is_on = |name| sources.iter().any(|it| it["name"] == name && it["state"] == "on");
+    assert!(is_on("uprobe") && !is_on("tap") && !is_on("marks"), "{sources:?}");
+    assert_eq!(merged.list("links").len(), 2);
+    for link in merged.list("links") {
+        assert!(link["paired"].as_u64() >= Some(100) && link["arrived_before_sent"] == 0, "{link}");
+    }
+    merged.assert_starved(1, HOG, 0);
+    merged.assert_path_held_by(1, HOG);
+}
