@@ -21,9 +21,8 @@ use crate::trace::{Block, JobId, Note, Reader, Source, State};
 
 /// The recorder ends a block each quarter of a second, so a look covers about one.
 const LOOK_AFTER_NS: u64 = 850_000_000;
-/// About 15 MB.
+/// 5 to 15 MB.
 const MOST_EVENTS: usize = 5_000_000;
-const TRIM_EVERY_LOOKS: u64 = 8;
 
 pub struct Watch {
     board: Arc<Board>,
@@ -39,7 +38,6 @@ pub struct Watch {
     lost_events: BTreeMap<String, u64>,
     states: BTreeMap<String, State>,
     looked_until_ns: u64,
-    looks: u64,
 }
 
 /// A rank has stopped, or a proxy could not run.
@@ -74,7 +72,6 @@ impl Watch {
             lost_events: BTreeMap::new(),
             states: BTreeMap::new(),
             looked_until_ns: 0,
-            looks: 0,
         }
     }
 
@@ -141,10 +138,7 @@ impl Watch {
         if has_stall || has_spike {
             self.dumps.take(if has_stall { Trigger::Stall } else { Trigger::Spike }, &self.recent);
         }
-        if self.looks.is_multiple_of(TRIM_EVERY_LOOKS) {
-            own_cost::give_back_memory();
-        }
-        self.looks += 1;
+        own_cost::give_back_memory();
         Ok(())
     }
 

@@ -9,8 +9,19 @@ use super::session::{DRAIN_EVERY, Doorbell, StopSignals};
 use super::sources::Sources;
 use super::{Options, Span, Target, target};
 
-/// The kernel's ring holds this long of a million events a second.
-const DRAIN_SCHEDULER_EVERY: Duration = Duration::from_millis(100);
+/// Each wake-up costs, so it is as late as the sources allow. The kernel's ring holds 50,000 events.
+fn pause(sources: &Sources) -> Duration {
+    let is_lively = sources.kernel.as_ref().is_some_and(|kernel| kernel.last_records > 200);
+    if sources.sees_calls() {
+        DRAIN_EVERY
+    } else if is_lively {
+        Duration::from_millis(25)
+    } else if sources.sink.catalogue.pids().next().is_some() {
+        Duration::from_millis(250)
+    } else {
+        Duration::from_secs(1)
+    }
+}
 
 /// If `output` blocks, so does the recorder, and the sources drop and count their events.
 pub fn record_until_stopped(
@@ -29,12 +40,11 @@ pub fn record_until_stopped(
         on_start();
         while !sources.sink.recorder.has_failed() {
             sources.drain();
-            let pause = if sources.sees_calls() { DRAIN_EVERY } else { DRAIN_SCHEDULER_EVERY };
             tokio::select! {
                 biased;
                 () = stop_signals.next() => break,
                 woken = doorbell.rung() => woken?,
-                () = tokio::time::sleep(pause) => {}
+                () = tokio::time::sleep(pause(&sources)) => {}
             }
         }
         Ok(sources.finish()?)

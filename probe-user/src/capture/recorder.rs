@@ -11,6 +11,11 @@ use crate::trace::{Event, Note, Probe, Source, UNKNOWN_CPU, What, Writer};
 /// for 100 ms between stamping an event and publishing it.
 const HOLD_NS: u64 = 150 * MILLISECOND;
 const BLOCK_EVERY_NS: u64 = 250 * MILLISECOND;
+/// A lasting recorder holds events for less time once it has this many, and takes no ring's records
+/// beyond the second number. An event that waits takes up to 100 bytes.
+const LASTING_HOLD_EVENTS: usize = 100_000;
+const LASTING_MOST_EVENTS: u64 = 280_000;
+const LASTING_LARGEST_SPARE: usize = 256;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stream {
@@ -53,10 +58,14 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn new(output: Box<dyn Write>, start: u64, span: Span) -> io::Result<Self> {
+        let mut sequencer = Sequencer::new(start);
+        if span == Span::Lasting {
+            sequencer.largest_spare = LASTING_LARGEST_SPARE;
+        }
         Ok(Self {
             span,
             writer: Writer::new(output)?,
-            sequencer: Sequencer::new(start),
+            sequencer,
             counts: Default::default(),
             start,
             last_block: 0,
@@ -97,6 +106,10 @@ impl Recorder {
         }
     }
 
+    pub fn has_room_for(&self, events: u64) -> bool {
+        self.span == Span::Limited || self.sequencer.held() as u64 + events <= LASTING_MOST_EVENTS
+    }
+
     pub fn count_lost(&mut self, stream: Stream, events: u64) {
         let lost = &mut self.counts[stream.index()].lost;
         *lost = lost.saturating_add(events);
@@ -116,6 +129,9 @@ impl Recorder {
     /// Writes what can no longer be overtaken. All sources have been read since `read_at`.
     pub fn advance(&mut self, read_at: u64) {
         self.release(read_at.saturating_sub(HOLD_NS));
+        if self.span == Span::Lasting {
+            self.release(self.sequencer.time_leaving(LASTING_HOLD_EVENTS).min(read_at));
+        }
         if read_at >= self.last_progress + SECOND {
             self.last_progress = read_at;
             self.note_progress(self.sequencer.watermark());

@@ -15,12 +15,36 @@ pub struct Sequencer {
     buckets: VecDeque<Vec<Event>>,
     /// The number of the first bucket.
     first: u64,
+    held: usize,
     spare: Vec<Vec<Event>>,
+    /// A bucket with room for more events than this is not used again.
+    pub largest_spare: usize,
 }
 
 impl Sequencer {
     pub fn new(start: u64) -> Self {
-        Self { buckets: VecDeque::new(), first: start >> BUCKET_BITS, spare: Vec::new() }
+        Self {
+            buckets: VecDeque::new(),
+            first: start >> BUCKET_BITS,
+            held: 0,
+            spare: Vec::new(),
+            largest_spare: usize::MAX,
+        }
+    }
+
+    pub fn held(&self) -> usize {
+        self.held
+    }
+
+    /// The time before which events must be released for at most this many to stay.
+    pub fn time_leaving(&self, events: usize) -> u64 {
+        let mut left = self.held;
+        let surplus = self.buckets.iter().take_while(|bucket| {
+            let is_surplus = left > events;
+            left -= bucket.len();
+            is_surplus
+        });
+        (self.first + surplus.count() as u64) << BUCKET_BITS
     }
 
     /// Events before this have been released.
@@ -37,6 +61,7 @@ impl Sequencer {
             Some(bucket) => bucket.push(event),
             None => self.push_to_new_bucket(index, event),
         }
+        self.held += 1;
         number >= self.first
     }
 
@@ -52,10 +77,11 @@ impl Sequencer {
         while self.first < end {
             let Some(mut bucket) = self.buckets.pop_front() else { break };
             self.first += 1;
+            self.held -= bucket.len();
             bucket.sort_by_key(|event| event.time);
             visit(&bucket);
             bucket.clear();
-            if self.spare.len() < 64 {
+            if self.spare.len() < 64 && bucket.capacity() <= self.largest_spare {
                 self.spare.push(bucket);
             }
         }
@@ -70,6 +96,18 @@ mod tests {
     use super::*;
     use crate::trace::What;
     use crate::trace::strategies::seeded;
+
+    #[test]
+    fn the_oldest_events_make_room() {
+        let mut sequencer = Sequencer::new(0);
+        for number in 0..100 {
+            let time = (number / 10) << BUCKET_BITS;
+            sequencer.push(Event { time, tid: 0, cpu: 0, what: What::Exit });
+        }
+        assert_eq!(sequencer.time_leaving(100), 0);
+        sequencer.release(sequencer.time_leaving(35), |_| ());
+        assert_eq!((sequencer.held(), sequencer.watermark()), (30, 7 << BUCKET_BITS));
+    }
 
     proptest! {
         #![proptest_config(seeded(100))]

@@ -183,6 +183,10 @@ impl Sources {
         self.placement.upkeep(sink);
         self.job.upkeep(sink);
         self.upkeeps += 1;
+        if self.lookouts.is_some() && sink.catalogue.pids().next().is_none() {
+            // An idle recorder wakes only as often as it has to look for jobs.
+            self.upkeeps = self.upkeeps.next_multiple_of(INSPECT_EVERY_UPKEEPS);
+        }
         if !self.upkeeps.is_multiple_of(INSPECT_EVERY_UPKEEPS) {
             return;
         }

@@ -186,10 +186,10 @@ fn job_line(number: u32) -> String {
     };
     let nccl =
         format!("transport {} --collectives 0 --channels 4 --plugin 4", file("libnccl-2.27.5.so"));
-    let (seconds, settings, words) = match number % 5 {
+    let (seconds, settings, words) = match number % 10 {
         0 => (3, "NCCL_IB_HCA=mock NCCL_SOCKET_IFNAME=lo NCCL_IB_MERGE_NICS=0", &*nccl),
-        1 => (5, "LD_PRELOAD=", "calls bypass"),
-        2 => (1, "", "calls lifecycle"),
+        1 | 6 => (5, "LD_PRELOAD=", "calls bypass"),
+        2 | 7 => (1, "", "calls lifecycle"),
         _ => (4, "", "calls bypass"),
     };
     // Those without a number all belong to one job, which never ends.

@@ -40,7 +40,7 @@ const SCHEDULER_TRACEPOINTS: [&str; 6] = [
 /// More than the ring holds, so that one drain ends even while the kernel keeps writing.
 const DRAIN_LIMIT: usize = 1 << 19;
 /// The ring is mapped twice over, and all of that is resident.
-const LASTING_RING_BYTES: u32 = 8 << 20;
+const LASTING_RING_BYTES: u32 = 4 << 20;
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -66,6 +66,8 @@ pub struct Kernel {
     lost: PerCpuArray<MapData, u64>,
     lost_so_far: [u64; lost::COUNT as usize],
     last_drained: u64,
+    /// How many records the last drain found.
+    pub last_records: usize,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
 }
 
@@ -123,6 +125,7 @@ impl Kernel {
             lost: map("LOST")?.try_into()?,
             lost_so_far: Default::default(),
             last_drained: clock::now(),
+            last_records: 0,
             logger: log::log_enabled!(log::Level::Debug)
                 .then(|| EbpfLogger::init(&mut ebpf))
                 .transpose()?,
@@ -178,8 +181,11 @@ impl Kernel {
 
     pub fn drain(&mut self, sink: &mut Sink, mut react: impl FnMut(&mut Sink, Happening)) {
         let began = clock::now();
-        for _ in 0..DRAIN_LIMIT {
-            let Some(record) = self.ring.next() else { break };
+        self.last_records = 0;
+        while self.last_records < DRAIN_LIMIT
+            && let Some(record) = self.ring.next()
+        {
+            self.last_records += 1;
             if let Some(happening) = events::decode(&record, sink) {
                 react(sink, happening);
             }

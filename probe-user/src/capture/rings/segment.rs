@@ -268,7 +268,12 @@ impl Segment {
             probe: self.probe.unwrap_or(Probe::Tap),
         };
         let (waiting, latest) = (written.wrapping_sub(reader.taken), clock::now() + SECOND);
-        for position in 0..waiting.min(RING_RECORDS as u64) {
+        let mut waiting = waiting.min(RING_RECORDS as u64);
+        if !sink.recorder.has_room_for(waiting) {
+            sink.recorder.count_lost(stream, std::mem::take(&mut waiting));
+            sink.recorder.gap(stream, self.pid, reader.last_time + 1, clock::now());
+        }
+        for position in 0..waiting {
             let call = ring.load(reader.taken.wrapping_add(position));
             if call.time != reader.last_stamp {
                 let time = self.clock.time(call.time, cycles);
