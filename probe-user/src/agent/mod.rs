@@ -58,6 +58,7 @@ fn outcome(thread: JoinHandle<Result<()>>) -> Result<()> {
 
 /// Returns once a signal has ended the recording.
 pub fn run(options: Options, settings: &Settings) -> Result<()> {
+    own_cost::map_large_blocks();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         let mut dump_signals = signal(SignalKind::user_defined1())?;

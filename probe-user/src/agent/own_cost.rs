@@ -16,6 +16,17 @@ pub fn measure() -> Option<OwnCost> {
     })
 }
 
+/// glibc otherwise raises this threshold as large blocks are freed, and then holds on to tens of
+/// megabytes at the top of each thread's heap, which no trimming reaches.
+#[allow(unsafe_code)]
+pub fn map_large_blocks() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes integers.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
+    }
+}
+
 /// glibc otherwise keeps what the busiest moment needed.
 #[allow(unsafe_code)]
 pub fn give_back_memory() {
