@@ -3,6 +3,7 @@
 //! The supported interfaces are the command line, its JSON and the trace format. Data flows one
 //! way: `capture` → `trace` → `analysis` → `views`.
 
+mod affinity;
 mod agent;
 mod analysis;
 mod bench;
@@ -17,6 +18,7 @@ mod model;
 mod parallel;
 mod pin;
 mod readers;
+mod secret;
 mod simulation;
 mod topology;
 mod trace;

@@ -147,7 +147,7 @@ fn in_lab(options: &Options) -> Result<()> {
     let listing = Command::new(&suite).args(["--list", &options.filter]).text()?;
     let names = listing.lines().filter_map(|line| line.strip_suffix(": test"));
     let names: Vec<_> = names.filter(|name| name.starts_with("lab::")).collect();
-    let is_brief = options.is_brief();
+    let (is_brief, program) = (options.is_brief(), suite.to_string_lossy());
     let is_among = |name: &str, starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
     let kernels = options.kernel.map_or(Kernel::ALL.to_vec(), |kernel| vec![kernel]);
     for kernel in &kernels {
@@ -166,11 +166,10 @@ fn in_lab(options: &Options) -> Result<()> {
                 let skipped =
                     others.into_iter().chain(["native::"]).flat_map(|name| ["--skip", name]);
                 // The variable turns a missing device or workload from a skip into a failure.
-                let suite = suite.to_string_lossy();
                 let words = ["env", "COMMPROBE_LAB=1"]
                     .into_iter()
                     .chain(options.thorough.then_some(THOROUGH));
-                let words = words.chain([&*suite, &options.filter]).chain(skipped);
+                let words = words.chain([&*program, &options.filter]).chain(skipped);
                 let command = words.map(String::from).collect();
                 let (kernel, timeout) = (*kernel, Some(Duration::from_secs(1200)));
                 let lab = lab::Options { kernel, timeout, iommu, guests, dev: true, command };

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::device::cuda;
 use super::plan::{DeviceKind, Plan, Transport};
 use super::transport::Adapter;
+use crate::affinity::{self, THIS_THREAD};
 use crate::cpu_list::CpuSet;
 use crate::readers::job::Job;
 use crate::topology::{self, Topology, natural_order, nccl};
@@ -103,9 +104,7 @@ impl Facts {
 }
 
 fn allowed_cpus(topology: &Topology) -> Vec<u16> {
-    let allowed = nix::sched::sched_getaffinity(nix::unistd::Pid::from_raw(0)).unwrap_or_default();
-    let all = (0..nix::sched::CpuSet::count()).filter(|cpu| allowed.is_set(*cpu) == Ok(true));
-    let mut cpus: Vec<_> = all.map(|cpu| cpu as u16).collect();
+    let mut cpus = Vec::from_iter(affinity::mask(THIS_THREAD).unwrap_or_default().iter());
     cpus.sort_by_cached_key(|cpu| {
         topology.cores.iter().find_map(|core| core.iter().position(|sibling| sibling == *cpu))
     });

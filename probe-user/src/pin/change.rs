@@ -11,6 +11,7 @@ use super::plan::Move;
 use super::record::Record;
 use super::store::Store;
 use super::task::{self, Task, ticks_to_ns};
+use crate::affinity;
 use crate::capture::target;
 
 /// The stores of the users who own a job's processes.
@@ -25,7 +26,7 @@ fn set(step: &Move) -> Result<()> {
     if Task::read(step.pid, *tid).is_none_or(|task| task.started != step.started) {
         return Ok(());
     }
-    let why = match task::set_mask(*tid, to) {
+    let why = match affinity::set_mask(*tid, to) {
         Ok(()) | Err(Errno::ESRCH) => return Ok(()),
         Err(Errno::EPERM) => "not permitted. Run this with sudo",
         Err(Errno::EINVAL) => "its cpuset has none of them now",
@@ -37,8 +38,10 @@ fn set(step: &Move) -> Result<()> {
 /// The moves that take back a record: of its own threads, and of those born since with their masks.
 fn reversal(record: &Record, owner: Option<u32>) -> Vec<Move> {
     let family = target::family([record.pid]).into_iter().filter(|pid| task::owner(*pid) == owner);
-    let masked: Vec<_> =
-        family.flat_map(Task::all_of).filter_map(|it| Some((task::mask(it.tid)?, it))).collect();
+    let masked: Vec<_> = family
+        .flat_map(Task::all_of)
+        .filter_map(|it| Some((affinity::mask(it.tid)?, it)))
+        .collect();
     // Where an older thread has had a mask all along, a new one may as well have it from there.
     let since = record.changes.first().map_or(0, |change| change.time);
     let untouched = masked.iter().filter(|(_, it)| {

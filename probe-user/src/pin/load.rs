@@ -6,7 +6,8 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use super::plan::{CpuLoad, Thread};
-use super::task::{self, Task, ticks_to_ns};
+use super::task::{Task, ticks_to_ns};
+use crate::affinity;
 
 const LOOKS: u32 = 10;
 const BETWEEN_LOOKS: Duration = Duration::from_millis(50);
@@ -69,7 +70,7 @@ impl Watched {
             pid: last.pid,
             tid: last.tid,
             started: first.started,
-            mask: task::mask(last.tid)?,
+            mask: affinity::mask(last.tid)?,
             cpu: last.cpu,
             running: run_ns_by_cpu.into_iter().map(|(cpu, ns)| (cpu, share(ns))).collect(),
             waiting: share(last.wait_ns.saturating_sub(first.wait_ns)),

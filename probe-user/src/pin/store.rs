@@ -15,7 +15,8 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
 
 use super::record::Record;
-use super::task::{self, Task};
+use super::task::Task;
+use crate::affinity;
 
 const PLACE_VARIABLE: &str = "COMMPROBE_STATE_DIR";
 const LONGEST_RECORD: u64 = 16 << 20;
@@ -138,7 +139,7 @@ impl Store {
             for change in record.changes.iter().filter(|change| change.is_proxy) {
                 let is_alive = Task::read(record.pid, change.tid)
                     .is_some_and(|it| it.started == change.started);
-                if is_alive && task::mask(change.tid).as_ref() == Some(&change.to) {
+                if is_alive && affinity::mask(change.tid).as_ref() == Some(&change.to) {
                     pinned.extend(change.to.iter().map(|cpu| (change.tid, cpu)));
                 }
             }

@@ -2,11 +2,7 @@
 
 use std::fs;
 
-use nix::sched::{self, sched_getaffinity, sched_setaffinity};
-use nix::unistd::Pid;
 use procfs::process::Process;
-
-use crate::cpu_list::CpuSet;
 
 #[derive(Clone, Debug)]
 pub struct Task {
@@ -53,16 +49,4 @@ impl Task {
 
 pub fn owner(pid: u32) -> Option<u32> {
     Some(Process::new(pid as i32).ok()?.status().ok()?.euid)
-}
-
-pub fn mask(tid: u32) -> Option<CpuSet> {
-    let mask = sched_getaffinity(Pid::from_raw(tid as i32)).ok()?;
-    let cpus = (0..sched::CpuSet::count()).filter(|cpu| mask.is_set(*cpu) == Ok(true));
-    Some(cpus.map(|cpu| cpu as u16).collect())
-}
-
-pub fn set_mask(tid: u32, cpus: &CpuSet) -> nix::Result<()> {
-    let mut mask = sched::CpuSet::new();
-    cpus.iter().try_for_each(|cpu| mask.set(cpu.into()))?;
-    sched_setaffinity(Pid::from_raw(tid as i32), &mask)
 }

@@ -1,5 +1,6 @@
 //! A line on the terminal that says how far long work has come, and is gone when it ends.
 
+use std::borrow::Borrow;
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
 use std::time::{Duration, Instant};
@@ -32,33 +33,38 @@ impl Drop for Progress {
 }
 
 /// A file that shows how much of it has been read.
-pub struct Watched<'a> {
-    file: &'a File,
+pub struct Watched<F> {
+    file: F,
+    title: String,
     read: u64,
     updated: Instant,
     progress: Option<Progress>,
 }
 
-impl<'a> Watched<'a> {
-    pub fn new(file: &'a File) -> Self {
-        Self { file, read: 0, updated: Instant::now(), progress: None }
+impl<F> Watched<F> {
+    pub fn new(file: F) -> Self {
+        Self::titled(file, "reading the trace".to_owned())
+    }
+
+    pub fn titled(file: F, title: String) -> Self {
+        Self { file, title, read: 0, updated: Instant::now(), progress: None }
     }
 }
 
-impl Read for Watched<'_> {
+impl<F: Borrow<File>> Read for Watched<F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.file.read(buffer)?;
+        let count = self.file.borrow().read(buffer)?;
         self.read += count as u64;
         if self.updated.elapsed() >= UPDATE_EVERY {
             self.updated = Instant::now();
             // A pipe has no length.
-            let done = match self.file.metadata().map_or(0, |file| file.len()) {
+            let done = match self.file.borrow().metadata().map_or(0, |file| file.len()) {
                 0 => units::bytes(self.read),
                 length => units::percent(self.read, length),
             };
             self.progress
                 .get_or_insert_with(Progress::new)
-                .show(&format!("reading the trace: {done}"));
+                .show(&format!("{}: {done}", self.title));
         }
         Ok(count)
     }

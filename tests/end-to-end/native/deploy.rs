@@ -193,6 +193,8 @@ fn the_daemonsets_capabilities_suffice_and_each_is_needed() {
     };
     // The rings go to the first agent that can open them, so these two have their chance.
     let shut_out = ["DAC_READ_SEARCH", "SYS_PTRACE"].map(without);
+    let tap = ["commprobe_source_up", "\"tap\""];
+    wait_for("the tap to be called down", || shut_out[0].value(&tap).filter(|up| *up == 0.0));
     let agent = Agent::start(&words, 0, &all, &job);
     for blind in ["BPF", "PERFMON"].map(without) {
         assert_eq!(wait_for("the scheduler's state", || blind.value(&SCHEDULER)), 0.0);

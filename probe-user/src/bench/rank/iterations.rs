@@ -10,6 +10,7 @@ use hdrhistogram::Histogram;
 
 use super::connections::Connections;
 use super::proxy_thread::ProxyThread;
+use crate::analysis::LONGEST_NS;
 use crate::bench::delay::Delays;
 use crate::bench::device::cpu::Cpu;
 use crate::bench::device::cuda::{Cuda, Gpu};
@@ -21,8 +22,6 @@ use crate::bench::schedule::Step;
 use crate::bench::signals::{self, SIGNALS, tag};
 use crate::bench::spinner::Spinner;
 use crate::bench::timebase::{Scale, Timebase};
-
-const LONGEST_NS: u64 = 3_600_000_000_000;
 
 pub struct Runner {
     device: Box<dyn Device>,

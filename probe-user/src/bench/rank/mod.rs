@@ -12,9 +12,7 @@ use std::time::Duration;
 use std::{env, io, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
-use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::signal::Signal;
-use nix::unistd::Pid;
 
 use self::connections::Opened;
 use self::iterations::Runner;
@@ -27,6 +25,7 @@ use super::proxy::Cancelled;
 use super::signals::{self, SIGNALS};
 use super::timebase::Timebase;
 use super::transport::{self, Adapter};
+use crate::affinity::{self, THIS_THREAD};
 use crate::helper::name_thread;
 
 /// A rank that the conductor started, with its line as standard input.
@@ -159,7 +158,6 @@ impl Rank {
 
 fn pin(cpu: Option<u16>) -> Result<()> {
     let Some(cpu) = cpu else { return Ok(()) };
-    let mut only = CpuSet::new();
-    (only.set(cpu.into()).and_then(|()| sched_setaffinity(Pid::from_raw(0), &only)))
+    affinity::set_mask(THIS_THREAD, &[cpu].into_iter().collect())
         .with_context(|| format!("it may not run on CPU {cpu}: give --proxy-cpu another"))
 }

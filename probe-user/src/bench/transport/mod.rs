@@ -6,7 +6,6 @@ mod shm;
 mod tcp;
 mod verbs;
 
-use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -146,10 +145,6 @@ pub fn receiver(transport: Transport, context: &Context) -> Result<Pending<dyn R
 }
 
 /// A number that only those who were told it know.
-fn secret() -> u64 {
-    RandomState::new().hash_one(0)
-}
-
 /// Stands for a queue pair's number. Starting from the pid keeps the ranks of one trace apart.
 fn next_number() -> u32 {
     static SERIAL: AtomicU32 = AtomicU32::new(0);

@@ -14,13 +14,12 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Connected, Context, GpuPath, Label, Pending, Receiver, Sender, describe, next_number, secret,
-};
+use super::{Connected, Context, GpuPath, Label, Pending, Receiver, Sender, describe, next_number};
 use crate::bench::device::cuda::Gpu;
 use crate::bench::fifo::{LINE_BYTES, Memory, Shape, Slots};
 use crate::bench::plan::Transport;
 use crate::descriptors;
+use crate::secret;
 
 /// The doorbell shares a cache line with the first data, so a small transfer costs one miss.
 const CPU_HEADER_BYTES: usize = 16;
@@ -101,8 +100,9 @@ pub fn sender(context: &Context, gpu: Option<&Gpu>) -> Result<Pending<dyn Sender
 }
 
 pub fn receiver(context: &Context, gpu: Option<&Gpu>) -> Result<Pending<dyn Receiver>> {
-    let (number, shape, token) = (next_number(), End::shape(context, gpu.is_some()), secret());
-    let name = format!("commprobe-bench-{:x}", secret());
+    let (number, shape, token) =
+        (next_number(), End::shape(context, gpu.is_some()), secret::number());
+    let name = format!("commprobe-bench-{:x}", secret::number());
     let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
     socket.set_read_timeout(Some(context.timeout))?;
     let gpu_shape = Shape { header_bytes: 0, elements: context.slot_elements };

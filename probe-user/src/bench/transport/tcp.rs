@@ -9,11 +9,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Connected, Context, GpuPath, Label, Pending, Receiver, Sender, describe, next_number, secret,
-};
+use super::{Connected, Context, GpuPath, Label, Pending, Receiver, Sender, describe, next_number};
 use crate::bench::fifo::{ELEMENT_BYTES, SLOTS, Shape, Slots, slot_of};
 use crate::bench::plan::Transport;
+use crate::secret;
 
 const HEADER_BYTES: usize = 16;
 /// A sender has written its token before it reports that it is connected.
@@ -66,7 +65,7 @@ pub fn receiver(context: &Context) -> Result<Pending<dyn Receiver>> {
     let listener = TcpListener::bind((context.address, 0))
         .with_context(|| format!("cannot listen on {}", context.address))?;
     listener.set_nonblocking(true)?;
-    let (number, token, address) = (next_number(), secret(), listener.local_addr()?);
+    let (number, token, address) = (next_number(), secret::number(), listener.local_addr()?);
     let (elements, timeout) = (context.slot_elements, context.timeout * 3 / 4);
     Pending::new(Offer { number, address, token }, move |peer_number: u32| {
         let stream = accept(&listener, token, Instant::now() + timeout)?;

@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{ErrorKind, Read};
+use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
@@ -15,6 +15,7 @@ use nix::sys::socket::{getsockopt, sockopt};
 
 use super::segment::reopen;
 use crate::descriptors::{self, Letter};
+use crate::secret;
 
 const CALLERS_AT_ONCE: usize = 4096;
 /// Of those that have connected and not yet spoken.
@@ -28,18 +29,12 @@ pub struct Doorway {
     token: String,
 }
 
-fn random_word() -> Result<String> {
-    let mut bytes = [0; 16];
-    File::open("/dev/urandom")?.read_exact(&mut bytes)?;
-    Ok(format!("{:032x}", u128::from_ne_bytes(bytes)))
-}
-
 impl Doorway {
     pub fn open() -> Result<Self> {
-        let name = format!("commprobe-{}", random_word()?);
+        let name = format!("commprobe-{}", secret::word());
         let socket = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
         socket.set_nonblocking(true)?;
-        Ok(Self { socket, waiting: VecDeque::new(), name, token: random_word()? })
+        Ok(Self { socket, waiting: VecDeque::new(), name, token: secret::word() })
     }
 
     pub fn setting(&self) -> String {

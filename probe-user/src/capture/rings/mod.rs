@@ -5,6 +5,7 @@ mod segment;
 
 use std::fs::{self, File};
 use std::hint::black_box;
+use std::io::ErrorKind;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -62,7 +63,15 @@ impl Rings {
     /// Looks for rings among the descriptors of a running process.
     pub fn search(&mut self, sink: &mut Sink, pid: u32) {
         let wanted = format!("/memfd:{} (deleted)", MEMFD_NAME.to_string_lossy());
-        for entry in fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten() {
+        let entries = fs::read_dir(format!("/proc/{pid}/fd"));
+        // The descriptors of a process that is ending are closed to all but root.
+        let is_refused = entries.as_ref().is_err_and(|it| it.kind() == ErrorKind::PermissionDenied);
+        if is_refused && fs::read_link(format!("/proc/{pid}/exe")).is_ok() {
+            let why =
+                format!("pid {pid}: its descriptors cannot be listed without CAP_DAC_READ_SEARCH");
+            sink.recorder.note(&Source::note(Probe::Tap.name(), State::Failed, why));
+        }
+        for entry in entries.into_iter().flatten().flatten() {
             if fs::read_link(entry.path()).is_ok_and(|link| link.as_os_str() == wanted.as_str())
                 && let Ok(file) = segment::reopen(&entry.path())
             {

@@ -99,7 +99,7 @@ pub fn is_trace(path: &Path) -> bool {
         && start == *SIGNATURE
 }
 
-pub fn open(file: &File) -> Result<Reader<Watched<'_>>> {
+pub fn open(file: &File) -> Result<Reader<Watched<&File>>> {
     Ok(Reader::open(Watched::new(file))?)
 }
 

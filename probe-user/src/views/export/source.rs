@@ -14,7 +14,7 @@ use crate::analysis::replay::{self, Moment, Replay, TimedStep};
 use crate::analysis::report::{Capture, Report};
 use crate::diagnosis::{Diagnosed, diagnose};
 use crate::trace::{Block, Note, Reader};
-use crate::views::progress::Progress;
+use crate::views::progress::Watched;
 
 /// Perfetto's and Parquet's times are signed.
 const LATEST_NS: u64 = i64::MAX as u64;
@@ -130,13 +130,12 @@ impl Source {
         }
     }
 
-    fn reader(&self, activity: &str) -> io::Result<Reader<Watched>> {
+    fn reader(&self, activity: &str) -> io::Result<Reader<Watched<File>>> {
         let mut file =
             self.copy.as_ref().map_or_else(|| File::open(&self.path), File::try_clone)?;
         file.rewind()?;
-        let (title, length) = (format!("{activity} {}", self.name), file.metadata()?.len());
-        let watched = Watched { file, title, length, read: 0, progress: Progress::new() };
-        Reader::open(watched).map_err(io::Error::other)
+        Reader::open(Watched::titled(file, format!("{activity} {}", self.name)))
+            .map_err(io::Error::other)
     }
 }
 
@@ -163,26 +162,4 @@ fn opening(mut reader: Reader<&File>) -> io::Result<Capture> {
         }
     }
     Ok(replay.report(None).capture)
-}
-
-/// A file that shows how much of it has been read.
-struct Watched {
-    file: File,
-    title: String,
-    length: u64,
-    read: u64,
-    progress: Progress,
-}
-
-impl Read for Watched {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.file.read(buffer)?;
-        let percent = |read: u64| (read * 100 / self.length.max(1)).min(100);
-        let (before, now) = (percent(self.read), percent(self.read + count as u64));
-        if self.read == 0 || now != before {
-            self.progress.show(&format!("{}: {now} %", self.title));
-        }
-        self.read += count as u64;
-        Ok(count)
-    }
 }

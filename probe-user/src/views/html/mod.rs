@@ -11,8 +11,6 @@ mod places;
 pub mod report;
 mod scenes;
 
-use std::hash::{BuildHasher, RandomState};
-
 use anyhow::{Result, bail};
 use serde_json::Value;
 
@@ -73,7 +71,7 @@ fn each_text(value: &mut Value, change: &impl Fn(&mut String)) {
 fn document(mut data: Value) -> Result<String> {
     each_text(&mut data, &|text| *text = inert(text));
     // The trace was written before this was drawn, so nothing in it can know the value.
-    let nonce = [0, 1].map(|half| format!("{:016x}", RandomState::new().hash_one(half))).concat();
+    let nonce = crate::secret::word();
     let (script, version) = (script(), env!("CARGO_PKG_VERSION"));
     for longest in LONGEST_TEXTS {
         each_text(&mut data, &|text| {
