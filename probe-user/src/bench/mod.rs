@@ -58,6 +58,7 @@ pub fn run(
         let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
     }
     if let Ranks::Launched(launch @ Launch { rank: 1.., .. }) = ranks {
+        rank::shed_tap()?;
         return rank::serve(
             meeting::knock(launch, plan.timeout)?,
             launch.rank,

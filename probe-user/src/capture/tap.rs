@@ -110,6 +110,11 @@ pub fn preload_without_tap() -> (&'static str, OsString) {
     (PRELOAD, others.join(OsStr::new(":")))
 }
 
+pub fn is_preloaded() -> bool {
+    let preload = env::var_os(PRELOAD).unwrap_or_default();
+    preload.as_bytes().split(is_separator).map(OsStr::from_bytes).any(is_tap)
+}
+
 /// The variables that load the tap, and keep what this process's own already load.
 pub fn environment(library: &Path) -> Vec<(&'static str, OsString)> {
     // It goes last, since a sanitizer must go first.

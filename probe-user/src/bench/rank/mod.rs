@@ -6,6 +6,7 @@ mod iterations;
 mod proxy_thread;
 
 use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
@@ -26,13 +27,24 @@ use super::signals::{self, SIGNALS};
 use super::timebase::Timebase;
 use super::transport::{self, Adapter};
 use crate::affinity::{self, THIS_THREAD};
-use crate::helper::name_thread;
+use crate::capture::tap;
+use crate::helper::{itself, name_thread};
 
 /// A rank that the conductor started, with its line as standard input.
 pub fn run_as_child() -> Result<()> {
     nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
     let wire = Wire::new(io::stdin().as_fd().try_clone_to_owned()?);
     serve(wire, env::var("RANK")?.parse()?, None)
+}
+
+/// Starts this command anew without the tap, which would record each marked transfer a second time.
+pub fn shed_tap() -> Result<()> {
+    if !tap::is_preloaded() {
+        return Ok(());
+    }
+    let mut anew = itself();
+    let error = anew.args(env::args_os().skip(1)).envs([tap::preload_without_tap()]).exec();
+    Err(error).context("cannot start the rank anew without the tap")
 }
 
 /// Never returns but with an error. The conductor must speak within `silence_limit`.
