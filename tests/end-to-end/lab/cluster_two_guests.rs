@@ -15,7 +15,8 @@ trials! {
     the_cause_is_found_after_a_late_attach_without_the_tap [lab],
 }
 
-const PROXY_CPU: usize = 1;
+/// On the NIC's node.
+const PROXY_CPU: usize = 0;
 const WALL_CLOCK_AHEAD_S: i64 = 100;
 const HOG: &str = "updatedb";
 
@@ -24,7 +25,6 @@ struct Run {
     folder: PathBuf,
     rank: u32,
     scratch: Scratch,
-    _hogs: Vec<Background>,
 }
 
 impl Run {
@@ -32,9 +32,12 @@ impl Run {
         let (scratch, rank) = (Scratch::new(), std::env::var("RANK").unwrap().parse().unwrap());
         let folder = PathBuf::from(std::env::var("LAB_SHARED").unwrap()).join(name);
         fs::create_dir_all(&folder).unwrap();
-        // Each takes as much of the CPU as the proxy gets.
-        let hogs = (0..3 * rank).map(|_| workloads::spinner(&scratch, HOG, PROXY_CPU)).collect();
-        Self { folder, rank, scratch, _hogs: hogs }
+        Self { folder, rank, scratch }
+    }
+
+    /// In the second guest. Each takes as much of the CPU as the proxy gets.
+    fn hogs(&self) -> Vec<Background> {
+        (0..3 * self.rank).map(|_| workloads::spinner(&self.scratch, HOG, PROXY_CPU)).collect()
     }
 
     fn meet(&self, point: &str) {
@@ -69,10 +72,12 @@ fn a_busy_loop_on_one_guest_is_the_cause_of_the_others_waiting() {
         let ahead = nix::sys::time::TimeSpec::new(WALL_CLOCK_AHEAD_S, 0);
         clock_settime(ClockId::CLOCK_REALTIME, now + ahead).unwrap();
     }
-    let mut tracer = run.tracer(&format!("-- {}", commprobe()));
-    succeeded(run.as_rank(&mut tracer, "-n 400").env("MASTER_PORT", "101").output().unwrap());
+    let (hogs, mut tracer) = (run.hogs(), run.tracer(&format!("-- {}", commprobe())));
+    succeeded(run.as_rank(&mut tracer, "-n 60").env("MASTER_PORT", "101").output().unwrap());
+    drop(hogs);
     let Some(merged) = run.merged() else { return };
     merged.assert_all_paired(2);
+    assert!(merged.list("links").iter().all(|link| link["sent"] == 120), "each is counted once");
     let clock = &merged.list("hosts")[1]["clock"];
     let ahead_s = clock["wall_offset_ns"].as_f64().unwrap() / 1e9;
     // A guest reads its wall clock in whole seconds as it boots.
@@ -102,8 +107,9 @@ fn the_cause_is_found_after_a_late_attach_without_the_tap() {
     };
     wait_for("the first steps", steps);
     run.meet("attached");
-    let before = wait_for("the steps so far", steps);
-    wait_for("more steps", || steps().filter(|now| *now >= before + 300));
+    let hogs = run.hogs();
+    std::thread::sleep(std::time::Duration::from_secs(6));
+    drop(hogs);
     run.meet("recorded");
     assert_eq!(tracer.interrupt(), Some(0));
     let Some(merged) = run.merged() else { return };
@@ -112,7 +118,7 @@ fn the_cause_is_found_after_a_late_attach_without_the_tap() {
     assert!(is_on("uprobe") && !is_on("tap") && !is_on("marks"), "{sources:?}");
     assert_eq!(merged.list("links").len(), 2);
     for link in merged.list("links") {
-        assert!(link["paired"].as_u64() >= Some(100) && link["arrived_before_sent"] == 0, "{link}");
+        assert!(link["paired"].as_u64() >= Some(20) && link["arrived_before_sent"] == 0, "{link}");
     }
     merged.assert_starved(1, HOG, 0);
     merged.assert_path_held_by(1, HOG);

@@ -41,11 +41,11 @@ fn mpiruns_ranks_are_joined_on_their_hosts_clock() {
     );
 }
 
-fn bench(rank: usize) -> String {
+fn bench() -> String {
     let meeting = 20_000 + std::process::id() % 10_000;
-    let cpu = allowed_cpus()[rank];
+    let cpus = format!("{},{}", allowed_cpus()[0], allowed_cpus()[1]);
     format!(
-        "bench all-reduce -b 1K -w 0 --proxy inline --compute 50us --proxy-cpu {cpu} --meet 127.0.0.1:{meeting}"
+        "bench all-reduce -b 1K -w 0 --proxy inline --compute 50us --proxy-cpu {cpus} --meet 127.0.0.1:{meeting}"
     )
 }
 
@@ -53,8 +53,8 @@ fn a_starved_rank_is_named_across_two_traces() {
     let scratch = Scratch::new();
     let _hog = workloads::spinner(&scratch, "updatedb", allowed_cpus()[1]);
     let ranks = [0, 1].map(|rank| {
-        let words = format!("trace collective -o run/ -- {} {} -d 1s", commprobe(), bench(rank));
-        launch(&mut scratch.command(&words), rank as u32, 2)
+        let words = format!("trace collective -o run/ -- {} {} -d 1s", commprobe(), bench());
+        launch(&mut scratch.command(&words), rank, 2)
     });
     ranks.into_iter().for_each(|rank| _ = succeeded(rank.wait_with_output().unwrap()));
     let merged = Merged::of(&scratch, "run");
@@ -66,7 +66,7 @@ fn a_starved_rank_is_named_across_two_traces() {
 fn a_stopped_rank_is_named_once() {
     let scratch = Scratch::new();
     let ranks = [0, 1].map(|rank| {
-        let mut command = scratch.command(&format!("{} -d 60s", bench(rank)));
+        let mut command = scratch.command(&format!("{} -d 60s", bench()));
         Background::start(command.env("RANK", rank.to_string()).env("WORLD_SIZE", "2"))
     });
     let tracers = [0, 1].map(|rank| {
