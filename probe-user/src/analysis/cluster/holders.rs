@@ -118,11 +118,13 @@ impl Holds {
     fn add(&mut self, graph: &mut Graph, hold: &Hold) {
         let (held, rest) = (&mut self.nodes[hold.node], hold.ns.saturating_sub(hold.stalled.ns));
         held.add_stalls(hold);
+        // By its end, a burst of posts may have settled the debt.
+        let just_begun = hold.end.saturating_sub(hold.ns) + 1;
         match hold.stage {
             _ if rest < hold.stalled.ns => {}
             Stage::Seeing => held.add_lateness(hold),
             // A rank that owes nothing is computing, as all do between collectives.
-            Stage::Acting if graph.owed_answer(hold.node, hold.end) == Some(false) => {}
+            Stage::Acting if graph.owed_answer(hold.node, just_begun) == Some(false) => {}
             Stage::Acting => add(&mut held.quiet_ns, rest),
             Stage::Flying(link) => add(self.links.entry(link).or_default(), rest),
         }
