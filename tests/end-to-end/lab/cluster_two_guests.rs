@@ -89,7 +89,7 @@ fn a_busy_loop_on_one_guest_is_the_cause_of_the_others_waiting() {
 fn the_cause_is_found_after_a_late_attach_without_the_tap() {
     let run = Run::new("attached");
     let mut bench = run.scratch.command("");
-    let job = Background::start(run.as_rank(&mut bench, "-d 200s").env("MASTER_PORT", "102"));
+    let mut job = Background::start(run.as_rank(&mut bench, "-d 200s").env("MASTER_PORT", "102"));
     wait_for("the ranks to connect", || {
         let listing = run.scratch.program("rdma", "resource show qp").output().unwrap().stdout;
         (String::from_utf8(listing).unwrap().matches("type RC state RTS").count() >= 2)
@@ -99,13 +99,12 @@ fn the_cause_is_found_after_a_late_attach_without_the_tap() {
     let tracer = Background::start(&mut tracer);
     // Emulation makes attaching slow, and by how much differs between the guests.
     let own = run.folder.join(format!("lab{}.trace", run.rank + 1));
-    let steps = || {
-        std::thread::sleep(std::time::Duration::from_millis(500));
-        let output = run.scratch.command("report --json").arg(&own).output().unwrap();
-        serde_json::from_slice::<serde_json::Value>(&output.stdout).ok()?["hops"][0]["steps"]
-            .as_u64()
-    };
-    wait_for("the first steps", steps);
+    let report = || run.scratch.command("report").arg(&own).output().unwrap().stdout;
+    let has_steps = (0..20).any(|_| {
+        std::thread::sleep(std::time::Duration::from_secs(2));
+        String::from_utf8(report()).unwrap().contains("proxy time:")
+    });
+    assert!(has_steps, "{:?}\n{}", job.0.try_wait(), String::from_utf8(report()).unwrap());
     run.meet("attached");
     let hogs = run.hogs();
     std::thread::sleep(std::time::Duration::from_secs(6));

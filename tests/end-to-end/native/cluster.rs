@@ -31,8 +31,8 @@ fn mpiruns_ranks_are_joined_on_their_hosts_clock() {
     assert_eq!((merged.list("traces").len(), merged.list("hosts").len()), (3, 1));
     for (link, rank) in merged.list("links").iter().zip(0..) {
         assert!(link["sender"]["rank"] == rank && link["receiver"]["rank"] == (rank + 1) % 3);
-        assert!(link["paired"] == 80 && link["one_way_ns"]["error"] == 0, "{link}");
-        assert!(link["one_way_ns"]["p50"].is_u64(), "{link}");
+        assert!(link["paired"] == 80 && link["one_way_ns"]["error"] == 500, "{link}");
+        assert!(link["one_way_ns"]["max"].is_u64(), "{link}");
     }
     let steps = Merged::of(&scratch, "run --steps").0["steps"].take();
     let steps = steps.as_array().unwrap();

@@ -18,6 +18,8 @@ const CONVINCING: usize = 64;
 const SEARCHES: usize = 32;
 /// The error changes slowly, and is looked up once in this many transfers.
 const ERROR_EVERY: usize = 64;
+/// Two recorders on one host each turn cycles into time by themselves, and differ by up to this.
+const TWO_RECORDERS_NS: u64 = 500;
 
 pub struct Joined<'a> {
     pub connection: Connection<'a>,
@@ -228,17 +230,19 @@ impl<'a> Side<'a> {
     fn finish(mut self, clocks: (ClockId, ClockId), clock: &PairClock) -> Joined<'a> {
         self.runs.sort_by_key(|run| run.received);
         self.runs.dedup_by(|later, kept| later.received < kept.received + kept.length);
-        let (timing, Self { matcher, direction, runs }) = (self.time(clock), self);
+        let is_apart = clocks.0 == clocks.1 && !self.matcher.connection.is_in_one_trace();
+        let leeway = if is_apart { TWO_RECORDERS_NS } else { 0 };
+        let (timing, Self { matcher, direction, runs }) = (self.time(clock, leeway), self);
         Joined { connection: matcher.connection, clocks, direction, runs, timing }
     }
 
-    fn time(&mut self, clock: &PairClock) -> Option<Timing> {
+    fn time(&mut self, clock: &PairClock, leeway: u64) -> Option<Timing> {
         let (mut transits, mut memory) = (Latencies::default(), MemoryUsed::default());
-        let (mut error, mut arrived_before_sent) = (0, 0);
+        let (mut error, mut arrived_before_sent) = (leeway, 0);
         for run in &self.runs {
             for (at, (sent, received)) in self.matcher.transfers(*run).enumerate() {
                 let Some(ns) = transit(clock, self.direction, sent, received) else { continue };
-                arrived_before_sent += u64::from(ns < 0);
+                arrived_before_sent += u64::from(ns < -(leeway as i64));
                 transits.add(ns.max(0) as u64, &mut memory);
                 if at % ERROR_EVERY == 0 || at + 1 == run.length {
                     let is_forward = self.direction == Direction::Forward;
