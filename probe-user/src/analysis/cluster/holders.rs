@@ -8,6 +8,7 @@ use rustc_hash::FxHashSet;
 use super::path::{Graph, Hold, NodeId, Stage};
 use super::stalls::TakerId;
 use crate::analysis::Cause;
+use crate::analysis::impact::NOTICEABLE_NS;
 use crate::analysis::report::{Delays, Holder, Party};
 use crate::analysis::terms::add;
 
@@ -118,13 +119,13 @@ impl Holds {
     fn add(&mut self, graph: &mut Graph, hold: &Hold) {
         let (held, rest) = (&mut self.nodes[hold.node], hold.ns.saturating_sub(hold.stalled.ns));
         held.add_stalls(hold);
-        // By its end, a burst of posts may have settled the debt.
-        let just_begun = hold.end.saturating_sub(hold.ns) + 1;
+        // At its very end, a burst of posts may have settled the debt.
+        let near_end = hold.end.saturating_sub(NOTICEABLE_NS - 1);
         match hold.stage {
             _ if rest < hold.stalled.ns => {}
             Stage::Seeing => held.add_lateness(hold),
             // A rank that owes nothing is computing, as all do between collectives.
-            Stage::Acting if graph.owed_answer(hold.node, just_begun) == Some(false) => {}
+            Stage::Acting if graph.owed_answer(hold.node, near_end) == Some(false) => {}
             Stage::Acting => add(&mut held.quiet_ns, rest),
             Stage::Flying(link) => add(self.links.entry(link).or_default(), rest),
         }

@@ -11,7 +11,7 @@ use crate::diagnosis::{Cause, Finding, Severity};
 use crate::units::time;
 
 /// A rank whose own findings cost less than this part of another's is that one's victim.
-const MINOR_PART: u64 = 4;
+const MINOR_PART: u64 = 2;
 /// Naming a thousand victims for each of a thousand findings would help nobody.
 const FINDINGS_WITH_VICTIMS: usize = 32;
 
