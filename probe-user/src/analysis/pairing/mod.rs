@@ -198,6 +198,8 @@ impl Pairing {
         self.give_up_sends(qp);
         self.give_up_joins(qp);
         self.queues[qp].receives.forget();
+        let cq = self.queues[qp].recv_cq;
+        self.queues.cqs[cq].last_receiver = None;
         self.end_runs(self.queues[qp].send_cq);
     }
 

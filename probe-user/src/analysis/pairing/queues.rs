@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::Label;
 use super::join::Join;
 use super::pieces::Run;
-use super::receives::{Inbox, Receives};
+use super::receives::{Flushing, Inbox, Receives};
 use super::sends::Sends;
 use super::sizes::SizeReader;
 use crate::trace::{Probe, QpId, QueuePair};
@@ -63,6 +63,12 @@ impl Qp {
         self.info.peer_number == Some(self.info.number) && may_reach(&self.info, &self.info)
     }
 
+    /// EFA's datagrams take many paths, and complete in any order.
+    pub(super) fn completes_in_any_order(&self) -> bool {
+        let is_efa = |name: &String| name.starts_with("efa") || name.starts_with("rdmap");
+        self.info.peer_number.is_none() && self.info.device.as_ref().is_some_and(is_efa)
+    }
+
     pub fn is_marked(&self) -> bool {
         self.info.probe == Probe::Marks
     }
@@ -73,7 +79,9 @@ pub(super) struct Cq {
     pub members: Vec<QpId>,
     /// Several members may belong to one connection.
     pub has_siblings: bool,
-    pub has_flush_qp: bool,
+    pub flushing: Flushing,
+    /// Another device carries a part of each of its transfers.
+    pub is_merged: bool,
     pub takes_receives: bool,
     /// Its receives have no buffer: they only wait for a write with immediate, as NCCL's do.
     pub takes_notifications: bool,
@@ -132,7 +140,7 @@ impl Queues {
             (info.clone(), id, port, send_cq, recv_cq);
         qp.sends.in_step = info.from_start;
         if qp.is_looped() {
-            self.cqs[send_cq].has_flush_qp = true;
+            self.cqs[send_cq].flushing = Flushing::Possible;
         } else if let Some(sibling) = self.sibling_of(&self[id]) {
             self[id].lead = self[sibling].lead;
             self.cqs[send_cq].has_siblings = true;

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use commprobe_abi::verbs::WC_RECV_RDMA_WITH_IMM;
 
 use super::pieces::PieceOf;
+use super::queues::Cq;
 use super::sizes::Size;
 use super::{Label, Pairing, QUEUE_LIMIT, Seen, Span, Transfer};
 use crate::analysis::Basis;
@@ -32,13 +33,45 @@ enum Awaits {
     Nothing,
 }
 
+/// NCCL has a queue pair for flushes even where it makes none, as on Hopper.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Flushing {
+    #[default]
+    Never,
+    Possible,
+    Seen,
+}
+
 /// A CQ's received transfers whose step has not ended.
 #[derive(Default)]
-pub struct Inbox(VecDeque<Received>);
+pub struct Inbox {
+    held: VecDeque<Received>,
+    never_flushed: usize,
+}
 
 impl Inbox {
     fn oldest(&mut self, awaits: Awaits) -> Option<&mut Received> {
-        self.0.iter_mut().find(|received| received.awaits == awaits)
+        self.held.iter_mut().find(|received| received.awaits == awaits)
+    }
+}
+
+impl Cq {
+    /// NCCL flushes only its Simple protocol, and before it polls for the next transfer.
+    fn give_up_flushes_before(&mut self, poll: u64) {
+        let has_pieces = self.has_siblings || self.is_merged;
+        if has_pieces && self.inbox.held.len() < HELD_LIMIT {
+            return;
+        }
+        let is_passed = |it: &&mut Received| it.awaits == Awaits::FlushPost && it.seen.time < poll;
+        for passed in self.inbox.held.iter_mut().filter(is_passed) {
+            if !has_pieces || self.flushing == Flushing::Possible {
+                passed.awaits = Awaits::Nothing;
+            }
+            self.inbox.never_flushed += 1;
+        }
+        if self.flushing == Flushing::Possible && self.inbox.never_flushed >= HELD_LIMIT {
+            self.flushing = Flushing::Never;
+        }
     }
 }
 
@@ -82,7 +115,9 @@ impl Pairing {
         self.queues.cqs[cq].takes_notifications |= buffers == 0;
         let piece =
             if buffers == 0 && !has_peer { self.receive_piece(cq, id, wr_id) } else { None };
-        self.queues.cqs[cq].last_receiver = Some(id);
+        // Merged devices take turns to send the clear-to-send.
+        let had_no_credit = self.queues.cqs[cq].last_receiver.replace(id) == Some(id);
+        self.queues.cqs[cq].is_merged |= had_no_credit && buffers == 0;
         let label = self.queues[id].label.take();
         let posted = &mut self.queues[id].receives.0;
         if posted.len() == QUEUE_LIMIT {
@@ -114,19 +149,26 @@ impl Pairing {
             // The length is that of the list of sizes, and the immediate at most one of them.
             _ if is_grouped => Size::Unknown,
             Some(wc) if u32::from(wc.opcode) == WC_RECV_RDMA_WITH_IMM && cq.sends_credits => {
-                cq.sizes.read(wc.bytes, wc.immediate)
+                match cq.sizes.read(wc.bytes, wc.immediate) {
+                    // The immediate counts the other device's part too.
+                    Size::Whole(_) if cq.is_merged => Size::Unknown,
+                    size => size,
+                }
             }
             Some(wc) => Size::Piece(wc.bytes.into()),
             None => Size::Unknown,
         };
-        let flushes = matches!(qp.info.probe, Probe::Marks | Probe::Plugin)
-            || cq.has_flush_qp && size != Size::Piece(0);
+        let is_told = matches!(qp.info.probe, Probe::Marks | Probe::Plugin);
+        if !is_told && !cq.inbox.held.is_empty() {
+            cq.give_up_flushes_before(seen.time);
+        }
+        let flushes = is_told || cq.flushing != Flushing::Never && size != Size::Piece(0);
         let awaits = if flushes { Awaits::FlushPost } else { Awaits::Nothing };
         let received = Received { qp: id, piece, wr_id, size, label, seen, awaits };
-        if seen.time < qp.blind_until || awaits == Awaits::Nothing && cq.inbox.0.is_empty() {
+        if seen.time < qp.blind_until || awaits == Awaits::Nothing && cq.inbox.held.is_empty() {
             return self.deliver(received);
         }
-        cq.inbox.0.push_back(received);
+        cq.inbox.held.push_back(received);
         self.release_held(cq_id, HELD_LIMIT);
     }
 
@@ -142,6 +184,7 @@ impl Pairing {
 
     pub(super) fn flush_posted(&mut self, id: QpId, tid: u32, start: u64) {
         let cq = self.queues[id].recv_cq;
+        self.queues.cqs[cq].flushing = Flushing::Seen;
         if let Some(received) = self.queues.cqs[cq].inbox.oldest(Awaits::FlushPost) {
             received.seen.flush = Some(Span { tid, start, end: start });
             received.awaits = Awaits::FlushCompletion;
@@ -170,7 +213,7 @@ impl Pairing {
     #[inline]
     fn release_held(&mut self, cq: usize, limit: usize) {
         loop {
-            let held = &mut self.queues.cqs[cq].inbox.0;
+            let held = &mut self.queues.cqs[cq].inbox.held;
             let too_many = held.len() > limit;
             let next = held.pop_front_if(|oldest| too_many || oldest.awaits == Awaits::Nothing);
             let Some(mut received) = next else { return };

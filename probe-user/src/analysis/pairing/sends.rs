@@ -243,6 +243,13 @@ impl Pairing {
         self.end_runs(self.queues[id].send_cq);
         let qp = &mut self.queues[id];
         match qp.sends.position_of(wr_id) {
+            Some(position @ 1..)
+                if qp.completes_in_any_order() && qp.sends.unacknowledged[0].signalled =>
+            {
+                let waiting = &mut qp.sends.unacknowledged;
+                waiting.remove(position).into_iter().for_each(|entry| waiting.push_front(entry));
+                self.retire(id, Some(seen));
+            }
             Some(position) => {
                 (0..position).for_each(|_| self.retire(id, None));
                 self.retire(id, Some(seen));

@@ -81,6 +81,66 @@ fn a_flush_read_is_a_phase_of_the_step_before_it() {
 }
 
 #[test]
+fn a_flush_belongs_to_the_last_receive_and_not_to_one_that_needed_none() {
+    let mut script = Script::new();
+    let (out, into) = script.connection(|_| ());
+    let looped = script.queue_pair(RECEIVER, (7, 7), |_| ());
+    for (number, start) in [(0, 1000), (1, 11_000)] {
+        script.post(SENDER, start, write(out, number, 64));
+        script.found(RECEIVER, start + 2000, receipt(into, number, 64));
+    }
+    script.post(RECEIVER, 13_200, Post { opcode: WR_RDMA_READ as u8, ..write(looped, 1, 1) });
+    script.found(RECEIVER, 14_650, ack(looped, 1));
+    let steps = script.run().1;
+    let flushes = steps.iter().map(|step| step.phases[Phase::Flush as usize]);
+    assert_eq!(Vec::from_iter(flushes), [None, Some(1500)]);
+}
+
+#[test]
+fn receives_that_are_never_flushed_are_soon_booked_as_they_come() {
+    let mut script = Script::new();
+    let into = script.queue_pair(RECEIVER, (1, 2), |_| ());
+    script.queue_pair(RECEIVER, (7, 7), |_| ());
+    let out =
+        script.queue_pair(RECEIVER, (3, 4), |qp| (qp.send_cq, qp.recv_cq) = (Some(9), Some(9)));
+    for number in 1..=30 {
+        script.found(RECEIVER, number * 10_000, receipt(into, number, 64));
+        script.post(RECEIVER, number * 10_000 + 1000, write(out, number, 64));
+        script.found(RECEIVER, number * 10_000 + 3000, ack(out, number));
+    }
+    let steps = script.run().1;
+    assert!(steps.len() == 60 && steps[20..].is_sorted_by_key(|step| step.end));
+}
+
+#[test]
+fn a_merged_devices_immediate_is_not_its_own_size() {
+    let mut script = Script::new();
+    let into = script.queue_pair(RECEIVER, (1, 2), |_| ());
+    clear_to_send(&mut script, 1000, into);
+    script.found(RECEIVER, 5000, Completion { immediate: 100, ..receipt(into, 0, 100) });
+    script.at(10_000, RECEIVER, What::PostRecv { qp: into, wr_id: 0, buffers: 0 });
+    clear_to_send(&mut script, 11_000, into);
+    for time in [15_000, 16_000] {
+        script.found(RECEIVER, time, Completion { immediate: 1 << 16, ..receipt(into, 0, 0) });
+    }
+    let hop = &script.run().0.hops[0];
+    assert_eq!((hop.steps, hop.unsized_steps, hop.bytes), (3, 2, 100));
+}
+
+#[test]
+fn a_send_that_is_overtaken_on_efa_keeps_its_time() {
+    let mut script = Script::new();
+    let out = script.queue_pair(SENDER, (1, 2), |qp| {
+        (qp.peer_number, qp.device) = (None, Some("rdmap16s27".to_owned()));
+    });
+    (1..=2).for_each(|number| script.post(SENDER, number * 1000, write(out, number, 8)));
+    script.found(SENDER, 9000, ack(out, 2));
+    script.found(SENDER, 90_000, ack(out, 1));
+    let steps = script.run().1;
+    assert!(steps.len() == 2 && steps[0].end < 10_000 && steps[1].end >= 90_000);
+}
+
+#[test]
 fn pieces_on_several_queue_pairs_are_one_step_but_a_rotation_is_not() {
     for (acks_between, steps) in [(false, 1), (true, 2)] {
         let mut script = Script::new();
