@@ -9,7 +9,7 @@ use commprobe_abi::nccl::STEP_BITS;
 use commprobe_abi::queue_pair::field;
 use commprobe_abi::verbs::{self, Address, Qp, QpEx, RecvWr, SendWrHead, Sge};
 
-use super::wrappers::{Function, Wrapper, originals};
+use super::wrappers::{Function, Wrapper, originals, wrap};
 use crate::clock::stamp;
 use crate::sys::read;
 use crate::writer::{Writer, record, with_writer};
@@ -140,6 +140,8 @@ impl<const OPCODE: u32> Wrapper for Begin<OPCODE> {
         let immediate = if OPCODE == verbs::WR_SEND_WITH_IMM { b } else { d } as u32;
         // SAFETY: the first argument is an extended queue pair.
         unsafe {
+            // mlx5 replaces this entry as the queue pair gets ready to send, after the last hook.
+            wrap::<Complete>(field(qp, offset_of!(QpEx, wr_complete)));
             let wr_id = read(field(qp, offset_of!(QpEx, wr_id)));
             let flags = read(field(qp, offset_of!(QpEx, wr_flags)));
             record(

@@ -105,10 +105,19 @@ fn modified(address: Address, attr: Address, mask: u32) -> Option<()> {
     }
     wrap_extended_cq(queue_pair.send_cq, provider);
     wrap_extended_cq(queue_pair.recv_cq, provider);
-    wrap_extended_qp(address)
+    wrap_extended_qp(address, provider)
 }
 
-fn wrap_extended_qp(qp: Address) -> Option<()> {
+/// Whether the three entries from `first` on are the provider's. Only an extended object has them.
+/// A classic one may end before them, so the kernel reads them, where that cannot fault.
+fn has_entries_of(provider: Address, first: Address) -> bool {
+    let entries = sys::read_if_mapped::<[Address; 3]>(first);
+    entries.is_some_and(|entries| entries.iter().all(|entry| sys::in_same_file(*entry, provider)))
+}
+
+fn wrap_extended_qp(qp: Address, provider: Address) -> Option<()> {
+    // libibverbs alone would read past the end of a queue pair of bnxt_re, erdma or siw.
+    has_entries_of(provider, field(qp, offset_of!(QpEx, wr_start))).then_some(())?;
     let to_extended = libibverbs(qp, c"ibv_qp_to_qp_ex")?;
     // SAFETY: that is the function's type. It gives null for a classic queue pair.
     let qp = unsafe { transmute::<Address, extern "C" fn(Address) -> Address>(to_extended)(qp) };
@@ -138,14 +147,42 @@ fn wrap_extended_qp(qp: Address) -> Option<()> {
     })
 }
 
-/// Nothing public says that a CQ is extended, but only then are these three entries the provider's.
-/// A classic CQ may end before them, so the kernel reads them, where that cannot fault.
 fn wrap_extended_cq(cq: Address, provider: Address) -> Option<()> {
     let [start, next] =
         [offset_of!(CqEx, start_poll), offset_of!(CqEx, next_poll)].map(|at| field(cq, at));
-    let entries: [Address; 3] = sys::read_if_mapped(start).filter(|_| cq != 0)?;
-    entries.iter().all(|entry| sys::in_same_file(*entry, provider)).then(|| {
+    (cq != 0 && has_entries_of(provider, start)).then(|| {
         // SAFETY: these are the entries of those functions, in a live extended CQ.
         [start, next].into_iter().for_each(|entry| unsafe { wrap::<PollExtended>(entry) });
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::wrappers::Wrapper;
+    use super::*;
+
+    extern "C" fn provided(_: u64, _: u64, _: u64, _: u64, _: u64) -> u64 {
+        0
+    }
+
+    fn provider() -> Address {
+        (provided as wrappers::Function) as usize as Address
+    }
+
+    #[test]
+    fn a_classic_queue_pairs_neighbours_are_not_taken_for_entries() {
+        let heap = Box::new([0u64; 4]);
+        let entries = [[provider(); 3], [provider(), heap.as_ptr() as Address, provider()], [0; 3]];
+        let found = entries.each_ref().map(|it| has_entries_of(provider(), it.as_ptr() as Address));
+        assert_eq!(found, [true, false, false]);
+    }
+
+    #[test]
+    fn an_entry_that_the_provider_has_replaced_is_wrapped_again() {
+        let mut qp = QpEx { wr_complete: provider(), ..Plain::zeroed() };
+        // SAFETY: the queue pair is whole, and its function takes anything.
+        unsafe { Begin::<0>::recorded(&raw mut qp as Address, 0, 0, 0, 0, provided) };
+        assert_ne!(qp.wr_complete, provider());
+        assert_eq!(wrappers::original::<Complete>(qp.wr_complete), provider());
+    }
 }

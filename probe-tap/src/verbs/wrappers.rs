@@ -92,7 +92,10 @@ pub fn original<W: Wrapper>(entry: Address) -> Address {
 pub unsafe fn wrap<W: Wrapper>(address: Address) {
     // SAFETY: the entry is a live, aligned pointer, which other threads may be calling through.
     let entry = unsafe { AtomicU64::from_ptr(address as *mut u64) };
-    let original = original::<W>(entry.load(Acquire));
+    let original = entry.load(Acquire);
+    if wrappers::<W>().contains(&original) {
+        return;
+    }
     let is_its_slot = |slot: &AtomicU64| {
         slot.compare_exchange(0, original, AcqRel, Acquire)
             .err()

@@ -38,6 +38,10 @@ pub fn survey_providers() -> Result<()> {
         let Some(cq) = nic.extended_cq().or_else(|| nic.cq().ok()) else { continue };
         let qp = SEND_OPERATIONS.into_iter().find_map(|flags| cq.extended_qp(flags));
         let qp = qp.or_else(|| cq.qp().ok());
+        // mlx5 has a stub for `wr_complete` until the queue pair can send. Nothing is sent.
+        if let Some((qp, port)) = qp.as_ref().zip(nic.active_port(None)) {
+            let _ = qp.connect(&port, &qp.endpoint(&port));
+        }
         sites.extend(
             qp.and_then(|qp| queue_pair_sites(&memory, &code, qp.address)).unwrap_or_default(),
         );
