@@ -1,9 +1,11 @@
-//! Checks the `commprobe` beside it on a host with a real GPU: the CUDA collectives, and a real NCCL
-//! job traced through the plugin. One GPU is enough, and it needs no root.
+//! Checks the `commprobe` beside it on a host with a real GPU, a real NIC, or both: the CUDA
+//! collectives, a real NCCL job, and the tap and uprobes on the NIC's provider.
 
 mod nccl;
+mod verbs;
 
 use std::env;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
@@ -59,9 +61,10 @@ impl Bundle {
         ))
     }
 
-    fn nccl_job(&self) -> Result<String> {
+    fn nccl_job(&self, over_verbs: bool) -> Result<String> {
         let mut tracer =
             self.commprobe("trace collective --probe tap --force -o nccl.trace --json --steps --")?;
+        tracer.env("NCCL_IB_DISABLE", if over_verbs { "0" } else { "1" });
         let report = json(tracer.arg(env::current_exe()?).arg("nccl-job"))?;
         let steps = report["steps"].as_array().context("no steps")?;
         let named: Vec<_> =
@@ -94,17 +97,38 @@ fn check_all() -> Result<bool> {
     };
     let has_rdma =
         std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut nics| nics.next().is_some());
-    let verbs = if has_rdma { &["verbs", "verbs --no-gdr"][..] } else { &[] };
-    for transport in ["p2p", "shm", "tcp"].iter().chain(verbs) {
-        for (collective, ranks) in COLLECTIVES.iter().zip([2, 3, 4].iter().cycle()) {
-            let words = format!("{collective} --ranks {ranks} --transport {transport}");
-            tell(&words, bundle.collective(&words));
+    if nccl::has_driver() {
+        let verbs = if has_rdma { &["verbs", "verbs --no-gdr"][..] } else { &[] };
+        for transport in ["p2p", "shm", "tcp"].iter().chain(verbs) {
+            for (collective, ranks) in COLLECTIVES.iter().zip([2, 3, 4].iter().cycle()) {
+                let words = format!("{collective} --ranks {ranks} --transport {transport}");
+                tell(&words, bundle.collective(&words));
+            }
         }
+        tell("NCCL, two ranks over sockets", bundle.nccl_job(false));
+        if has_rdma {
+            tell("NCCL, two ranks over verbs", bundle.nccl_job(true));
+        }
+    } else {
+        println!("skipped CUDA and NCCL: this host has no NVIDIA driver");
     }
     if !has_rdma {
         println!("skipped verbs and GPUDirect RDMA: this host has no RDMA device");
+    } else if !verbs::is_installed() {
+        println!("skipped the tap and uprobes on the NIC: install {}", verbs::PROGRAM);
+    } else {
+        let is_root = std::fs::metadata("/proc/self")?.uid() == 0;
+        let nic = verbs::flags_for_a_nic(&bundle).context("the collective over verbs fails")?;
+        for probe in ["tap", "uprobe"] {
+            for flags in [nic.clone(), format!("{nic} -N")] {
+                let name = format!("{} {flags} by {probe}", verbs::PROGRAM);
+                match probe == "tap" || is_root {
+                    true => tell(&name, verbs::counted(&bundle, probe, &flags)),
+                    false => println!("skipped {name}: it needs root"),
+                }
+            }
+        }
     }
-    tell("NCCL, two ranks", bundle.nccl_job());
     Ok(is_well)
 }
 

@@ -1,5 +1,5 @@
 //! An ordinary NCCL job of two ranks. Each claims a host of its own, so that even on one GPU their
-//! data goes through proxy threads and sockets.
+//! data goes through proxy threads and the network.
 
 #![allow(unsafe_code)]
 
@@ -28,13 +28,18 @@ macro_rules! call {
     }};
 }
 
+pub fn has_driver() -> bool {
+    // SAFETY: loading it is what every CUDA job does.
+    unsafe { Library::new("libcuda.so.1") }.map(std::mem::forget).is_ok()
+}
+
 /// Rank 0's output carries the communicator's id to rank 1.
 pub fn launch() -> Result<bool> {
     let start = |rank: u32, input: Stdio| -> Result<_> {
         let mut command = Command::new("timeout");
         command.arg("120").arg(std::env::current_exe()?).args(["nccl-rank", &rank.to_string()]);
         command.env("RANK", rank.to_string()).env("NCCL_HOSTID", format!("gpu-check-{rank}"));
-        command.env("NCCL_SOCKET_IFNAME", "lo").env("NCCL_IB_DISABLE", "1");
+        command.env("NCCL_SOCKET_IFNAME", "lo");
         Ok(command
             .env("NCCL_DEBUG_FILE", "/dev/stderr")
             .stdin(input)
