@@ -27,6 +27,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     tap.arg(format!("--extern=commprobe_abi={}/libcommprobe_abi.rlib", env::var("OUT_DIR")?));
     // Providers keep pointers into the library, so closing it must not unload it.
     tap.arg("-Clink-arg=-Wl,-z,nodelete");
+    // By this name the recorder knows that it may put uprobes here.
+    tap.arg("-Clink-arg=-Wl,-soname,libcommprobe-tap.so");
     // A preloaded library whose dependency is missing stops every program, so it needs only libc.
     tap.arg("-lstatic:-bundle,+whole-archive=gcc_eh");
     for mut command in [abi, tap] {

@@ -23,7 +23,7 @@ pub mod kind {
     /// `other` created `task`.
     pub const SPAWN: u16 = 7;
     pub const EXEC: u16 = 8;
-    /// `value` is the status that `wait` would give.
+    /// `value` is the status that `wait` would give. If the process ends with it, `other` is `task`.
     pub const EXIT: u16 = 9;
     /// A [`CallEvent`](super::CallEvent).
     pub const CALL: u16 = 10;
@@ -86,6 +86,8 @@ plain! {
         irqaction_name: u32,
         regs_syscall: u32,
         task_exit_code: u32,
+        task_signal: u32,
+        signal_live: u32,
         task_cpus_mask: u32,
         device_name: u32,
         pci_dev_name: u32,

@@ -121,6 +121,11 @@ pub fn sched_process_exec(context: BtfTracePointContext) {
 pub fn sched_process_exit(context: BtfTracePointContext) {
     let task = KernelTask(context.arg(0));
     if task.is_traced() {
-        send(kind::EXIT, QUIETLY, task, |event| event.value = task.exit_status());
+        send(kind::EXIT, QUIETLY, task, |event| {
+            event.value = task.exit_status();
+            if task.is_last_to_exit() {
+                task.describe(&mut event.other);
+            }
+        });
     }
 }

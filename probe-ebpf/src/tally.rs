@@ -3,7 +3,7 @@
 use aya_ebpf::bindings::BPF_NOEXIST;
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{HashMap, LruHashMap};
+use aya_ebpf::maps::HashMap;
 use commprobe_abi::kernel::lost;
 use commprobe_abi::placement::{Tally, TallyKey};
 
@@ -29,8 +29,9 @@ pub struct Begun {
     pub arguments: [u64; 2],
 }
 
+/// An LRU map would evict calls in progress, unseen, on a host with many CPUs.
 #[map]
-static BEGUN: LruHashMap<[u32; 2], Begun> = LruHashMap::with_max_entries(4096, 0);
+static BEGUN: HashMap<[u32; 2], Begun> = HashMap::with_max_entries(4096, 0);
 
 /// The pid and tid of the running thread, if it is traced.
 #[inline(always)]
@@ -62,7 +63,9 @@ pub fn add((pid, tid): (u32, u32), kind: u32, amount: u64, ns: u64) {
 pub fn begin(call: Call, argument: u64) {
     if let Some((_, tid)) = traced_thread() {
         let begun = Begun { since: output::now(), arguments: [argument, 0] };
-        let _ = BEGUN.insert([tid, call as u32], begun, 0);
+        if BEGUN.insert([tid, call as u32], begun, 0).is_err() {
+            output::count_lost(lost::PLACEMENT);
+        }
     }
 }
 

@@ -26,6 +26,8 @@ static OFFSETS: Global<Offsets> = Global::new(Offsets {
     irqaction_name: ABSENT,
     regs_syscall: ABSENT,
     task_exit_code: ABSENT,
+    task_signal: ABSENT,
+    signal_live: ABSENT,
     task_cpus_mask: ABSENT,
     device_name: ABSENT,
     pci_dev_name: ABSENT,
@@ -121,6 +123,13 @@ impl KernelTask {
     #[inline(always)]
     pub fn exit_status(self) -> u32 {
         self.word(offset!(task_exit_code))
+    }
+
+    /// Whether all the threads of its process have begun to exit. The first may be long gone.
+    #[inline(always)]
+    pub fn is_last_to_exit(self) -> bool {
+        let signal = read_field::<u64>(self.0 as u64, offset!(task_signal));
+        signal.and_then(|signal| read_field::<i32>(signal, offset!(signal_live))) == Some(0)
     }
 
     /// The CPU that the task is queued on, or last ran on. Unlike `cpu`, it never changed struct.

@@ -18,6 +18,8 @@ use crate::{clock, sys, writer};
 
 /// A few seconds on either clock: time for the recorder to take over the lease.
 const FIRST_LEASE: u64 = 1 << 33;
+/// Later rings take their memory as they fill, or hundreds of threads would cost the job gigabytes.
+const PREFAULTED_RINGS: usize = 16;
 
 static SEGMENT: AtomicPtr<Segment> = AtomicPtr::new(ptr::null_mut());
 static NO_LEASE: AtomicU64 = AtomicU64::new(0);
@@ -147,21 +149,19 @@ impl Segment {
         }
     }
 
-    /// Takes a ring that no thread owns and that holds no record of an earlier owner.
+    /// Takes the first free ring.
     #[allow(unsafe_code)]
     pub fn claim_ring(&self) -> Option<(&'static Cursor, &'static Ring)> {
         let mut tables = self.tables.lock().ok()?;
-        let (index, cursor) = self.header.cursors.iter().enumerate().find(|(_, cursor)| {
-            cursor.writer.0.claimed.load(Acquire) == 0
-                && cursor.writer.0.written.load(Relaxed) == cursor.taken.0.load(Acquire)
-        })?;
+        let (index, cursor) =
+            self.header.cursors.iter().enumerate().find(|(_, it)| it.is_free())?;
         if index == tables.rings.len() && self.still_owns_descriptor() {
+            let (offset, prefault) = (layout::ring_offset(index), index < PREFAULTED_RINGS);
             // SAFETY: a ring is all atomic integers.
-            tables.rings.push(unsafe { sys::map(&self.file, layout::ring_offset(index), true) }?);
+            tables.rings.push(unsafe { sys::map(&self.file, offset, prefault) }?);
         }
         let ring = *tables.rings.get(index)?;
-        cursor.writer.0.tid.store(sys::thread_id(), Relaxed);
-        cursor.writer.0.claimed.store(1, Relaxed);
+        cursor.claim(sys::thread_id());
         self.header.rings_used.store(tables.rings.len() as u32, Release);
         Some((cursor, ring))
     }

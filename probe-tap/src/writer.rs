@@ -1,7 +1,7 @@
 //! A thread's end of its ring. After the first record it takes no lock and makes no system call.
 
 use std::cell::Cell;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
 use commprobe_abi::call::Call;
 use commprobe_abi::segment::{Cursor, RING_RECORDS, Ring};
@@ -34,7 +34,7 @@ impl Drop for ReleaseOnExit {
     fn drop(&mut self) {
         if let Some((cursor, _)) = WRITER.with(|writer| writer.ring.get()) {
             forget_ring();
-            cursor.writer.0.claimed.store(0, Release);
+            cursor.disown();
         }
     }
 }
@@ -86,14 +86,14 @@ impl Writer {
             call.cpu = sys::current_cpu();
             ring.store(self.written.get(), &call);
             self.written.set(self.written.get().wrapping_add(1));
-            cursor.writer.0.written.store(self.written.get(), Release);
+            cursor.publish(self.written.get());
         }
     }
 
     #[cold]
     fn find_room(&self) -> bool {
         let Some((cursor, _)) = self.ring.get().or_else(|| self.claim_ring()) else { return false };
-        self.room_until.set(cursor.taken.0.load(Acquire).wrapping_add(RING_RECORDS as u64));
+        self.room_until.set(cursor.room_until(RING_RECORDS as u64));
         self.room_until.get() != self.written.get()
     }
 
@@ -108,14 +108,14 @@ impl Writer {
             Segment::get()?.claim_ring()
         })?;
         self.retry_in.set(0);
-        self.written.set(cursor.writer.0.written.load(Relaxed));
+        self.written.set(cursor.written());
         self.ring.set(Some((cursor, ring)));
         self.ring.get()
     }
 
     #[cold]
     fn count_dropped(&self) {
-        let own = self.ring.get().map(|(cursor, _)| &cursor.writer.0.dropped);
+        let own = self.ring.get().map(|(cursor, _)| cursor.dropped());
         if let Some(dropped) = own.or_else(|| Some(&Segment::get()?.header.dropped)) {
             dropped.fetch_add(1, Relaxed);
         }

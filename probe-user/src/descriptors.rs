@@ -1,4 +1,4 @@
-//! Receives a file that another process has sent over a Unix socket.
+//! File descriptors: how many this process may have, and receiving one over a Unix socket.
 
 #![allow(unsafe_code)]
 
@@ -6,10 +6,17 @@ use std::fs::File;
 use std::io::{self, IoSliceMut};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 
 /// The kernel's `SCM_MAX_FD`. With less room, descriptors could arrive unseen and stay open.
 const MAX_DESCRIPTORS: usize = 253;
+
+/// Takes all that the hard limit allows, and gives how many that is.
+pub fn raise_limit() -> u64 {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((1024, 1024));
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard)
+}
 
 pub struct Letter {
     /// Its first 64 bytes.

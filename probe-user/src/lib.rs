@@ -13,17 +13,23 @@ mod comparison;
 mod cpu_list;
 mod descriptors;
 mod diagnosis;
+#[cfg(any(fuzzing, clippy))]
+mod fuzzing;
 mod helper;
+#[cfg(test)]
+mod layers;
 mod model;
 mod parallel;
 mod pin;
 mod readers;
 mod secret;
 mod simulation;
+mod terminal_text;
 mod topology;
 mod trace;
 mod units;
 mod verbs;
 mod views;
+mod wc_status;
 
 pub use cli::run;

@@ -2,11 +2,15 @@
 
 mod bench;
 mod deploy_checkers;
+mod dist;
 mod ebpf;
 mod export_readers;
 mod faults;
+mod fuzz;
 mod gpu_check;
+mod install_check;
 mod lab;
+mod licences;
 mod python;
 mod run;
 mod setup;
@@ -39,7 +43,13 @@ enum Task {
     Internal(faults::Job),
     #[command(hide = true)]
     MpiRank { bytes: usize, iterations: u32 },
-    /// Build a self-contained check for a host with a GPU
+    /// Fuzz the parsers, the trace's reader and the reader of a job's rings
+    Fuzz(fuzz::Options),
+    /// Build tarballs and Debian packages that run on glibc 2.28
+    Dist(dist::Options),
+    /// Check that `cargo install` gives a working binary, from git and from the packaged crates
+    InstallCheck,
+    /// Build a self-contained check for a host with a GPU or an RDMA NIC
     GpuCheck(gpu_check::Options),
     /// Rebuild the committed eBPF objects
     Ebpf {
@@ -65,6 +75,9 @@ fn perform(task: Task) -> Result<u8> {
         Task::Internal(job) => faults::perform(job)?,
         Task::MpiRank { bytes, iterations } => bench::mpi::take_part(bytes, iterations)?,
         Task::GpuCheck(options) => gpu_check::build(&options)?,
+        Task::Fuzz(options) => fuzz::run(&options)?,
+        Task::Dist(options) => dist::run(&options)?,
+        Task::InstallCheck => install_check::run()?,
         Task::Setup => setup::everything()?,
     }
     Ok(0)

@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow, ensure};
 
 use crate::lab::{self, Kernel};
 use crate::shell::{Run, as_root, built_executable, can_be_root, cargo, root, target};
-use crate::{deploy_checkers, ebpf, export_readers, faults, setup, web, workloads};
+use crate::{deploy_checkers, ebpf, export_readers, faults, licences, setup, web, workloads};
 
 pub const PACKAGES: &[&str] = &[
     "bzip2",
@@ -30,14 +30,17 @@ pub const PACKAGES: &[&str] = &[
 const ON_EVERY_KERNEL: [&str; 2] =
     ["lab::scheduler::migrations", "lab::verbs::built_in_ring_by_uprobe"];
 /// These take long, and quicker tests of the same code remain, natively or with other programs.
-const ONLY_IF_THOROUGH: [&str; 18] = [
+const ONLY_IF_THOROUGH: [&str; 23] = [
     "lab::attach::",
+    "lab::cluster_two_guests::the_cause_is_found_after",
     "lab::kernel_events::balancing_is_seen_to_move",
     "lab::nccl::transfers_are_counted_by_tap_in_2.2",
     "lab::nccl::transfers_are_counted_by_uprobe_in_2.2",
     "lab::pin::",
     "lab::placement::a_late_attach",
     "lab::placement::far_buffers_are_found_without",
+    "lab::scheduler::a_cpu_that_goes_offline",
+    "lab::scheduler::a_stranger",
     "lab::verbs::ib_send_lat",
     "lab::verbs::ib_write_bw_by",
     "lab::verbs::ib_write_bw_chains_by_tap",
@@ -46,6 +49,8 @@ const ONLY_IF_THOROUGH: [&str; 18] = [
     "lab::verbs::pingpong_events_by_tap",
     "lab::verbs::pingpong_new_api_by_tap",
     "lab::verbs::witness_classic",
+    "native::hostile::a_fork_storm",
+    "native::hostile::valgrind",
     "native::nccl::every_shape_by_uprobe_in_2.2",
     "native::pin::verify_undoes",
     "native::findings::the_cost_is_the_rings",
@@ -55,6 +60,7 @@ const THOROUGH: &str = "COMMPROBE_THOROUGH=1";
 const UNOPTIMISED: &str = "--config=profile.dev.package.commprobe.opt-level=0";
 
 const WITNESS: &str = "tests/verbs-witness";
+const RING_MODEL: &str = "tests/ring-model";
 /// Lab tests in a module whose name ends so get a guest of their own, which has an IOMMU.
 const WITH_IOMMU: &str = "_iommu::";
 /// These run in two guests at once, which are wired together.
@@ -95,6 +101,9 @@ pub fn run(options: &Options) -> Result<()> {
     let includes = |stage| options.only.is_empty() || options.only.contains(&stage);
     let wants = |stage, title: &str| includes(stage).then(|| println!("\n== {title}")).is_some();
     setup::packages(PACKAGES)?;
+    if !options.is_brief() {
+        setup::packages(&["valgrind"])?;
+    }
     if includes(Stage::Lint) {
         web::install_linters()?;
         export_readers::install()?;
@@ -107,6 +116,7 @@ pub fn run(options: &Options) -> Result<()> {
         }
         if wants(Stage::Unit, "Unit and property tests") {
             cargo().args(["test", UNOPTIMISED, "--lib", "--", &options.filter]).run()?;
+            apart(RING_MODEL, "test").args(["--lib", "--", &options.filter]).run()?;
         }
         downloads.join().map_err(|_| anyhow!("the downloads stopped"))?
     })?;
@@ -189,25 +199,27 @@ fn in_lab(options: &Options) -> Result<()> {
     Ok(())
 }
 
-fn witness(verb: &str) -> Command {
+/// Cargo, in a workspace of its own.
+fn apart(folder: &str, verb: &str) -> Command {
     let mut command = cargo();
-    command
-        .current_dir(root().join(WITNESS))
-        .args([verb, "--quiet"])
-        .env("CARGO_TARGET_DIR", target().join("witness"))
-        // The bindgen that rdma-sys uses panics with a newer libclang.
-        .env("LIBCLANG_PATH", "/usr/lib/llvm-14/lib");
+    command.current_dir(root().join(folder)).args([verb, "--quiet"]);
+    command.env("CARGO_TARGET_DIR", target().join("apart"));
+    // The bindgen that rdma-sys uses panics with a newer libclang.
+    command.env("LIBCLANG_PATH", "/usr/lib/llvm-14/lib");
     command
 }
 
 fn lint() -> Result<()> {
-    for workspace in [".", "probe-ebpf", WITNESS] {
+    for workspace in [".", "probe-ebpf", RING_MODEL, WITNESS] {
         cargo().current_dir(root().join(workspace)).args(["fmt", "--all", "--check"]).run()?;
     }
     cargo()
         .args(["clippy", "--quiet", "--workspace", "--all-targets", "--", "-Dwarnings"])
         .run()?;
-    witness("clippy").args(["--", "-Dwarnings"]).run()?;
+    for workspace in [RING_MODEL, WITNESS] {
+        apart(workspace, "clippy").args(["--all-targets", "--", "-Dwarnings"]).run()?;
+    }
+    licences::check()?;
     ebpf::lint()?;
     web::lint()?;
     // The mock includes the kernels, so this covers them too.
@@ -230,7 +242,7 @@ fn lint() -> Result<()> {
 
 /// Builds the end-to-end tests, and the workloads that they look for.
 fn end_to_end_suite() -> Result<PathBuf> {
-    witness("build").run()?;
+    apart(WITNESS, "build").run()?;
     workloads::build("dev", "debug")?;
     workloads::build_mock_cuda()?;
     workloads::fetch()?;

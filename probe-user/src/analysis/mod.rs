@@ -90,10 +90,13 @@ impl Analyser {
             | What::Migrate { .. }
             | What::Irq { .. }
             | What::Hiccup { .. }
-            | What::Spawn
             | What::Exit
             | What::Found { .. }
             | What::SchedGap { .. } => self.scheduler.event(event, &mut self.threads, &self.names),
+            What::Spawn => {
+                self.impact.spawned(event);
+                self.scheduler.event(event, &mut self.threads, &self.names);
+            }
             What::Collective { .. } | What::ProxyOp(_) | What::StepState { .. } => {
                 self.threads.count_callback(event, &self.names);
                 self.nccl.event(event);

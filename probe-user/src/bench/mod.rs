@@ -20,7 +20,6 @@ mod timebase;
 mod transport;
 
 use anyhow::Result;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 pub use self::conductor::pairs::{self, Pairs};
 pub use self::conductor::results::{Placed, Row, Sweep};
@@ -54,9 +53,7 @@ pub fn run(
     work: impl FnOnce(&mut Conductor) -> Result<()>,
 ) -> Result<()> {
     // An all-to-all has thousands of connections.
-    if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
-    }
+    crate::descriptors::raise_limit();
     if let Ranks::Launched(launch @ Launch { rank: 1.., .. }) = ranks {
         rank::shed_tap()?;
         return rank::serve(

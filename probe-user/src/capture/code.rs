@@ -4,7 +4,9 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use commprobe_abi::verbs::Address;
-use procfs::process::{MMPermissions, MMapPath, MemoryMap, Process};
+use procfs::process::{MMPermissions, MMapPath, MemoryMap};
+
+use crate::readers::untrusted;
 
 pub struct Code {
     pid: u32,
@@ -15,7 +17,7 @@ pub struct Code {
 
 impl Code {
     pub fn of(pid: u32) -> Option<Self> {
-        let mut maps = Process::new(pid as i32).ok()?.maps().ok()?.0;
+        let mut maps = untrusted::maps(pid)?;
         let is_device = |map: &MemoryMap| matches!(&map.pathname, MMapPath::Path(path) if path.starts_with("/dev/infiniband"));
         let has_rdma_device_open = maps.iter().any(is_device);
         maps.retain(|map| map.perms.contains(MMPermissions::EXECUTE) && map.inode != 0);
@@ -65,8 +67,7 @@ impl Code {
         }
     }
 
-    /// Opening a device could have effects, so only a regular file is opened.
     pub fn open(&self, map: &MemoryMap) -> Option<File> {
-        Some(self.path(map)).filter(|path| path.is_file()).and_then(|path| File::open(path).ok())
+        untrusted::open(&untrusted::pin(&self.path(map))?)
     }
 }

@@ -5,7 +5,9 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use commprobe_abi::{Memory, Plain};
-use procfs::process::{MMPermissions, MMapPath, Process};
+use procfs::process::{MMPermissions, MMapPath};
+
+use crate::readers::untrusted;
 
 const CHUNK_BYTES: u64 = 1 << 20;
 /// malloc's arenas are 64 MiB, and neighbours may merge. Larger mappings mostly hold tensors.
@@ -34,7 +36,7 @@ impl Memory for ProcessMemory {
 /// The places where malloc may have put a small object, the likeliest first.
 pub fn regions(pid: u32) -> Option<Vec<Range<u64>>> {
     let wanted = MMPermissions::READ | MMPermissions::WRITE | MMPermissions::PRIVATE;
-    let mut maps = Process::new(pid as i32).ok()?.maps().ok()?.0;
+    let mut maps = untrusted::maps(pid)?;
     maps.retain(|map| map.perms.contains(wanted) && map.inode == 0);
     maps.sort_by_key(|map| (map.pathname != MMapPath::Heap, map.address.1 - map.address.0));
     let regions = maps.iter().flat_map(|map| {

@@ -7,6 +7,8 @@ mod availability;
 mod catalogue;
 mod clock;
 mod code;
+#[cfg(any(fuzzing, clippy))]
+pub mod fuzzing;
 mod heap;
 mod host;
 mod job;

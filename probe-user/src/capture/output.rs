@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::JoinHandle;
@@ -23,8 +24,10 @@ pub struct Output {
 
 impl Output {
     fn create_new(path: PathBuf) -> io::Result<Self> {
-        let file =
-            as_invoker(|| File::options().read(true).write(true).create_new(true).open(&path))?;
+        let mut options = File::options();
+        // It tells of a job's threads, addresses and neighbours, so sharing it is the owner's choice.
+        options.read(true).write(true).create_new(true).mode(0o600);
+        let file = as_invoker(|| options.open(&path))?;
         Ok(Self { path, file, interim: None })
     }
 

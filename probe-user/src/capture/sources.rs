@@ -209,7 +209,7 @@ impl Sources {
         };
         for pid in due {
             self.job.look_at(&mut self.sink, pid);
-            if !self.rings.as_ref().is_some_and(|rings| rings.reads(pid)) {
+            if !self.rings.as_ref().is_some_and(|rings| rings.is_up_to_date(pid)) {
                 self.inspect(pid);
             }
         }
@@ -243,7 +243,8 @@ impl Sources {
         self.kernel.iter_mut().for_each(|kernel| kernel.read_tallies(&mut self.sink));
         let end = clock::now();
         let closing = self.placement.close();
-        drop((self.rings, self.kernel));
+        self.rings.into_iter().for_each(|rings| rings.finish(&mut self.sink));
+        drop(self.kernel);
         self.uprobes.into_iter().for_each(|uprobes| uprobes.stop(&mut self.sink));
         self.job.finish(&mut self.sink);
         closing.wait(&mut self.sink);

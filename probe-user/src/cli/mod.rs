@@ -6,6 +6,8 @@ mod diff;
 mod doctor;
 mod env;
 mod export;
+#[cfg(any(fuzzing, clippy))]
+pub mod fuzzing;
 mod internal;
 mod manual;
 mod model;
@@ -13,6 +15,8 @@ mod page;
 mod pin;
 mod report;
 mod targets;
+#[cfg(test)]
+mod tests;
 mod top;
 mod topo;
 mod trace;
@@ -49,7 +53,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Record a job and print its report
-    #[command(subcommand)]
+    #[command(subcommand, after_help = "Example:\n  sudo commprobe trace collective -p 4113")]
     Trace(trace::Subject),
     Report(report::Arguments),
     Top(top::Arguments),

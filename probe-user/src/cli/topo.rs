@@ -40,18 +40,23 @@ pub struct Arguments {
 #[derive(clap::Subcommand)]
 enum View {
     /// The devices below each NUMA node. This is the default
+    #[command(after_help = "Example:\n  commprobe topo tree --from topo.xml")]
     Tree,
     /// The class of the path between every two devices
+    #[command(after_help = "Example:\n  commprobe topo matrix -p 4113")]
     Matrix,
     /// A drawing for Graphviz: pipe it to `dot -Tsvg`
+    #[command(after_help = "Example:\n  commprobe topo dot | dot -Tsvg > host.svg")]
     Dot,
     /// The path between two devices, and its narrowest link
+    #[command(after_help = "Example:\n  commprobe topo path GPU0 mlx5_2")]
     Path {
         /// Two names or bus ids, such as GPU0 mlx5_2
         #[arg(num_args = 2, required = true, value_name = "DEVICE")]
         devices: Vec<String>,
     },
     /// Name the hosts that differ from the rest. Exits with 3 if any does
+    #[command(after_help = "Example:\n  commprobe topo diff node*.json --expect good.json")]
     Diff {
         /// Files as for --from, or folders as for --sysroot
         #[arg(value_name = "HOST")]

@@ -6,4 +6,4 @@ mod traced;
 mod wording;
 
 pub use self::finding::{Cause, Finding, Severity, Subject};
-pub use self::traced::{Diagnosed, diagnose, diagnose_cluster, status_name};
+pub use self::traced::{Diagnosed, diagnose, diagnose_cluster};

@@ -4,6 +4,7 @@
 //! `store` keeps them, `figures` gathers them, and `predict` turns them into a time.
 
 pub mod assessment;
+pub mod benchmarks;
 mod collective;
 pub mod curve;
 pub mod figures;

@@ -6,7 +6,7 @@ pub mod change;
 mod cpuset;
 mod load;
 pub mod plan;
-mod record;
+pub mod record;
 pub mod store;
 pub mod survey;
 mod task;

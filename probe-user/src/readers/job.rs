@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use procfs::process::Process;
 
-use super::{nccl_xml, text};
+use super::{nccl_xml, text, untrusted};
 use crate::topology::Topology;
 use crate::topology::nccl::Settings;
 use crate::topology::sysfs::Folder;
@@ -76,15 +76,14 @@ impl Job {
         job
     }
 
-    /// The job names these paths, so only plain files are opened.
     fn read(&self, path: &str) -> Option<Vec<u8>> {
         let inside = match path.starts_with('/') {
-            true => self.root.join(path.trim_start_matches('/')),
-            false => self.working_folder.join(path),
+            true => untrusted::pin_inside(&self.root, path.as_ref()),
+            false => untrusted::pin(&self.working_folder.join(path)),
         };
         let is_named = self.may_leave_root && self.settings.get("NCCL_TOPO_FILE") == Some(path);
-        let mut places = [inside].into_iter().chain(is_named.then(|| path.into()));
-        let file = text::open(&places.find(|place| place.is_file())?).ok()?;
+        let outside = is_named.then(|| untrusted::pin(path.as_ref())).flatten();
+        let file = inside.iter().chain(&outside).find_map(untrusted::open)?;
         text::read_limited(file, super::TOPOLOGY_LIMIT_MIB).ok()
     }
 

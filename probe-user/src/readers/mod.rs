@@ -1,6 +1,5 @@
 //! Readers of what other programs write.
 
-pub mod benchmarks;
 pub mod cgroup;
 pub mod host_facts;
 pub mod host_file;
@@ -11,6 +10,7 @@ pub mod nccl_xml;
 pub mod ranks;
 mod smi_matrix;
 pub mod text;
+pub mod untrusted;
 
 use std::path::Path;
 

@@ -8,6 +8,7 @@ use commprobe_abi::RANK_VARIABLES;
 use procfs::process::{LimitValue, MMapPath, Process};
 
 use super::job::Job;
+use super::untrusted;
 use crate::topology::nccl::Settings;
 use crate::topology::{Gpu, Topology};
 
@@ -117,7 +118,7 @@ impl Member {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             ["libnccl", "librccl", "libibverbs"].iter().any(|library| name.starts_with(library))
         };
-        let mut maps = process.maps().into_iter().flatten();
+        let mut maps = untrusted::maps(pid).into_iter().flatten();
         Some(Self {
             pid,
             parent: process.stat().ok()?.ppid as u32,

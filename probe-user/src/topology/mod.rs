@@ -9,7 +9,8 @@ pub mod nvml;
 mod path;
 mod pci;
 pub mod sysfs;
-#[cfg(test)]
+#[cfg(any(test, fuzzing, clippy))]
+#[allow(clippy::unwrap_used, reason = "only tests use it")]
 pub mod testing;
 
 use std::iter;

@@ -13,8 +13,13 @@ const VERSION: u32 = 2;
 
 const BLOCK_EVENTS: usize = 1 << 15;
 const NOTES_PER_BLOCK_BYTES: usize = 1 << 20;
+/// A note has more than 8 bytes, and the writer ends a block when it has enough.
+const MOST_NOTES: usize = NOTES_PER_BLOCK_BYTES / 8;
 /// No block or column that the writer makes comes near this.
 const LIMIT_BYTES: usize = 8 << 20;
+/// Past its first blocks, a recording unpacks to well under this many times its size.
+const MOST_EXPANSION: u64 = 256;
+const FIRST_BYTES: u64 = 4 * LIMIT_BYTES as u64;
 
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
@@ -95,6 +100,7 @@ impl<W: Write> Writer<W> {
 pub struct Reader<R> {
     input: R,
     offset: u64,
+    unpacked: u64,
     body: Vec<u8>,
     columns: [Vec<u8>; 3],
     decompressor: Decompressor<'static>,
@@ -145,6 +151,7 @@ impl<R: Read> Reader<R> {
         Ok(Self {
             input,
             offset: start.len() as u64,
+            unpacked: 0,
             body: Vec::new(),
             columns: Default::default(),
             decompressor: Decompressor::new()?,
@@ -170,6 +177,9 @@ impl<R: Read> Reader<R> {
             Some((length, _)) if length > LIMIT_BYTES => "damaged",
             Some((length, _)) if self.read(length)? < length => "cut off",
             Some((_, checksum)) if crc32fast::hash(&self.body) as usize != checksum => "damaged",
+            _ if self.unpacked > FIRST_BYTES + MOST_EXPANSION * self.offset => {
+                "packed more tightly than any recording"
+            }
             Some((length, _)) if self.unpack(block).is_some() => {
                 self.offset += 8 + length as u64;
                 return Ok(true);
@@ -195,11 +205,11 @@ impl<R: Read> Reader<R> {
             column.clear();
             column.reserve(length);
             self.decompressor.decompress_to_buffer(packed, column).ok().filter(|n| *n == length)?;
-            rest = after;
+            (rest, self.unpacked) = (after, self.unpacked + length as u64);
         }
         let [notes, shapes, timings] = &self.columns;
         for note in serde_json::Deserializer::from_slice(notes).into_iter() {
-            block.notes.push(note.ok()?);
+            block.notes.push(note.ok().filter(|_| block.notes.len() < MOST_NOTES)?);
         }
         codec::decode(shapes, timings, BLOCK_EVENTS, &mut block.events)
     }
@@ -287,6 +297,19 @@ mod tests {
             let error = Reader::open(file).err().unwrap().to_string();
             assert!(error.contains(expected), "{error}");
         }
+    }
+
+    #[test]
+    fn a_decompression_bomb_is_read_only_in_part() {
+        let mut writer = Writer::new(Vec::new()).unwrap();
+        writer.notes = vec![b' '; LIMIT_BYTES];
+        let file = writer.finish().unwrap();
+        let bomb = [&file[..16], &file[16..].repeat(1000)].concat();
+        let (mut reader, mut blocks) = (Reader::open(&bomb[..]).unwrap(), 0);
+        while reader.next_block(&mut Block::default()).unwrap() {
+            blocks += 1;
+        }
+        assert!(blocks == 5 && reader.damage().unwrap().contains("more tightly"), "{blocks}");
     }
 
     #[test]

@@ -3,6 +3,8 @@
 mod codec;
 mod event;
 mod file;
+#[cfg(any(fuzzing, clippy))]
+pub mod fuzzing;
 mod job;
 mod note;
 mod placement;

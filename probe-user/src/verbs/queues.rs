@@ -125,7 +125,7 @@ impl Cq {
             wc.status == 0,
             "a transfer on {} failed with {}",
             self.nic.name,
-            crate::diagnosis::status_name(wc.status as u8)
+            crate::wc_status::status_name(wc.status as u8)
         );
         Ok((found > 0).then_some(wc))
     }

@@ -1,15 +1,19 @@
-//! Causes that need a second NUMA node or a cgroup of their own.
+//! Causes that need a second NUMA node, or a machine whose settings may be changed.
 
 use std::fs;
+use std::io::Write;
+use std::process::Stdio;
 use std::thread::sleep;
 use std::time::Duration;
 
-use crate::support::{Scratch, pin, succeeded};
+use crate::support::{Background, Scratch, pin, succeeded, wait_for};
 use crate::workloads;
 
 trials! {
     migrations_between_nodes_are_told_apart [lab],
     a_cpu_quota_shows_as_throttled [lab],
+    a_cpu_that_goes_offline_moves_the_job_and_loses_nothing [lab],
+    a_stranger_with_a_reused_pid_is_not_traced [lab],
 }
 
 fn migrations_between_nodes_are_told_apart() {
@@ -46,4 +50,45 @@ fn a_cpu_quota_shows_as_throttled() {
     finding["fix"] = finding["fix"].as_str().unwrap().replace("sudo ", "").into();
     succeeded(scratch.fix_now(&finding).output().unwrap());
     assert_eq!(fs::read_to_string("/sys/fs/cgroup/quota/cpu.max").unwrap(), "max 100000\n");
+}
+
+fn a_cpu_that_goes_offline_moves_the_job_and_loses_nothing() {
+    let scratch = Scratch::new();
+    let job = workloads::spinner(&scratch, "job", 3);
+    let tracer = scratch.attach(&format!("-p {} -d 60 --probe sched", job.pid()));
+    for state in ["0", "1"] {
+        fs::write("/sys/devices/system/cpu/cpu3/online", state).unwrap();
+        sleep(Duration::from_millis(200));
+    }
+    for cpu in [0, 3] {
+        pin(job.pid(), cpu);
+        sleep(Duration::from_millis(200));
+    }
+    assert_eq!(tracer.interrupt(), Some(0));
+    let report = scratch.report();
+    report.assert_whole();
+    assert!(report.thread(job.pid()).migrations >= Some(2), "{:?}", report.threads);
+}
+
+fn a_stranger_with_a_reused_pid_is_not_traced() {
+    let scratch = Scratch::new();
+    let mut shell = scratch.program("sh", "-c");
+    shell.arg("read go; sh -c 'echo $$ > pid.new'; mv pid.new pid; read end").stdin(Stdio::piped());
+    let mut job = Background::start(&mut shell);
+    let tracer = scratch.attach(&format!("-p {} -d 60 --probe sched", job.pid()));
+    job.0.stdin.as_mut().unwrap().write_all(b"go\n").unwrap();
+    let pid: u32 =
+        wait_for("its child", || fs::read_to_string(scratch.path("pid")).ok()?.trim().parse().ok());
+    let _stranger = wait_for("the pid to come again", || {
+        fs::write("/proc/sys/kernel/ns_last_pid", (pid - 1).to_string()).unwrap();
+        Some(workloads::spinner(&scratch, "stranger", 0)).filter(|it| it.pid() == pid)
+    });
+    for cpu in (0..40).map(|turn| turn % 2) {
+        pin(pid, cpu);
+        sleep(Duration::from_millis(10));
+    }
+    assert_eq!(tracer.interrupt(), Some(0));
+    let report = scratch.report();
+    report.assert_whole();
+    assert!(report.threads.iter().all(|it| it.migrations < Some(20)), "{:?}", report.threads);
 }

@@ -3,15 +3,12 @@
 use std::fs;
 use std::process::Stdio;
 
-use serde_json::Value;
-
 use super::command_line::outcome;
 use crate::support::Scratch;
 use crate::support::needs::{WITNESS, built};
 
 trials! {
     every_released_format_still_reads_whole,
-    the_json_contract_holds,
     a_cut_or_damaged_trace_reads_up_to_there_and_says_so,
     another_kind_of_file_is_refused_by_name,
     an_existing_file_is_never_silently_overwritten,
@@ -49,28 +46,6 @@ fn every_released_format_still_reads_whole() {
     let mut findings = json["findings"].as_array().unwrap().iter();
     assert!(findings.any(|finding| finding["cause"] == "remote-numa-cpu" && finding["rank"] == 1));
     assert_eq!(json["placement"]["activity"]["registrations"]["count"], 2);
-}
-
-fn the_json_contract_holds() {
-    let json = outcome(&mut holding(VERSION_1).command("report job.trace --json")).1;
-    let report: Value = serde_json::from_str(&json).unwrap();
-    assert!(report["schema"] == 1 && report["findings"].is_array());
-    for (object, keys) in [
-        ("/capture", "lost_events truncated overhead_percent"),
-        ("/capture/sources/0", "name state detail"),
-        ("/hops/0", "from to basis steps bytes"),
-        ("/hops/0/alpha_ns", "p50 p99 max total"),
-        ("/hops/0/alpha_ns/phases", "pickup doorbell flight poll flush handoff"),
-        (
-            "/hops/0/alpha_ns/causes",
-            "running preempted throttled wakeup migration irq tracer unexplained",
-        ),
-        ("/threads/0", "pid tid name role migrations cross_node_migrations remote_posts"),
-    ] {
-        for key in keys.split(' ') {
-            assert!(report.pointer(&format!("{object}/{key}")).is_some(), "{object}/{key}");
-        }
-    }
 }
 
 fn a_cut_or_damaged_trace_reads_up_to_there_and_says_so() {

@@ -41,14 +41,9 @@ fn has_breakpoints(pid: u32) -> bool {
 }
 
 /// The lease is the second word of the job's rings.
-fn is_recording(pid: u32) -> bool {
-    let mut descriptors =
-        fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten().map(|entry| entry.path());
-    let rings = descriptors.find(|path| {
-        fs::read_link(path).is_ok_and(|link| link.to_string_lossy().contains("commprobe-rings"))
-    });
+pub fn is_recording(pid: u32) -> bool {
     let mut lease = [0; 8];
-    File::open(rings.unwrap()).unwrap().read_exact_at(&mut lease, 8).unwrap();
+    driver::rings_of(pid).read_exact_at(&mut lease, 8).unwrap();
     lease != [0; 8]
 }
 

@@ -12,13 +12,16 @@ mod export;
 mod files;
 mod findings;
 mod harmless;
+mod hostile;
 mod html;
+mod interface;
 mod launchers;
 mod model;
 pub mod nccl;
 pub mod pin;
 mod placement;
 mod plugin;
+mod privileges;
 mod ring;
 mod scheduler;
 pub mod tap;
@@ -30,6 +33,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
     let modules = [
         command_line::all,
         files::all,
+        interface::all,
         terminal::all,
         export::all,
         html::all,
@@ -48,6 +52,8 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         attach::all,
         findings::all,
         harmless::all,
+        hostile::all,
+        privileges::all,
         pin::all,
         top::all,
         agent::all,

@@ -1,5 +1,6 @@
 //! Running `tests/nccl-driver`, on the mock or on Soft-RoCE.
 
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
 use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -37,6 +38,15 @@ pub fn traced(scratch: &Scratch, flags: &str, settings: &str, words: &str) -> (R
         scratch.record(add_to(&mut scratch.tracer(&format!("{flags} --")), settings, words));
     report.assert_whole();
     (report, printed)
+}
+
+/// The memory that a process shares with its recorder.
+pub fn rings_of(pid: u32) -> File {
+    let mut links = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten().map(|it| it.path());
+    let rings = links.find(|link| {
+        fs::read_link(link).is_ok_and(|name| name.to_string_lossy().contains("commprobe-rings"))
+    });
+    File::options().read(true).write(true).open(rings.unwrap()).unwrap()
 }
 
 /// A driver that runs until its input is closed.

@@ -103,7 +103,7 @@ pub fn built(path: &str) -> PathBuf {
     Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name(path)
 }
 
-pub const WITNESS: &str = "witness/debug/verbs-witness";
+pub const WITNESS: &str = "apart/debug/verbs-witness";
 
 pub fn witness() -> Result<(), String> {
     require(built(WITNESS).exists(), "needs tests/verbs-witness: run `cargo xtask test`")
@@ -155,6 +155,11 @@ pub fn hwloc() -> Result<(), String> {
 
 pub fn tmux() -> Result<(), String> {
     require(std::process::Command::new("tmux").arg("-V").output().is_ok(), "needs tmux")
+}
+
+pub fn valgrind() -> Result<(), String> {
+    let version = std::process::Command::new("valgrind").arg("--version").output();
+    require(version.is_ok(), "needs valgrind: run `cargo xtask test --thorough`")
 }
 
 pub fn gdb() -> Result<(), String> {

@@ -18,6 +18,14 @@ pub enum Job {
     Count { transfers: u32 },
     /// Make 100 transfers in each of five ways: plainly, after fork, after dlclose, on a thread, after exec
     Lifecycle,
+    /// Make one transfer on each of ten queue pairs of each of this many threads, which all live at once
+    Crowd { threads: usize },
+    /// Fork this many children at once, which each make ten transfers
+    Storm { children: u32 },
+    /// Connect, and once the file `go` exists, exec a flood
+    Exec,
+    /// End the main thread, and then exit with 7 from another
+    Outlive,
     /// Connect a queue pair and never use it, until standard input ends
     Bypass,
     /// Load libibverbs, and connect and transfer only once the file `go` exists
@@ -126,10 +134,46 @@ fn lifecycle() {
     drop(first);
     Connection::open().transfer(100);
     std::thread::spawn(|| Connection::open().transfer(100)).join().unwrap();
-    panic!(
-        "{}",
-        std::process::Command::new("/proc/self/exe").args(["calls", "count", "100"]).exec()
-    );
+    exec("calls count 100");
+}
+
+fn exec(words: &str) -> ! {
+    let mut itself = std::process::Command::new(std::env::current_exe().unwrap());
+    panic!("{}", itself.args(words.split(' ')).exec());
+}
+
+fn await_go() {
+    while !std::path::Path::new("go").exists() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Prints its peak of resident megabytes.
+fn crowd(threads: usize) {
+    let all_done = std::sync::Barrier::new(threads);
+    std::thread::scope(|scope| {
+        for _ in 0..threads {
+            scope.spawn(|| {
+                (0..10).for_each(|_| Connection::open().transfer(1));
+                all_done.wait();
+            });
+        }
+    });
+    let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
+    unsafe { libc::getrusage(libc::RUSAGE_SELF, &mut usage) };
+    println!("{}", usage.ru_maxrss / 1024);
+}
+
+fn storm(children: u32) {
+    for _ in 0..children {
+        if unsafe { libc::fork() } == 0 {
+            Connection::open().transfer(10);
+            unsafe { libc::_exit(0) };
+        }
+    }
+    for mut status in (0..children).map(|_| -1) {
+        assert!(unsafe { libc::wait(&mut status) } > 0 && status == 0);
+    }
 }
 
 /// Batches are short and spaced out, so that a recorder keeps up and noise misses most of them.
@@ -175,12 +219,25 @@ pub fn run(job: Job) {
     match job {
         Job::Count { transfers } => Connection::open().transfer(transfers),
         Job::Lifecycle => lifecycle(),
+        Job::Crowd { threads } => crowd(threads),
+        Job::Storm { children } => storm(children),
+        Job::Exec => {
+            let _link = Connection::open();
+            println!("ready");
+            await_go();
+            exec("calls flood --rate 20000");
+        }
+        Job::Outlive => {
+            std::thread::spawn(|| {
+                std::thread::sleep(Duration::from_millis(100));
+                std::process::exit(7);
+            });
+            unsafe { libc::syscall(libc::SYS_exit, 0) };
+        }
         Job::Late => {
             let _library = unsafe { Library::new("libibverbs.so.1") }.unwrap();
             println!("ready");
-            while !std::path::Path::new("go").exists() {
-                std::thread::sleep(Duration::from_millis(10));
-            }
+            await_go();
             run(Job::Flood { rate: 20_000.0, resident: 0 });
         }
         Job::Time => time(&Connection::open()),

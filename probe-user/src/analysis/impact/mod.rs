@@ -70,6 +70,13 @@ impl Impact {
         }
     }
 
+    /// A pid that is used again no longer stands for a process that has ended.
+    pub fn spawned(&mut self, event: &Event) {
+        if self.endings.get(&event.tid).is_some_and(|ending| ending.time < event.time) {
+            self.endings.remove(&event.tid);
+        }
+    }
+
     #[inline]
     fn exchange(&mut self, qp: QpId) -> Option<&mut Exchange> {
         self.exchanges.get_mut(usize::from(*self.exchange_of.get(qp as usize)?))

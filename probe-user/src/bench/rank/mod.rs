@@ -58,9 +58,9 @@ pub fn serve(wire: Wire, rank: u32, silence_limit: Option<Duration>) -> Result<(
     thread::Builder::new().name(format!("rank{rank}-line")).spawn(move || {
         let error = listen(wire, silence_limit, &pass_on, answer).err();
         // The main thread may be anywhere, and the driver's exit handlers might wait for it.
-        error
-            .iter()
-            .for_each(|error| crate::views::say(&format!("rank {rank} gives up: {error:#}")));
+        error.iter().for_each(|error| {
+            crate::terminal_text::say(&format!("rank {rank} gives up: {error:#}"))
+        });
         leave(error.is_some().into())
     })?;
     let (timebase, adapters) = (Timebase::start(), Vec::new());

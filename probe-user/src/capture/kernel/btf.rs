@@ -91,6 +91,8 @@ impl<'a> Types<'a> {
             irqaction_name: self.offset("irqaction", "name").unwrap_or(ABSENT),
             regs_syscall: syscall.unwrap_or(ABSENT),
             task_exit_code: task("exit_code")?,
+            task_signal: task("signal")?,
+            signal_live: self.offset("signal_struct", "live")?,
             task_cpus_mask: task("cpus_mask")?,
             device_name: device_name.unwrap_or(ABSENT),
             pci_dev_name: pci_dev_name().unwrap_or(ABSENT),

@@ -89,7 +89,7 @@ fn task_event(event: &TaskEvent, sink: &mut Sink) -> Option<Happening> {
         kind::NUMA_SCAN => (What::NumaScan { since: event.since }, None),
         kind::NUMA_MOVE => (What::NumaMove { to: value as u16 }, None),
         kind::SPAWN => (What::Spawn, is_leader.then_some(Happening::Started(task.pid))),
-        kind::EXIT if is_leader => {
+        kind::EXIT if other.tid == task.tid => {
             recorder.note(&Note::Ending(Ending { pid: task.pid, time: event.time, status: value }));
             (What::Exit, Some(Happening::Exited(task.pid)))
         }

@@ -70,12 +70,11 @@ const FAMILIES: [Family; 9] = {
             name: source::REGISTRATION,
             sees: "each registration's range and duration",
             obstacle: lacks_uverbs_probes,
-            hooks: &[
-                Kprobe("pin_memory", "ib_umem_get"),
-                Kprobe("register_exit", REGISTER),
-                Kprobe("register_entry", REGISTER),
-            ],
+            hooks: &[Kprobe("register_exit", REGISTER), Kprobe("register_entry", REGISTER)],
             extras: &[
+                Kprobe("pin_memory", "ib_umem_get"),
+                // Its name from Linux 7.2 on.
+                Kprobe("pin_memory", "__ib_umem_get_va"),
                 Kprobe("pin_memory", "ib_umem_get_peer"),
                 Kprobe("pin_memory", "ib_umem_odp_get"),
                 Kprobe("attach_dma_buf", "ib_umem_dmabuf_get"),

@@ -1,6 +1,6 @@
 //! The eBPF object: loading it, its tracepoints, and its ring buffer.
 
-mod btf;
+pub(super) mod btf;
 mod events;
 mod families;
 pub mod requirements;

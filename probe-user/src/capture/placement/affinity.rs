@@ -25,6 +25,7 @@ const POLL_EVERY_NS: u64 = SECOND;
 pub struct Affinity {
     /// Empty if the host has more than a mask can hold.
     online: Vec<u16>,
+    online_read_at: u64,
     sets: HashMap<Vec<u16>, u32>,
     next_set: u32,
     last_set: FxHashMap<u32, u32>,
@@ -34,17 +35,21 @@ pub struct Affinity {
     next_poll: Option<u64>,
 }
 
+fn online_cpus() -> Option<Vec<u16>> {
+    let online = cpu_list::parse(&host::read("/sys/devices/system/cpu/online")?)?;
+    online.iter().all(|cpu| usize::from(*cpu) < MASK_CPUS).then_some(online)
+}
+
 impl Affinity {
     pub fn start(sees_changes: bool, recorder: &mut Recorder) -> Self {
-        let online = host::read("/sys/devices/system/cpu/online");
-        let online = online.and_then(|list| cpu_list::parse(&list));
-        let online = online.filter(|cpus| cpus.iter().all(|cpu| usize::from(*cpu) < MASK_CPUS));
+        let online = online_cpus();
         if online.is_none() {
             let why = format!("needs a host that lists up to {MASK_CPUS} CPUs");
             recorder.note(&Source::note(AFFINITY, State::Off, why));
         }
         Self {
             online: online.unwrap_or_default(),
+            online_read_at: 0,
             sets: HashMap::new(),
             next_set: 0,
             last_set: FxHashMap::default(),
@@ -77,6 +82,9 @@ impl Affinity {
 
     pub fn poll(&mut self, sink: &mut Sink) {
         let now = clock::now();
+        if now >= self.online_read_at + POLL_EVERY_NS && sink.catalogue.pids().next().is_some() {
+            (self.online, self.online_read_at) = (online_cpus().unwrap_or_default(), now);
+        }
         if self.next_poll.is_some_and(|due| due <= now) {
             self.next_poll = Some(now + POLL_EVERY_NS);
             sink.catalogue.pids().for_each(|pid| self.read(&mut sink.recorder, pid));

@@ -6,16 +6,16 @@ use std::time::{Duration, Instant};
 
 use commprobe_abi::Memory;
 use commprobe_abi::verbs::{Address, Mr};
-use procfs::process::Process;
 
 use crate::capture::heap::{self, ProcessMemory, SMALL_BYTES};
+use crate::readers::untrusted;
 
 const TIME_LIMIT: Duration = Duration::from_secs(2);
 
 /// The address space, with neighbouring mappings joined.
 fn mapped(pid: u32) -> Option<Vec<Range<u64>>> {
     let mut ranges: Vec<Range<u64>> = Vec::new();
-    for (start, end) in Process::new(pid as i32).ok()?.maps().ok()?.iter().map(|map| map.address) {
+    for (start, end) in untrusted::maps(pid)?.iter().map(|map| map.address) {
         match ranges.last_mut() {
             Some(last) if last.end == start => last.end = end,
             _ => ranges.push(start..end),

@@ -5,7 +5,6 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::ErrorKind;
-use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::path::Path;
@@ -13,8 +12,9 @@ use std::path::Path;
 use anyhow::Result;
 use nix::sys::socket::{getsockopt, sockopt};
 
-use super::segment::reopen;
+use super::memory::reopen;
 use crate::descriptors::{self, Letter};
+use crate::readers::untrusted;
 use crate::secret;
 
 const CALLERS_AT_ONCE: usize = 4096;
@@ -41,12 +41,16 @@ impl Doorway {
         format!("{}:{}", self.name, self.token)
     }
 
-    /// Each sender's pid, as the kernel vouches for it, and its rings.
-    pub fn receive(&mut self) -> Vec<(u32, File)> {
+    /// Each sender's pid, as the kernel vouches for it, and its rings. Those beyond `room` wait.
+    pub fn receive(&mut self, room: usize) -> Vec<(u32, File)> {
         let new = self.socket.incoming().map_while(Result::ok).take(CALLERS_AT_ONCE);
         let new = new.filter(|caller| caller.set_nonblocking(true).is_ok());
         let mut offers = Vec::new();
-        for caller in std::mem::take(&mut self.waiting).into_iter().chain(new) {
+        let mut earlier = std::mem::take(&mut self.waiting).into_iter();
+        let mut callers = earlier.by_ref().chain(new);
+        while offers.len() < room
+            && let Some(caller) = callers.next()
+        {
             match descriptors::receive(&caller) {
                 Ok(letter) => offers.extend(self.offer_in(letter, &caller)),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
@@ -56,12 +60,13 @@ impl Doorway {
                 Err(_) => {}
             }
         }
+        self.waiting.extend(earlier);
         offers
     }
 
     fn offer_in(&self, letter: Letter, caller: &UnixStream) -> Option<(u32, File)> {
         let sent = letter.file.filter(|_| letter.text == self.token.as_bytes())?;
-        let rings = reopen(Path::new(&format!("/proc/self/fd/{}", sent.as_raw_fd()))).ok()?;
+        let rings = reopen(Path::new(&untrusted::path_of(&sent))).ok()?;
         Some((getsockopt(caller, sockopt::PeerCredentials).ok()?.pid() as u32, rings))
     }
 }

@@ -1,17 +1,19 @@
 //! Reads the shared-memory rings that the tap and the built-in collective write to.
 
 mod doorway;
-mod segment;
+pub(super) mod memory;
+pub(super) mod segment;
 
 use std::fs::{self, File};
 use std::hint::black_box;
 use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::sync::LazyLock;
 use std::time::Instant;
 
 use anyhow::Result;
 use commprobe_abi::Plain;
 use commprobe_abi::call::Call;
-use commprobe_abi::segment::MEMFD_NAME;
 use commprobe_tap::clock::stamp;
 
 use self::doorway::Doorway;
@@ -20,11 +22,23 @@ use super::clock::CycleClock;
 use super::code::Code;
 use super::sink::Sink;
 use super::{Span, target};
+use crate::descriptors;
 use crate::trace::{Cost, Note, Probe, Source, State};
+
+/// Each exec makes a new set. Beyond this, the oldest goes.
+const MOST_SEGMENTS_OF_A_PROCESS: usize = 4;
+/// A storm that goes on must not keep the recording from ending.
+const MOST_LAST_ROUNDS: usize = 64;
+
+/// Each holds a descriptor. The limit is raised late, so that a launched command keeps its own.
+static MOST_SEGMENTS: LazyLock<usize> =
+    LazyLock::new(|| (descriptors::raise_limit() / 2).min(8192) as usize);
 
 pub struct Rings {
     clock: CycleClock,
     doorway: Option<Doorway>,
+    /// More processes may be waiting at the doorway.
+    has_backlog: bool,
     segments: Vec<Segment>,
     /// Which probes have been noted as on.
     announced: [bool; Probe::ALL.len()],
@@ -35,6 +49,7 @@ impl Rings {
         Self {
             clock: CycleClock::calibrate(),
             doorway: None,
+            has_backlog: false,
             segments: Vec::new(),
             announced: Default::default(),
         }
@@ -47,6 +62,11 @@ impl Rings {
 
     pub fn reads(&self, pid: u32) -> bool {
         self.segments.iter().any(|segment| segment.pid == pid)
+    }
+
+    /// Whether looking through the process's descriptors could find nothing new.
+    pub fn is_up_to_date(&self, pid: u32) -> bool {
+        self.segments.iter().any(|segment| segment.pid == pid && segment.is_still_held())
     }
 
     pub fn reads_any(&self) -> bool {
@@ -62,7 +82,6 @@ impl Rings {
 
     /// Looks for rings among the descriptors of a running process.
     pub fn search(&mut self, sink: &mut Sink, pid: u32) {
-        let wanted = format!("/memfd:{} (deleted)", MEMFD_NAME.to_string_lossy());
         let entries = fs::read_dir(format!("/proc/{pid}/fd"));
         // The descriptors of a process that is ending are closed to all but root.
         let is_refused = entries.as_ref().is_err_and(|it| it.kind() == ErrorKind::PermissionDenied);
@@ -71,25 +90,37 @@ impl Rings {
                 format!("pid {pid}: its descriptors cannot be listed without CAP_DAC_READ_SEARCH");
             sink.recorder.note(&Source::note(Probe::Tap.name(), State::Failed, why));
         }
-        for entry in entries.into_iter().flatten().flatten() {
-            if fs::read_link(entry.path()).is_ok_and(|link| link.as_os_str() == wanted.as_str())
-                && let Ok(file) = segment::reopen(&entry.path())
-            {
-                self.adopt(sink, pid, file);
+        let links = entries.into_iter().flatten().flatten().map(|entry| entry.path());
+        for link in links.filter(|link| memory::is_named_so(link)).take(MOST_SEGMENTS_OF_A_PROCESS)
+        {
+            if let Ok(file) = memory::reopen(&link) {
+                self.adopt(sink, pid, file, Some(link));
             }
         }
     }
 
-    fn adopt(&mut self, sink: &mut Sink, pid: u32, file: File) {
+    fn adopt(&mut self, sink: &mut Sink, pid: u32, file: File, found_at: Option<PathBuf>) {
         if self.segments.iter().any(|segment| segment.is(&file)) {
             return;
         }
+        let own =
+            Vec::from_iter((0..self.segments.len()).filter(|at| self.segments[*at].pid == pid));
+        if own.len() >= MOST_SEGMENTS_OF_A_PROCESS {
+            self.segments.remove(own[0]).drain(sink, &self.clock);
+        }
+        if self.segments.len() >= *MOST_SEGMENTS {
+            return sink.recorder.caveat(format!(
+                "Only {} processes' rings can be read at once, so others' calls are missing.",
+                *MOST_SEGMENTS
+            ));
+        }
         match Segment::adopt(pid, file, sink, &self.clock) {
-            Ok(segment) => {
+            Ok(mut segment) => {
                 if sink.recorder.span == Span::Lasting {
                     // One job's failure is not the state of the source for months.
                     self.announced = Default::default();
                 }
+                segment.iter_mut().for_each(|segment| segment.found_at.clone_from(&found_at));
                 self.segments.extend(segment);
             }
             Err(error) => {
@@ -104,8 +135,11 @@ impl Rings {
     }
 
     pub fn drain(&mut self, sink: &mut Sink) {
-        for (pid, file) in self.doorway.as_mut().map(Doorway::receive).unwrap_or_default() {
-            self.adopt(sink, pid, file);
+        let room = MOST_SEGMENTS.saturating_sub(self.segments.len());
+        let offers = self.doorway.as_mut().map(|doorway| doorway.receive(room));
+        self.has_backlog = offers.as_ref().is_some_and(|offers| offers.len() == room);
+        for (pid, file) in offers.unwrap_or_default() {
+            self.adopt(sink, pid, file, None);
         }
         if self.segments.is_empty() {
             return;
@@ -125,6 +159,19 @@ impl Rings {
                      Set NCCL_PROFILER_PLUGIN to it again in the job.",
                 );
             }
+        }
+    }
+
+    /// Reads the rings that still wait at the doorway, as far as the descriptors allow.
+    pub fn finish(mut self, sink: &mut Sink) {
+        for _ in 0..MOST_LAST_ROUNDS {
+            if self.has_backlog {
+                self.drop_ended(sink);
+                self.drain(sink);
+            }
+        }
+        if self.has_backlog {
+            sink.recorder.caveat("Some processes' rings were never read: raise `ulimit -Hn`.");
         }
     }
 

@@ -1,20 +1,18 @@
 //! The recorder's side of one process's rings. Nothing in them is trusted.
 
-use std::fs::File;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::Path;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use anyhow::{Result, ensure};
 use commprobe_abi::call::{Call, kind};
 use commprobe_abi::queue_pair::flag;
-use commprobe_abi::segment::{self as layout, Header, RING_RECORDS, Ring};
-use memmap2::{MmapRaw, UncheckedAdvice};
+use commprobe_abi::segment::{self as layout, RING_RECORDS};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
-use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use procfs::process::Process;
 
+use super::memory::{self, Mapping, OTHER_VERSION};
 use crate::capture::Span;
 use crate::capture::clock::{self, CycleClock, SECOND};
 use crate::capture::recorder::Stream;
@@ -27,40 +25,6 @@ const LEASE_NS: u64 = 2 * SECOND;
 const UNTRANSLATED: u32 = 1 << 30;
 /// A lasting recorder keeps at most this many of a ring's records mapped, which is 768 KiB.
 const MAPPED_RECORDS: u64 = 1 << 14;
-
-/// Opens the memfd behind a `/proc` link, after making sure that it is nothing else. The new
-/// descriptor has a lock of its own, which ends with this process.
-pub fn reopen(link: &Path) -> Result<File> {
-    let pinned = File::options().read(true).custom_flags(libc::O_PATH).open(link)?;
-    let (metadata, system) = (pinned.metadata()?, fstatfs(&pinned)?.filesystem_type());
-    ensure!(metadata.is_file() && metadata.nlink() == 0 && system == TMPFS_MAGIC, "not a memfd");
-    Ok(File::options()
-        .read(true)
-        .write(true)
-        .open(format!("/proc/self/fd/{}", pinned.as_raw_fd()))?)
-}
-
-struct Mapping(MmapRaw);
-
-#[allow(unsafe_code)]
-impl Mapping {
-    fn header(&self) -> &Header {
-        // SAFETY: the file is sealed at its full size, and a header is all atomics.
-        unsafe { &*self.0.as_ptr().cast() }
-    }
-
-    fn ring(&self, index: usize) -> &Ring {
-        // SAFETY: as above, and the offset is that of a ring.
-        unsafe { &*self.0.as_ptr().add(layout::ring_offset(index % layout::RINGS)).cast() }
-    }
-
-    /// Takes a ring's pages out of this process's resident memory, until they are read again.
-    fn unmap_pages(&self, index: usize) {
-        let (advice, offset) = (UncheckedAdvice::DontNeed, layout::ring_offset(index));
-        // SAFETY: the mapping is shared, so its contents stay as they are.
-        let _ = unsafe { self.0.unchecked_advise_range(advice, offset, layout::RING_BYTES) };
-    }
-}
 
 /// Converts between the job's stamps and the trace's time.
 #[derive(Clone, Copy)]
@@ -88,10 +52,15 @@ struct Reader {
     tid: (u32, u32),
     last_stamp: u64,
     last_time: u64,
+    /// It offered a record that was never written. Reading on would make this process allocate
+    /// the job's memory.
+    is_forged: bool,
 }
 
 pub struct Segment {
     pub pid: u32,
+    /// The process's descriptor, unless it handed the rings in.
+    pub found_at: Option<PathBuf>,
     /// Known from the first queue pair on.
     probe: Option<Probe>,
     file: File,
@@ -117,13 +86,11 @@ impl Segment {
         if !seals.contains(SealFlag::F_SEAL_SHRINK) {
             return Ok(None);
         }
-        let other_version = "they were made by another version of commprobe";
-        ensure!(file.metadata()?.len() == layout::SEGMENT_BYTES as u64, other_version);
-        let mapping = Mapping(MmapRaw::map_raw(&file)?);
+        let mapping = Mapping::of(&file)?;
         let header = mapping.header();
         match header.magic.load(Acquire) {
             0 => return Ok(None),
-            magic => ensure!(magic == layout::MAGIC, other_version),
+            magic => ensure!(magic == layout::MAGIC, OTHER_VERSION),
         }
         ensure!(file.try_lock().is_ok(), "another commprobe is recording them");
 
@@ -141,9 +108,8 @@ impl Segment {
             .take(header.rings_used.load(Acquire) as usize)
             .filter(|_| !is_fresh)
         {
-            let (taken, dropped) =
-                (cursor.writer.0.written.load(Acquire), cursor.writer.0.dropped.load(Relaxed));
-            cursor.taken.0.store(taken, Release);
+            let (taken, dropped) = (cursor.written(), cursor.dropped().load(Relaxed));
+            cursor.take_until(taken);
             readers.push(Reader { taken, dropped, ..Reader::default() });
         }
         let ringless_dropped = if is_fresh { 0 } else { header.dropped.load(Relaxed) };
@@ -153,6 +119,7 @@ impl Segment {
         let recording_since = if is_fresh { 0 } else { clock::now() };
         Ok(Some(Self {
             pid,
+            found_at: None,
             probe: None,
             file,
             mapping,
@@ -168,6 +135,14 @@ impl Segment {
     pub fn is(&self, file: &File) -> bool {
         let inode = |file: &File| file.metadata().map(|metadata| metadata.ino()).ok();
         inode(file) == inode(&self.file)
+    }
+
+    /// After an exec, or once its pid has been reused, a process may have other rings.
+    pub fn is_still_held(&self) -> bool {
+        let inode = self.file.metadata().map(|own| own.ino()).ok();
+        self.found_at.as_ref().is_none_or(|link| {
+            memory::is_named_so(link) && fs::metadata(link).map(|it| it.ino()).ok() == inode
+        })
     }
 
     /// The probes that write to these rings.
@@ -221,7 +196,7 @@ impl Segment {
         if newest <= self.last_serial {
             return;
         }
-        let slots = header.queue_pairs.iter().take(newest.min(layout::QUEUE_PAIRS as u64) as usize);
+        let slots = header.queue_pairs.iter().take_while(|slot| slot.was_ever_used());
         // What ended before this recorder came is of no interest.
         let is_history = self.last_serial == 0 && self.recording_since != 0;
         let slots = slots.filter(|slot| !is_history || slot.retired.load(Relaxed) == 0);
@@ -238,14 +213,14 @@ impl Segment {
     }
 
     fn drain_ring(&mut self, index: usize, sink: &mut Sink, cycles: &CycleClock) {
-        let written = self.mapping.header().cursors[index].writer.0.written.load(Acquire);
-        if written != self.readers[index].taken {
+        let written = self.mapping.header().cursors[index].written();
+        if written != self.readers[index].taken && !self.readers[index].is_forged {
             // The records may name a queue pair that connected a moment ago.
             self.read_queue_pairs(sink, cycles);
             self.take_records(index, written, sink, cycles);
         }
         let (stream, reader) = (self.stream(), &mut self.readers[index]);
-        let dropped = self.mapping.header().cursors[index].writer.0.dropped.load(Relaxed);
+        let dropped = self.mapping.header().cursors[index].dropped().load(Relaxed);
         if dropped != reader.dropped {
             sink.recorder.count_lost(stream, dropped.saturating_sub(reader.dropped));
             sink.recorder.gap(stream, self.pid, reader.last_time + 1, clock::now());
@@ -256,7 +231,7 @@ impl Segment {
     fn take_records(&mut self, index: usize, written: u64, sink: &mut Sink, cycles: &CycleClock) {
         let (cursor, ring) = (&self.mapping.header().cursors[index], self.mapping.ring(index));
         let (stream, mut reader) = (self.stream(), self.readers[index]);
-        let own_tid = cursor.writer.0.tid.load(Relaxed);
+        let own_tid = cursor.owner();
         if own_tid != reader.tid.0 {
             reader.tid = (own_tid, host_tid(self.pid, own_tid));
             sink.catalogue.thread(&mut sink.recorder, self.pid, reader.tid.1);
@@ -275,6 +250,15 @@ impl Segment {
         }
         for position in 0..waiting {
             let call = ring.load(reader.taken.wrapping_add(position));
+            if call.kind == 0 {
+                reader.is_forged = true;
+                sink.recorder.count_lost(stream, waiting - position);
+                sink.recorder.caveat(format!(
+                    "Pid {} has damaged one of its rings, which is read no further.",
+                    self.pid
+                ));
+                break;
+            }
             if call.time != reader.last_stamp {
                 let time = self.clock.time(call.time, cycles);
                 if time > latest {
@@ -294,7 +278,7 @@ impl Segment {
             self.mapping.unmap_pages(index);
         }
         reader.taken = written;
-        cursor.taken.0.store(written, Release);
+        cursor.take_until(written);
         self.readers[index] = reader;
     }
 }

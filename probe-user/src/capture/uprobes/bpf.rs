@@ -4,8 +4,8 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString};
+use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
@@ -15,6 +15,7 @@ use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_type, perf
 
 use super::sites::Site;
 use crate::capture::kernel::{OBJECT, Shared};
+use crate::readers::untrusted;
 
 const MULTI: u32 = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
 
@@ -141,27 +142,24 @@ pub fn has_multi_links(program: &OwnedFd) -> bool {
     error(0) == Some(libc::EBADF) && error(u32::MAX) == Some(libc::EINVAL)
 }
 
-fn c_path(site: &Site) -> Result<CString> {
-    Ok(CString::new(site.path.as_os_str().as_bytes())?)
+/// The path holds while the file is kept.
+fn pinned_path(site: &Site) -> Result<(CString, File)> {
+    let file = site.pin_file().context("the library is no longer mapped")?;
+    Ok((CString::new(untrusted::path_of(&file))?, file))
 }
 
 pub fn multi_link(program: &OwnedFd, pid: u32, edge: Edge, sites: &[&Site]) -> Result<OwnedFd> {
     let (offsets, cookies): (Vec<_>, Vec<_>) =
         sites.iter().map(|site| (site.offset, site.function.cookie())).unzip();
-    Ok(create_multi(
-        program,
-        &c_path(sites.first().context("no site")?)?,
-        pid,
-        edge,
-        [&offsets, &cookies],
-    )?)
+    let (path, _file) = pinned_path(sites.first().context("no site")?)?;
+    Ok(create_multi(program, &path, pid, edge, [&offsets, &cookies])?)
 }
 
 pub fn perf_link(program: &OwnedFd, pid: u32, edge: Edge, site: &Site) -> Result<OwnedFd> {
     const CLOSE_ON_EXEC: libc::c_ulong = 8;
     let kind = fs::read_to_string("/sys/bus/event_source/devices/uprobe/type")
         .context("this kernel has no uprobes")?;
-    let path = c_path(site)?;
+    let (path, _file) = pinned_path(site)?;
     // SAFETY: the struct is all integers, and the path outlives the call.
     let event = owned(unsafe {
         let mut event: perf_event_attr = std::mem::zeroed();

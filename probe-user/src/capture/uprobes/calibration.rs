@@ -55,8 +55,9 @@ fn time(poll: Poll, found: i32) -> u64 {
 /// The probes stay in `links`, because closing them now would delay the job's.
 pub fn measure(attacher: &mut Attacher, is_emulated: bool, links: &mut Links) -> Result<Cost> {
     let (poll, pid): (Poll, _) = (if is_emulated { emulated } else { stepped }, std::process::id());
-    let site = Code::of(pid).and_then(|code| code.site(Function::PollCq, poll as usize as u64));
-    let site = site.context("cannot find commprobe's own code")?;
+    let address = poll as usize as u64;
+    let site = Code::of(pid).and_then(|code| code.site_in_any_file(Function::PollCq, address));
+    let (site, _) = site.context("cannot find commprobe's own code")?;
     attacher.attach_program(pid, "call_entry", Edge::Entry, &[&site], links)?;
     let point_ns = time(poll, 0);
     attacher.attach_program(pid, "poll_cq", Edge::Return, &[&site], links)?;

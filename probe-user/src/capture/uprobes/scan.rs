@@ -21,6 +21,7 @@ use crate::capture::code::Code;
 use crate::capture::heap::{ProcessMemory, SMALL_BYTES, chunks, regions, resident};
 
 const TIME_LIMIT: Duration = Duration::from_secs(5);
+const MOST_REMEMBERED: usize = 1 << 17;
 
 pub struct Found {
     pub pid: u32,
@@ -39,7 +40,12 @@ impl Scanner {
         let ((pids, queue), (results, found)) = (channel(), channel());
         thread::Builder::new().spawn(move || {
             let mut seen = HashSet::new();
-            queue.iter().for_each(|pid| _ = scan(pid, &mut seen, &results));
+            for pid in queue {
+                if seen.len() > MOST_REMEMBERED {
+                    seen.clear();
+                }
+                scan(pid, &mut seen, &results);
+            }
         })?;
         Ok(Self { pids, found })
     }

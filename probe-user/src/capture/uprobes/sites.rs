@@ -1,12 +1,15 @@
 //! Where a uprobe goes, and which programs run there.
 
-use std::os::unix::fs::FileExt;
+use std::fs::File;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 
 use commprobe_abi::verbs::Address;
 use serde::{Deserialize, Serialize};
 
+use super::elf;
 use crate::capture::code::Code;
+use crate::readers::untrusted;
 
 const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 
@@ -64,7 +67,10 @@ impl Function {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Site {
     pub function: Function,
-    pub path: PathBuf,
+    path: PathBuf,
+    /// The device and inode that the path led to.
+    file: (u64, u64),
+    /// As the process's maps give it, which differs on an overlay.
     pub inode: u64,
     pub offset: u64,
     /// What the probe replaces.
@@ -78,25 +84,35 @@ impl Site {
     pub fn identity(&self) -> (Function, u64, u64) {
         (self.function, self.inode, self.offset)
     }
+
+    /// Its file, unless the job has since mapped another in its place.
+    pub fn pin_file(&self) -> Option<File> {
+        untrusted::pin(&self.path).filter(|file| file_id(file) == Some(self.file))
+    }
+}
+
+fn file_id(file: &File) -> Option<(u64, u64)> {
+    file.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()))
 }
 
 impl Code {
-    /// The site for the function that starts at `address`.
+    /// The site for the verbs function that starts at `address`.
     pub fn site(&self, function: Function, address: Address) -> Option<Site> {
+        let (site, file) = self.site_in_any_file(function, address)?;
+        elf::is_verbs_library(file).then_some(site)
+    }
+
+    pub fn site_in_any_file(&self, function: Function, address: Address) -> Option<(Site, File)> {
         let map = self.mapping(address)?;
         let start = address - map.address.0 + map.offset;
-        let mut code = [0; 8];
-        self.open(map)?.read_at(&mut code, start).ok()?;
+        let (file, mut code) = (self.open(map)?, [0; 8]);
+        file.read_at(&mut code, start).ok()?;
         let (skipped, emulated) = cheapest_place(&code);
         let (offset, first_byte) = (start + skipped as u64, code[skipped]);
-        Some(Site {
-            function,
-            path: self.path(map),
-            inode: map.inode,
-            offset,
-            first_byte,
-            emulated,
-        })
+        let (path, inode) = (self.path(map), map.inode);
+        let site =
+            Site { function, path, file: file_id(&file)?, inode, offset, first_byte, emulated };
+        Some((site, file))
     }
 }
 

@@ -6,9 +6,9 @@ use anyhow::{Result, ensure};
 
 use super::values;
 use crate::model::assessment::{Assessments, Hints};
+use crate::model::benchmarks;
 use crate::model::healthy::Link;
 use crate::model::{Algorithm, Operation};
-use crate::readers::benchmarks;
 
 /// Give α and β, with 95 % intervals, from a benchmark's output or a trace
 #[derive(clap::Args)]

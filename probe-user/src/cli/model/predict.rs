@@ -6,10 +6,10 @@ use anyhow::{Context, Result, ensure};
 
 use super::{Host, values};
 use crate::model::assessment::{Assessments, Hints, Scope};
+use crate::model::benchmarks::{self, Content};
 use crate::model::figures::{self, Figures, Fitted};
 use crate::model::predict::{Fabric, Prediction, flow_share};
 use crate::model::{Algorithm, Collective, Operation, Sides};
-use crate::readers::benchmarks::{self, Content};
 use crate::topology::Topology;
 
 /// Give a collective's time, its two terms, and the sizes at which something else takes over

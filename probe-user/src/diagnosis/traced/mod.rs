@@ -17,7 +17,6 @@ use serde::Serialize;
 
 use self::case::{Case, LISTED_SHARE, WARNING_SHARE};
 pub use self::cluster::diagnose_cluster;
-pub use self::failures::status_name;
 use super::{Finding, Severity};
 use crate::analysis::Cause;
 use crate::analysis::report::Report;

@@ -11,7 +11,7 @@ use crate::analysis::detail::{self, Layout};
 use crate::analysis::report::{Capture, Report};
 use crate::diagnosis::Diagnosed;
 use crate::model::assessment::{Assessments, Hints};
-use crate::readers::benchmarks::steps::StepsBySize;
+use crate::model::benchmarks::steps::StepsBySize;
 use crate::trace::{Reader, State};
 use crate::views::table::Table;
 use crate::views::text;

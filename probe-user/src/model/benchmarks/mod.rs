@@ -13,8 +13,8 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use super::text;
 use crate::model::run::Run;
+use crate::readers::text;
 use crate::trace::SIGNATURE;
 
 const LIMIT_MIB: u64 = 64;

@@ -3,9 +3,12 @@
 //! Each process owns one sealed memfd: a [`Header`], then one ring of records for each thread.
 //! Both sides use only atomic words, so neither has to trust the other.
 
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicU32, AtomicU64, fence};
+mod handover;
 
+use core::sync::atomic::{self, AtomicU32, AtomicU64};
+
+use self::handover::Words;
+pub use self::handover::{CacheLine, Cursor, Slot};
 use crate::Plain;
 use crate::call::Call;
 use crate::queue_pair::QueuePair;
@@ -55,27 +58,7 @@ pub struct Header {
     /// No ring from this index on has been claimed.
     pub rings_used: AtomicU32,
     pub cursors: [Cursor; RINGS],
-    pub queue_pairs: [QueuePairSlot; QUEUE_PAIRS],
-}
-
-#[derive(Default)]
-#[repr(C, align(128))]
-pub struct CacheLine<T>(pub T);
-
-#[repr(C)]
-pub struct Cursor {
-    pub writer: CacheLine<WriterCursor>,
-    /// How many records the recorder has taken.
-    pub taken: CacheLine<AtomicU64>,
-}
-
-#[repr(C)]
-pub struct WriterCursor {
-    pub written: AtomicU64,
-    pub dropped: AtomicU64,
-    /// The owner's thread id in the job's own namespace.
-    pub tid: AtomicU32,
-    pub claimed: AtomicU32,
+    pub queue_pairs: [Slot<16>; QUEUE_PAIRS],
 }
 
 #[repr(C)]
@@ -84,69 +67,38 @@ pub struct Ring([Words<6>; RING_RECORDS]);
 impl Ring {
     #[inline(always)]
     pub fn store(&self, position: u64, call: &Call) {
-        self.0[position as usize % RING_RECORDS].store(call);
+        self.0[position as usize % RING_RECORDS].store(to_words(call));
     }
 
     #[inline(always)]
     pub fn load(&self, position: u64) -> Call {
-        self.0[position as usize % RING_RECORDS].load()
+        from_words(self.0[position as usize % RING_RECORDS].load())
     }
 }
 
-#[repr(C)]
-pub struct QueuePairSlot {
-    /// Grows with each connection in the process. Zero while the slot is empty or changing.
-    serial: AtomicU64,
-    /// The job's clock when it connected.
-    stamp: AtomicU64,
-    /// Whether it has since been destroyed, or replaced by a newer entry.
-    pub retired: AtomicU32,
-    words: Words<16>,
-}
-
-impl QueuePairSlot {
+impl Slot<16> {
     pub fn publish(&self, serial: u64, stamp: u64, queue_pair: &QueuePair) {
-        self.serial.store(0, Relaxed);
-        fence(Release);
-        self.stamp.store(stamp, Relaxed);
-        self.retired.store(0, Relaxed);
-        self.words.store(queue_pair);
-        self.serial.store(serial, Release);
+        self.replace(serial, stamp, to_words(queue_pair));
     }
 
     /// The serial, stamp and queue pair, if one newer than `after` is here and at rest.
     pub fn read(&self, after: u64) -> Option<(u64, u64, QueuePair)> {
-        let serial = self.serial.load(Acquire);
-        if serial <= after {
-            return None;
-        }
-        let entry = (serial, self.stamp.load(Relaxed), self.words.load());
-        fence(Acquire);
-        (self.serial.load(Relaxed) == serial).then_some(entry)
+        self.newer_than(after).map(|(serial, stamp, words)| (serial, stamp, from_words(words)))
     }
 }
 
-/// A padding-free struct, held as atomic words.
-#[repr(transparent)]
-struct Words<const N: usize>([AtomicU64; N]);
-
+#[inline(always)]
 #[allow(unsafe_code)]
-impl<const N: usize> Words<N> {
-    #[inline(always)]
-    fn store<T: Plain>(&self, value: &T) {
-        const { assert!(size_of::<T>() == N * 8) };
-        // SAFETY: the sizes match, and both types stored in this module have no implicit padding.
-        let words: [u64; N] = unsafe { core::mem::transmute_copy(value) };
-        for (slot, word) in self.0.iter().zip(words) {
-            slot.store(word, Relaxed);
-        }
-    }
+fn to_words<T: Plain, const N: usize>(value: &T) -> [u64; N] {
+    const { assert!(size_of::<T>() == N * 8) };
+    // SAFETY: the sizes match, and both types stored in this module have no implicit padding.
+    unsafe { core::mem::transmute_copy(value) }
+}
 
-    #[inline(always)]
-    fn load<T: Plain>(&self) -> T {
-        const { assert!(size_of::<T>() == N * 8) };
-        let words: [u64; N] = core::array::from_fn(|index| self.0[index].load(Relaxed));
-        // SAFETY: the sizes match, and any bit pattern is a valid `T`.
-        unsafe { core::mem::transmute_copy(&words) }
-    }
+#[inline(always)]
+#[allow(unsafe_code)]
+fn from_words<T: Plain, const N: usize>(words: [u64; N]) -> T {
+    const { assert!(size_of::<T>() == N * 8) };
+    // SAFETY: the sizes match, and any bit pattern is a valid `T`.
+    unsafe { core::mem::transmute_copy(&words) }
 }
