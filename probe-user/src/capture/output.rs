@@ -8,7 +8,7 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::JoinHandle;
 use std::time::SystemTime;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::user::as_invoker;
 
@@ -33,6 +33,7 @@ impl Output {
 
     pub fn create(path: &Path, overwrite: bool) -> Result<Self> {
         let shown = path.display();
+        ensure!(path != Path::new("-"), "this cannot go to standard output: give -o a file's name");
         if let Ok(existing) = fs::symlink_metadata(path) {
             if !existing.is_file() {
                 bail!("{shown} is not a regular file: give -o the name of a new file");

@@ -36,7 +36,7 @@ pub struct Arguments {
     /// A trace covers this much of the past
     #[arg(long, value_name = "TIME", default_value = "5s", value_parser = keep)]
     keep: Duration,
-    /// A step with this α or more is a spike
+    /// A step with this α or more is a spike. A bare number is seconds
     #[arg(long, value_name = "TIME", default_value = "10ms", value_parser = values::duration)]
     spike: Duration,
     /// How to see posts and polls. Here `auto` uses uprobes only with --budget

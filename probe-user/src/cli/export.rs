@@ -83,7 +83,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         "{} is a trace, which an export never replaces: give -o another name",
         path.display()
     );
-    let mut output = Output::create(path, arguments.force)?;
+    let mut output = Output::create_with_folders(path, arguments.force)?;
     let written = export::write(format, &sources, &output.file)
         .and_then(|written| Ok(output.commit().map(|()| written)?))
         .inspect_err(|_| output.discard())

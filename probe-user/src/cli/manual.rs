@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Command;
@@ -21,6 +21,7 @@ pub struct Completions {
   commprobe man trace collective | man -l -
   sudo commprobe man --dir /usr/local/share/man/man1")]
 pub struct Man {
+    /// Such as `trace collective`
     command: Vec<String>,
     /// Write every page into this folder instead
     #[arg(long, conflicts_with = "command")]
@@ -49,15 +50,24 @@ pub fn complete(arguments: &Completions, all: Command) -> Result<()> {
 
 pub fn man(arguments: &Man, all: Command) -> Result<()> {
     let mut command = public(all);
+    command.build();
     if let Some(folder) = &arguments.dir {
         return fs::create_dir_all(folder)
-            .and_then(|()| clap_mangen::generate_to(command, folder))
+            .and_then(|()| write_pages(&command, folder))
             .with_context(|| format!("cannot write the pages to {}", folder.display()));
     }
-    command.build();
     for name in &arguments.command {
         let unknown = || format!("there is no command {name}: `commprobe --help` lists them");
         command = command.find_subcommand(name).cloned().with_context(unknown)?;
     }
-    Ok(clap_mangen::Man::new(command).render(&mut io::stdout())?)
+    Ok(page(command).render(&mut io::stdout())?)
+}
+
+fn page(command: Command) -> clap_mangen::Man {
+    clap_mangen::Man::new(command).source(concat!("commprobe ", env!("CARGO_PKG_VERSION")))
+}
+
+fn write_pages(command: &Command, folder: &Path) -> io::Result<()> {
+    command.get_subcommands().try_for_each(|inner| write_pages(inner, folder))?;
+    page(command.clone()).generate_to(folder).map(drop)
 }

@@ -114,9 +114,23 @@ fn conclude(
 ) -> Result<u8> {
     let out = &mut BufWriter::new(out);
     match write(out).and_then(|()| out.flush()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(anyhow::Error::new(error).context("the output is incomplete"))
+        }
         _ => Ok(if found_fault { FOUND_A_FAULT } else { 0 }),
     }
+}
+
+/// The system's own words for these do not tell what to change.
+fn in_plain_words(message: String) -> String {
+    let plainer = [
+        (libc::EISDIR, "it is a folder, and a file is needed"),
+        (libc::ENOTDIR, "a file stands where a folder is needed"),
+        (libc::EEXIST, "a file is in the way: remove it, or give another name"),
+    ];
+    plainer.into_iter().fold(message, |message, (code, plain)| {
+        message.replace(&io::Error::from_raw_os_error(code).to_string(), plain)
+    })
 }
 
 /// Prints the error, and gives its exit code.
@@ -128,6 +142,6 @@ fn fail(error: &anyhow::Error) -> u8 {
     {
         return 0;
     }
-    say(&format!("{error:#}"));
+    say(&in_plain_words(format!("{error:#}")));
     error.downcast_ref::<LaunchError>().map_or(1, LaunchError::exit_code)
 }

@@ -21,6 +21,10 @@ fn is_page_or_empty(path: &Path) -> io::Result<bool> {
 /// Runs `work` on a new file beside `path`, which is gone afterwards unless `work` keeps it.
 fn with_draft(path: &Path, work: impl FnOnce(NamedTempFile) -> io::Result<()>) -> Result<()> {
     let shown = path.display();
+    ensure!(
+        path != Path::new("-"),
+        "a page cannot go to standard output: give --html a file's name"
+    );
     if let Ok(existing) = as_invoker(|| fs::symlink_metadata(path)) {
         ensure!(existing.is_file(), "{shown} is not a regular file: give --html a file's name");
         ensure!(

@@ -45,7 +45,7 @@ impl Store {
         let path = Path::new(&place).join(format!("commprobe-pin-{owner}"));
         Self::open_at(&path, owner, create).with_context(|| {
             format!(
-                "cannot keep masks in {} ({PLACE_VARIABLE} names another place)",
+                "cannot keep masks in {} (set {PLACE_VARIABLE} to a folder that exists and is writable)",
                 path.display()
             )
         })

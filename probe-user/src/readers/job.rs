@@ -34,8 +34,11 @@ impl Job {
 
     /// Its environment is the one that it was started with.
     pub fn running(pid: u32) -> Result<Self> {
-        let process =
-            Process::new(pid as i32).ok().with_context(|| format!("no such process: {pid}"))?;
+        let process = Process::new(pid as i32).ok().with_context(|| {
+            format!(
+                "no such process: {pid}. Give the pid as this host sees it, not as a container does"
+            )
+        })?;
         let variables = process.environ().with_context(|| {
             format!(
                 "cannot read the environment of process {pid}: run this as its user, or with sudo"

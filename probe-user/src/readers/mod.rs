@@ -22,6 +22,7 @@ pub const TOPOLOGY_LIMIT_MIB: u64 = 16;
 
 /// Reads a copy of a host's `/sys` and `/proc`.
 pub fn sysroot(root: &Path) -> Result<Topology> {
+    ensure!(root.exists(), "{} does not exist", root.display());
     ensure!(
         ["sys/devices", "sys/bus", "sys/class"].iter().any(|inner| root.join(inner).is_dir()),
         "{} is no copy of a host's root: give the folder that holds sys/, unpacked",

@@ -113,6 +113,12 @@ fn bad_values_name_their_fix() {
         ("bench all-reduce -b 65G", 1, "64G or less"),
         ("bench all-reduce --delay polls=1ms@0", 2, "poll=200us@1"),
         ("report missing.trace", 1, "missing.trace"),
+        ("diff . .", 1, "it is a folder"),
+        ("export . -o x.csv", 1, "it is a folder"),
+        ("env --dir /dev/null", 1, "a file is in the way"),
+        ("topo --sysroot missing", 1, "missing does not exist"),
+        ("trace collective -o -", 1, "cannot go to standard output"),
+        ("trace collective --html -", 1, "cannot go to standard output"),
     ] {
         let (code, _, stderr) = outcome(&mut scratch.command(words));
         assert!(code == expected_code && stderr.contains(hint), "{words}: {code} {stderr}");

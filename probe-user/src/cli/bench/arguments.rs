@@ -30,14 +30,16 @@ const SHORTEST_TIMEOUT: Duration = Duration::from_millis(100);
   srun -N 2 --ntasks-per-node 8 commprobe bench all-reduce --algo hierarchical
   srun -N 16 commprobe bench --pairs --min-bandwidth 45GB/s")]
 pub struct Arguments {
-    #[arg(required_unless_present = "pairs")]
+    /// The collective
+    #[arg(value_name = "OP", required_unless_present = "pairs")]
     operation: Option<Operation>,
     /// How many processes to start [default: the launcher's, or 2 to 4 to suit the machine]
-    #[arg(long, value_parser = value_parser!(u32).range(1..=i64::from(MAX_LOCAL_RANKS)))]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_LOCAL_RANKS)))]
     ranks: Option<u32>,
-    /// [default: shm or p2p within hosts, and verbs or tcp between; on one host, verbs if a port is active]
+    /// What carries the data [default: shm or p2p within hosts, and verbs or tcp between; on one host, verbs if a port is active]
     #[arg(long)]
     transport: Option<Transport>,
+    /// Where the buffers are
     #[arg(long, default_value = "cpu")]
     device: DeviceKind,
     /// Only all-reduce has a choice
@@ -46,7 +48,7 @@ pub struct Arguments {
     /// Ranks in each group of the hierarchical algorithm [default: those of a host]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     group: Option<u32>,
-    /// [default: 1, or 8 with CUDA]
+    /// Rings or trees that run side by side [default: 1, or 8 with CUDA]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_CHANNELS)))]
     channels: Option<u32>,
     /// The largest transfer [default: 32K for CPUs over shm, else 512K]
@@ -81,7 +83,7 @@ pub struct Arguments {
     /// Share this time among the sizes [default: 2s without -n; 200ms for each test of --pairs]
     #[arg(short, long, value_name = "TIME", value_parser = values::duration, help_heading = "Sizes and length")]
     duration: Option<Duration>,
-    /// Spin for this long before each collective, as a model would compute
+    /// Spin for this long before each collective, as a model would compute, such as 50us
     #[arg(long, value_name = "TIME", default_value = "0", value_parser = values::duration, help_heading = "Sizes and length")]
     compute: Duration,
     /// As in nccl-tests. Each rank has one GPU
@@ -94,7 +96,7 @@ pub struct Arguments {
     /// The NICs of a host's ranks, in turn [default: NCCL's choice for a GPU, else the nearest]
     #[arg(long, value_name = "NAME", value_delimiter = ',', help_heading = "Placement")]
     nic: Vec<String>,
-    /// [default: RoCE v2 over IPv4, where there is one]
+    /// The port's address to use [default: RoCE v2 over IPv4, where there is one]
     #[arg(long, value_name = "N", help_heading = "Placement")]
     gid_index: Option<u8>,
     /// The GPUs of a host's ranks, in turn. Ranks may share one [default: each the next]

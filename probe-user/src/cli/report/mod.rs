@@ -23,7 +23,7 @@ type StepVisitor<'a> = dyn FnMut(StepEntry) -> io::Result<()> + 'a;
   commprobe report job.trace --json
   commprobe report run/")]
 pub struct Arguments {
-    /// Traces that `trace collective` wrote, or folders of them
+    /// Traces that `trace collective` wrote, or folders of them. - is standard input
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     #[command(flatten)]
@@ -84,6 +84,7 @@ impl Format {
 
 pub fn run(Arguments { files, format }: &Arguments) -> Result<u8> {
     let path = match &files[..] {
+        [only] if only == Path::new("-") => Path::new("/dev/stdin"),
         [only] if !only.is_dir() => only,
         _ => return format.check_page(None).and_then(|()| many::run(files, format)),
     };

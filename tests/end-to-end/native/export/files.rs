@@ -44,7 +44,7 @@ fn bad_arguments_name_their_fix_and_leave_no_file() {
         ("job.trace -o out.csv --from 2s --to 1s", "--to must be later"),
         ("job.trace -o out.csv --from 500", "ends after 1.13 s"),
         ("job.trace -o out.csv --from soon", "500ms"),
-        ("job.trace -o nowhere/out.csv", "cannot create"),
+        ("job.trace -o job.trace/out.csv", "cannot create"),
     ] {
         let (code, _, stderr) = outcome(&mut scratch.command(&format!("export {words}")));
         assert!(code != 0 && stderr.contains(expected), "{words}: {stderr}");
