@@ -55,8 +55,10 @@ pub fn runs_the_main_job(commprobe: &Path) -> Result<()> {
         let mut trace = Command::new(commprobe);
         trace.current_dir(&folder).args(["trace", "collective", "--json"]).args(job);
         trace.env("XDG_CACHE_HOME", folder.path());
-        let json = trace.env("LD_LIBRARY_PATH", workloads::folder().join("mock")).text()?;
-        let report: Value = serde_json::from_str(&json)?;
+        if source == "tap" {
+            trace.env("LD_LIBRARY_PATH", workloads::folder().join("mock"));
+        }
+        let report: Value = serde_json::from_str(&trace.text()?)?;
         let sources = report["capture"]["sources"].as_array().context("no sources")?;
         let is_on = sources.iter().any(|it| it["name"] == source && it["state"] == "on");
         ensure!(is_on && report["hops"][0]["steps"].as_u64() >= Some(9), "no steps from {source}");
