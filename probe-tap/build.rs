@@ -30,7 +30,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     // By this name the recorder knows that it may put uprobes here.
     tap.arg("-Clink-arg=-Wl,-soname,libcommprobe-tap.so");
     // A preloaded library whose dependency is missing stops every program, so it needs only libc.
-    tap.arg("-lstatic:-bundle,+whole-archive=gcc_eh");
+    tap.args(["-lstatic:-bundle,+whole-archive=gcc_eh", "-lstatic:-bundle=gcc"]);
     for mut command in [abi, tap] {
         if !command.status()?.success() {
             return Err(format!("{command:?} failed").into());

@@ -42,6 +42,10 @@ fn loads_on_the_oldest_glibc(toolchain: &Toolchain, binary: &Path) -> Result<()>
     let folder = tempfile::tempdir()?;
     toolchain.run(binary, None).args(["env", "--dir"]).arg(folder.path()).text()?;
     let tap = fs::read_dir(&folder)?.next().context("it wrote no tap")??.path();
+    for (file, unwanted) in [(binary, "PATH)"), (&tap, "PATH)"), (&tap, "libgcc_s")] {
+        let section = toolchain.dynamic_section(file)?;
+        ensure!(!section.contains(unwanted), "{} needs too much:\n{section}", file.display());
+    }
     let mut report = toolchain.run(binary, Some(&tap));
     let output = report.arg("report").arg(root().join("tests/fixtures/v1-nccl.trace")).output()?;
     let complaint = String::from_utf8_lossy(&output.stderr);

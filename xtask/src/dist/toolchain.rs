@@ -1,5 +1,6 @@
 //! Compilers that link against glibc 2.28, from conda-forge, and running what they build.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -42,6 +43,8 @@ impl Architecture {
 pub struct Toolchain {
     pub names: Names,
     prefix: PathBuf,
+    /// Where its libgcc and its specs are.
+    support: PathBuf,
     emulator: Option<PathBuf>,
 }
 
@@ -55,7 +58,7 @@ impl Toolchain {
             // Installing it would register it with the kernel.
             setup::unpack("qemu-user-static", &qemu)?;
         }
-        let toolchain = Self { names, prefix, emulator };
+        let mut toolchain = Self { names, prefix, support: PathBuf::new(), emulator };
         if !toolchain.tool("gcc").exists() {
             let micromamba = find_program("micromamba").context(
                 "this needs micromamba, for conda-forge's compilers: see mamba.readthedocs.io",
@@ -69,6 +72,12 @@ impl Toolchain {
         if !architecture.is_native() {
             Command::new("rustup").args(["--quiet", "target", "add", &toolchain.triple()]).run()?;
         }
+        let specs = Command::new(toolchain.tool("gcc")).arg("-print-file-name=specs").text()?;
+        let specs = Path::new(specs.trim());
+        // conda-forge's gcc would have every binary look for libraries in this cache.
+        let search_path = format!("%{{!static:-rpath {}/lib}}", toolchain.prefix.display());
+        fs::write(specs, fs::read_to_string(specs)?.replace(&search_path, ""))?;
+        toolchain.support = specs.with_file_name("");
         Ok(toolchain)
     }
 
@@ -95,6 +104,11 @@ impl Toolchain {
         built_executable(build.env("CARGO_PROFILE_RELEASE_STRIP", "true"), "commprobe")
     }
 
+    /// The libraries that it needs, and where it looks for them.
+    pub fn dynamic_section(&self, file: &Path) -> Result<String> {
+        Command::new(self.tool("readelf")).arg("--dynamic").arg(file).text()
+    }
+
     /// Runs it with the old glibc's own loader and libraries.
     pub fn run(&self, binary: &Path, preload: Option<&Path>) -> Command {
         let own = self.prefix.join(format!("{}-conda-linux-gnu", self.names.linux));
@@ -102,7 +116,7 @@ impl Toolchain {
         let preload = preload.map(|library| format!("LD_PRELOAD={}", library.display()));
         let mut command = Command::new(self.emulator.as_deref().unwrap_or("env".as_ref()));
         command.args(self.emulator.iter().zip(&preload).map(|_| "-E")).args(preload);
-        let libraries = format!("{0}/sysroot/lib64:{0}/lib", own.display());
+        let libraries = format!("{}/sysroot/lib64:{}", own.display(), self.support.display());
         command.arg(loader).args(["--inhibit-cache", "--library-path", &libraries]).arg(binary);
         command
     }
