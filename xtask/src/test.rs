@@ -30,13 +30,15 @@ pub const PACKAGES: &[&str] = &[
 const ON_EVERY_KERNEL: [&str; 2] =
     ["lab::scheduler::migrations", "lab::verbs::built_in_ring_by_uprobe"];
 /// These take long, and quicker tests of the same code remain, natively or with other programs.
-const ONLY_IF_THOROUGH: [&str; 23] = [
+const ONLY_IF_THOROUGH: [&str; 25] = [
     "lab::attach::",
     "lab::cluster_two_guests::the_cause_is_found_after",
+    "lab::doctor_iommu::",
     "lab::kernel_events::balancing_is_seen_to_move",
     "lab::nccl::transfers_are_counted_by_tap_in_2.2",
     "lab::nccl::transfers_are_counted_by_uprobe_in_2.2",
     "lab::pin::",
+    "lab::placement::a_far_proxy_has_only_remote_posts_by_uprobe",
     "lab::placement::a_late_attach",
     "lab::placement::far_buffers_are_found_without",
     "lab::scheduler::a_cpu_that_goes_offline",
@@ -46,7 +48,7 @@ const ONLY_IF_THOROUGH: [&str; 23] = [
     "lab::verbs::ib_write_bw_chains_by_tap",
     "lab::verbs::ib_write_lat_by_uprobe",
     "lab::verbs::pingpong_by",
-    "lab::verbs::pingpong_events_by_tap",
+    "lab::verbs::pingpong_events",
     "lab::verbs::pingpong_new_api_by_tap",
     "lab::verbs::witness_classic",
     "native::hostile::a_fork_storm",

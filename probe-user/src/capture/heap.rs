@@ -3,8 +3,10 @@
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::time::Duration;
 
 use commprobe_abi::{Memory, Plain};
+use nix::time::ClockId;
 use procfs::process::{MMPermissions, MMapPath};
 
 use crate::readers::untrusted;
@@ -12,6 +14,23 @@ use crate::readers::untrusted;
 const CHUNK_BYTES: u64 = 1 << 20;
 /// malloc's arenas are 64 MiB, and neighbours may merge. Larger mappings mostly hold tensors.
 pub const SMALL_BYTES: u64 = 128 << 20;
+
+/// How much of this thread's CPU time a search may take. A busy host only makes it last longer.
+pub struct Allowance(Duration);
+
+impl Allowance {
+    pub fn of(length: Duration) -> Self {
+        Self(cpu_time() + length)
+    }
+
+    pub fn remains(&self) -> bool {
+        cpu_time() < self.0
+    }
+}
+
+fn cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
+}
 
 pub struct ProcessMemory(File);
 

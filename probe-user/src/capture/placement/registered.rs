@@ -2,12 +2,12 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use commprobe_abi::Memory;
 use commprobe_abi::verbs::{Address, Mr};
 
-use crate::capture::heap::{self, ProcessMemory, SMALL_BYTES};
+use crate::capture::heap::{self, Allowance, ProcessMemory, SMALL_BYTES};
 use crate::readers::untrusted;
 
 const TIME_LIMIT: Duration = Duration::from_secs(2);
@@ -35,10 +35,11 @@ fn is_region(mr: &Mr, memory: &impl Memory, mapped: &[Range<u64>]) -> bool {
 
 /// Gives `found` the address and length of each region of these device contexts.
 pub fn search(pid: u32, contexts: &[Address], mut found: impl FnMut(u64, u64)) -> Option<()> {
-    let (memory, mapped, start) = (ProcessMemory::open(pid)?, mapped(pid)?, Instant::now());
+    let (memory, mapped, allowance) =
+        (ProcessMemory::open(pid)?, mapped(pid)?, Allowance::of(TIME_LIMIT));
     let pagemap = File::open(format!("/proc/{pid}/pagemap")).ok()?;
     let arenas = heap::regions(pid)?.into_iter().filter(|at| at.end - at.start <= SMALL_BYTES);
-    for chunk in arenas.flat_map(heap::chunks).take_while(|_| start.elapsed() < TIME_LIMIT) {
+    for chunk in arenas.flat_map(heap::chunks).take_while(|_| allowance.remains()) {
         for stretch in heap::resident(&pagemap, &chunk) {
             let mut bytes = vec![0; (stretch.end - stretch.start) as usize];
             let _ = memory.read_into(stretch.start, &mut bytes);

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::ops::Range;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{io, thread};
 
 use commprobe_abi::queue_pair::{QueuePair, flag};
@@ -18,7 +18,7 @@ use super::sites::{Function, Site};
 use super::tables::queue_pair_sites;
 use super::{elf, peers};
 use crate::capture::code::Code;
-use crate::capture::heap::{ProcessMemory, SMALL_BYTES, chunks, regions, resident};
+use crate::capture::heap::{Allowance, ProcessMemory, SMALL_BYTES, chunks, regions, resident};
 
 const TIME_LIMIT: Duration = Duration::from_secs(5);
 const MOST_REMEMBERED: usize = 1 << 17;
@@ -114,7 +114,8 @@ fn scan(
     seen: &mut HashSet<(Address, u32, [u8; 64])>,
     results: &Sender<Found>,
 ) -> Option<()> {
-    let (memory, code, start) = (ProcessMemory::open(pid)?, Code::of(pid)?, Instant::now());
+    let (memory, code, allowance) =
+        (ProcessMemory::open(pid)?, Code::of(pid)?, Allowance::of(TIME_LIMIT));
     let pagemap = File::open(format!("/proc/{pid}/pagemap")).ok()?;
     // This comes first, so that a connection is either seen being made or found in memory.
     let sites =
@@ -125,7 +126,7 @@ fn scan(
         if region.end - region.start > SMALL_BYTES && (has_any || !code.has_rdma_device_open) {
             break;
         }
-        for chunk in chunks(region).take_while(|_| start.elapsed() < TIME_LIMIT) {
+        for chunk in chunks(region).take_while(|_| allowance.remains()) {
             let mut found = Found { pid, sites: Vec::new(), queue_pairs: Vec::new() };
             for address in addresses_in(&chunk, &pagemap, &memory, &code) {
                 has_any = true;
