@@ -16,6 +16,7 @@ mod matching;
 mod notices;
 mod outliers;
 mod overview;
+mod packing;
 mod path;
 mod remote;
 mod selection;

@@ -1,13 +1,15 @@
 //! Long lists of times. They stay in memory up to a limit, and then move to an unnamed file.
 
-use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::sync::{Mutex, PoisonError};
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use tempfile::SpooledTempFile;
+use super::packing;
 
-const MEMORY_BYTES: usize = 128 << 20;
+const MEMORY_BYTES: u64 = 128 << 20;
 const CHUNK: usize = 256;
-const STAMP_BYTES: usize = 16;
 
 /// A time and two small numbers, whose meaning depends on the list.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -16,12 +18,18 @@ pub struct Stamp {
     pub extras: [u32; 2],
 }
 
-pub struct Store(Mutex<Shelf>);
+/// Threads share it without a lock, so that one's wait for the disk does not hold up the others.
+pub struct Store {
+    memory_bytes: u64,
+    packed_bytes: AtomicU64,
+    file: OnceLock<io::Result<File>>,
+    /// Kept for [`Self::check`], so that no user of a list need handle it.
+    failure: OnceLock<io::Error>,
+}
 
-struct Shelf {
-    file: SpooledTempFile,
-    length: u64,
-    failure: Option<io::Error>,
+enum Chunk {
+    InMemory(Box<[u8]>),
+    InFile { offset: u64, length: usize },
 }
 
 impl Default for Store {
@@ -31,58 +39,56 @@ impl Default for Store {
 }
 
 impl Store {
-    fn keeping(memory_bytes: usize) -> Self {
-        let file = SpooledTempFile::new(memory_bytes);
-        Self(Mutex::new(Shelf { file, length: 0, failure: None }))
-    }
-
-    /// A failure is kept for [`Self::check`], so that no user of a list need handle it.
-    fn with(&self, work: impl FnOnce(&mut Shelf) -> io::Result<()>) {
-        let mut shelf = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if shelf.failure.is_none() {
-            shelf.failure = work(&mut shelf).err();
-        }
+    fn keeping(memory_bytes: u64) -> Self {
+        let (packed_bytes, file, failure) = Default::default();
+        Self { memory_bytes, packed_bytes, file, failure }
     }
 
     /// Nothing that was read from the store holds unless this succeeds.
     pub fn check(&self) -> io::Result<()> {
-        let failure = self.0.lock().unwrap_or_else(PoisonError::into_inner).failure.take();
-        failure.map_or(Ok(()), Err)
+        let failure = self.file.get().and_then(|file| file.as_ref().err()).or(self.failure.get());
+        failure.map_or(Ok(()), |error| Err(io::Error::new(error.kind(), error.to_string())))
     }
 
-    fn put(&self, stamps: &[Stamp]) -> u64 {
-        let (mut bytes, mut offset) = ([[0; STAMP_BYTES]; CHUNK], 0);
-        for (slot, &Stamp { time, extras: [low, high] }) in bytes.iter_mut().zip(stamps) {
-            let extras = u64::from(low) | u64::from(high) << 32;
-            *slot = (u128::from(time) | u128::from(extras) << 64).to_le_bytes();
+    fn with_file(&self, work: impl FnOnce(&File) -> io::Result<()>) {
+        if let (Ok(file), None) = (self.file.get_or_init(tempfile::tempfile), self.failure.get())
+            && let Err(error) = work(file)
+        {
+            self.failure.get_or_init(|| error);
         }
-        self.with(|shelf| {
-            offset = shelf.file.seek(SeekFrom::Start(shelf.length))?;
-            shelf.length += size_of_val(&bytes) as u64;
-            shelf.file.write_all(bytes.as_flattened())
-        });
-        offset
     }
 
-    fn get(&self, offset: u64, stamps: &mut Vec<Stamp>) {
-        let mut bytes = [[0; STAMP_BYTES]; CHUNK];
-        self.with(|shelf| {
-            shelf.file.seek(SeekFrom::Start(offset))?;
-            shelf.file.read_exact(bytes.as_flattened_mut())
-        });
-        stamps.clear();
-        stamps.extend(bytes.iter().map(|bytes| {
-            let all = u128::from_le_bytes(*bytes);
-            Stamp { time: all as u64, extras: [(all >> 64) as u32, (all >> 96) as u32] }
-        }));
+    fn put(&self, stamps: &[Stamp]) -> Chunk {
+        let bytes = packing::pack(stamps);
+        let before = self.packed_bytes.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+        let Some(offset) = before.checked_sub(self.memory_bytes) else {
+            return Chunk::InMemory(bytes.as_slice().into());
+        };
+        self.with_file(|file| file.write_all_at(&bytes, offset));
+        Chunk::InFile { offset, length: bytes.len() }
+    }
+
+    fn get(&self, chunk: &Chunk, stamps: &mut Vec<Stamp>) {
+        stamps.resize(CHUNK, Stamp::default());
+        let unpacked = match *chunk {
+            Chunk::InMemory(ref bytes) => packing::unpack(bytes, stamps),
+            Chunk::InFile { offset, length } => {
+                let mut bytes = vec![0; length];
+                self.with_file(|file| file.read_exact_at(&mut bytes, offset));
+                packing::unpack(&bytes, stamps)
+            }
+        };
+        if unpacked.is_none() {
+            self.failure.get_or_init(|| io::ErrorKind::InvalidData.into());
+        }
     }
 }
 
 /// In the order of time, or nearly so.
 #[derive(Default)]
 pub struct List {
-    /// Each full chunk's first time, and its place in the store.
-    chunks: Vec<(u64, u64)>,
+    /// Each full chunk's first time, and the chunk.
+    chunks: Vec<(u64, Chunk)>,
     rest: Vec<Stamp>,
 }
 
@@ -116,9 +122,9 @@ pub struct Cursor<'a> {
 impl Cursor<'_> {
     #[inline]
     fn load(&mut self, chunk: usize) -> &[Stamp] {
-        let Some((_, offset)) = self.list.chunks.get(chunk) else { return &self.list.rest };
+        let Some((_, packed)) = self.list.chunks.get(chunk) else { return &self.list.rest };
         if std::mem::replace(&mut self.chunk, chunk) != chunk {
-            self.store.get(*offset, &mut self.stamps);
+            self.store.get(packed, &mut self.stamps);
         }
         &self.stamps
     }
@@ -144,7 +150,7 @@ mod tests {
     #[test]
     fn lists_read_back_from_memory_and_from_the_file() {
         let stamp = |at: usize| Stamp { time: 10 * at as u64, extras: [at as u32, !(at as u32)] };
-        for store in [Store::default(), Store::keeping(10_000)] {
+        for store in [Store::default(), Store::keeping(3000), Store::keeping(0)] {
             let mut lists = [List::default(), List::default()];
             (0..2000).for_each(|at| lists[at % 2].push(stamp(at), &store));
             let mut odd = lists[1].cursor(&store);
@@ -153,5 +159,13 @@ mod tests {
             assert_eq!(before, [0, 0, 1, 256, 257, 999, 1000]);
             store.check().unwrap();
         }
+    }
+
+    #[test]
+    fn a_full_disk_fails_the_check() {
+        let (store, mut list) = (Store::keeping(0), List::default());
+        store.file.get_or_init(|| File::options().write(true).open("/dev/full"));
+        (0..CHUNK).for_each(|_| list.push(Stamp::default(), &store));
+        assert_eq!(store.check().unwrap_err().kind(), io::ErrorKind::StorageFull);
     }
 }
