@@ -72,7 +72,8 @@ mod tests {
 
     #[test]
     fn stamps_microseconds_apart_take_a_third_of_their_size() {
-        let stamp = |at| Stamp { time: (1 << 50) + 9000 * at, extras: [7 * at as u32, u32::MAX] };
+        let stamp =
+            |at: u32| Stamp { time: (1 << 50) + 9000 * u64::from(at), extras: [7 * at, u32::MAX] };
         let stamps = Vec::from_iter((0..256).map(stamp));
         assert!(3 * pack(&stamps).len() < size_of_val(&stamps[..]));
     }
