@@ -1,5 +1,6 @@
 //! `cargo xtask`: everything that needs more than a plain cargo command.
 
+mod apart;
 mod bench;
 mod deploy_checkers;
 mod dist;
@@ -11,6 +12,7 @@ mod gpu_check;
 mod install_check;
 mod lab;
 mod licences;
+mod lint;
 mod python;
 mod run;
 mod setup;

@@ -1,15 +1,16 @@
 //! `cargo xtask test`: the linters, then the tests natively and on each lab kernel.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 
+use crate::apart::{RING_MODEL, WITNESS, apart};
 use crate::lab::{self, Kernel};
-use crate::shell::{Run, as_root, built_executable, can_be_root, cargo, root, target};
-use crate::{deploy_checkers, ebpf, export_readers, faults, licences, setup, web, workloads};
+use crate::shell::{Run, as_root, built_executable, can_be_root, cargo, target};
+use crate::{deploy_checkers, export_readers, faults, lint, setup, web, workloads};
 
 pub const PACKAGES: &[&str] = &[
     "bzip2",
@@ -61,8 +62,6 @@ const THOROUGH: &str = "COMMPROBE_THOROUGH=1";
 /// The unit tests take less time unoptimised than optimising them would.
 const UNOPTIMISED: &str = "--config=profile.dev.package.commprobe.opt-level=0";
 
-const WITNESS: &str = "tests/verbs-witness";
-const RING_MODEL: &str = "tests/ring-model";
 /// Lab tests in a module whose name ends so get a guest of their own, which has an IOMMU.
 const WITH_IOMMU: &str = "_iommu::";
 /// These run in two guests at once, which are wired together.
@@ -97,66 +96,97 @@ impl Options {
     fn is_brief(&self) -> bool {
         self.filter.is_empty() && !self.thorough
     }
+
+    fn includes(&self, stage: Stage) -> bool {
+        self.only.is_empty() || self.only.contains(&stage)
+    }
+
+    /// Whether the stage is to run. If so, its title is printed.
+    fn begins(&self, stage: Stage, title: &str) -> bool {
+        self.includes(stage).then(|| println!("\n== {title}")).is_some()
+    }
+
+    fn runs_the_product(&self) -> bool {
+        [Stage::Native, Stage::Faults, Stage::Lab].into_iter().any(|stage| self.includes(stage))
+    }
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let includes = |stage| options.only.is_empty() || options.only.contains(&stage);
-    let wants = |stage, title: &str| includes(stage).then(|| println!("\n== {title}")).is_some();
-    setup::packages(PACKAGES)?;
-    if !options.is_brief() {
-        setup::packages(&["valgrind"])?;
-    }
-    if includes(Stage::Lint) {
-        web::install_linters()?;
-        export_readers::install()?;
-    }
-    // The later stages' downloads go on while the compiler works, and end before any timed test.
-    thread::scope(|scope| {
-        let downloads = scope.spawn(|| download(includes(Stage::Native), includes(Stage::Lab)));
-        if wants(Stage::Lint, "Linters") {
-            lint()?;
-        }
-        if wants(Stage::Unit, "Unit and property tests") {
-            cargo().args(["test", UNOPTIMISED, "--lib", "--", &options.filter]).run()?;
-            apart(RING_MODEL, "test").args(["--lib", "--", &options.filter]).run()?;
-        }
-        downloads.join().map_err(|_| anyhow!("the downloads stopped"))?
+    // Much of each half uses one core or none. Both end before any timed test begins.
+    let suite = thread::scope(|scope| {
+        let outside = scope.spawn(|| outside_the_workspace(options));
+        let suite = in_the_workspace(options);
+        outside.join().map_err(|_| anyhow!("the installs and side builds stopped"))?.and(suite)
     })?;
-    if wants(Stage::Native, "End-to-end tests on this machine") {
-        let suite = end_to_end_suite()?;
+    if options.begins(Stage::Unit, "The rings' memory ordering") {
+        apart(RING_MODEL, "test").args(["--lib", "--", &options.filter]).run()?;
+    }
+    let Some(suite) = suite else { return Ok(()) };
+    if options.begins(Stage::Native, "End-to-end tests on this machine") {
         let mut command = if can_be_root() { as_root("env") } else { Command::new("env") };
-        command.args(options.thorough.then_some(THOROUGH)).arg(suite).arg(&options.filter);
+        command.args(options.thorough.then_some(THOROUGH)).arg(&suite).arg(&options.filter);
         let slow = ONLY_IF_THOROUGH.iter().filter(|_| options.is_brief());
         command.args(slow.chain(&["lab::"]).flat_map(|name| ["--skip", name])).run()?;
     }
-    if options.filter.is_empty() && wants(Stage::Faults, "The fault suite, in short") {
+    if options.filter.is_empty() && options.begins(Stage::Faults, "The fault suite, in short") {
         faults::run_short(false)?;
         if options.thorough {
             faults::run_short(true)?;
         }
     }
-    if includes(Stage::Lab) {
-        in_lab(options)?;
+    if options.includes(Stage::Lab) {
+        in_lab(options, &suite)?;
     }
     Ok(())
 }
 
-fn download(for_native: bool, for_lab: bool) -> Result<()> {
-    if for_native {
-        web::install_browser()?;
+/// All that needs the workspace's build folder, which cargo locks. Gives the end-to-end suite.
+fn in_the_workspace(options: &Options) -> Result<Option<PathBuf>> {
+    if options.begins(Stage::Lint, "Linters") {
+        lint::workspace()?;
+    }
+    if options.begins(Stage::Unit, "Unit and property tests") {
+        cargo().args(["test", UNOPTIMISED, "--lib", "--", &options.filter]).run()?;
+    }
+    if !options.runs_the_product() {
+        return Ok(None);
+    }
+    workloads::build("dev", "debug")?;
+    let suite = ["test", "--no-run", "--test=end-to-end"];
+    built_executable(cargo().args(suite), "end-to-end").map(Some)
+}
+
+/// Every install, and the linters and builds that need one.
+fn outside_the_workspace(options: &Options) -> Result<()> {
+    setup::packages(PACKAGES)?;
+    if !options.is_brief() {
+        setup::packages(&["valgrind"])?;
+    }
+    if options.includes(Stage::Lint) {
+        lint::the_rest()?;
+    }
+    if options.includes(Stage::Unit) {
+        apart(RING_MODEL, "test").args(["--lib", "--no-run"]).run()?;
+    }
+    if options.runs_the_product() {
+        apart(WITNESS, "build").run()?;
+        workloads::build_mock_cuda()?;
         workloads::fetch()?;
+        export_readers::install()?;
+    }
+    if options.includes(Stage::Native) {
+        web::install_browser()?;
         deploy_checkers::install()?;
     }
-    if for_lab {
+    if options.includes(Stage::Lab) {
         lab::install()?;
         Kernel::ALL.iter().try_for_each(|kernel| kernel.install().map(drop))?;
     }
     Ok(())
 }
 
-fn in_lab(options: &Options) -> Result<()> {
-    let suite = end_to_end_suite()?;
-    let listing = Command::new(&suite).args(["--list", &options.filter]).text()?;
+fn in_lab(options: &Options, suite: &Path) -> Result<()> {
+    let listing = Command::new(suite).args(["--list", &options.filter]).text()?;
     let names = listing.lines().filter_map(|line| line.strip_suffix(": test"));
     let names: Vec<_> = names.filter(|name| name.starts_with("lab::")).collect();
     let (is_brief, program) = (options.is_brief(), suite.to_string_lossy());
@@ -199,55 +229,4 @@ fn in_lab(options: &Options) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Cargo, in a workspace of its own.
-fn apart(folder: &str, verb: &str) -> Command {
-    let mut command = cargo();
-    command.current_dir(root().join(folder)).args([verb, "--quiet"]);
-    command.env("CARGO_TARGET_DIR", target().join("apart"));
-    // The bindgen that rdma-sys uses panics with a newer libclang.
-    command.env("LIBCLANG_PATH", "/usr/lib/llvm-14/lib");
-    command
-}
-
-fn lint() -> Result<()> {
-    for workspace in [".", "probe-ebpf", RING_MODEL, WITNESS] {
-        cargo().current_dir(root().join(workspace)).args(["fmt", "--all", "--check"]).run()?;
-    }
-    cargo()
-        .args(["clippy", "--quiet", "--workspace", "--all-targets", "--", "-Dwarnings"])
-        .run()?;
-    for workspace in [RING_MODEL, WITNESS] {
-        apart(workspace, "clippy").args(["--all-targets", "--", "-Dwarnings"]).run()?;
-    }
-    licences::check()?;
-    ebpf::lint()?;
-    web::lint()?;
-    // The mock includes the kernels, so this covers them too.
-    let checks = "--checks=bugprone-*,performance-*,-bugprone-easily-swappable-parameters,-bugprone-suspicious-include";
-    Command::new("clang-tidy-14")
-        .args([
-            checks,
-            "--quiet",
-            "--warnings-as-errors=*",
-            "--header-filter=kernels",
-            workloads::MOCK_CUDA,
-        ])
-        .args(["--", "-std=c++17"])
-        .current_dir(root())
-        .run()?;
-    ebpf::check()?;
-    export_readers::lint()?;
-    Command::new("shellcheck").args([".ci/run", "xtask/src/lab/init.sh"]).current_dir(root()).run()
-}
-
-/// Builds the end-to-end tests, and the workloads that they look for.
-fn end_to_end_suite() -> Result<PathBuf> {
-    apart(WITNESS, "build").run()?;
-    workloads::build("dev", "debug")?;
-    workloads::build_mock_cuda()?;
-    workloads::fetch()?;
-    export_readers::install()?;
-    built_executable(cargo().args(["test", "--no-run", "--test=end-to-end"]), "end-to-end")
 }

@@ -1,0 +1,44 @@
+//! The formatter and the linters of every language here.
+
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::apart::{RING_MODEL, WITNESS, apart};
+use crate::shell::{Run, cargo, root};
+use crate::{ebpf, export_readers, licences, web, workloads};
+
+/// The checks that need nothing installed.
+pub fn workspace() -> Result<()> {
+    for workspace in [".", "probe-ebpf", RING_MODEL, WITNESS] {
+        cargo().current_dir(root().join(workspace)).args(["fmt", "--all", "--check"]).run()?;
+    }
+    cargo()
+        .args(["clippy", "--quiet", "--workspace", "--all-targets", "--", "-Dwarnings"])
+        .run()?;
+    licences::check()?;
+    ebpf::check()
+}
+
+pub fn the_rest() -> Result<()> {
+    for workspace in [RING_MODEL, WITNESS] {
+        apart(workspace, "clippy").args(["--all-targets", "--", "-Dwarnings"]).run()?;
+    }
+    ebpf::lint()?;
+    web::lint()?;
+    // The mock includes the kernels, so this covers them too.
+    let checks = "--checks=bugprone-*,performance-*,-bugprone-easily-swappable-parameters,-bugprone-suspicious-include";
+    Command::new("clang-tidy-14")
+        .args([
+            checks,
+            "--quiet",
+            "--warnings-as-errors=*",
+            "--header-filter=kernels",
+            workloads::MOCK_CUDA,
+        ])
+        .args(["--", "-std=c++17"])
+        .current_dir(root())
+        .run()?;
+    export_readers::lint()?;
+    Command::new("shellcheck").args([".ci/run", "xtask/src/lab/init.sh"]).current_dir(root()).run()
+}
