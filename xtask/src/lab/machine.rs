@@ -31,7 +31,14 @@ pub fn command(
         qemu.args([flag, value]);
     };
     set("-machine", "q35");
-    set("-accel", "tcg,thread=multi");
+    // With a thread for each CPU, one can run code that another has patched. The guest then dies
+    // with `Oops: int3` when any tracepoint is switched, or hangs.
+    set("-accel", "tcg,thread=single");
+    if options.guests == 1 {
+        // The CPUs then take turns between timer ticks, and not every 100 ms, and a busy host only
+        // slows the guest's clock. Two guests' clocks must keep in step.
+        set("-icount", "shift=2");
+    }
     set("-cpu", "max");
     let node_cpus = if options.guests == 1 { 2 } else { 1 };
     set("-smp", &format!("{},sockets=2", 2 * node_cpus));

@@ -11,18 +11,13 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 pub use self::kernel::Kernel;
 use crate::shell::target;
 use crate::{run, setup};
 
-const BOOT_LIMIT: Duration = Duration::from_secs(35);
-/// Under emulation a CPU's timer now and then stops for good, and the kernel says this.
-const DEAD_TIMER: &str = "timer wakeup didn't happen";
-/// Hangs on such a CPU.
-const TRY_TIMERS: &str =
-    "for cpu in $(seq 0 $(($(nproc) - 1))); do taskset -c $cpu sleep 0.05; done";
+const BOOT_LIMIT: Duration = Duration::from_secs(120);
 const QEMU_PACKAGE: &str = "qemu-system-x86";
 const PACKAGES: &[&str] = &[
     "busybox-static",
@@ -30,6 +25,7 @@ const PACKAGES: &[&str] = &[
     "ibverbs-utils",
     "iproute2",
     "kmod",
+    "libfabric-bin",
     "pciutils",
     "numactl",
     "perftest",
@@ -59,11 +55,11 @@ pub struct Options {
 }
 
 pub fn install() -> Result<()> {
-    // Before 8.1, QEMU's threads can run stale code, and the guest crashes as probes are attached.
+    // Older ones have not been tried with this machine.
     if machine::qemu_version().is_none_or(|version| version < (8, 1))
         && let Err(error) = setup::backport(QEMU_PACKAGE)
     {
-        eprintln!("xtask: {error:#}. With a QEMU older than 8.1 the guest may crash");
+        eprintln!("xtask: {error:#}. Taking the distribution's own QEMU");
         setup::packages(&[QEMU_PACKAGE])?;
     }
     setup::packages(PACKAGES)
@@ -86,24 +82,14 @@ impl Drop for Guest {
     }
 }
 
-/// Runs the command in fresh guests with `programs` on their PATH, and gives its exit code.
-pub fn boot(options: &Options, programs: &Path) -> Result<u8> {
-    install()?;
-    for _ in 0..3 {
-        if let Some(code) = boot_once(options, programs)? {
-            return Ok(code);
-        }
-        eprintln!("xtask: one of the guest's timers stopped, so the command starts afresh");
-    }
-    bail!("the guest's timers keep stopping; its log is in {}", target().join("lab").display())
-}
-
 /// Every guest can write to it. It is emptied at each boot.
 fn scratch_of(guest: u8) -> PathBuf {
     target().join("lab").join(format!("guest-{}-{guest}", std::process::id()))
 }
 
-fn boot_once(options: &Options, programs: &Path) -> Result<Option<u8>> {
+/// Runs the command in fresh guests with `programs` on their PATH, and gives its exit code.
+pub fn boot(options: &Options, programs: &Path) -> Result<u8> {
+    install()?;
     let (installed, shared) = (options.kernel.install()?, target().join("lab"));
     let (interactive, mut guests) = (options.command.is_empty(), Vec::new());
     for index in 0..options.guests {
@@ -128,24 +114,19 @@ fn boot_once(options: &Options, programs: &Path) -> Result<Option<u8>> {
     let default_limit = Duration::from_secs(if interactive { 8 * 3600 } else { 600 });
     for guest in &mut guests {
         let code = await_command(guest, options.timeout.unwrap_or(default_limit))?;
-        if code != Some(0) {
+        if code != 0 {
             return Ok(code);
         }
     }
-    Ok(Some(0))
+    Ok(0)
 }
 
-/// Gives nothing if the emulation failed.
-fn await_command(Guest { qemu, scratch }: &mut Guest, limit: Duration) -> Result<Option<u8>> {
+fn await_command(Guest { qemu, scratch }: &mut Guest, limit: Duration) -> Result<u8> {
     let console = scratch.join("console.log");
-    let has_dead_timer =
-        || fs::read(&console).is_ok_and(|log| String::from_utf8_lossy(&log).contains(DEAD_TIMER));
-    if !waits_for(qemu, limit, has_dead_timer)? {
+    if !waits_for(qemu, limit, || false)? {
         let limit = humantime::format_duration(limit);
         eprintln!("xtask: stopped the guest after {limit}; its log is {}", console.display());
-        return Ok(Some(124));
-    } else if qemu.try_wait()?.is_none() {
-        return Ok(None);
+        return Ok(124);
     }
     let code = fs::read_to_string(scratch.join("exit-code")).unwrap_or_default();
     let Ok(code) = code.trim().parse() else {
@@ -156,7 +137,7 @@ fn await_command(Guest { qemu, scratch }: &mut Guest, limit: Duration) -> Result
         eprintln!("xtask: the second guest printed:\n{output}");
     }
     fs::remove_dir_all(&scratch)?;
-    Ok(Some(code))
+    Ok(code)
 }
 
 /// The script that the guest runs once its devices are up.
@@ -178,7 +159,7 @@ fn job(options: &Options, index: u8, programs: &Path, scratch: &Path) -> Result<
     };
     let script = format!(
         "set -o pipefail\nexport PATH={}:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin\n\
-         cd {}\n{ranks}{TRY_TIMERS}\n: >{}\nuntil [ -e {} ]; do sleep 0.2; done\n{command}\necho $? >{}\n",
+         cd {}\n{ranks}: >{}\nuntil [ -e {} ]; do sleep 0.2; done\n{command}\necho $? >{}\n",
         quote(programs),
         quote(&env::current_dir()?),
         quote(&scratch.join("booted")),
@@ -191,19 +172,14 @@ fn job(options: &Options, index: u8, programs: &Path, scratch: &Path) -> Result<
     Ok(initramfs::Job { script, settings })
 }
 
-/// Under emulation, Linux now and then hangs before it starts its first process.
 fn start(qemu: &mut Command, booted: &Path) -> Result<Child> {
-    for _ in 0..5 {
-        let mut guest = qemu.spawn().context("cannot start qemu-system-x86_64")?;
-        if waits_for(&mut guest, BOOT_LIMIT, || booted.exists())? {
-            return Ok(guest);
-        }
-        eprintln!("xtask: the guest hung as it booted, before the command began");
-    }
-    bail!(
+    let mut guest = qemu.spawn().context("cannot start qemu-system-x86_64")?;
+    ensure!(
+        waits_for(&mut guest, BOOT_LIMIT, || booted.exists())?,
         "the guest does not boot; its log is in {}",
         booted.with_file_name("console.log").display()
-    )
+    );
+    Ok(guest)
 }
 
 /// Waits until the guest ends or `is_done`. Past `limit` it stops the guest, and gives false.
