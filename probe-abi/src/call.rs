@@ -32,6 +32,7 @@ pub mod kind {
     pub const HICCUP: u8 = 13;
     /// NCCL began collective `id`, number `bytes` of communicator `queue`. `opcode` is its function,
     /// and `flags` its algorithm and protocol, four bits each. An odd `id` is point-to-point.
+    /// `immediate` is the rank there. `since` is no time but the job's rank, and the flags of `nccl::member`.
     pub const COLLECTIVE: u8 = 14;
     /// NCCL's proxy took up operation `id` of collective `queue`, on channel `opcode`, between rank
     /// `immediate` and peer `bytes`. `since` is no time but the communicator. An odd `id` sends.
@@ -43,11 +44,13 @@ pub mod kind {
     pub const LABEL: u8 = 18;
 }
 
-/// Bits of [`Call::flags`] on a post.
+/// Bits of [`Call::flags`].
 pub mod flag {
     pub const SIGNALLED: u8 = 1;
     /// The same call posted a further request.
     pub const CHAINED: u8 = 2;
+    /// On a step's state, `bytes` is its size.
+    pub const SIZED: u8 = 4;
 }
 
 pub const UNKNOWN_CPU: u16 = u16::MAX;

@@ -6,6 +6,10 @@ use crate::queue_pair::QueuePair;
 /// The kernel's largest possible `pid_max`.
 pub const PID_LIMIT: usize = 1 << 22;
 
+/// While a traced thread may be waiting for a CPU, this many switches between other tasks are sent
+/// too, so that each task that kept it waiting can be named.
+pub const WATCHED_SWITCHES: u64 = 32;
+
 /// The first field of every event.
 pub mod kind {
     /// `task` left the CPU to `other`. `value` is a [`leave`](super::leave).

@@ -4,14 +4,10 @@ use aya_ebpf::macros::{btf_tracepoint, map};
 use aya_ebpf::maps::Array;
 use aya_ebpf::programs::BtfTracePointContext;
 use aya_log_ebpf::debug;
-use commprobe_abi::kernel::{TaskEvent, kind, leave, lost};
+use commprobe_abi::kernel::{TaskEvent, WATCHED_SWITCHES, kind, leave, lost};
 
 use crate::output::{self, QUIETLY, URGENTLY};
 use crate::task::{KernelTask, set_traced};
-
-/// While a traced thread may be waiting for a CPU, this many switches between other tasks are sent
-/// too, so that each task that kept it waiting can be named.
-const WATCHED_SWITCHES: u64 = 32;
 
 /// The switches left to send on each CPU, a cache line apart.
 #[map]

@@ -10,9 +10,9 @@ use std::sync::atomic::{AtomicPtr, AtomicU64};
 use std::sync::{Mutex, Once};
 use std::{env, ptr};
 
-use commprobe_abi::RANK_VARIABLES;
 use commprobe_abi::queue_pair::QueuePair;
-use commprobe_abi::segment::{self as layout, Cursor, Header, Ring};
+use commprobe_abi::segment::{self as layout, Cursor, Declaration, Header, Ring};
+use commprobe_abi::{Plain, RANK_VARIABLES};
 
 use crate::{clock, sys, writer};
 
@@ -64,7 +64,11 @@ pub fn check_lease(now: u64) {
 
 /// Tells recorders, present and future, about a queue pair that has connected.
 pub fn declare(queue_pair: &QueuePair) {
-    sys::keeping_errno(|| Segment::get_or_create()?.declare(queue_pair));
+    declare_with_address(&Declaration { queue_pair: *queue_pair, ..Plain::zeroed() });
+}
+
+pub fn declare_with_address(declaration: &Declaration) {
+    sys::keeping_errno(|| Segment::get_or_create()?.declare(declaration));
 }
 
 pub fn retire(queue_pair: u64) {
@@ -130,13 +134,14 @@ impl Segment {
         })
     }
 
-    fn declare(&self, queue_pair: &QueuePair) -> Option<()> {
+    fn declare(&self, declaration: &Declaration) -> Option<()> {
+        let queue_pair = &declaration.queue_pair;
         let mut tables = self.tables.lock().ok()?;
         self.release(&mut tables, queue_pair.address);
         let slot = tables.free_slot()?;
         *tables.queue_pairs.get_mut(slot)? = queue_pair.address;
         let serial = self.header.last_serial.load(Relaxed).wrapping_add(1);
-        self.header.queue_pairs.get(slot)?.publish(serial, clock::stamp(), queue_pair);
+        self.header.queue_pairs.get(slot)?.publish(serial, clock::stamp(), declaration);
         self.header.last_serial.store(serial, Release);
         Some(())
     }

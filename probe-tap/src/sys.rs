@@ -2,10 +2,12 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char, c_int, c_long, c_uint, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_long, c_uint, c_void};
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::path::PathBuf;
 use std::ptr::{self, NonNull};
 
 use commprobe_abi::Plain;
@@ -37,6 +39,14 @@ unsafe extern "C" {
     fn dlopen(name: *const c_char, flags: c_int) -> usize;
     fn dlsym(library: usize, name: *const c_char) -> u64;
     fn fcntl(fd: c_int, command: c_int, ...) -> c_int;
+    fn getpwuid_r(
+        uid: c_uint,
+        entry: &mut [usize; 6],
+        texts: *mut u8,
+        room: usize,
+        found: &mut usize,
+    ) -> c_int;
+    safe fn getuid() -> c_uint;
     fn getrlimit(resource: c_int, limits: &mut [u64; 2]) -> c_int;
     fn memfd_create(name: *const c_char, flags: c_uint) -> c_int;
     fn mmap(at: *mut c_void, len: usize, prot: c_int, how: c_int, fd: c_int, from: i64) -> isize;
@@ -170,6 +180,7 @@ pub fn run_in_forked_children(handler: extern "C" fn()) {
 }
 
 const RTLD_NOW: c_int = 2;
+const LAZY_AND_NOLOAD: c_int = 5;
 
 /// The name and the base of the loaded file that holds `address`.
 fn file_at(address: u64) -> Option<(*const c_char, usize)> {
@@ -185,7 +196,6 @@ pub fn in_same_file(one: u64, other: u64) -> bool {
 /// Looks a symbol up in the library that holds `address` and in those that it depends on. Unlike
 /// `RTLD_NEXT`, this reaches a library that was opened with `RTLD_LOCAL`.
 pub fn symbol_seen_from(address: u64, name: &CStr) -> Option<u64> {
-    const LAZY_AND_NOLOAD: c_int = 5;
     // SAFETY: the names are C strings, and the library stays loaded, since the job holds it too.
     unsafe {
         let library =
@@ -201,10 +211,31 @@ pub fn next_symbol(name: &CStr) -> Option<u64> {
     Library(RTLD_NEXT).symbol(name)
 }
 
+/// Where NCCL looks for its settings, whatever `HOME` says.
+pub fn home_in_user_database() -> Option<PathBuf> {
+    const HOME: usize = 4;
+    let (mut entry, mut texts, mut found) = ([0; 6], vec![0; 1 << 14], 0);
+    // SAFETY: the array has the layout of a `passwd`, whose texts lie in the buffer.
+    let home = unsafe {
+        getpwuid_r(getuid(), &mut entry, texts.as_mut_ptr(), texts.len(), &mut found);
+        (found != 0 && entry[HOME] != 0).then(|| CStr::from_ptr(entry[HOME] as *const c_char))?
+    };
+    Some(OsStr::from_bytes(home.to_bytes()).into())
+}
+
 /// A library that is never closed.
+#[derive(PartialEq)]
 pub struct Library(usize);
 
 impl Library {
+    /// All that the program has loaded globally.
+    pub const PROGRAM: Self = Self(0);
+
+    pub fn if_loaded(name: &CStr) -> Option<Self> {
+        // SAFETY: the name is a C string, and nothing is loaded.
+        Some(Self(unsafe { dlopen(name.as_ptr(), LAZY_AND_NOLOAD) })).filter(|it| it.0 != 0)
+    }
+
     pub fn open(name: &CStr) -> Option<Self> {
         // SAFETY: the job would have loaded this library itself.
         Some(Self(unsafe { dlopen(name.as_ptr(), RTLD_NOW) })).filter(|library| library.0 != 0)

@@ -56,7 +56,7 @@ pub fn runs_the_main_job(commprobe: &Path) -> Result<()> {
         trace.current_dir(&folder).args(["trace", "collective", "--json"]).args(job);
         trace.env("XDG_CACHE_HOME", folder.path());
         if source == "tap" {
-            trace.env("LD_LIBRARY_PATH", workloads::folder().join("mock"));
+            trace.envs(workloads::mock_environment());
         }
         let report: Value = serde_json::from_str(&trace.text()?)?;
         let sources = report["capture"]["sources"].as_array().context("no sources")?;

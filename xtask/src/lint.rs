@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::apart::{RING_MODEL, WITNESS, apart};
 use crate::shell::{Run, cargo, root};
-use crate::{ebpf, export_readers, licences, web, workloads};
+use crate::{ebpf, export_readers, licences, nccl_job, web, workloads};
 
 /// The checks that need nothing installed.
 pub fn workspace() -> Result<()> {
@@ -20,6 +20,14 @@ pub fn workspace() -> Result<()> {
     ebpf::check()
 }
 
+pub fn clang_tidy(check_left_out: &str) -> Command {
+    let checks = "bugprone-*,performance-*,-bugprone-easily-swappable-parameters";
+    let mut command = Command::new("clang-tidy-14");
+    command.arg(format!("--checks={checks},-{check_left_out}"));
+    command.args(["--quiet", "--warnings-as-errors=*"]).current_dir(root());
+    command
+}
+
 pub fn the_rest() -> Result<()> {
     for workspace in [RING_MODEL, WITNESS] {
         apart(workspace, "clippy").args(["--all-targets", "--", "-Dwarnings"]).run()?;
@@ -27,18 +35,10 @@ pub fn the_rest() -> Result<()> {
     ebpf::lint()?;
     web::lint()?;
     // The mock includes the kernels, so this covers them too.
-    let checks = "--checks=bugprone-*,performance-*,-bugprone-easily-swappable-parameters,-bugprone-suspicious-include";
-    Command::new("clang-tidy-14")
-        .args([
-            checks,
-            "--quiet",
-            "--warnings-as-errors=*",
-            "--header-filter=kernels",
-            workloads::MOCK_CUDA,
-        ])
-        .args(["--", "-std=c++17"])
-        .current_dir(root())
+    clang_tidy("bugprone-suspicious-include")
+        .args(["--header-filter=kernels", workloads::MOCK_CUDA, "--", "-std=c++17"])
         .run()?;
+    nccl_job::lint()?;
     export_readers::lint()?;
     Command::new("shellcheck").args([".ci/run", "xtask/src/lab/init.sh"]).current_dir(root()).run()
 }

@@ -13,6 +13,7 @@ mod install_check;
 mod lab;
 mod licences;
 mod lint;
+mod nccl_job;
 mod python;
 mod run;
 mod setup;
@@ -29,7 +30,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Sets up, builds, tests and measures commprobe")]
 enum Task {
-    /// Build commprobe and run it, under sudo where that lets it see more
+    /// Build commprobe and run it, under sudo where that lets it see more. `nccl-job` after `--` is
+    /// a whole NCCL job that needs no GPU
     #[command(disable_help_flag = true)]
     Run {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]

@@ -6,8 +6,9 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::setup;
 use crate::shell::{as_root, built_executable, can_be_root, cargo};
+use crate::workloads::{self, NCCL_JOB};
+use crate::{nccl_job, setup};
 
 pub fn build(profile: &str) -> Result<PathBuf> {
     setup::c_compiler()?;
@@ -24,6 +25,12 @@ pub fn commprobe(arguments: &[String]) -> Result<u8> {
     let records =
         arguments.iter().find(|word| !word.starts_with('-')).is_some_and(|c| c == "trace");
     let mut command = if records && can_be_root() { as_root(binary) } else { Command::new(binary) };
+    let mut arguments = arguments.to_vec();
+    if let Some(at) = arguments.windows(2).position(|pair| pair == ["--", NCCL_JOB]) {
+        nccl_job::build_libraries()?;
+        workloads::build("dev", "debug")?;
+        arguments[at + 1] = workloads::folder().join(NCCL_JOB).display().to_string();
+    }
     // Replacing this process leaves Ctrl-C and the exit code to commprobe.
     Err(command.args(arguments).exec().into())
 }

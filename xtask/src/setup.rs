@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::shell::{Run, as_root, cache, cargo, find_program};
 use crate::{deploy_checkers, ebpf, export_readers, lab, test, web, workloads};
@@ -19,6 +19,7 @@ pub fn everything() -> Result<()> {
     lab::install()?;
     ebpf::Toolchain::install()?;
     workloads::fetch()?;
+    workloads::build("dev", "debug")?;
     export_readers::install()?;
     deploy_checkers::install()?;
     lab::Kernel::ALL.iter().try_for_each(|kernel| kernel.install().map(drop))
@@ -80,26 +81,45 @@ pub fn unpack(package: &str, folder: &Path) -> Result<()> {
     Ok(std::fs::remove_file(archive)?)
 }
 
-/// Installs a package from Debian 12's backports, without adding them to the system's sources.
+/// Suites of the host's own Debian mirror, which are not added to the system's sources.
+pub struct Sources(PathBuf);
+
+impl Sources {
+    /// Each suite comes after `deb` or `deb-src`. Their state is kept in `folder`.
+    pub fn new(folder: &Path, suites: &[(&str, &str)], component: &str) -> Result<Self> {
+        const KEYS: &str = "[signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]";
+        update_package_lists();
+        let query = ["indextargets", "--format", "$(REPO_URI)", "Label: Debian"];
+        let mirrors = Command::new("apt-get").args(query).text()?;
+        let mirror = mirrors.lines().next().unwrap_or("http://deb.debian.org/debian");
+        let line = |(kind, suite): &(_, _)| format!("{kind} {KEYS} {mirror} {suite} {component}\n");
+        for part in ["lists/partial", "archives/partial"] {
+            std::fs::create_dir_all(folder.join(part))?;
+        }
+        std::fs::write(folder.join("sources.list"), String::from_iter(suites.iter().map(line)))?;
+        Ok(Self(folder.to_owned()))
+    }
+
+    pub fn options(&self) -> [String; 4] {
+        [
+            format!("-oDir::Etc::SourceList={}/sources.list", self.0.display()),
+            format!("-oDir::State::Lists={}/lists", self.0.display()),
+            "-oDir::Etc::SourceParts=-".to_owned(),
+            "-oAPT::Sandbox::User=root".to_owned(),
+        ]
+    }
+}
+
+/// Installs a package from Debian 12's backports.
 pub fn backport(package: &str) -> Result<()> {
-    update_package_lists();
-    let query = ["indextargets", "--format", "$(REPO_URI)", "Codename: bookworm", "Origin: Debian"];
-    let mirrors = Command::new("apt-get").args(query).text()?;
-    let mirror = mirrors.lines().next().context("this is not Debian 12")?;
-    let folder = cache("backports")?;
-    std::fs::create_dir_all(folder.join("lists/partial"))?;
-    let sources = format!("deb {mirror} bookworm main\ndeb {mirror} bookworm-backports main\n");
-    std::fs::write(folder.join("sources.list"), sources)?;
+    let release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
+    ensure!(release.contains("VERSION_CODENAME=bookworm"), "this is not Debian 12");
+    let suites = [("deb", "bookworm"), ("deb", "bookworm-backports")];
+    let options = Sources::new(&cache("backports")?, &suites, "main")?.options();
     eprintln!("xtask: installing {package} from bookworm-backports");
-    let apt = || {
-        let mut apt = apt_get();
-        apt.arg(format!("-oDir::Etc::SourceList={}/sources.list", folder.display()));
-        apt.arg(format!("-oDir::State::Lists={}/lists", folder.display()));
-        apt.args(["-oDir::Etc::SourceParts=-", "-oAPT::Sandbox::User=root"]);
-        apt
-    };
-    apt().arg("update").run()?;
-    apt().args(["install", "--target-release=bookworm-backports", package]).text().map(drop)
+    apt_get().args(&options).arg("update").run()?;
+    let install = ["install", "--target-release=bookworm-backports", package];
+    apt_get().args(&options).args(install).text().map(drop)
 }
 
 fn apt_get() -> Command {

@@ -31,7 +31,7 @@ pub const PACKAGES: &[&str] = &[
 const ON_EVERY_KERNEL: [&str; 2] =
     ["lab::scheduler::migrations", "lab::verbs::built_in_ring_by_uprobe"];
 /// These take long, and quicker tests of the same code remain, natively or with other programs.
-const ONLY_IF_THOROUGH: [&str; 25] = [
+const ONLY_IF_THOROUGH: [&str; 26] = [
     "lab::attach::",
     "lab::cluster_two_guests::the_cause_is_found_after",
     "lab::doctor_iommu::",
@@ -52,6 +52,7 @@ const ONLY_IF_THOROUGH: [&str; 25] = [
     "lab::verbs::pingpong_events",
     "lab::verbs::pingpong_new_api_by_tap",
     "lab::verbs::witness_classic",
+    "lab::whole_job::every_shape",
     "native::hostile::a_fork_storm",
     "native::hostile::valgrind",
     "native::nccl::every_shape_by_uprobe_in_2.2",
@@ -213,13 +214,10 @@ fn in_lab(options: &Options, suite: &Path) -> Result<()> {
                     .chain(options.thorough.then_some(THOROUGH));
                 let words = words.chain([&*program, &options.filter]).chain(skipped);
                 let command = words.map(String::from).collect();
-                let (kernel, timeout) = (*kernel, Some(Duration::from_secs(1200)));
+                let limit = Duration::from_secs(if is_brief { 1200 } else { 3600 });
+                let (kernel, timeout) = (*kernel, Some(limit));
                 let lab = lab::Options { kernel, timeout, iommu, guests, dev: true, command };
-                let mut code = lab::boot(&lab, &target().join("debug"))?;
-                if code != 0 && guests == 2 && !options.thorough {
-                    println!("again:");
-                    code = lab::boot(&lab, &target().join("debug"))?;
-                }
+                let code = lab::boot(&lab, &target().join("debug"))?;
                 ensure!(
                     code == 0,
                     "the tests on Linux {} failed with exit code {code}",

@@ -5,6 +5,7 @@
 
 mod handover;
 
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{self, AtomicU32, AtomicU64};
 
 use self::handover::Words;
@@ -15,13 +16,14 @@ use crate::queue_pair::QueuePair;
 
 pub const MEMFD_NAME: &core::ffi::CStr = c"commprobe-rings";
 /// Ends in the layout's version: a job may outlive an upgrade of commprobe.
-pub const MAGIC: u64 = u64::from_le_bytes(*b"cprings1");
+pub const MAGIC: u64 = u64::from_le_bytes(*b"cprings2");
 /// Set for a launched job to `NAME:TOKEN`: the recorder's abstract socket, and what to send it.
 pub const RECORDER_VARIABLE: &str = "COMMPROBE_RECORDER";
 
 pub const RINGS: usize = 256;
 pub const RING_RECORDS: usize = 1 << 18;
 pub const QUEUE_PAIRS: usize = 1 << 14;
+pub const COMMUNICATORS: usize = 1 << 12;
 pub const NO_RANK: u32 = u32::MAX;
 
 /// Offsets are multiples of the largest page size in use.
@@ -51,14 +53,44 @@ pub struct Header {
     pub rank: AtomicU32,
     /// The ABI version with which NCCL started the profiler plugin, or 0.
     pub plugin_version: AtomicU32,
-    /// Whether the user's own plugin gets no events, because it has no ABI in common with the tap.
-    pub plugin_displaced: AtomicU32,
+    /// How many entries have ever been put in `members`.
+    members_published: AtomicU32,
     /// How many recorders have read these rings.
     pub recorders: AtomicU32,
     /// No ring from this index on has been claimed.
     pub rings_used: AtomicU32,
     pub cursors: [Cursor; RINGS],
-    pub queue_pairs: [Slot<16>; QUEUE_PAIRS],
+    /// The hash of each of the process's latest NCCL communicators, and its rank there.
+    members: [[AtomicU64; 2]; COMMUNICATORS],
+    pub queue_pairs: [Slot<DECLARATION_WORDS>; QUEUE_PAIRS],
+}
+
+impl Header {
+    /// One thread at a time may call it.
+    pub fn publish_member(&self, hash: u64, rank: u32) {
+        let count = self.members_published.load(Relaxed);
+        let entry = &self.members[count as usize % COMMUNICATORS];
+        entry[0].store(hash, Relaxed);
+        entry[1].store(rank.into(), Relaxed);
+        self.members_published.store(count.wrapping_add(1), Release);
+    }
+
+    /// Those that have come since `read` were read, which it brings up to date.
+    pub fn new_members(&self, read: &mut u32) -> impl Iterator<Item = (u64, u32)> + use<'_> {
+        let count = self.members_published.load(Acquire);
+        let new = count.wrapping_sub(core::mem::replace(read, count)).min(COMMUNICATORS as u32);
+        (1..=new).map(move |back| {
+            let [hash, rank] = &self.members[count.wrapping_sub(back) as usize % COMMUNICATORS];
+            (hash.load(Relaxed), rank.load(Relaxed) as u32)
+        })
+    }
+}
+
+const DECLARATION_WORDS: usize = size_of::<Declaration>() / 8;
+
+plain! {
+    /// A queue pair, and its own port's address in the peer's form, or zeros where that is not known.
+    struct Declaration[152] { queue_pair: QueuePair, gid: [u8; 16], lid: u16, _padding: [u16; 3] }
 }
 
 #[repr(C)]
@@ -76,13 +108,13 @@ impl Ring {
     }
 }
 
-impl Slot<16> {
-    pub fn publish(&self, serial: u64, stamp: u64, queue_pair: &QueuePair) {
-        self.replace(serial, stamp, to_words(queue_pair));
+impl Slot<DECLARATION_WORDS> {
+    pub fn publish(&self, serial: u64, stamp: u64, declaration: &Declaration) {
+        self.replace(serial, stamp, to_words(declaration));
     }
 
     /// The serial, stamp and queue pair, if one newer than `after` is here and at rest.
-    pub fn read(&self, after: u64) -> Option<(u64, u64, QueuePair)> {
+    pub fn read(&self, after: u64) -> Option<(u64, u64, Declaration)> {
         self.newer_than(after).map(|(serial, stamp, words)| (serial, stamp, from_words(words)))
     }
 }

@@ -1,121 +1,142 @@
-//! The NCCL profiler plugin, for ABI versions 4 to 6.
+//! The NCCL profiler plugin, for ABI versions 1 to 8.
 //!
-//! Its handles are integers and never pointers, because under PXN a proxy is given the handles of
-//! another process.
+//! Its contexts and handles are integers and never pointers, because under PXN a proxy is given
+//! those of another process.
 
 #![allow(unsafe_code)]
 
+mod communicators;
+mod descriptor;
+mod discovery;
 mod events;
-mod next;
+mod forward;
+mod handle;
+mod old_steps;
 
-use std::ffi::c_char;
+use std::ffi::{CStr, c_char};
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU32};
 
-use commprobe_abi::nccl::{Descriptor, event};
+use commprobe_abi::nccl::event;
 use commprobe_abi::verbs::Address;
 
-use self::next::Next;
+use self::descriptor::Event;
+use self::forward::Forwarder;
 use crate::segment::{Segment, is_recording};
 use crate::sys;
 
+const NAME: &CStr = c"commprobe";
 const SUCCESS: i32 = 0;
 
-type InitV4 = unsafe extern "C" fn(*mut u64, *mut u32, Address, u64, i32, i32, i32, Address) -> i32;
-type InitV5 = unsafe extern "C" fn(*mut u64, u64, *mut u32, Address, i32, i32, i32, Address) -> i32;
+/// Every version's `init` takes integers and pointers, and none more than these.
+type Init = unsafe extern "C" fn(*mut u64, u64, u64, u64, u64, u64, u64, u64, u64) -> i32;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub struct Profiler<Init> {
-    name: &'static c_char,
+pub struct Profiler {
+    name: Option<&'static c_char>,
     init: Init,
     start: unsafe extern "C" fn(u64, *mut u64, Address) -> i32,
-    stop: unsafe extern "C" fn(u64) -> i32,
+    /// Only version 8 has the second argument.
+    stop: unsafe extern "C" fn(u64, Address) -> i32,
     record_state: unsafe extern "C" fn(u64, i32, Address) -> i32,
     finalize: unsafe extern "C" fn(u64) -> i32,
 }
 
-const fn profiler<Init: Copy, const VERSION: u32>(init: Init) -> Profiler<Init> {
-    // SAFETY: a C string has at least one character, and this one is static.
-    let name = unsafe { &*c"commprobe".as_ptr() };
-    Profiler { name, init, start: start::<VERSION>, stop, record_state, finalize }
+macro_rules! tables {
+    ($($table:ident = $version:literal as $symbol:literal),*) => {$(
+        #[cfg_attr(preload, unsafe(export_name = $symbol))]
+        pub static $table: Profiler = Profiler {
+            // SAFETY: a C string has at least one character, and this one is static.
+            name: Some(unsafe { &*NAME.as_ptr() }),
+            init: init::<$version>,
+            start: start::<$version>,
+            stop: stop::<$version>,
+            record_state: record_state::<$version>,
+            finalize,
+        };
+    )*};
 }
 
-#[cfg_attr(preload, unsafe(export_name = "ncclProfiler_v4"))]
-pub static V4: Profiler<InitV4> = profiler::<InitV4, 4>(init_v4);
-#[cfg_attr(preload, unsafe(export_name = "ncclProfiler_v5"))]
-pub static V5: Profiler<InitV5> = profiler::<InitV5, 5>(init_v5::<5>);
-#[cfg_attr(preload, unsafe(export_name = "ncclProfiler_v6"))]
-pub static V6: Profiler<InitV5> = profiler::<InitV5, 6>(init_v5::<6>);
+tables!(
+    V1 = 1 as "ncclProfiler_v1",
+    V2 = 2 as "ncclProfiler_v2",
+    V3 = 3 as "ncclProfiler_v3",
+    V4 = 4 as "ncclProfiler_v4",
+    V5 = 5 as "ncclProfiler_v5",
+    V6 = 6 as "ncclProfiler_v6",
+    V7 = 7 as "ncclProfiler_v7",
+    V8 = 8 as "ncclProfiler_v8"
+);
 
 /// NCCL's activation mask, which it reads for each collective that is enqueued.
 static MASK: AtomicPtr<u32> = AtomicPtr::new(ptr::null_mut());
 
-/// What NCCL tells a plugin about a communicator.
-#[derive(Clone, Copy)]
-struct Communicator {
+/// What `init` is told about a communicator. Before version 4 that is nothing.
+#[derive(Clone, Copy, Default)]
+struct Introduction {
     hash: u64,
     name: Address,
-    nodes: i32,
-    ranks: i32,
-    rank: i32,
+    nodes: u32,
+    ranks: u32,
+    rank: u32,
     logger: Address,
+    config: Address,
 }
 
-unsafe extern "C" fn init_v4(
+impl Introduction {
+    /// Also gives the address of the mask.
+    fn from_arguments(version: u32, arguments: [u64; 8]) -> (Self, Address) {
+        let [a, b, c, nodes, ranks, rank, logger, config] = arguments;
+        let (mask, name, hash) = match version {
+            ..=3 => return (Self::default(), a),
+            4 => (a, b, c),
+            _ => (b, c, a),
+        };
+        let [nodes, ranks, rank] = [nodes, ranks, rank].map(|number| number as u32);
+        let config = if version >= 8 { config } else { 0 };
+        (Self { hash, name, nodes, ranks, rank, logger, config }, mask)
+    }
+
+    fn arguments(self, version: u32, mask: Address) -> [u64; 8] {
+        let Self { hash, name, nodes, ranks, rank, logger, config } = self;
+        let [a, b, c] = if version <= 4 { [mask, name, hash] } else { [hash, mask, name] };
+        [a, b, c, nodes.into(), ranks.into(), rank.into(), logger, config]
+    }
+}
+
+/// Arguments that the version lacks hold whatever the registers and the caller's stack did.
+unsafe extern "C" fn init<const VERSION: u32>(
     context: *mut u64,
-    mask: *mut u32,
-    name: Address,
-    hash: u64,
-    nodes: i32,
-    ranks: i32,
-    rank: i32,
-    logger: Address,
+    a: u64,
+    b: u64,
+    c: u64,
+    d: u64,
+    e: u64,
+    f: u64,
+    g: u64,
+    h: u64,
 ) -> i32 {
+    let (introduction, mask) = Introduction::from_arguments(VERSION, [a, b, c, d, e, f, g, h]);
+    let own = sys::keeping_errno(|| {
+        Segment::get_or_create().inspect(|it| it.header.plugin_version.store(VERSION, Relaxed));
+        let communicator = communicators::add(&introduction)?;
+        Forwarder::load(VERSION).inspect(|others| others.init(communicator, introduction));
+        Some(communicator.context)
+    });
     // SAFETY: NCCL passes a place for the context.
-    unsafe { *context = init(4, mask, Communicator { hash, name, nodes, ranks, rank, logger }) };
+    unsafe { *context = own.unwrap_or(0) };
+    MASK.store(mask as *mut u32, Relaxed);
+    update_mask();
     SUCCESS
 }
 
-unsafe extern "C" fn init_v5<const VERSION: u32>(
-    context: *mut u64,
-    hash: u64,
-    mask: *mut u32,
-    name: Address,
-    nodes: i32,
-    ranks: i32,
-    rank: i32,
-    logger: Address,
-) -> i32 {
-    // SAFETY: NCCL passes a place for the context.
-    unsafe {
-        *context = init(VERSION, mask, Communicator { hash, name, nodes, ranks, rank, logger })
-    };
-    SUCCESS
-}
-
-/// Gives the communicator's context: its hash, unless the next plugin has a context of its own.
-fn init(version: u32, mask: *mut u32, communicator: Communicator) -> u64 {
-    sys::keeping_errno(|| {
-        let loaded = Next::load(version);
-        if let Some(Segment { header, .. }) = Segment::get_or_create() {
-            header.plugin_version.store(version, Relaxed);
-            header.plugin_displaced.store(loaded.is_err().into(), Relaxed);
-        }
-        events::start_numbering();
-        let context = loaded.ok().flatten().and_then(|next| next.init(communicator));
-        MASK.store(mask, Relaxed);
-        update_mask();
-        context.unwrap_or(communicator.hash)
-    })
-}
-
-/// While dormant the proxies get no callbacks at all. The one for each collective notices a recorder.
+/// While dormant the proxies get no callbacks at all. Those for each collective notice a recorder.
 #[inline]
 fn update_mask() {
     let steps = if is_recording() { event::PROXY_OP | event::PROXY_STEP } else { 0 };
-    let wanted = event::COLL | event::P2P | steps | Next::get().map_or(0, Next::mask);
+    let wanted = event::COLL | event::P2P | steps | Forwarder::get().map_or(0, Forwarder::mask);
     let mask = MASK.load(Relaxed);
     if !mask.is_null() {
         // SAFETY: it is a static of NCCL, which is calling, and reads it atomically.
@@ -131,39 +152,48 @@ unsafe extern "C" fn start<const VERSION: u32>(
     handle: *mut u64,
     descriptor: Address,
 ) -> i32 {
-    // SAFETY: NCCL passes a descriptor of this version, and a place for the handle.
-    unsafe {
-        let mut head: Descriptor = sys::read(descriptor);
-        if VERSION == 4 {
-            head.kind &= 0xff;
-        }
-        if head.kind as u32 & (event::COLL | event::P2P) != 0 {
-            update_mask();
-        }
-        let body = descriptor + size_of::<Descriptor>() as u64;
-        *handle = match Next::get() {
-            None => events::start(context, &head, body),
-            Some(next) => {
-                next.start(context, &head, descriptor, |hash, head| events::start(hash, head, body))
-            }
-        };
+    // SAFETY: NCCL passes a descriptor of this version.
+    let event = unsafe { Event::at(VERSION, descriptor) };
+    if event.kind & (event::GROUP | event::COLL | event::P2P | event::COLL_API) != 0 {
+        update_mask();
     }
+    let own = events::start(context, &event);
+    let own = Forwarder::get().map_or(own, |others| others.start(context, &event, own));
+    // SAFETY: NCCL passes a place for the handle.
+    unsafe { *handle = own };
     SUCCESS
 }
 
-unsafe extern "C" fn stop(handle: u64) -> i32 {
-    events::stop(Next::get().map_or(handle, |next| next.stop(handle)));
+unsafe extern "C" fn stop<const VERSION: u32>(handle: u64, descriptor: Address) -> i32 {
+    events::stop(handle);
+    if VERSION <= 3 {
+        old_steps::forget(handle);
+    }
+    Forwarder::get().inspect(|others| others.stop(handle, descriptor));
     SUCCESS
 }
 
-unsafe extern "C" fn record_state(handle: u64, state: i32, arguments: Address) -> i32 {
-    let own = Next::get().map_or(handle, |next| next.record_state(handle, state, arguments));
-    // SAFETY: NCCL passes the arguments of a step's state, or null.
-    unsafe { events::record_state(own, state, arguments) };
+unsafe extern "C" fn record_state<const VERSION: u32>(
+    handle: u64,
+    state: i32,
+    arguments: Address,
+) -> i32 {
+    let payload = descriptor::payload_of(VERSION, arguments);
+    // SAFETY: NCCL passes the arguments of that state, or null.
+    unsafe {
+        match VERSION {
+            ..=3 => old_steps::record_state(VERSION, handle, state, payload),
+            _ => events::record_state(handle, state, payload),
+        }
+    }
+    Forwarder::get().inspect(|others| others.record_state(handle, state, arguments));
     SUCCESS
 }
 
 unsafe extern "C" fn finalize(context: u64) -> i32 {
-    Next::get().inspect(|next| next.finalize(context));
+    if let Some(communicator) = communicators::get(context) {
+        Forwarder::get().inspect(|others| others.finalize(communicator));
+        communicator.remove();
+    }
     SUCCESS
 }

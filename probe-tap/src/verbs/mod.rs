@@ -14,8 +14,9 @@ mod wrappers;
 use std::ffi::CStr;
 use std::mem::{offset_of, transmute};
 
-use commprobe_abi::queue_pair::{QueuePair, field};
-use commprobe_abi::verbs::{self, Address, Context, CqEx, Qp, QpAttr, QpEx};
+use commprobe_abi::queue_pair::{QueuePair, field, flag};
+use commprobe_abi::segment::Declaration;
+use commprobe_abi::verbs::{self, Address, Context, CqEx, PortAttr, Qp, QpAttr, QpEx};
 use commprobe_abi::{Memory, Plain};
 
 use self::calls::{Abort, Begin, Complete, PostRecv, PostSend, SetInline, SetList, SetSge};
@@ -95,7 +96,11 @@ fn modified(address: Address, attr: Address, mask: u32) -> Option<()> {
     if connects {
         queue_pair.read_peer(&Own, attr)?;
     }
-    segment::declare(&queue_pair);
+    let mut declaration = Declaration { queue_pair, ..Plain::zeroed() };
+    if connects {
+        add_own_address(&mut declaration);
+    }
+    segment::declare_with_address(&declaration);
     let provider = provider_of(address)?;
     // SAFETY: these are the entries of those functions, in a live context.
     unsafe {
@@ -106,6 +111,25 @@ fn modified(address: Address, attr: Address, mask: u32) -> Option<()> {
     wrap_extended_cq(queue_pair.send_cq, provider);
     wrap_extended_cq(queue_pair.recv_cq, provider);
     wrap_extended_qp(address, provider)
+}
+
+/// The recorder's sysfs may lack the device, and then could not tell a peer here from one elsewhere.
+fn add_own_address(Declaration { queue_pair, gid, lid, .. }: &mut Declaration) -> Option<()> {
+    type QueryGid = unsafe extern "C" fn(Address, u8, i32, &mut [u8; 16]) -> i32;
+    type QueryPort = unsafe extern "C" fn(Address, u8, &mut [PortAttr; 2]) -> i32;
+    let QueuePair { address, context, port, gid_index, flags, .. } = *queue_pair;
+    if flags & flag::GLOBAL != 0 {
+        let query = libibverbs(address, c"ibv_query_gid")?;
+        // SAFETY: that is the function's type. It leaves the GID as it is if it fails.
+        unsafe { transmute::<Address, QueryGid>(query)(context, port, gid_index.into(), gid) };
+    } else {
+        // A newer library may fill a longer struct.
+        let (query, mut found) = (libibverbs(address, c"ibv_query_port")?, [PortAttr::zeroed(); 2]);
+        // SAFETY: that is the function's type.
+        unsafe { transmute::<Address, QueryPort>(query)(context, port, &mut found) };
+        *lid = found[0].lid;
+    }
+    Some(())
 }
 
 /// Whether the three entries from `first` on are the provider's. Only an extended object has them.

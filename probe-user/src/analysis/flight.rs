@@ -22,7 +22,7 @@ pub struct Baseline {
 
 impl Baseline {
     #[inline]
-    fn learn(&mut self, bounds: [u64; 2]) {
+    pub fn learn(&mut self, bounds: [u64; 2]) {
         self.bounds[self.count % SAMPLES] = bounds;
         self.count += 1;
         if self.count <= SAMPLES || self.count.is_multiple_of(SAMPLES) {
@@ -33,7 +33,7 @@ impl Baseline {
     /// The time that lies nearest to all the brackets is the median of their ends. Polls fall at
     /// random against arrivals, so even wide brackets close in on it.
     #[inline]
-    fn get(&mut self) -> Option<u64> {
+    pub fn get(&mut self) -> Option<u64> {
         if self.estimate.is_none() && self.count > 0 {
             let (mut ends, samples) = (self.bounds, self.count.min(SAMPLES));
             let mut widths = ends.map(|[lower, upper]| upper - lower);

@@ -38,6 +38,8 @@ pub struct Totals {
     pub culprits: Culprits,
     /// Of its first step that NCCL's profiler named.
     pub origin: Option<Origin>,
+    /// It carried the data of several ranks, as under PXN.
+    pub has_many_origins: bool,
     pub named_steps: u64,
 }
 
@@ -75,16 +77,23 @@ impl Hops {
     pub fn add(&mut self, step: &Step, side: Side) {
         let Hop { totals, last_complete, .. } = &mut self.all[step.hop];
         totals.steps += 1;
-        if step.origin.is_some() {
-            totals.origin = totals.origin.or(step.origin);
+        if let Some(origin) = step.origin {
+            let first = totals.origin.get_or_insert(origin);
+            totals.has_many_origins |=
+                first.communicator == origin.communicator && first.rank != origin.rank;
             totals.named_steps += 1;
         }
         add(&mut totals.bytes, step.bytes.unwrap_or(0));
         totals.empty_steps += u64::from(step.bytes == Some(0));
         totals.unsized_steps += u64::from(step.bytes.is_none());
-        let Some(start) = step.start else { return };
-        totals.first = Some(totals.first.map_or(start, |first| first.min(start)));
-        totals.last = totals.last.max(step.end);
+        if step.end != 0 {
+            let start = step.start.unwrap_or(step.end);
+            totals.first = Some(totals.first.map_or(start, |first| first.min(start)));
+            totals.last = totals.last.max(step.end);
+        }
+        if step.start.is_none() {
+            return;
+        }
         totals.estimated_steps += u64::from(step.estimated);
         totals.perturbed_steps += u64::from(step.perturbed);
         add(&mut totals.size_ns, step.size_ns);

@@ -1,10 +1,11 @@
 //! Splits each transfer's α twice: by phase, and by what the responsible thread was doing.
 
 use super::capture_state::CaptureState;
-use super::flight::{Baseline, PortHistory, Split, Transit};
+use super::flight::{Baseline, PortHistory, SMALL_BYTES, Split, Transit};
 use super::names::CulpritId;
 use super::nccl::Origin;
 use super::pairing::{Load, Qp, Queues, Seen, Span, Transfer};
+use super::port_use::PortUse;
 use super::terms::add;
 use super::threads::{Occupancy, Threads};
 use super::{Cause, Phase};
@@ -23,6 +24,8 @@ pub struct Step {
     pub culprit: Option<(CulpritId, Cause, u64)>,
     pub size_ns: u64,
     pub queued_ns: u64,
+    /// For the receiver to ask for it, which is no latency of the hop's.
+    pub waited_ns: u64,
     /// Its completion was seen, so its α is comparable with the hop's other steps.
     pub complete: bool,
     pub estimated: bool,
@@ -41,6 +44,9 @@ impl Step {
 pub struct Ledger {
     baselines: Vec<Baseline>,
     ports: Vec<PortHistory>,
+    pub port_uses: Vec<PortUse>,
+    /// When each hop's latest message arrived.
+    last_messages: Vec<u64>,
 }
 
 /// Builds a step from intervals that follow one another, so that none is counted twice.
@@ -92,11 +98,17 @@ impl Ledger {
             let end = transfer.seen.map_or(posted.call.end, |seen| seen.time.min(posted.call.end));
             entries.book(Phase::Doorbell, Span { end, ..posted.call });
         }
-        if let Some(seen) = &transfer.seen {
+        if let Some(seen) = transfer.seen.filter(|_| qp.info.net.is_some()) {
+            self.book_message(&mut entries, transfer, &seen);
+        } else if let Some(seen) = &transfer.seen {
             self.book_arrival(&mut entries, transfer, seen, qp);
             for (phase, span) in [(Phase::Flush, seen.flush), (Phase::Handoff, seen.handoff)] {
                 span.into_iter().for_each(|span| entries.book(phase, span));
             }
+        }
+        if qp.info.net.is_none() && !qp.info.in_memory {
+            let usual_flight = || slot(&mut self.baselines, hop).get();
+            slot(&mut self.port_uses, qp.port).add(transfer, usual_flight);
         }
         if let Some(thread) = entries.threads.get(owner) {
             thread.occupancy = entries.occupancy;
@@ -119,9 +131,7 @@ impl Ledger {
         // A lone receiver has only its own post to measure from.
         let start = if transfer.posted.is_some() { entries.step.end } else { seen.expected };
         let latest = seen.time.max(start);
-        // NCCL's profiler tells when a transfer was seen to end, and nothing about the polls before.
-        let sees_polls = qp.info.probe != Probe::Plugin;
-        let earliest = if sees_polls { seen.drained.clamp(start, latest) } else { latest };
+        let earliest = seen.drained.clamp(start, latest);
         if earliest == 0 {
             return;
         }
@@ -143,11 +153,44 @@ impl Ledger {
         if transfer.posted.is_some() {
             entries.book_transit(&split);
         }
-        if sees_polls {
-            entries.book(Phase::Poll, Span { tid: seen.tid, start: split.arrival, end: latest });
+        entries.book(Phase::Poll, Span { tid: seen.tid, start: split.arrival, end: latest });
+        entries.step.estimated |= split.estimated;
+        entries.step.complete = true;
+    }
+
+    /// The proxies move a message themselves: the sender's until it has left, and then the
+    /// receiver's. No poll is seen, so all that is one flight, in which their stalls count.
+    fn book_message(&mut self, entries: &mut Entries, transfer: &Transfer, seen: &Seen) {
+        let Some(posted) = transfer.posted else {
+            entries.step.end = seen.time;
+            return;
+        };
+        let (hop, sent, end) =
+            (entries.step.hop, entries.step.end, seen.time.max(entries.step.end));
+        let asked = seen.expected.clamp(sent, end);
+        let start = std::mem::replace(slot(&mut self.last_messages, hop), end).clamp(asked, end);
+        let last_stall = || Some(entries.threads.get(posted.call.tid)?.timeline.latest());
+        let left = Some(posted.left).filter(|time| *time != 0).or_else(last_stall);
+        let left = left.unwrap_or(start).clamp(start, end);
+        let stalled = entries.book_stalls(Span { start, end: left, ..posted.call })
+            + entries.book_stalls(Span { tid: seen.tid, start: left, end });
+
+        let (baseline, ran) = (slot(&mut self.baselines, hop), end - start - stalled);
+        let is_small = transfer.bytes.is_none_or(|bytes| bytes <= SMALL_BYTES);
+        if is_small {
+            baseline.learn([ran; 2]);
         }
-        entries.step.estimated |= split.estimated || !sees_polls;
-        entries.step.complete = sees_polls || transfer.posted.is_some();
+        let running = if is_small { Some(ran) } else { baseline.get().map(|usual| usual.min(ran)) };
+        let flight = running.map(|ns| ns + stalled).or((stalled > 0).then_some(stalled));
+        entries.step.phases[Phase::Flight as usize] = flight;
+        if let Some(causes) = &mut entries.step.causes {
+            causes[Cause::Running as usize] += running.unwrap_or(0);
+        }
+        entries.advance(start, start + flight.unwrap_or(0), |o| &mut o.alpha_ns);
+        let (from, to) = entries.advance(start, end, |o| &mut o.bytes_ns);
+        let step = &mut entries.step;
+        (step.waited_ns, step.queued_ns, step.size_ns) = (asked - sent, start - asked, to - from);
+        (step.estimated, step.complete) = (true, true);
     }
 }
 
@@ -157,24 +200,32 @@ impl Entries<'_> {
     fn book(&mut self, phase: Phase, span: Span) {
         let (start, end) = self.advance(span.start, span.end, |o| &mut o.alpha_ns);
         self.step.phases[phase as usize] = Some(end - start);
+        let running = end - start - self.book_stalls(Span { start, end, ..span });
         let Some(causes) = &mut self.step.causes else { return };
-        let mut running = end - start;
-        if let Some(thread) = self.threads.get(span.tid) {
-            thread.timeline.overlaps(start, end, |stretch| {
-                let ns = stretch.end - stretch.start;
-                running -= ns;
-                causes[stretch.cause as usize] += ns;
-                if let Some(culprit) = stretch.culprit
-                    && self.step.culprit.is_none_or(|longest| ns > longest.2)
-                {
-                    self.step.culprit = Some((culprit, stretch.cause, ns));
-                }
-            });
-        }
         let is_probed = matches!(phase, Phase::Doorbell | Phase::Poll);
         let tracer = if is_probed { running.min(self.probe_ns) } else { 0 };
         causes[Cause::Tracer as usize] += tracer;
         causes[Cause::Running as usize] += running - tracer;
+    }
+
+    /// Gives for how long the thread was not running.
+    #[inline(always)]
+    fn book_stalls(&mut self, Span { tid, start, end }: Span) -> u64 {
+        let Some((causes, thread)) = self.step.causes.as_mut().zip(self.threads.get(tid)) else {
+            return 0;
+        };
+        let mut stalled = 0;
+        thread.timeline.overlaps(start, end, |stretch| {
+            let ns = stretch.end - stretch.start;
+            stalled += ns;
+            causes[stretch.cause as usize] += ns;
+            if let Some(culprit) = stretch.culprit
+                && self.step.culprit.is_none_or(|longest| ns > longest.2)
+            {
+                self.step.culprit = Some((culprit, stretch.cause, ns));
+            }
+        });
+        stalled
     }
 
     /// No thread is responsible for a flight, so it counts as `running`. It is booked before the

@@ -13,12 +13,15 @@ mod histogram;
 mod hops;
 mod impact;
 pub mod jobs;
+mod latest;
 mod ledger;
 pub mod live;
 mod names;
 mod nccl;
 mod pairing;
 mod placement;
+mod port_use;
+mod ranks;
 pub mod replay;
 pub mod report;
 mod scheduler;
@@ -32,6 +35,8 @@ mod timeline;
 
 use std::io::{self, Read};
 
+use commprobe_abi::nccl::state::RECV_FLUSH_WAIT;
+
 use self::capture_state::CaptureState;
 pub use self::histogram::{LONGEST_NS, SIGNIFICANT_DIGITS};
 use self::hops::Hops;
@@ -41,6 +46,7 @@ use self::names::Names;
 use self::nccl::Nccl;
 use self::pairing::{Pairing, Transfer};
 use self::placement::Placement;
+use self::ranks::Ranks;
 use self::report::{Report, StepEntry};
 use self::scheduler::Scheduler;
 pub use self::scheduler::TICK;
@@ -52,6 +58,7 @@ use crate::trace::{Block, Completion, Event, Note, Probe, Reader, What};
 pub struct Analyser {
     capture: CaptureState,
     names: Names,
+    ranks: Ranks,
     threads: Threads,
     scheduler: Scheduler,
     nccl: Nccl,
@@ -73,6 +80,7 @@ impl Analyser {
     pub fn note(&mut self, note: &Note) {
         self.capture.note(note);
         self.names.note(note);
+        self.ranks.note(note);
         self.nccl.note(note);
         if let Note::QueuePair(queue_pair) = note {
             self.pairing.declare(queue_pair, self.capture.start.time);
@@ -97,9 +105,13 @@ impl Analyser {
                 self.impact.spawned(event);
                 self.scheduler.event(event, &mut self.threads, &self.names);
             }
-            What::Collective { .. } | What::ProxyOp(_) | What::StepState { .. } => {
-                self.threads.count_callback(event, &self.names);
-                self.nccl.event(event);
+            What::Collective(_) | What::ProxyOp(_) | What::StepState { .. } => {
+                let pid = self.threads.count_callback(event, &self.names);
+                self.nccl.event(event, pid, &mut self.ranks);
+                if let What::StepState { op, step, state: RECV_FLUSH_WAIT, bytes } = event.what {
+                    self.pairing.tell_size(event.tid, (op, step), bytes);
+                    self.book_transfers();
+                }
             }
             What::Allowed { .. }
             | What::NumaScan { .. }
@@ -107,16 +119,17 @@ impl Analyser {
             | What::Registration { .. }
             | What::Sum { .. } => self.placement.event(event, &mut self.threads, &self.names),
             What::Window { open } => {
-                self.capture.window_opened = open.then_some(event.time);
+                let opened =
+                    std::mem::replace(&mut self.capture.window_opened, open.then_some(event.time));
                 self.impact.forget_debts();
                 self.pairing.forget_uprobes(event.time);
                 self.book_transfers();
-                self.threads.pause_probed(self.pairing.queues());
+                self.threads.pause_probed(self.pairing.queues(), opened);
             }
             _ if self.is_outside_window(event) => {}
             What::VerbsGap { .. } => {
                 self.impact.forget_debts();
-                self.pairing.event(event);
+                self.pairing.event(event, &mut self.nccl);
                 self.book_transfers();
             }
             _ => {
@@ -128,7 +141,7 @@ impl Analyser {
                 }
                 thread.count_call(event, &self.names);
                 self.placement.count_call(event);
-                pairing.event(event);
+                pairing.event(event, &mut self.nccl);
                 impact.call(event, threads, pairing.queues());
                 self.book_transfers();
             }

@@ -131,7 +131,9 @@ impl Replay {
                 });
             }
             // A thread that spins from before the trace is never switched in.
-            What::Post(_) | What::Completion(_) if self.analyser.capture.sees_scheduler => {
+            What::Post(_) | What::Completion(_) | What::Message(_)
+                if self.analyser.capture.sees_scheduler =>
+            {
                 self.holders.entry(cpu).or_insert((tid, time));
             }
             _ => {}
@@ -167,11 +169,14 @@ fn timed(analyser: &Analyser, step: &Step, transfer: &Transfer) -> TimedStep {
         phase(Phase::Handoff),
     ] {
         let Some(ns) = ns.filter(|_| step.start.is_some()) else { continue };
-        // Only a flush need not follow at once on what came before.
+        // A flush need not follow at once on what came before.
         let start = if name == Phase::Flush.name() { now.max(flush_start) } else { now };
         now = start.saturating_add(ns);
         let [start_ns, end_ns] = [start, now].map(|at| at.saturating_sub(origin));
         stages.push(Stage { name, start_ns, end_ns });
+        if name == Phase::Doorbell.name() {
+            now = now.saturating_add(step.waited_ns);
+        }
     }
     TimedStep {
         entry,

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use commprobe_abi::kernel::WATCHED_SWITCHES;
 use rustc_hash::FxHashMap;
 
 use super::Cause;
@@ -13,7 +14,9 @@ use crate::trace::{Event, Leave, What};
 pub const TICK: &str = "local_timer";
 const FROZEN_TICK_NS: u64 = 1_000_000;
 const IDLE: u32 = 0;
-const TURNS_KEPT: usize = 64;
+/// Stands for whichever tasks had the CPU while its switches were not recorded.
+const UNSEEN: u32 = u32::MAX;
+const TURNS_KEPT: usize = 256;
 /// A move this soon after a wake-up is the wake-up choosing a CPU, and ends no wait.
 const PLACEMENT_NS: u64 = 20_000;
 /// More than a job's clock and the kernel's ever disagree by.
@@ -54,11 +57,47 @@ impl Wait {
     }
 }
 
+/// Its switches are recorded only for a while after something befell a traced thread there.
 #[derive(Default)]
 struct Cpu {
     /// When each recent task left the CPU.
     turns: VecDeque<(u64, u32)>,
-    current: u32,
+    /// Absent if an unrecorded switch may have followed the last one.
+    current: Option<u32>,
+    /// How many more switches will be recorded, and since when none has been left out.
+    watch: (u64, u64),
+    was_idle: bool,
+}
+
+impl Cpu {
+    fn watch_from(&mut self, time: u64) {
+        self.watch = (WATCHED_SWITCHES, if self.watch.0 == 0 { time } else { self.watch.1 });
+    }
+
+    fn switch(&mut self, time: u64, (previous, next): (u32, u32), is_traced: bool) {
+        // An idle CPU runs any thread that can run, so that thread cannot have waited for a task.
+        if self.current != Some(previous) && previous != IDLE {
+            let is_watched = self.watch.0 > 0 && self.current.is_none();
+            self.end_turn(if is_watched { self.watch.1 } else { time }, UNSEEN);
+        }
+        self.end_turn(time, previous);
+        let left = if is_traced { WATCHED_SWITCHES } else { self.watch.0.saturating_sub(1) };
+        self.watch = (if next == IDLE { 0 } else { left }, time);
+        self.current = (self.watch.0 > 0).then_some(next);
+        self.was_idle = next == IDLE;
+    }
+
+    fn end_turn(&mut self, time: u64, holder: u32) {
+        if self.turns.len() == TURNS_KEPT {
+            self.turns.pop_front();
+            self.turns[0].1 = UNSEEN;
+        }
+        self.turns.push_back((time, holder));
+    }
+
+    fn holder(&self) -> u32 {
+        self.current.unwrap_or(if self.was_idle || self.turns.is_empty() { IDLE } else { UNSEEN })
+    }
 }
 
 #[derive(Default)]
@@ -99,6 +138,11 @@ impl Scheduler {
         let Some(thread) = traced(threads, tid, names) else { return };
         if matches!(what, What::Irq { .. } | What::Hiccup { .. }) {
             seen_running(thread, time);
+        }
+        match what {
+            What::Wake { .. } => self.cpus.entry(cpu).or_default().watch_from(time),
+            What::Migrate { to } => self.cpus.entry(to).or_default().watch_from(time),
+            _ => {}
         }
         let lasting = |start, cause, culprit| Stretch { start, end: time, cause, culprit };
         match (what, thread.state) {
@@ -145,12 +189,8 @@ impl Scheduler {
     }
 
     fn switch(&mut self, at: &Event, next: u32, leave: Leave, all: &mut Threads, names: &Names) {
-        let cpu = self.cpus.entry(at.cpu).or_default();
-        if cpu.turns.len() == TURNS_KEPT {
-            cpu.turns.pop_front();
-        }
-        cpu.turns.push_back((at.time, at.tid));
-        cpu.current = next;
+        let is_traced = names.is_traced(at.tid) || names.is_traced(next);
+        self.cpus.entry(at.cpu).or_default().switch(at.time, (at.tid, next), is_traced);
 
         if let Some(thread) = traced(all, at.tid, names).filter(|t| t.state != RunState::Gone) {
             seen_running(thread, at.time);
@@ -159,6 +199,7 @@ impl Scheduler {
             if matches!(leave, Leave::Slept | Leave::Yielded) {
                 thread.losses.found_nothing();
             }
+            thread.losses.has_yielded = leave == Leave::Yielded;
             thread.switches[leave as usize] += 1;
             let waiting = |otherwise| RunState::Waiting(Wait::new(at.time, at.cpu, otherwise));
             thread.state = match leave {
@@ -206,6 +247,7 @@ impl Scheduler {
             RunState::Asleep { since } => thread.slept(since, end),
             RunState::Waiting(wait) => {
                 self.book_wait(thread, wait, end, names);
+                thread.losses.has_yielded = false;
                 thread.stalls.add(end.saturating_sub(wait.since));
             }
             RunState::Gone => thread.state = RunState::Gone,
@@ -217,10 +259,10 @@ impl Scheduler {
     fn book_wait(&self, thread: &mut Thread, wait: Wait, until: u64, names: &Names) {
         let mut start = wait.booked;
         let mut book = |(end, holder): (u64, u32)| {
-            let (cause, culprit) = if holder == IDLE || holder == thread.tid {
-                (wait.otherwise, None)
-            } else {
-                names.blame(holder)
+            let (cause, culprit) = match holder {
+                _ if holder == IDLE || holder == thread.tid => (wait.otherwise, None),
+                UNSEEN => (Cause::Preempted, None),
+                _ => names.blame(holder),
             };
             thread.lose(Stretch { start, end: end.min(until), cause, culprit });
             start = start.max(end);
@@ -229,7 +271,7 @@ impl Scheduler {
             Some(cpu) => {
                 let later = cpu.turns.iter().rev().take_while(|turn| turn.0 > wait.booked).count();
                 cpu.turns.range(cpu.turns.len() - later..).copied().for_each(&mut book);
-                book((until, cpu.current));
+                book((until, cpu.holder()));
             }
             None => book((until, IDLE)),
         }

@@ -12,7 +12,7 @@ use super::placement::ThreadPlacement;
 use super::scheduler::RunState;
 use super::terms::add;
 use super::timeline::{Stretch, Timeline};
-use crate::trace::{Event, Leave, Probe, UNKNOWN_CPU, What};
+use crate::trace::{Event, Leave, Probe, Stage, UNKNOWN_CPU, What};
 
 /// A step that outlasts this many stretches of its thread is partly `unexplained`.
 const STRETCHES_KEPT: usize = 2048;
@@ -94,6 +94,8 @@ pub struct Calls {
     pub last: u64,
     /// Its last post or completion.
     pub last_transfer: u64,
+    /// The windows in which it had one.
+    pub busy_windows: u64,
 }
 
 #[derive(Default)]
@@ -201,12 +203,25 @@ impl Thread {
                 calls.points += 1;
                 role = Role::Other;
             }
+            // Their cost is that of the profiler's callbacks, which are counted already.
+            What::Message(message) => match message.stage {
+                Stage::Sent => calls.posts += 1,
+                Stage::Left | Stage::Received => calls.completions += 1,
+                Stage::Expected => {}
+            },
             What::Label { .. } => role = Role::Other,
             What::Handoff { .. } => role = Role::Compute,
             _ => {}
         }
-        if matches!(event.what, What::Post(_) | What::Completion(_) | What::BareCompletion { .. }) {
-            calls.last_transfer = event.time;
+        match event.what {
+            What::Message(message) if message.stage == Stage::Expected => {}
+            What::Post(_)
+            | What::Completion(_)
+            | What::BareCompletion { .. }
+            | What::Message(_) => {
+                calls.last_transfer = event.time;
+            }
+            _ => {}
         }
         self.role = self.role.max(role);
         if calls.first == 0 {
@@ -274,17 +289,23 @@ impl Threads {
     }
 
     /// The time between two windows is not the proxies' waiting: nothing is known about it.
-    pub fn pause_probed(&mut self, queues: &Queues) {
+    pub fn pause_probed(&mut self, queues: &Queues, opened: Option<u64>) {
         let probed = queues.qps.iter().filter(|qp| qp.info.probe == Probe::Uprobe);
         let probed: FxHashSet<_> = probed.map(|qp| Some(qp.info.pid)).collect();
         for thread in self.all.iter_mut().filter(|thread| probed.contains(&thread.pid)) {
+            let was_busy = opened.is_some_and(|opened| thread.calls.last_transfer >= opened);
+            thread.calls.busy_windows += u64::from(was_busy);
             let span = thread.occupancy.span_ns();
             (thread.occupancy.earlier_ns, thread.occupancy.first) = (span, None);
         }
     }
 
+    /// Gives the thread's process.
     #[inline]
-    pub fn count_callback(&mut self, event: &Event, names: &Names) {
-        self.get_or_add(event.tid, names).calls.points += 1;
+    pub fn count_callback(&mut self, event: &Event, names: &Names) -> Option<u32> {
+        let thread = self.get_or_add(event.tid, names);
+        thread.calls.points += 1;
+        thread.pid = thread.pid.or_else(|| names.task(event.tid)?.pid);
+        thread.pid
     }
 }

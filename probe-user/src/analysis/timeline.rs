@@ -49,6 +49,10 @@ impl Timeline {
         added
     }
 
+    pub fn latest(&self) -> u64 {
+        self.latest
+    }
+
     #[inline]
     fn first_ending_after(&self, time: u64) -> usize {
         if self.latest <= time {

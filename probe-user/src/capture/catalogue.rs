@@ -5,9 +5,10 @@ use std::fs;
 use commprobe_abi::RANK_VARIABLES;
 use commprobe_abi::call::queue_key;
 use commprobe_abi::queue_pair::{self as wire, flag};
+use commprobe_abi::segment::Declaration;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::host::{self, Port};
+use super::port::{self, Port};
 use super::recorder::Recorder;
 use super::{Span, target};
 use crate::topology::BusId;
@@ -81,6 +82,8 @@ impl Catalogue {
             pid,
             name: name.map(|name| text(&name)).unwrap_or_default(),
             rank: rank.or_else(|| rank_of(pid)).or(known.and_then(|known| known.rank)),
+            // An orphan's new parent is not what started it.
+            parent: known.and_then(|known| known.parent).or_else(|| target::parent_of(pid)),
             has_rdma_device_open: known.is_some_and(|known| known.has_rdma_device_open),
             gpu: known.and_then(|known| known.gpu),
             job: (recorder.span == Span::Lasting).then(|| {
@@ -181,14 +184,14 @@ impl Catalogue {
         &mut self,
         recorder: &mut Recorder,
         (pid, probe): (u32, Probe),
-        seen: &wire::QueuePair,
+        Declaration { queue_pair: seen, gid, lid, .. }: &Declaration,
         from_start: bool,
     ) {
         let (has_peer, is_global) =
             (seen.flags & flag::HAS_PEER != 0, seen.flags & flag::GLOBAL != 0);
         let in_memory = seen.flags & flag::IN_MEMORY != 0;
         let device = text(&seen.device);
-        let port = Port::find(&device, seen.port);
+        let port = Port::find(pid, &device, seen.port);
         let key = queue_key(seen.context, seen.number);
         let known = self.queue_pairs.get(&(pid, key)).filter(|id| self.peerless.remove(id));
         let note = QueuePair {
@@ -201,15 +204,19 @@ impl Catalogue {
             in_memory,
             send_cq: Some(self.cq(pid, seen.send_cq)),
             recv_cq: Some(self.cq(pid, seen.recv_cq)),
-            address: port
-                .and_then(|port| if is_global { port.gid(seen.gid_index) } else { port.lid() }),
-            peer_address: (has_peer && !in_memory).then(|| match is_global {
-                true => host::gid_address(seen.peer_gid.into()),
-                false => host::lid_address(seen.peer_lid),
-            }),
+            address: match is_global {
+                true => port::gid_address((*gid).into()).or_else(|| port?.gid(seen.gid_index)),
+                false => port::lid_address(*lid).or_else(|| port?.lid()),
+            },
+            peer_address: match is_global {
+                _ if !has_peer || in_memory => None,
+                true => port::gid_address(seen.peer_gid.into()),
+                false => port::lid_address(seen.peer_lid),
+            },
             peer_number: has_peer.then_some(seen.peer_number),
             device: Some(device).filter(|name| !name.is_empty()),
             from_start,
+            ..QueuePair::default()
         };
         if let Some(id) = self.add(recorder, key, note).filter(|_| !in_memory) {
             self.unlocated.push(Declared { id, pid, queue_pair: *seen, from_start });
@@ -267,8 +274,7 @@ impl Catalogue {
         id.is_some_and(|id| !self.peerless.contains(id))
     }
 
-    /// Adds a connection that has no queue pair of its own.
-    pub fn stand_in(&mut self, recorder: &mut Recorder, note: QueuePair) -> Option<QpId> {
+    pub fn net_end(&mut self, recorder: &mut Recorder, note: QueuePair) -> Option<QpId> {
         self.add(recorder, u64::MAX, QueuePair { id: self.next_qp, ..note })
     }
 

@@ -9,8 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result};
 use commprobe_abi::Plain;
 use commprobe_abi::call::Call;
-use commprobe_abi::queue_pair::QueuePair;
-use commprobe_abi::segment::{self as layout, Cursor, Header};
+use commprobe_abi::segment::{self as layout, Cursor, Declaration, Header};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
@@ -65,11 +64,11 @@ pub fn rings(script: &[u8], trace: &Path) -> Result<()> {
         let (ring, mut call) = (*ring as usize % RINGS, Call::from_bytes(bytes).context("short")?);
         match verb {
             0 => {
-                let whole = [&[0; 16], &bytes[..], bytes, &[0; 16]].concat();
+                let whole = [&[0; 16], &bytes[..], bytes, &[0; 40]].concat();
                 let serial = header.last_serial.fetch_add(1, Relaxed);
-                let queue_pair = QueuePair::from_bytes(&whole).context("short")?;
+                let declaration = Declaration::from_bytes(&whole).context("short")?;
                 let slot = &header.queue_pairs[serial as usize % layout::QUEUE_PAIRS];
-                slot.publish(serial.wrapping_add(1), start, &queue_pair);
+                slot.publish(serial.wrapping_add(1), start, &declaration);
             }
             1 => {
                 let reach = std::mem::offset_of!(Header, cursors) + RINGS * size_of::<Cursor>();

@@ -1,8 +1,7 @@
 //! Facts about this host that a trace must carry.
 
 use std::fs;
-use std::net::Ipv6Addr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use crate::trace::Start;
 
@@ -40,47 +39,5 @@ pub fn start_note(time: u64, subject: String) -> Start {
         subject,
         tracer_pids: vec![std::process::id()],
         nodes: nodes(),
-    }
-}
-
-pub fn gid_address(gid: Ipv6Addr) -> String {
-    gid.to_canonical().to_string()
-}
-
-pub fn lid_address(lid: u16) -> String {
-    format!("lid:{lid}")
-}
-
-/// An RDMA port's folder in sysfs.
-pub struct Port(PathBuf);
-
-impl Port {
-    /// The name comes from a job, so it must not lead anywhere else.
-    pub fn find(device: &str, port: u8) -> Option<Self> {
-        let is_plain = !device.starts_with('.') && !device.contains('/');
-        let ports = Path::new("/sys/class/infiniband").join(device).join("ports");
-        // A queue pair whose port is not known, which is 0, can only be on a device's one port.
-        let port = if port == 0 && !ports.join("2").exists() { 1 } else { port };
-        let folder = ports.join(port.to_string());
-        (is_plain && folder.is_dir()).then_some(Self(folder))
-    }
-
-    pub fn gid(&self, index: u8) -> Option<String> {
-        let gid: Ipv6Addr = read(self.0.join(format!("gids/{index}")))?.parse().ok()?;
-        (!gid.is_unspecified()).then(|| gid_address(gid))
-    }
-
-    pub fn lid(&self) -> Option<String> {
-        let lid = u16::from_str_radix(read(self.0.join("lid"))?.strip_prefix("0x")?, 16).ok()?;
-        (lid != 0).then(|| lid_address(lid))
-    }
-
-    /// Absent for a software device, whose stated rate is a placeholder.
-    pub fn bytes_per_second(&self) -> Option<u64> {
-        if self.0.join("../../parent").exists() {
-            return None;
-        }
-        let gigabits: f64 = read(self.0.join("rate"))?.split(' ').next()?.parse().ok()?;
-        Some((gigabits * 1e9 / 8.0) as u64).filter(|rate| *rate > 0)
     }
 }

@@ -19,6 +19,7 @@ mod lookout;
 mod nccl;
 mod output;
 mod placement;
+mod port;
 mod recorder;
 mod rings;
 mod sequencer;

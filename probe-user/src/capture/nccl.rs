@@ -1,19 +1,16 @@
 //! Turns the profiler plugin's records into the trace's events.
 //!
 //! Where NCCL's steps make no verbs call that was seen, as on its socket transport, their states
-//! also stand in for the posts and completions of a connection without queue pairs.
+//! are all there is of the connection, and become its messages.
 
-use std::hash::BuildHasher;
-
-use commprobe_abi::call::{Call, kind};
-use commprobe_abi::nccl::{ALGORITHMS, FUNCTIONS, PROTOCOLS, STEP_BITS, state};
-use commprobe_abi::verbs::{WC_RECV, WR_SEND};
-use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use commprobe_abi::call::{Call, flag, kind};
+use commprobe_abi::nccl::{ALGORITHMS, FUNCTIONS, PROTOCOLS, STEP_BITS, member, state};
+use commprobe_abi::segment::NO_RANK;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::sink::{Caller, Sink};
-use crate::trace::{
-    CollectiveKind, Completion, Note, Post, Probe, ProxyOp, QpId, QueuePair, Released, What,
-};
+use crate::trace::{Collective, CollectiveKind, Member, Message, NetEnd, Note, Probe, ProxyOp};
+use crate::trace::{QpId, QueuePair, Released, Stage, What};
 
 const LIMIT: usize = 1 << 16;
 
@@ -31,9 +28,10 @@ struct Connection {
 struct Operation {
     number: u32,
     connection: Connection,
-    /// When the step in each slot last changed state.
-    changed: [u64; 8],
 }
+
+/// A process, and whether it has been recorded since it started.
+type Recorded = (u32, bool);
 
 #[derive(Default)]
 pub struct Nccl {
@@ -46,19 +44,47 @@ pub struct Nccl {
     /// Proxies whose verbs calls are seen.
     verbs_threads: FxHashSet<u32>,
     /// By pid, connection and whether it is the sending end.
-    stand_ins: FxHashMap<(u32, Connection, bool), QpId>,
+    net_ends: FxHashMap<(u32, Connection, bool), QpId>,
+    /// By communicator and rank.
+    members: FxHashMap<(u64, u32), Recorded>,
 }
 
 fn step_number(id: u64) -> u32 {
     (id & ((1 << STEP_BITS) - 1)) as u32
 }
 
+impl Connection {
+    fn name(&self) -> String {
+        let Self { communicator, from, to, channel, .. } = self;
+        let suffix = if self.is_point_to_point { "/p2p" } else { "" };
+        format!("{communicator:#x}/{from}>{to}/{channel}{suffix}")
+    }
+}
+
+fn member_of(call: &Call) -> Member {
+    Member {
+        rank: call.immediate,
+        job_rank: Some(call.since as u32).filter(|rank| *rank != NO_RANK),
+        numbers_as_job: call.since & member::NUMBERS_AS_JOB != 0,
+        shares_process: call.since & member::SHARES_PROCESS != 0,
+        spans_hosts: call.since & member::SPANS_HOSTS != 0,
+    }
+}
+
 impl Nccl {
+    pub fn add_member(&mut self, (communicator, rank): (u64, u32), process: Recorded) {
+        if self.members.len() == LIMIT {
+            self.members.clear();
+        }
+        self.members.insert((communicator, rank), process);
+    }
+
     /// A kind that another process still uses is noted again, under a new id.
     pub fn release(&mut self, released: &mut Released) {
         let pids: FxHashSet<_> = released.pids.iter().collect();
         self.operations.retain(|key, _| !pids.contains(&key.0));
-        self.stand_ins.retain(|key, _| !pids.contains(&key.0));
+        self.net_ends.retain(|key, _| !pids.contains(&key.0));
+        self.members.retain(|_, process| !pids.contains(&process.0));
         released.tids.iter().for_each(|tid| _ = self.verbs_threads.remove(tid));
         let kinds = self.kinds.extract_if(|_, (_, user)| pids.contains(user));
         released.collective_kinds.extend(kinds.map(|(_, (id, _))| id));
@@ -83,10 +109,11 @@ impl Sink {
         match call.kind {
             kind::COLLECTIVE => {
                 let kind = self.collective_kind(caller.pid, call)?;
+                let (id, sequence, member) = (call.id, call.bytes, Some(member_of(call)));
                 self.emit(
                     caller,
                     call,
-                    What::Collective { id: call.id, kind, sequence: call.bytes },
+                    What::Collective(Collective { id, kind, sequence, member }),
                 );
             }
             kind::PROXY_OP => self.operation(caller, call),
@@ -120,96 +147,69 @@ impl Sink {
     fn operation(&mut self, caller: Caller, call: &Call) {
         let (collective, channel, rank, peer) =
             (call.queue, call.opcode, call.immediate, call.bytes);
-        let (from, to) = if call.id & 1 == 1 { (rank, peer) } else { (peer, rank) };
-        let connection = Connection {
-            communicator: call.since,
-            channel,
-            is_point_to_point: collective & 1 == 1,
-            from,
-            to,
-        };
+        let (communicator, is_send) = (call.since, call.id & 1 == 1);
+        let (from, to) = if is_send { (rank, peer) } else { (peer, rank) };
+        let connection =
+            Connection { communicator, channel, is_point_to_point: collective & 1 == 1, from, to };
         let Nccl { operations, operations_seen: number, .. } = &mut self.nccl;
         // Operations whose end was lost would pile up.
         if operations.len() == LIMIT {
             operations.clear();
         }
         *number = number.wrapping_add(1);
-        operations.insert(
-            (caller.pid, call.id),
-            Operation { number: *number, connection, changed: [0; _] },
-        );
-        let op = *number;
-        self.emit(caller, call, What::ProxyOp(ProxyOp { op, collective, channel, rank, peer }));
+        operations.insert((caller.pid, call.id), Operation { number: *number, connection });
+        let op = ProxyOp { op: *number, collective, communicator, channel, rank, peer, is_send };
+        self.emit(caller, call, What::ProxyOp(op));
     }
 
     #[inline]
     fn step_state(&mut self, caller: Caller, call: &Call) -> Option<()> {
         let (id, step, state) = (call.id >> STEP_BITS, step_number(call.id), call.opcode);
-        let operation = self.nccl.operations.get_mut(&(caller.pid, id))?;
-        let (op, connection) = (operation.number, operation.connection);
-        let last_change = std::mem::replace(&mut operation.changed[step as usize % 8], call.time);
-        self.emit(caller, call, What::StepState { op, step, state });
-        if self.nccl.verbs_threads.contains(&caller.tid) {
-            return Some(());
-        }
-        let is_send = id & 1 == 1;
-        let qp = self.stand_in(caller, connection, is_send)?;
-        let (wr_id, bytes) = (call.id, call.bytes);
-        let completion = |opcode| {
-            What::Completion(Completion {
-                qp,
-                drained: 0,
-                wr_id,
-                bytes,
-                immediate: 0,
-                opcode,
-                status: 0,
-            })
+        let Operation { number: op, connection } = *self.nccl.operations.get(&(caller.pid, id))?;
+        let bytes = (call.flags & flag::SIZED != 0).then_some(call.bytes);
+        let sees_verbs = self.nccl.verbs_threads.contains(&caller.tid);
+        // A post or a message has the size already.
+        let told = bytes.filter(|_| sees_verbs && state == state::RECV_FLUSH_WAIT);
+        self.emit(caller, call, What::StepState { op, step, state, bytes: told });
+        let (sends, process) = (id & 1 == 1, (caller.pid, caller.from_start));
+        let (stage, since) = match state {
+            _ if sees_verbs => return None,
+            state::SEND_WAIT => (Stage::Sent, if call.since == 0 { call.time } else { call.since }),
+            state::STOPPED if sends => (Stage::Left, 0),
+            state::RECV_WAIT => (Stage::Expected, 0),
+            state::RECV_FLUSH_WAIT => (Stage::Received, 0),
+            _ => return None,
         };
-        let what = match state {
-            state::SEND_WAIT => {
-                let (since, opcode) =
-                    (if call.since == 0 { call.time } else { call.since }, WR_SEND as u8);
-                What::Post(Post {
-                    qp,
-                    since,
-                    wr_id,
-                    bytes,
-                    immediate: 0,
-                    opcode,
-                    signalled: true,
-                    chained: false,
-                })
-            }
-            state::STOPPED if is_send => completion(0),
-            state::RECV_WAIT => What::PostRecv { qp, wr_id, buffers: 1 },
-            state::RECV_FLUSH_WAIT => completion(WC_RECV as u8),
-            state::RECV_GPU_WAIT => What::Flush { qp, since: last_change },
-            _ => return Some(()),
+        let end = match self.nccl.net_ends.get(&(caller.pid, connection, sends)) {
+            Some(end) => *end,
+            // Only a step that would have posted shows that this proxy makes no verbs calls.
+            None if matches!(stage, Stage::Left | Stage::Received) => return None,
+            None => self.connect(process, connection, sends)?,
         };
-        if matches!(what, What::Post(_) | What::PostRecv { .. }) {
-            self.emit(caller, call, What::Label { qp, op, step });
-        }
-        self.emit(caller, call, what);
+        self.emit(caller, call, What::Message(Message { end, stage, op, step, bytes, since }));
         Some(())
     }
 
-    fn stand_in(&mut self, caller: Caller, connection: Connection, is_send: bool) -> Option<QpId> {
-        let key = (caller.pid, connection, is_send);
-        if !self.nccl.stand_ins.contains_key(&key) {
-            // Both ends work out the same numbers. Only their order pairs their steps.
-            let number = (FxBuildHasher.hash_one(connection) as u32) << 1 | u32::from(is_send);
-            let note = QueuePair {
-                pid: caller.pid,
-                probe: Probe::Plugin,
-                number,
-                device: Some("nccl-net".to_owned()),
-                peer_number: caller.from_start.then_some(number ^ 1),
-                from_start: caller.from_start,
-                ..QueuePair::default()
-            };
-            self.nccl.stand_ins.insert(key, self.catalogue.stand_in(&mut self.recorder, note)?);
+    /// A socket takes messages long before its receiver asks for one, so that end is added with it.
+    #[cold]
+    fn connect(&mut self, process: Recorded, connection: Connection, sends: bool) -> Option<QpId> {
+        let receiver = self.nccl.members.get(&(connection.communicator, connection.to)).copied();
+        if let Some(receiver) = receiver.filter(|_| sends)
+            && !self.nccl.net_ends.contains_key(&(receiver.0, connection, false))
+        {
+            self.connect(receiver, connection, false);
         }
-        self.nccl.stand_ins.get(&key).copied()
+        let (pid, from_start) = process;
+        let note = QueuePair {
+            pid,
+            probe: Probe::Plugin,
+            device: Some(NetEnd::DEVICE.to_owned()),
+            net: Some(NetEnd { connection: connection.name(), sends }),
+            from_start,
+            ..QueuePair::default()
+        };
+        let end = self.catalogue.net_end(&mut self.recorder, note)?;
+        self.nccl.net_ends.insert((pid, connection, sends), end);
+        Some(end)
     }
 }

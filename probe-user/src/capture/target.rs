@@ -128,21 +128,31 @@ fn job_of_cgroups<'a>(paths: impl Iterator<Item = &'a str> + Clone) -> JobId {
     }
 }
 
+fn environment(pid: u32) -> Option<Vec<u8>> {
+    const LIMIT: u64 = 1 << 20;
+    let (file, mut environment) = (File::open(format!("/proc/{pid}/environ")).ok()?, Vec::new());
+    file.take(LIMIT).read_to_end(&mut environment).ok()?;
+    Some(environment)
+}
+
+fn value_in<'a>(environment: &'a [u8], name: &str) -> Option<&'a str> {
+    let mut entries = environment.split(|byte| *byte == 0);
+    let value = entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
+    str::from_utf8(value?).ok()
+}
+
+pub(super) fn environment_value(pid: u32, name: &str) -> Option<String> {
+    value_in(&environment(pid)?, name).map(str::to_owned)
+}
+
 /// The number in the first of these variables that holds one.
 pub fn first_number_in_environment(pid: u32, names: &[&str]) -> Option<u32> {
-    const LIMIT: u64 = 1 << 20;
-    let mut environment = Vec::new();
-    File::open(format!("/proc/{pid}/environ"))
-        .ok()?
-        .take(LIMIT)
-        .read_to_end(&mut environment)
-        .ok()?;
-    names.iter().find_map(|name| {
-        let mut entries = environment.split(|byte| *byte == 0);
-        let value =
-            entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
-        str::from_utf8(value?).ok()?.parse().ok()
-    })
+    let environment = environment(pid)?;
+    names.iter().find_map(|name| value_in(&environment, name)?.parse().ok())
+}
+
+pub(super) fn parent_of(pid: u32) -> Option<u32> {
+    Some(Process::new(pid as i32).and_then(|process| process.stat()).ok()?.ppid as u32)
 }
 
 /// Whether the process has a thread that has not exited.

@@ -7,7 +7,9 @@ use std::path::Path;
 
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
-use nix::sys::statfs::{self, fstatfs};
+use nix::sys::statfs::{
+    DEBUGFS_MAGIC, FsType, PROC_SUPER_MAGIC, SYSFS_MAGIC, TRACEFS_MAGIC, fstatfs,
+};
 use procfs::FromBufRead;
 use procfs::process::{MemoryMap, MemoryMaps};
 
@@ -34,10 +36,17 @@ pub fn path_of(pinned: &File) -> String {
 /// Opens it if it is a file of data. Reading one of the kernel's can block or change things, and a
 /// lease on any file would block the opening.
 pub fn open(pinned: &File) -> Option<File> {
-    use statfs::{DEBUGFS_MAGIC, PROC_SUPER_MAGIC, SYSFS_MAGIC, TRACEFS_MAGIC};
-    let kernels = [PROC_SUPER_MAGIC, SYSFS_MAGIC, DEBUGFS_MAGIC, TRACEFS_MAGIC];
+    open_unless_on(pinned, &[PROC_SUPER_MAGIC, SYSFS_MAGIC, DEBUGFS_MAGIC, TRACEFS_MAGIC])
+}
+
+/// As [`open`], but for sysfs, where each file is one short value.
+pub fn open_attribute(pinned: &File) -> Option<File> {
+    open_unless_on(pinned, &[PROC_SUPER_MAGIC, DEBUGFS_MAGIC, TRACEFS_MAGIC])
+}
+
+fn open_unless_on(pinned: &File, refused: &[FsType]) -> Option<File> {
     let is_data = pinned.metadata().ok()?.is_file()
-        && !kernels.contains(&fstatfs(pinned).ok()?.filesystem_type());
+        && !refused.contains(&fstatfs(pinned).ok()?.filesystem_type());
     is_data.then_some(())?;
     File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path_of(pinned)).ok()
 }

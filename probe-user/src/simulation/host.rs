@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use super::{Clock, MILLISECOND, Plan, Random};
+use super::{COMMUNICATOR, Clock, MILLISECOND, Plan, Random};
 use crate::trace::{
     CollectiveKind, Event, Leave, Note, Probe, Process, QueuePair, Source, Start, State, What,
     Windows, Writer,
@@ -92,7 +92,8 @@ impl<W: Write> Host<W> {
         ];
         notes.extend(plan.windows.then(|| self.windows()));
         notes.extend(plan.plugin.then(|| {
-            let (communicator, function) = ("0x51".to_owned(), Some("AllReduce".to_owned()));
+            let (communicator, function) =
+                (format!("{COMMUNICATOR:#x}"), Some("AllReduce".to_owned()));
             Note::CollectiveKind(CollectiveKind { communicator, function, ..Default::default() })
         }));
         for rail in 0..plan.rails {

@@ -12,6 +12,7 @@ use serde::Serialize;
 
 use self::host::Host;
 
+const COMMUNICATOR: u64 = 0x51;
 const MICROSECOND: u64 = 1000;
 const MILLISECOND: u64 = 1000 * MICROSECOND;
 

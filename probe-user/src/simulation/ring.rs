@@ -5,8 +5,8 @@ use std::io::Write;
 use commprobe_abi::verbs::{WC_RECV_RDMA_WITH_IMM, WR_RDMA_WRITE, WR_RDMA_WRITE_WITH_IMM};
 
 use super::host::Host;
-use super::{MICROSECOND, MILLISECOND, Plan, Random};
-use crate::trace::{Completion, Post, ProxyOp, What};
+use super::{COMMUNICATOR, MICROSECOND, MILLISECOND, Plan, Random};
+use crate::trace::{Collective, Completion, Member, Post, ProxyOp, What};
 
 const SLOTS: u32 = 8;
 const BYTES: u32 = 1024;
@@ -86,17 +86,18 @@ impl<W: Write> Ring<'_, W> {
         let time = self.hosts[at].able(self.rail, self.hosts[at].begins);
         if self.plan.plugin {
             let (collective, sequence) = (u64::from(self.op(0)) + 2, self.sequence);
-            self.hosts[at].add(
-                time,
-                self.rail,
-                What::Collective { id: collective, kind: 0, sequence },
-            );
+            let rank = self.ranks[at].number;
+            let (job_rank, numbers_as_job, spans_hosts) = (Some(rank), true, true);
+            let member =
+                Some(Member { rank, job_rank, numbers_as_job, spans_hosts, shares_process: false });
+            let begun = Collective { id: collective, kind: 0, sequence, member };
+            self.hosts[at].add(time, self.rail, What::Collective(begun));
             for (end, peer) in
                 [(0, self.next(at)), (1, (at + self.hosts.len() - 1) % self.hosts.len())]
             {
-                let (rank, peer) = (self.ranks[at].number, self.ranks[peer].number);
-                let op =
-                    ProxyOp { op: self.op(end), collective, channel: self.rail as u8, rank, peer };
+                let (op, peer, channel) = (self.op(end), self.ranks[peer].number, self.rail as u8);
+                let (communicator, is_send) = (COMMUNICATOR, end == 0);
+                let op = ProxyOp { op, collective, communicator, channel, rank, peer, is_send };
                 self.hosts[at].add(time, self.rail, What::ProxyOp(op));
             }
         }

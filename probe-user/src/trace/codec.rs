@@ -2,7 +2,9 @@
 //!
 //! The shapes repeat and compress to almost nothing, as long as the noisy timings stay out of them.
 
-use super::{Completion, Event, Leave, Post, ProxyOp, Summed, What};
+use super::{
+    Collective, Completion, Event, Leave, Member, Message, Post, ProxyOp, Stage, Summed, What,
+};
 
 /// Later times are damage. The limit keeps sums of a few times from overflowing.
 pub const TIME_LIMIT: u64 = 1 << 60;
@@ -40,6 +42,11 @@ mod tag {
     pub const NUMA_MOVE: u64 = 25;
     pub const REGISTRATION: u64 = 26;
     pub const SUM: u64 = 27;
+    // Version 3. The first three are 19 to 21 with further fields.
+    pub const MEMBERS_COLLECTIVE: u64 = 28;
+    pub const DIRECTED_PROXY_OP: u64 = 29;
+    pub const SIZED_STEP_STATE: u64 = 30;
+    pub const MESSAGE: u64 = 31;
 }
 
 /// What both directions remember inside one block.
@@ -72,6 +79,12 @@ fn zigzag(new: u64, old: u64) -> u64 {
 #[inline(always)]
 fn unzigzag(code: u64, old: u64) -> u64 {
     old.wrapping_add(code >> 1 ^ (code & 1).wrapping_neg())
+}
+
+/// 0 stands for none.
+#[inline(always)]
+fn optional(value: Option<u32>) -> u64 {
+    value.map_or(0, |value| u64::from(value) + 1)
 }
 
 #[inline(always)]
@@ -171,18 +184,37 @@ impl Encoder {
             What::SchedGap { until } => self.begin(tag::SCHED_GAP, event, [until]),
             What::VerbsGap { pid, until } => self.begin(tag::VERBS_GAP, event, [pid.into(), until]),
             What::Window { open } => self.begin(tag::WINDOW, event, [open.into()]),
-            What::Collective { id, kind, sequence } => {
-                self.begin(tag::COLLECTIVE, event, [kind.into()]);
+            What::Collective(Collective { id, kind, sequence, member }) => {
+                let tag = member.map_or(tag::COLLECTIVE, |_| tag::MEMBERS_COLLECTIVE);
+                self.begin(tag, event, [kind.into()]);
                 self.counter(0, tag::COLLECTIVE, id);
                 self.counter(kind, tag::PROXY_OP, sequence.into());
+                if let Some(member) = member {
+                    let flags = u64::from(member.numbers_as_job)
+                        | u64::from(member.shares_process) << 1
+                        | u64::from(member.spans_hosts) << 2;
+                    for field in [member.rank.into(), optional(member.job_rank), flags] {
+                        put(&mut self.shapes, field);
+                    }
+                }
             }
-            What::ProxyOp(ProxyOp { op, collective, channel, rank, peer }) => {
-                self.begin(tag::PROXY_OP, event, [channel.into(), rank.into(), peer.into()]);
-                self.counter(0, tag::COLLECTIVE, collective);
+            What::ProxyOp(op) => {
+                let fields = [op.channel.into(), op.rank.into(), op.peer.into()];
+                self.begin(tag::DIRECTED_PROXY_OP, event, fields);
+                self.counter(0, tag::COLLECTIVE, op.collective);
+                self.counter(0, tag::STEP_STATE, op.op.into());
+                self.counter(0, tag::DIRECTED_PROXY_OP, op.communicator);
+                put(&mut self.shapes, op.is_send.into());
+            }
+            What::StepState { op, step, state, bytes } => {
+                let tag = bytes.map_or(tag::STEP_STATE, |_| tag::SIZED_STEP_STATE);
+                self.begin(tag, event, [step.into(), state.into()]);
                 self.counter(0, tag::STEP_STATE, op.into());
+                bytes.into_iter().for_each(|bytes| put(&mut self.shapes, bytes.into()));
             }
-            What::StepState { op, step, state } => {
-                self.begin(tag::STEP_STATE, event, [step.into(), state.into()]);
+            What::Message(Message { end, stage, op, step, bytes, since }) => {
+                let fields = [end.into(), stage as u64, step.into(), optional(bytes)];
+                self.lasting(tag::MESSAGE, event, fields, since);
                 self.counter(0, tag::STEP_STATE, op.into());
             }
             What::Label { qp, op, step } => {
@@ -247,6 +279,16 @@ impl Decoder<'_> {
 
     fn flag(&mut self) -> Option<bool> {
         Some(self.field::<u8>()? != 0)
+    }
+
+    fn optional(&mut self) -> Option<Option<u32>> {
+        self.field::<u64>()?.checked_sub(1).map(u32::try_from).transpose().ok()
+    }
+
+    fn member(&mut self) -> Option<Member> {
+        let (rank, job_rank, flags): (_, _, u8) = (self.field()?, self.optional()?, self.field()?);
+        let [numbers_as_job, shares_process, spans_hosts] = [1, 2, 4].map(|bit| flags & bit != 0);
+        Some(Member { rank, job_rank, numbers_as_job, shares_process, spans_hosts })
     }
 
     fn later(&mut self) -> Option<u64> {
@@ -336,21 +378,35 @@ impl Decoder<'_> {
             tag::SCHED_GAP => What::SchedGap { until: self.later()? },
             tag::VERBS_GAP => What::VerbsGap { pid: self.field()?, until: self.later()? },
             tag::WINDOW => What::Window { open: self.flag()? },
-            tag::COLLECTIVE => {
-                let (kind, id) = (self.field()?, self.counter(0, tag)?);
-                What::Collective { id, kind, sequence: self.counter(kind, tag::PROXY_OP)? as u32 }
+            tag::COLLECTIVE | tag::MEMBERS_COLLECTIVE => {
+                let (kind, id) = (self.field()?, self.counter(0, tag::COLLECTIVE)?);
+                let sequence = self.counter(kind, tag::PROXY_OP)? as u32;
+                let member = if tag == tag::COLLECTIVE { None } else { Some(self.member()?) };
+                What::Collective(Collective { id, kind, sequence, member })
             }
-            tag::PROXY_OP => What::ProxyOp(ProxyOp {
+            tag::PROXY_OP | tag::DIRECTED_PROXY_OP => What::ProxyOp(ProxyOp {
                 channel: self.field()?,
                 rank: self.field()?,
                 peer: self.field()?,
                 collective: self.counter(0, tag::COLLECTIVE)?,
                 op: self.counter(0, tag::STEP_STATE)? as u32,
+                communicator: if tag == tag::PROXY_OP { 0 } else { self.counter(0, tag)? },
+                is_send: tag != tag::PROXY_OP && self.flag()?,
             }),
-            tag::STEP_STATE => {
-                let (step, state) = (self.field()?, self.field()?);
-                What::StepState { step, state, op: self.counter(0, tag)? as u32 }
-            }
+            tag::STEP_STATE | tag::SIZED_STEP_STATE => What::StepState {
+                step: self.field()?,
+                state: self.field()?,
+                op: self.counter(0, tag::STEP_STATE)? as u32,
+                bytes: if tag == tag::STEP_STATE { None } else { Some(self.field()?) },
+            },
+            tag::MESSAGE => What::Message(Message {
+                end: self.field()?,
+                stage: *Stage::ALL.get(self.field::<usize>()?)?,
+                step: self.field()?,
+                bytes: self.optional()?,
+                since: self.earlier()?,
+                op: self.counter(0, tag::STEP_STATE)? as u32,
+            }),
             tag::LABEL => {
                 let (qp, step) = (self.field()?, self.field()?);
                 What::Label { qp, step, op: self.counter(0, tag::STEP_STATE)? as u32 }

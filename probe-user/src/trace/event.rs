@@ -83,20 +83,17 @@ pub enum What {
     Window {
         open: bool,
     },
-    /// NCCL began a collective of a [`CollectiveKind`](super::CollectiveKind). Point-to-point
-    /// operations have an odd `id`, and no sequence number.
-    Collective {
-        id: u64,
-        kind: u32,
-        sequence: u32,
-    },
+    Collective(Collective),
     ProxyOp(ProxyOp),
     /// One of NCCL's steps entered a state of `commprobe_abi::nccl::state`.
     StepState {
         op: u32,
         step: u32,
         state: u8,
+        /// What was received, in the state that follows the receipt.
+        bytes: Option<u32>,
     },
+    Message(Message),
     /// The next data post or receive on `qp` belongs to this step.
     Label {
         qp: QpId,
@@ -157,16 +154,71 @@ impl Summed {
     ];
 }
 
-/// A proxy's part in a collective: the steps of one channel, to or from one peer.
+/// NCCL began a collective of a [`CollectiveKind`](super::CollectiveKind).
 #[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Collective {
+    /// Odd for a point-to-point operation, whose `sequence` counts those between its two ranks.
+    pub id: u64,
+    pub kind: u32,
+    pub sequence: u32,
+    pub member: Option<Member>,
+}
+
+/// Who began a collective.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Member {
+    /// In the communicator.
+    pub rank: u32,
+    pub job_rank: Option<u32>,
+    /// The communicator's ranks are the job's.
+    pub numbers_as_job: bool,
+    /// Its process has other ranks too.
+    pub shares_process: bool,
+    /// The communicator has ranks on other hosts.
+    pub spans_hosts: bool,
+}
+
+/// One of NCCL's steps got further on a [`NetEnd`](super::NetEnd).
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Message {
+    pub end: QpId,
+    pub stage: Stage,
+    pub op: u32,
+    pub step: u32,
+    pub bytes: Option<u32>,
+    /// When the call that sent it began.
+    pub since: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stage {
+    /// The transport took it on.
+    Sent,
+    /// The transport is done with the sender's buffer, which says nothing of the receiver.
+    Left,
+    /// The receiver asked for it.
+    Expected,
+    Received,
+}
+
+impl Stage {
+    /// In the order of their codes in the file.
+    pub const ALL: [Self; 4] = [Self::Sent, Self::Left, Self::Expected, Self::Received];
+}
+
+/// A proxy's part in a collective: the steps of one channel, to or from one peer.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct ProxyOp {
     pub op: u32,
     /// 0 if it is not known.
     pub collective: u64,
+    /// Its hash, or 0.
+    pub communicator: u64,
     pub channel: u8,
-    /// Ranks in the collective's communicator.
+    /// Ranks in the communicator. Under PXN, `rank` is that of the data, and not the proxy's.
     pub rank: u32,
     pub peer: u32,
+    pub is_send: bool,
 }
 
 /// One send request.

@@ -5,11 +5,12 @@ use std::io::{self, Read, Write};
 use zstd::bulk::{Compressor, Decompressor};
 
 use super::codec::{self, Encoder};
+use super::migration::Migration;
 use super::{Event, Note};
 
 /// Like PNG's, it changes when a file is copied as text.
 pub const SIGNATURE: &[u8; 12] = b"\x89commprobe\r\n";
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 
 const BLOCK_EVENTS: usize = 1 << 15;
 const NOTES_PER_BLOCK_BYTES: usize = 1 << 20;
@@ -104,6 +105,7 @@ pub struct Reader<R> {
     body: Vec<u8>,
     columns: [Vec<u8>; 3],
     decompressor: Decompressor<'static>,
+    migration: Option<Migration>,
     damage: Option<String>,
 }
 
@@ -155,6 +157,7 @@ impl<R: Read> Reader<R> {
             body: Vec::new(),
             columns: Default::default(),
             decompressor: Decompressor::new()?,
+            migration: whole.filter(|(version, _)| *version < 3).map(|_| Migration::default()),
             damage: None,
         })
     }
@@ -211,7 +214,9 @@ impl<R: Read> Reader<R> {
         for note in serde_json::Deserializer::from_slice(notes).into_iter() {
             block.notes.push(note.ok().filter(|_| block.notes.len() < MOST_NOTES)?);
         }
-        codec::decode(shapes, timings, BLOCK_EVENTS, &mut block.events)
+        codec::decode(shapes, timings, BLOCK_EVENTS, &mut block.events)?;
+        self.migration.iter_mut().for_each(|migration| migration.apply(block));
+        Some(())
     }
 }
 

@@ -6,6 +6,7 @@ mod file;
 #[cfg(any(fuzzing, clippy))]
 pub mod fuzzing;
 mod job;
+mod migration;
 mod note;
 mod placement;
 mod read_ahead;

@@ -125,7 +125,10 @@ impl Source {
 pub struct Process {
     pub pid: u32,
     pub name: String,
+    /// The number in its environment, which a launcher's own processes may have too.
     pub rank: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parent: Option<u32>,
     pub has_rdma_device_open: bool,
     /// The one GPU that it was seen to use.
     pub gpu: Option<BusId>,
@@ -195,6 +198,24 @@ pub struct Cost {
     pub empty_poll_ns: u64,
 }
 
+/// One end of a connection that only NCCL's profiler shows, such as a socket.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct NetEnd {
+    /// The same at both ends.
+    pub connection: String,
+    pub sends: bool,
+}
+
+impl NetEnd {
+    /// Stands for whichever device the transport uses.
+    pub const DEVICE: &str = "nccl-net";
+
+    pub fn other(&self) -> Self {
+        Self { connection: self.connection.clone(), sends: !self.sends }
+    }
+}
+
+/// One end of a connection: a queue pair, unless it has `net`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct QueuePair {
@@ -217,4 +238,16 @@ pub struct QueuePair {
     pub peer_number: Option<u32>,
     /// Every call since it connected was traced.
     pub from_start: bool,
+    /// It then has no numbers, queues or addresses.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub net: Option<NetEnd>,
+    /// The recorder did not ask for its address, so numbers alone tell its peer on this device.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub pairs_by_number: bool,
+}
+
+impl QueuePair {
+    pub fn knows_peer(&self) -> bool {
+        self.peer_number.is_some() || self.net.is_some()
+    }
 }

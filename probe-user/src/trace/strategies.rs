@@ -4,10 +4,24 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::{Completion, Event, Leave, Post, ProxyOp, Summed, What};
+use super::{
+    Collective, Completion, Event, Leave, Member, Message, Post, ProxyOp, Stage, Summed, What,
+};
 
 pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
+
+fn member() -> impl Strategy<Value = Member> {
+    (0..3u32, any::<(Option<u32>, [bool; 3])>()).prop_map(
+        |(rank, (job_rank, [numbers_as_job, shares_process, spans_hosts]))| Member {
+            rank,
+            job_rank,
+            numbers_as_job,
+            shares_process,
+            spans_hosts,
+        },
+    )
 }
 
 fn what(time: u64) -> impl Strategy<Value = What> {
@@ -41,14 +55,19 @@ fn what(time: u64) -> impl Strategy<Value = What> {
         2 => (0..3u16).prop_map(|to| What::Migrate { to }),
         3 => (0..2u32, earlier()).prop_map(|(irq, since)| What::Irq { irq, since }),
         1 => any::<bool>().prop_map(|open| What::Window { open }),
-        1 => (0..4u64, 0..3u32, any::<u32>())
-            .prop_map(|(id, kind, sequence)| What::Collective { id, kind, sequence }),
-        1 => (0..3u32, 0..4u64, any::<(u8, u32, u32)>()).prop_map(|(op, collective, (channel, rank, peer))| {
-            What::ProxyOp(ProxyOp { op, collective, channel, rank, peer })
-        }),
-        2 => (0..3u32, 0..20u32, select(&[0, 8, 9, 10, 11, 12, 20, 99]))
-            .prop_map(|(op, step, state)| What::StepState { op, step, state }),
-        2 => (qp(), 0..3u32, 0..20u32).prop_map(|(qp, op, step)| What::Label { qp, op, step }),
+        1 => (0..4u64, 0..3u32, any::<u32>(), prop::option::of(member()))
+            .prop_map(|(id, kind, sequence, member)| What::Collective(Collective { id, kind, sequence, member })),
+        1 => (0..3u32, 0..4u64, 0..3u64, 0..3u32, any::<(u8, u32, bool)>())
+            .prop_map(|(op, collective, communicator, rank, (channel, peer, is_send))| {
+                What::ProxyOp(ProxyOp { op, collective, communicator, channel, rank, peer, is_send })
+            }),
+        2 => (0..3u32, 0..4u32, select(&[0, 8, 9, 10, 11, 12, 20, 99]), prop::option::of(bytes()))
+            .prop_map(|(op, step, state, bytes)| What::StepState { op, step, state, bytes }),
+        8 => (qp(), select(&Stage::ALL), 0..3u32, 0..4u32, prop::option::of(bytes()), earlier())
+            .prop_map(|(end, stage, op, step, bytes, since)| {
+                What::Message(Message { end, stage, op, step, bytes, since })
+            }),
+        2 => (qp(), 0..3u32, 0..4u32).prop_map(|(qp, op, step)| What::Label { qp, op, step }),
         1 => (0..3u32, any::<bool>()).prop_map(|(cpu_set, exact)| What::Allowed { cpu_set, exact }),
         1 => earlier().prop_map(|since| What::NumaScan { since }),
         1 => (0..3u16).prop_map(|to| What::NumaMove { to }),

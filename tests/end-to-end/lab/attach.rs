@@ -8,10 +8,11 @@ use crate::support::{Background, Report, Scratch, wait_for};
 trials! {
     a_job_in_its_own_namespaces_gives_its_hops [lab],
     a_pod_is_found_by_its_cgroup_and_its_ends_are_paired_again [lab],
+    libfabrics_unsignalled_ping_pong_is_timed [lab],
 }
 
 /// Runs both ends in new namespaces, with a copy of libibverbs and its provider that only they see.
-fn contained(scratch: &Scratch, prelude: &str, command: &str) -> Background {
+fn contained(scratch: &Scratch, prelude: &str, both_ends: &str) -> Background {
     let libraries = "/usr/lib/x86_64-linux-gnu";
     let script = format!(
         "{prelude}
@@ -19,8 +20,7 @@ fn contained(scratch: &Scratch, prelude: &str, command: &str) -> Background {
          cp {libraries}/libibverbs.so.1 {libraries}/libibverbs/librxe-* own
          mount --bind own {libraries}/libibverbs
          export LD_LIBRARY_PATH=$PWD/own
-         {}",
-        server_and_client(command),
+         {both_ends}"
     );
     let job = Background::start(
         scratch.program("unshare", "--mount --pid --fork --mount-proc sh -c").arg(script),
@@ -58,7 +58,7 @@ fn assert_both_directions(report: &Report, basis: &str) {
 
 fn a_job_in_its_own_namespaces_gives_its_hops() {
     let scratch = Scratch::new();
-    let job = contained(&scratch, "", "ib_write_lat -x 1 -F -n 1000000 -s 8");
+    let job = contained(&scratch, "", &server_and_client("ib_write_lat -x 1 -F -n 1000000 -s 8"));
     // Emulation makes attaching slow, so at 1 % a window would be minutes away.
     let (report, _) =
         scratch.record(&mut scratch.tracer(&format!("-p {} -d 12 --budget 50%", job.pid())));
@@ -73,12 +73,29 @@ fn a_pod_is_found_by_its_cgroup_and_its_ends_are_paired_again() {
     let job = contained(
         &scratch,
         &format!("echo 0 >{cgroup}/cgroup.procs"),
-        "ibv_rc_pingpong -g 1 -n 100000000 -s 64",
+        &server_and_client("ibv_rc_pingpong -g 1 -n 100000000 -s 64"),
     );
     for selector in ["--pod 12-34", "--cgroup /sys/fs/cgroup/kubepods", "--all"] {
         let (report, _) =
             scratch.record(&mut scratch.tracer(&format!("{selector} -d 8 --budget 100%")));
         assert_both_directions(&report, "one-way");
     }
+    stop(job, &scratch);
+}
+
+fn libfabrics_unsignalled_ping_pong_is_timed() {
+    let scratch = Scratch::new();
+    let program = "fi_pingpong -p verbs -e msg -I 10000000 -S 64";
+    let both_ends = format!(
+        "RANK=0 {program} -B 20480 &
+         until grep -q ':5000 .* 0A ' /proc/net/tcp; do sleep 0.2; done
+         RANK=1 {program} -P 20480 10.77.0.1"
+    );
+    let job = contained(&scratch, "", &both_ends);
+    let (report, _) =
+        scratch.record(&mut scratch.tracer(&format!("-p {} -d 8 --budget 100%", job.pid())));
+    assert_both_directions(&report, "one-way");
+    let timed: u64 = report.hops.iter().map(|hop| hop.timed_steps).sum();
+    assert!(timed > report.hops.iter().map(|hop| hop.steps).sum::<u64>() / 2, "{:?}", report.hops);
     stop(job, &scratch);
 }

@@ -14,6 +14,8 @@ mod placement;
 mod scheduler;
 mod topology;
 mod verbs;
+mod whole_job;
+mod whole_job_verdicts;
 
 pub fn all() -> Vec<libtest_mimic::Trial> {
     [
@@ -22,6 +24,8 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         bench_two_guests::all,
         cluster_two_guests::all,
         nccl::all,
+        whole_job::all,
+        whole_job_verdicts::all,
         attach::all,
         agent::all,
         scheduler::all,

@@ -41,7 +41,7 @@ fn a_job_with_its_own_libraries_and_namespaces_is_found_from_its_launcher() {
     let scratch = Scratch::new();
     fs::create_dir(scratch.path("private")).unwrap();
     let mut container = scratch.program("unshare", "--mount --pid --fork --mount-proc sh -c");
-    container.arg("mount -t tmpfs none private; cp $LD_LIBRARY_PATH/* private; LD_LIBRARY_PATH=private \"$0\" \"$@\"");
+    container.arg("mount -t tmpfs none private; cp $LD_LIBRARY_PATH/lib* private; LD_LIBRARY_PATH=private \"$0\" \"$@\"");
     let job = Endless::start(driver::add_to(&mut container, "", "calls flood --rate 20000"));
     let (report, _) =
         scratch.record(&mut scratch.tracer(&format!("-p {} -d 0.7 --budget 100%", job.pid())));

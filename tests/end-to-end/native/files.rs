@@ -25,6 +25,12 @@ const VERSION_1_NCCL: &[u8] = include_bytes!("../../fixtures/v1-nccl.trace");
 /// Two `ibv_rc_pingpong` on Soft-RoCE, with rank 1 on the node that has no NIC.
 const VERSION_2: &[u8] = include_bytes!("../../fixtures/v2-far-rank.trace");
 
+/// Two ranks of NCCL 2.29.7 on sockets, with the plugin. Format 2 has made-up queue pairs for them.
+const SOCKETS: [&[u8]; 2] = [
+    include_bytes!("../../fixtures/v2-sockets.trace"),
+    include_bytes!("../../fixtures/v3-sockets.trace"),
+];
+
 fn holding(trace: &[u8]) -> Scratch {
     let scratch = Scratch::new();
     fs::write(scratch.path(Scratch::TRACE), trace).unwrap();
@@ -39,6 +45,14 @@ fn every_released_format_still_reads_whole() {
     report.assert_whole();
     assert_eq!(report.counts(), [("one-way", 40, 40 * 512); 2]);
     assert_eq!((report.collectives[0].calls, report.collectives[0].steps), (8, 80));
+    for trace in SOCKETS {
+        let report = holding(trace).report();
+        report.assert_whole();
+        assert_eq!(report.counts(), [("one-way", 22, 81_936); 2]);
+        assert!(
+            report.hops.iter().all(|hop| hop.timed_steps == 21 && hop.alpha_ns.phases.len() == 2)
+        );
+    }
     let scratch = holding(VERSION_2);
     scratch.report().assert_whole();
     assert_eq!(scratch.report().counts(), [("one-way", 100, 100 * 4096); 2]);

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::command_line::outcome;
 use super::scheduler::pinned_ring;
-use crate::support::driver::{Endless, transport};
+use crate::support::driver::{Endless, traced, transport};
 use crate::support::needs::allowed_cpus;
 use crate::support::{Background, Scratch, median, pin, succeeded};
 use crate::workloads;
@@ -20,6 +20,7 @@ trials! {
     the_cost_is_a_pipelined_jobs_slowdown [workloads, ebpf, timed],
     a_findings_steps_can_be_looked_up_and_it_sets_the_exit_code [ebpf, timed],
     a_rank_that_stopped_before_the_trace_is_named [ebpf, timed],
+    a_fast_port_is_slow_only_if_its_rate_is_low [workloads],
     a_job_with_no_network_hop_gets_a_fix_for_its_launcher [ebpf],
 }
 
@@ -161,4 +162,31 @@ fn a_job_with_no_network_hop_gets_a_fix_for_its_launcher() {
         "{text}"
     );
     assert!(!outcome(&mut scratch.command("internal dump job.trace")).1.contains("secret-address"));
+}
+
+/// One transfer at a time spends most of its time in flight, and many at once take turns.
+fn a_fast_port_is_slow_only_if_its_rate_is_low() {
+    let is_slow = |picoseconds_per_byte: u32, shape: &str| {
+        let scratch = Scratch::new();
+        let settings =
+            format!("NCCL_IB_HCA=fast_0 MOCK_PICOSECONDS_PER_BYTE={picoseconds_per_byte}");
+        traced(
+            &scratch,
+            "--probe tap",
+            &settings,
+            &transport("2.27.5", &format!("--collectives 400 --spin {shape}")),
+        );
+        let report = scratch.json();
+        assert_eq!(report["ports"][0]["nominal_bytes_per_second"], 50_000_000_000u64);
+        report["findings"].as_array().unwrap().iter().any(|finding| finding["cause"] == "slow-link")
+    };
+    for shape in [
+        "--sizes 131072",
+        "--sizes 262144",
+        "--sizes 131072 --channels 7",
+        "--sizes 524288 --channels 7 --depth 2",
+    ] {
+        assert!(!is_slow(20, shape), "{shape}");
+    }
+    assert!(is_slow(80, "--sizes 524288 --channels 7 --depth 2"));
 }

@@ -28,6 +28,8 @@ pub mod tap;
 mod terminal;
 mod top;
 mod topo;
+mod whole_job;
+mod whole_job_verdicts;
 
 pub fn all() -> Vec<libtest_mimic::Trial> {
     let modules = [
@@ -48,6 +50,8 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         nccl::all,
         placement::all,
         plugin::all,
+        whole_job::all,
+        whole_job_verdicts::all,
         accuracy::all,
         attach::all,
         findings::all,

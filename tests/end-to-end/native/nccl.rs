@@ -39,6 +39,11 @@ pub fn all() -> Vec<Trial> {
             vec![needs::workloads, needs::ebpf],
             Box::new(move || every_shape(version, "uprobe")),
         );
+        add(
+            "a_lone_receiver_is_told_its_sizes",
+            vec![needs::workloads],
+            Box::new(move || a_lone_receiver_is_told_its_sizes(version)),
+        );
         add("each_end_alone", vec![needs::workloads], Box::new(move || each_end_alone(version)));
     }
     trials
@@ -91,5 +96,21 @@ fn each_end_alone(version: &str) {
                 "{name}"
             );
         }
+    }
+}
+
+/// 16,384 is a plausible size in either byte order.
+fn a_lone_receiver_is_told_its_sizes(version: &str) {
+    for settings in
+        ["NCCL_IB_QPS_PER_CONNECTION=1", "NCCL_IB_QPS_PER_CONNECTION=3 NCCL_IB_SPLIT_DATA_ON_QPS=1"]
+    {
+        let words = transport(version, "--sizes 16384 --depth 4 --receiver-device 1 --plugin 4");
+        let settings = format!("{settings} NCCL_IB_ADAPTIVE_ROUTING=1 MOCK_HIDDEN=mock_0");
+        let (report, sent) = traced(&Scratch::new(), "", &settings, &words);
+        assert_eq!(
+            (report.totals(), report.hops[0].basis.as_str()),
+            (sent, "receiver-only"),
+            "{settings}"
+        );
     }
 }

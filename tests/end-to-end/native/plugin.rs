@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use commprobe_abi::nccl::{Coll, Descriptor, P2p, ProxyOp, event, state};
+use commprobe_abi::nccl::{Descriptor, ProxyOp, event, layout, state};
 
 use super::command_line::outcome;
 use crate::support::driver::{self, Endless, traced, transport};
@@ -11,6 +11,7 @@ use crate::support::{Report, Scratch};
 trials! {
     its_structs_match_nccls_debug_information [workloads, gdb],
     every_abi_version_names_each_step [workloads],
+    the_profiler_code_of_nccl_2_27_shows_it_every_collective [workloads],
     steps_come_from_the_plugin_where_no_verbs_call_is_seen [workloads],
     foreign_pointers_under_pxn_are_never_followed [workloads],
     collectives_hidden_in_graphs_are_pointed_out [workloads],
@@ -29,15 +30,16 @@ fn run(scratch: &Scratch, settings: &str, flags: &str) -> (Report, String) {
 }
 
 fn its_structs_match_nccls_debug_information() {
-    let body = size_of::<Descriptor>();
+    let (body, coll, p2p) = (size_of::<Descriptor>(), layout::coll(4), layout::p2p(4));
     let offsets = [
         ("parentObj", offset_of!(Descriptor, parent)),
         ("rank", offset_of!(Descriptor, rank)),
-        ("coll.seqNumber", body + offset_of!(Coll, sequence)),
-        ("coll.func", body + offset_of!(Coll, function)),
-        ("coll.algo", body + offset_of!(Coll, algorithm)),
-        ("coll.proto", body + offset_of!(Coll, protocol)),
-        ("p2p.func", body + offset_of!(P2p, function)),
+        ("coll.seqNumber", body + coll.sequence),
+        ("coll.func", body + coll.function),
+        ("coll.algo", body + coll.algorithm),
+        ("coll.proto", body + coll.protocol),
+        ("p2p.func", body + p2p.function),
+        ("p2p.peer", body + p2p.peer),
         ("proxyOp.pid", body + offset_of!(ProxyOp, pid)),
         ("proxyOp.channelId", body + offset_of!(ProxyOp, channel)),
         ("proxyOp.peer", body + offset_of!(ProxyOp, peer)),
@@ -57,9 +59,8 @@ fn its_structs_match_nccls_debug_information() {
         facts.push((format!("&((ncclProfiler_v4_t*)0)->{entry}"), index * 8));
     }
     facts.extend([
-        (format!("sizeof(*{descriptor})"), body + size_of::<Coll>()),
+        (format!("sizeof(*{descriptor})"), body + 8 * layout::body_words(4)),
         (format!("sizeof({descriptor}->type)"), 1),
-        (format!("sizeof({descriptor}->p2p)"), size_of::<P2p>()),
         ("&((ncclProfilerEventStateArgs_v4_t*)0)->proxyStep.transSize".to_owned(), 0),
     ]);
     for (name, value) in [
@@ -92,8 +93,8 @@ fn assert_all_named(report: &Report) {
     let names = [
         &collective.communicator,
         &collective.function,
-        &collective.algorithm,
-        &collective.protocol,
+        collective.algorithm.as_ref().unwrap(),
+        collective.protocol.as_ref().unwrap(),
     ];
     assert_eq!(names, ["0xabcdef01234", "AllReduce", "RING", "SIMPLE"]);
     assert_eq!((collective.calls, collective.steps, collective.states.len()), (12, 120, 6));
@@ -118,22 +119,45 @@ fn assert_all_named(report: &Report) {
     assert!(report.notices.is_empty(), "{:?}", report.notices);
 }
 
+/// That release starts a group's collectives only if the plugin gave the group a handle.
+fn the_profiler_code_of_nccl_2_27_shows_it_every_collective() {
+    let scratch = Scratch::new();
+    let words =
+        |count: u32| format!("enqueue {} {count}", driver::file("libnccl-2.27.5.so").display());
+    let report = traced(&scratch, "", "", &words(100)).0;
+    assert_eq!(
+        (report.collectives[0].function.as_str(), report.collectives[0].calls),
+        ("AllReduce", 100)
+    );
+
+    let job = Endless::with_dormant_tap(&scratch, &words(0));
+    let (report, _) = scratch.record(&mut scratch.tracer(&format!("-p {} -d 0.3", job.pid())));
+    let masks: u32 = job.finish().trim().parse().unwrap();
+    assert!(report.collectives[0].calls > 0 && masks & event::PROXY_STEP != 0);
+}
+
 fn every_abi_version_names_each_step() {
-    for version in 4..=6 {
+    for version in 1..=8 {
         let (report, sent) = run(&Scratch::new(), "", &format!("--plugin {version}"));
         assert_eq!(report.totals(), sent);
         assert_all_named(&report);
     }
 }
 
-/// NCCL's socket transport needs a GPU, so its part is played by a device that the tap cannot see.
+/// As with a provider that is driven directly.
 fn steps_come_from_the_plugin_where_no_verbs_call_is_seen() {
-    let (report, sent) = run(&Scratch::new(), "MOCK_HIDDEN=mock_0", "--plugin 5");
-    assert_eq!(report.totals(), sent);
-    assert_all_named(&report);
-    let hop = &report.hops[0];
-    assert_eq!((hop.sender.device.as_deref(), hop.basis.as_str()), (Some("nccl-net"), "one-way"));
-    assert!(hop.timed_steps == 60 && !hop.alpha_ns.phases.contains_key("poll"), "{hop:?}");
+    for version in [1, 3, 5] {
+        let (report, sent) =
+            run(&Scratch::new(), "MOCK_HIDDEN=mock_0", &format!("--plugin {version}"));
+        assert_eq!(report.totals(), sent);
+        assert_all_named(&report);
+        let hop = &report.hops[0];
+        assert_eq!(
+            (hop.sender.device.as_deref(), hop.basis.as_str()),
+            (Some("nccl-net"), "one-way")
+        );
+        assert!(hop.timed_steps == 60 && !hop.alpha_ns.phases.contains_key("poll"), "{hop:?}");
+    }
 }
 
 fn foreign_pointers_under_pxn_are_never_followed() {
@@ -157,7 +181,7 @@ fn collectives_hidden_in_graphs_are_pointed_out() {
 
 fn the_users_own_plugin_sees_what_it_would_have_seen_alone() {
     let scratch = Scratch::new();
-    let plugin = driver::file("mock/libibverbs.so.1");
+    let plugin = driver::file("profilers/libnccl-profiler-v4.so");
     for (mask, flags) in [(event::PROXY_STEP, ""), (event::PROXY_STEP, "--pxn"), (event::COLL, "")]
     {
         let settings =
@@ -167,8 +191,8 @@ fn the_users_own_plugin_sees_what_it_would_have_seen_alone() {
             &format!("--collectives 6 --channels 2 --depth 4 --sizes 8,20000 --plugin 4 {flags}"),
         );
         let alone = outcome(driver::add_to(&mut scratch.program("env", ""), &settings, &words)).1;
-        assert!(alone.starts_with("own plugin: "), "{alone}");
-        for version in [4, 6] {
+        assert!(alone.starts_with("own plugin v4: "), "{alone}");
+        for version in [4, 6, 7, 8] {
             let (report, printed) =
                 run(&scratch, &settings, &format!("--plugin {version} {flags}"));
             assert_eq!(printed, alone);
@@ -183,7 +207,7 @@ fn a_dormant_plugin_wakes_for_a_later_recording() {
     let scratch = Scratch::new();
     let job = Endless::with_dormant_tap(
         &scratch,
-        &transport("2.27.5", "--collectives 0 --sizes 500000 --plugin 5"),
+        &transport("2.27.5", "--collectives 0 --sizes 500000 --plugin 4"),
     );
     let (report, _) = scratch.record(&mut scratch.tracer(&format!("-p {} -d 0.3", job.pid())));
     assert!(

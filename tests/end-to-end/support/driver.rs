@@ -25,7 +25,10 @@ pub fn add_to<'a>(command: &'a mut Command, settings: &str, words: &str) -> &'a 
     if std::env::var_os("COMMPROBE_LAB").is_some() {
         command.env("NCCL_IB_HCA", "rxe0").env("NCCL_IB_GID_INDEX", "1");
     } else {
-        command.env("NCCL_IB_HCA", "mock").env("LD_LIBRARY_PATH", file("mock"));
+        command
+            .env("NCCL_IB_HCA", "mock")
+            .env("LD_LIBRARY_PATH", file("mock"))
+            .env("SYSFS_PATH", file("mock/sys"));
     }
     command.envs(settings.split_whitespace().map(|setting| setting.split_once('=').unwrap()));
     command.arg(file("nccl-driver")).args(words.split_whitespace())

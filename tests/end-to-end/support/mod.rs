@@ -10,6 +10,7 @@ mod report;
 #[path = "../../../probe-user/src/topology/testing.rs"]
 pub mod sysroot;
 pub mod topo;
+pub mod whole_job;
 
 pub use needs::sample;
 pub use process::{Background, NOBODY, Scratch, commprobe, pin, succeeded, wait_for};

@@ -19,15 +19,15 @@ pub fn trial(name: String, needs: Vec<Need>, test: impl Fn() + Send + 'static) -
     tried(name, needs, false, test)
 }
 
-/// Every test here depends on the host's scheduler, so any gets a second try unless the run is
-/// thorough. Each failure is printed. Two guests would fall out of step, so xtask repeats theirs.
+/// A native test depends on the host's scheduler, so it gets a second try unless the run is
+/// thorough. Each failure is printed. Tests in the lab, and on the whole NCCL job, get one.
 pub fn tried(
     name: String,
     needs: Vec<Need>,
     is_timed: bool,
     test: impl Fn() + Send + 'static,
 ) -> Trial {
-    let has_one_try = is_thorough() || name.contains("_two_guests::");
+    let has_one_try = is_thorough() || name.starts_with("lab::") || name.contains("::whole_job");
     let pauses = &PAUSES_S[..if is_timed { PAUSES_S.len() } else { usize::from(!has_one_try) }];
     Trial::ignorable_test(name, move || match needs.iter().try_for_each(|need| need()) {
         // The lab is built to meet every need, so a skip there would hide a fault.
@@ -110,8 +110,9 @@ pub fn witness() -> Result<(), String> {
 }
 
 pub fn workloads() -> Result<(), String> {
-    let has_all =
-        ["nccl-driver", "libnccl-2.32.7.so"].iter().all(|name| super::driver::file(name).exists());
+    let has_all = ["nccl-driver", "libnccl-2.32.7.so", "nccl-job", "nccl-stable"]
+        .iter()
+        .all(|name| super::driver::file(name).exists());
     require(has_all, "needs the mock, its driver and NCCL: run `cargo xtask test`")
 }
 

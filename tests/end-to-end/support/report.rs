@@ -36,8 +36,8 @@ pub struct Windows {
 pub struct Collective {
     pub communicator: String,
     pub function: String,
-    pub algorithm: String,
-    pub protocol: String,
+    pub algorithm: Option<String>,
+    pub protocol: Option<String>,
     pub calls: u64,
     pub steps: u64,
     pub states: BTreeMap<String, StateTime>,

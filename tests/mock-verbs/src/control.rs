@@ -10,8 +10,9 @@ use commprobe_abi::verbs::{self, Address, Context, Device, Mr, QpAttr, QpInitAtt
 
 use crate::entries;
 use crate::fabric::{Cq, Nic, Qp};
+use crate::port::Port;
 
-const DEVICES: [&str; 3] = ["mock_0", "mock_1", "null_0"];
+const DEVICES: [&str; 4] = ["mock_0", "mock_1", "null_0", "fast_0"];
 
 fn leaked<T>(value: T) -> Address {
     Box::into_raw(Box::new(value)) as Address
@@ -30,7 +31,7 @@ pub extern "C" fn ibv_get_device_list(count: Option<&mut i32>) -> Address {
         leaked(device)
     });
     count.into_iter().for_each(|count| *count = DEVICES.len() as i32);
-    leaked([devices[0], devices[1], devices[2], 0])
+    leaked([devices[0], devices[1], devices[2], devices[3], 0])
 }
 
 #[unsafe(no_mangle)]
@@ -55,7 +56,9 @@ pub extern "C" fn ibv_open_device(device: &'static Device) -> Address {
         ..Plain::zeroed()
     };
     let lid = DEVICES.iter().position(|known| *known == name).unwrap() as u16 + 1;
-    leaked(Nic::new(context, lid, std::env::var("MOCK_HIDDEN").is_ok_and(|hidden| hidden == name)))
+    let port = if name == "fast_0" { Port::interleaving() } else { Port::in_order() };
+    let is_hidden = std::env::var("MOCK_HIDDEN").is_ok_and(|hidden| hidden == name);
+    leaked(Nic { context, lid, is_hidden, port })
 }
 
 trait Addressed {

@@ -8,20 +8,16 @@ use std::sync::{LazyLock, Mutex, OnceLock};
 use commprobe_abi::Plain;
 use commprobe_abi::verbs::{self, Address, Context, RecvWr, SendWrHead, Sge, Wc};
 
+use crate::port::{self, Port};
 use crate::truth::{self, End};
 
-const FLIGHT_NS: u64 = 1500;
-const ACK_NS: u64 = 1000;
 /// Copying more would make the post call long, as no NIC does.
-const COPIED_BYTES: u32 = 4096;
+static COPIED_BYTES: LazyLock<u64> = LazyLock::new(|| setting("MOCK_COPIED_BYTES", 4096));
 
 static QUEUE_PAIRS: Mutex<BTreeMap<u32, &'static Qp>> = Mutex::new(BTreeMap::new());
 static FLIGHT_DELAY_NS: LazyLock<u64> = LazyLock::new(|| setting("MOCK_FLIGHT_DELAY_NS", 0));
-/// 100 Gb/s, unless it is set.
-static PICOSECONDS_PER_BYTE: LazyLock<u64> =
-    LazyLock::new(|| setting("MOCK_PICOSECONDS_PER_BYTE", 80));
 
-fn setting(name: &str, default: u64) -> u64 {
+pub fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }
 
@@ -33,17 +29,10 @@ fn now() -> u64 {
 
 #[repr(C)]
 pub struct Nic {
-    context: Context,
+    pub context: Context,
     pub lid: u16,
     pub is_hidden: bool,
-    /// When the port has sent all that has been posted on any of its queue pairs.
-    free_at: AtomicU64,
-}
-
-impl Nic {
-    pub fn new(context: Context, lid: u16, is_hidden: bool) -> Self {
-        Self { context, lid, is_hidden, free_at: AtomicU64::new(0) }
-    }
+    pub port: Port,
 }
 
 struct Entry {
@@ -121,22 +110,28 @@ impl Qp {
     fn peer(&self) -> &Qp {
         self.peer.get_or_init(|| QUEUE_PAIRS.lock().unwrap()[&self.peer_number.load(Relaxed)])
     }
+}
 
-    fn execute(&self, request: &SendWrHead, bytes: u32, posted: u64) {
-        let notifies = request.opcode == verbs::WR_RDMA_WRITE_WITH_IMM;
-        let transfer = notifies.then(|| truth::posted(posted));
-        let port = &self.nic().free_at;
-        // A flush reads through the NIC itself, and does not wait for the wire.
-        let port = if request.opcode == verbs::WR_RDMA_READ { &AtomicU64::new(0) } else { port };
-        let sent = port.load(Relaxed).max(posted) + u64::from(bytes) * *PICOSECONDS_PER_BYTE / 1000;
-        port.store(sent, Relaxed);
+pub struct Request {
+    pub qp: &'static Qp,
+    head: SendWrHead,
+    pub bytes: u32,
+    /// Its number, if it completes at the receiver too.
+    transfer: Option<usize>,
+}
+
+impl Request {
+    /// Completes it at both ends, given when its last byte left.
+    pub fn deliver(self, sent: u64) {
+        let Self { qp, head: request, bytes, transfer } = self;
+        let Port { flight_ns, ack_ns, .. } = qp.nic().port;
         let delay =
             if transfer.is_some_and(|number| number % 10 == 9) { *FLIGHT_DELAY_NS } else { 0 };
         // A reliable connection keeps its order.
-        let arrival = self.last_arrival.load(Relaxed).max(sent + FLIGHT_NS + delay);
-        self.last_arrival.store(arrival, Relaxed);
-        if notifies {
-            let peer = self.peer();
+        let arrival = qp.last_arrival.load(Relaxed).max(sent + flight_ns + delay);
+        qp.last_arrival.store(arrival, Relaxed);
+        if transfer.is_some() {
+            let peer = qp.peer();
             let wr_id = peer.receives.lock().unwrap().pop_front().expect("a receive is posted");
             let (opcode, qp_num) = (verbs::WC_RECV_RDMA_WITH_IMM, peer.public.qp_num);
             let wc = Wc {
@@ -147,7 +142,7 @@ impl Qp {
                 qp_num,
                 ..Plain::zeroed()
             };
-            Self::cq(peer.public.recv_cq).complete(Entry {
+            Qp::cq(peer.public.recv_cq).complete(Entry {
                 arrival,
                 wc,
                 transfer: transfer.zip(Some(End::Receiver)),
@@ -159,30 +154,33 @@ impl Qp {
                 wr_id: request.wr_id,
                 opcode,
                 byte_len: 0xdead,
-                qp_num: self.public.qp_num,
+                qp_num: qp.public.qp_num,
                 ..Plain::zeroed()
             };
             let transfer = transfer.zip(Some(End::Sender));
-            Self::cq(self.public.send_cq).complete(Entry {
-                arrival: arrival + ACK_NS,
-                wc,
-                transfer,
-            });
+            Qp::cq(qp.public.send_cq).complete(Entry { arrival: arrival + ack_ns, wc, transfer });
         }
     }
 }
 
-pub unsafe extern "C" fn post_send(qp: &Qp, mut next: *const SendWrHead) -> i32 {
+pub unsafe extern "C" fn post_send(qp: &'static Qp, mut next: *const SendWrHead) -> i32 {
     let posted = now();
     while let Some(request) = unsafe { next.as_ref() } {
         let buffer = (request.num_sge > 0).then(|| unsafe { *(request.sg_list as *const Sge) });
         let Sge { addr, length, .. } = buffer.unwrap_or(Plain::zeroed());
-        if request.opcode != verbs::WR_RDMA_READ && (1..=COPIED_BYTES).contains(&length) {
+        if request.opcode != verbs::WR_RDMA_READ && (1..=*COPIED_BYTES).contains(&length.into()) {
             unsafe {
                 std::ptr::copy(addr as *const u8, request.remote_addr as *mut u8, length as usize)
             };
         }
-        qp.execute(request, length, posted);
+        let notifies = request.opcode == verbs::WR_RDMA_WRITE_WITH_IMM;
+        let transfer = notifies.then(|| truth::posted(posted));
+        let taken = Request { qp, head: *request, bytes: length, transfer };
+        match request.opcode {
+            // A flush reads through the NIC itself, and does not wait for the wire.
+            verbs::WR_RDMA_READ => taken.deliver(posted),
+            _ => qp.nic().port.send(taken, posted),
+        }
         next = request.next as *const SendWrHead;
     }
     qp.doorbell.store(posted, Relaxed);
@@ -198,6 +196,7 @@ pub unsafe extern "C" fn post_recv(qp: &Qp, mut next: *const RecvWr) -> i32 {
 }
 
 pub unsafe extern "C" fn poll_cq(cq: &Cq, room: i32, completions: *mut Wc) -> i32 {
+    port::catch_up(now);
     let time = if cq.next_arrival.load(Relaxed) == u64::MAX { 0 } else { now() };
     if time < cq.next_arrival.load(Relaxed) {
         return 0;

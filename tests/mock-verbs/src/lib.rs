@@ -4,12 +4,15 @@
 //! arrival time of each completion. As with mlx5, its functions start with `endbr64`, are reached
 //! only through the context's table, and leave a send completion's length stale.
 //!
-//! `mock_0` and `mock_1` each have a rate-limited port. `null_0` completes every post at once.
+//! `mock_0` and `mock_1` each have a port of 100 Gb/s that sends in the order of the posts. That of
+//! `fast_0` has 400 Gb/s, and takes turns among its queue pairs. `null_0` completes every post at once.
 //!
 //! | Variable | Effect |
 //! |---|---|
+//! | `MOCK_COPIED_BYTES` | Data up to this size is really copied. The default is 4096 |
 //! | `MOCK_FLIGHT_DELAY_NS` | Lengthens the flight of every tenth transfer |
 //! | `MOCK_HIDDEN` | This device never calls back into libibverbs, so the tap does not see it |
+//! | `MOCK_PICOSECONDS_PER_BYTE` | Slows the ports down |
 //! | `MOCK_TRUTH` | A file to write each transfer's true times to |
 
 #![allow(clippy::missing_safety_doc, reason = "each function has the contract of libibverbs' own")]
@@ -17,7 +20,7 @@
 mod control;
 mod fabric;
 mod null;
-mod profiler;
+mod port;
 mod truth;
 
 /// Defines `$name` as `$body` behind the prologue that a CET build of a provider has.

@@ -33,7 +33,10 @@ impl Nccl {
         let file = object::File::parse(&*bytes).unwrap();
         let named =
             file.symbols().filter_map(|symbol| Some((symbol.name().ok()?, symbol.address())));
-        let wanted = named.filter(|pair| pair.0.starts_with("nccl") || pair.0.contains("ncclTopo"));
+        let wanted = named.filter(|pair| {
+            pair.0.starts_with("nccl")
+                || ["ncclTopo", "ncclProfiler"].iter().any(|part| pair.0.contains(part))
+        });
         let mut addresses: HashMap<_, _> =
             wanted.map(|(name, value)| (name.to_owned(), value)).collect();
         let library = Box::leak(Box::new(unsafe { libloading::Library::new(path) }.unwrap()));

@@ -1,6 +1,7 @@
 //! Jobs for commprobe's tests and benchmarks. Any failure is a panic.
 
 mod calls;
+mod enqueue;
 mod library;
 mod main_thread;
 mod net;
@@ -8,6 +9,7 @@ mod profiler;
 mod proxy;
 mod topology;
 
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::Parser;
@@ -21,6 +23,8 @@ enum Job {
     Calls(calls::Job),
     /// Time the profiler plugin, and print the nanoseconds of a callback
     Callbacks,
+    /// Announce all-reduces through the profiler code of NCCL 2.27.5
+    Enqueue { library: PathBuf, count: u32 },
     /// Print what NCCL's own code chooses for each GPU of a topology file
     Topology(topology::Options),
 }
@@ -45,6 +49,7 @@ fn main() {
         Job::Transport(options) => proxy::run(&options),
         Job::Calls(job) => calls::run(job),
         Job::Topology(options) => topology::run(&options),
+        Job::Enqueue { library, count } => enqueue::all_reduces(&library, count),
         Job::Callbacks => println!("{}", profiler::time_callbacks()),
     }
 }

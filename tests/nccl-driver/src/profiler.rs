@@ -1,11 +1,13 @@
-//! Calls a profiler plugin as NCCL does, in one of the ABI versions 4 to 6.
+//! Calls a profiler plugin as NCCL does, in one of the ABI versions 1 to 8.
 
+use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::mem::transmute;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use commprobe_abi::nccl::{event, state};
+use commprobe_abi::nccl::{event, layout, state};
 
 const COMMUNICATOR: u64 = 0xabc_def0_1234;
 /// Points at nothing, as another process's pointer does.
@@ -23,6 +25,8 @@ pub struct Profiler {
     contexts: [u64; 2],
     /// Sends are another process's, as under PXN.
     pub is_pxn: bool,
+    /// Before version 4: whether each operation sends, and its bytes so far.
+    operations: Mutex<BTreeMap<u64, (bool, usize)>>,
 }
 
 /// A collective's handle, and the mask that NCCL noted when it was enqueued.
@@ -47,13 +51,13 @@ impl Profiler {
         for rank in 0..2 {
             let (context, mask) = (&raw mut profiler.contexts[rank] as u64, MASK.as_ptr() as u64);
             let [a, b, c] =
-                if version == 4 { [mask, 0, COMMUNICATOR] } else { [COMMUNICATOR, mask, 0] };
+                if version <= 4 { [mask, 0, COMMUNICATOR] } else { [COMMUNICATOR, mask, 0] };
             let init = unsafe {
-                transmute::<u64, extern "C" fn(u64, u64, u64, u64, i32, i32, i32, u64) -> i32>(
+                transmute::<u64, extern "C" fn(u64, u64, u64, u64, i32, i32, i32, u64, u64) -> i32>(
                     table[1],
                 )
             };
-            assert_eq!(init(context, a, b, c, 2, 2, rank as i32, 0), 0);
+            assert_eq!(init(context, a, b, c, 2, 2, rank as i32, 0, 0), 0);
         }
         profiler
     }
@@ -70,24 +74,52 @@ impl Profiler {
     }
 
     fn start(&self, context: u64, kind: u32, parent: u64, rank: usize, body: &[u64]) -> u64 {
-        // Version 4 defines only the first byte of the kind.
-        let noise = if self.version == 4 { 0x5555_5555_5555_5500 } else { 0 };
-        let (mut descriptor, mut handle) = ([0; 16], 0u64);
+        // Up to version 4, NCCL defines only the first byte of the kind.
+        let noise = if self.version <= 4 { 0x5555_5555_5555_5500 } else { 0 };
+        let (mut descriptor, mut handle) = ([0; 20], 0u64);
         descriptor[..3].copy_from_slice(&[noise | u64::from(kind), parent, rank as u64]);
-        descriptor[3..3 + body.len()].copy_from_slice(body);
+        descriptor[3 + layout::stamp_bytes(self.version) / 8..][..body.len()].copy_from_slice(body);
         self.call(2, context, &raw mut handle as u64, descriptor.as_ptr() as u64);
         handle
     }
 
-    pub fn stop(&self, handle: u64) {
+    fn end(&self, handle: u64) {
         if handle != 0 {
             self.call(3, handle, 0, 0);
         }
     }
 
+    /// Ends a step.
+    pub fn stop(&self, step: u64) {
+        if self.version <= 3 { self.state(step, state::STOPPED, 0) } else { self.end(step) }
+    }
+
+    /// Before version 4, a step's progress is a state of its operation.
+    fn old_state(&self, operation: u64, state: u8, size: usize) {
+        let mut operations = self.operations.lock().unwrap();
+        let (sends, total) = operations.get_mut(&operation).unwrap();
+        let (code, moved) = match state {
+            state::SEND_GPU_WAIT => (0, 0),
+            state::SEND_PEER_WAIT => (1, 0),
+            state::SEND_WAIT => (2, size),
+            state::RECV_WAIT => (4, 0),
+            state::RECV_FLUSH_WAIT => (5, size),
+            state::RECV_GPU_WAIT => (6, 0),
+            state::STOPPED => (if *sends { 3 } else { 7 }, 0),
+            _ => return,
+        };
+        let arguments = [*total + if *sends && self.version == 1 { 0 } else { moved }, 0];
+        *total += moved;
+        self.call(4, operation, code, arguments.as_ptr() as u64);
+    }
+
     pub fn state(&self, handle: u64, state: u8, size: usize) {
-        if handle != 0 {
-            self.call(4, handle, state.into(), &raw const size as u64);
+        if handle != 0 && self.version <= 3 {
+            self.old_state(handle, state, size);
+        } else if handle != 0 {
+            let stamped = [0, 0, size];
+            let arguments = &stamped[2 - layout::stamp_bytes(self.version) / 8..];
+            self.call(4, handle, state.into(), arguments.as_ptr() as u64);
         }
     }
 
@@ -103,6 +135,10 @@ impl Profiler {
             0
         };
         let group = self.start(context, event::GROUP, 0, rank, &[]);
+        // As in every release up to version 4.
+        if group == 0 && self.version <= 4 {
+            return Parent(0, mask);
+        }
         let body = [
             sequence,
             text(c"AllReduce"),
@@ -116,14 +152,21 @@ impl Profiler {
             text(c"SIMPLE"),
             group,
         ];
+        let (name, ring, simple) = (text(c"AllReduce"), text(c"RING"), text(c"SIMPLE"));
+        let body = match self.version {
+            1 => &[0, COMMUNICATOR, sequence, 4, 0, 0, 0, 0, 0, 0, 1 << 16 | 2 << 24][..],
+            2 => &[0, COMMUNICATOR, sequence, name, 0, 0, 0, 0, 0, 0, 0, ring, simple],
+            3 => &[0, COMMUNICATOR, sequence, name, 0, 0, 0, 0, 0, 0, ring, simple],
+            _ => &body,
+        };
         let handle = self.start(
             context,
             event::COLL,
             if self.version > 4 { api } else { group },
             rank,
-            &body,
+            body,
         );
-        [api, handle, group].into_iter().for_each(|handle| self.stop(handle));
+        [api, handle, group].into_iter().for_each(|handle| self.end(handle));
         Parent(handle, mask)
     }
 
@@ -147,21 +190,24 @@ impl Profiler {
             rank,
             &[pid | (channel as u64) << 32, peer, peer << 32],
         );
+        if self.version <= 3 {
+            self.operations.lock().unwrap().insert(handle, (rank == 0, 0));
+        }
         self.state(handle, IN_PROGRESS, 0);
         Parent(handle, mask)
     }
 
     pub fn end_operation(&self, operation: Parent) {
-        self.stop(operation.0);
+        self.end(operation.0);
     }
 
     pub fn step(&self, Parent(operation, mask): Parent, rank: usize, number: usize) -> u64 {
         let context = if self.is_pxn && rank == 0 { FOREIGN } else { self.contexts[rank] };
         if mask & event::PROXY_STEP == 0 {
-            0
-        } else {
-            self.start(context, event::PROXY_STEP, operation, rank, &[number as u64])
+            return 0;
         }
+        let step = self.start(context, event::PROXY_STEP, operation, rank, &[number as u64]);
+        if self.version <= 3 { operation } else { step }
     }
 
     pub fn finalize(&self) {

@@ -39,7 +39,7 @@ impl Bench {
     pub fn on_cpu(&self, cpu: &str) -> Command {
         let mut command = Command::new("taskset");
         command.args(["-c", cpu]).current_dir(&self.scratch).env("XDG_CACHE_HOME", &self.scratch);
-        command.env("LD_LIBRARY_PATH", workloads::folder().join("mock")).env_remove("SUDO_UID");
+        command.envs(workloads::mock_environment()).env_remove("SUDO_UID");
         command
     }
 

@@ -119,9 +119,9 @@ fn nccl(rig: &Rig, plan: &Plan, number: usize, cpu: usize, shape: &str) -> Resul
     command.arg(folder.join("nccl-driver")).arg("transport").arg(folder.join("libnccl-2.27.5.so"));
     command.args(["--collectives", "0"]).args(shape.split(' ')).env("NCCL_SOCKET_IFNAME", "lo");
     match rig.site {
-        Site::Native => command
-            .env("NCCL_IB_HCA", format!("mock_{number}"))
-            .env("LD_LIBRARY_PATH", folder.join("mock")),
+        Site::Native => {
+            command.env("NCCL_IB_HCA", format!("mock_{number}")).envs(workloads::mock_environment())
+        }
         Site::Lab => command.env("NCCL_IB_HCA", "rxe0").env("NCCL_IB_GID_INDEX", "1"),
     };
     command.args(plan.on(number, Fault::OneCpu).map(|_| "--main=spins"));

@@ -66,11 +66,6 @@ impl Rig {
         }
         let scratch = std::env::temp_dir().join(format!("commprobe-faults-{}", std::process::id()));
         fs::create_dir(&scratch)?;
-        for device in ["mock_0", "mock_1"] {
-            let port = scratch.join(format!("class/infiniband/{device}/ports/1"));
-            fs::create_dir_all(&port)?;
-            fs::write(port.join("rate"), "100 Gb/sec (4X EDR)")?;
-        }
         let exports = Command::new(&commprobe).arg("env").arg("--dir").arg(&scratch).text()?;
         let variable = |line: &str| {
             let (name, value) = line.strip_prefix("export ")?.split_once('=')?;
@@ -78,17 +73,6 @@ impl Rig {
         };
         let tap_environment = exports.lines().filter_map(variable).collect();
         Ok(Self { site, commprobe, cpus, tap_environment, outcomes, scratch })
-    }
-
-    /// A real NIC states its rate in sysfs. For the mock's, the tracer gets a private view that does.
-    fn commprobe_seeing_ports(&self) -> Command {
-        if self.site == Site::Lab {
-            return Command::new(&self.commprobe);
-        }
-        let mut command = Command::new("unshare");
-        command.args(["--mount", "sh", "-c", r#"mount --bind "$0" /sys/class && exec "$@""#]);
-        command.arg(self.scratch.join("class")).arg(&self.commprobe);
-        command
     }
 
     fn length(&self) -> Duration {
@@ -145,7 +129,7 @@ impl Rig {
         job: &Job,
         trace: &std::path::Path,
     ) -> Result<BTreeMap<u32, u64>> {
-        let mut tracer = self.commprobe_seeing_ports();
+        let mut tracer = Command::new(&self.commprobe);
         tracer
             .args([
                 "trace",

@@ -6,7 +6,7 @@ use super::clock::hosts::ClockId;
 use super::lane::Lane;
 use super::traffic::{Endpoint, Traced};
 use crate::analysis::pairing::may_reach;
-use crate::trace::QpId;
+use crate::trace::{QpId, QueuePair};
 
 /// Within one boot, the wall clock's lead changes only when that clock is set.
 const SAME_BOOT_NS: u64 = 1_000_000_000;
@@ -51,18 +51,29 @@ pub fn open_ends(traces: &[Traced]) -> impl Iterator<Item = (Place, &Endpoint)> 
     let all = traces.iter().enumerate().flat_map(|(at, trace)| {
         trace.endpoints.iter().map(move |endpoint| ((at, endpoint.info.id), endpoint))
     });
-    all.filter(|(_, end)| end.peer.is_none() && !end.is_looped && end.info.peer_number.is_some())
+    all.filter(|(_, end)| end.peer.is_none() && !end.is_looped && end.info.knows_peer())
+}
+
+/// What an end is known by, and what its peer is.
+fn names(end: &QueuePair) -> [(Option<&str>, Option<u32>); 2] {
+    match &end.net {
+        Some(net) => {
+            [net.sends, !net.sends].map(|sends| (Some(&*net.connection), Some(sends.into())))
+        }
+        None => [Some(end.number), end.peer_number].map(|number| (None, number)),
+    }
 }
 
 /// Each pair is there in both directions. Two runs may use the same addresses and numbers, so the
 /// nearest in time is taken.
 pub fn peers(traces: &[Traced]) -> FxHashMap<Place, Place> {
-    let mut by_numbers: FxHashMap<_, Vec<Place>> = FxHashMap::default();
+    let mut by_names: FxHashMap<_, Vec<Place>> = FxHashMap::default();
     for (place, Endpoint { info, .. }) in open_ends(traces) {
-        by_numbers.entry((Some(info.number), info.peer_number)).or_default().push(place);
+        by_names.entry(names(info)).or_default().push(place);
     }
     let choices = open_ends(traces).filter_map(|(place, Endpoint { info, .. })| {
-        let alike = by_numbers.get(&(info.peer_number, Some(info.number)))?.iter().take(CANDIDATES);
+        let [own, peers] = names(info);
+        let alike = by_names.get(&[peers, own])?.iter().take(CANDIDATES);
         let reached = alike.filter(|other| {
             let other_info = &endpoint(traces, **other).info;
             other.0 != place.0 && may_reach(info, other_info) && may_reach(other_info, info)

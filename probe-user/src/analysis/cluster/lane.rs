@@ -21,13 +21,20 @@ fn known(distance: u32) -> Option<u64> {
 pub struct Sent(pub Stamp);
 
 impl Sent {
-    pub fn new(posted: u64, acknowledged: Option<u64>) -> Self {
+    pub fn new(posted: u64, acknowledged: Option<u64>, bytes: Option<u64>) -> Self {
         let wait = acknowledged.map_or(UNKNOWN, |time| distance(posted, time));
-        Self(Stamp { time: posted, extras: [wait, 0] })
+        Self(Stamp {
+            time: posted,
+            extras: [wait, bytes.map_or(UNKNOWN, |bytes| distance(0, bytes))],
+        })
     }
 
     pub fn posted(self) -> u64 {
         self.0.time
+    }
+
+    pub fn bytes(self) -> Option<u64> {
+        known(self.0.extras[1])
     }
 
     pub fn acknowledged(self) -> Option<u64> {

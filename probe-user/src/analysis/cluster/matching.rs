@@ -69,6 +69,10 @@ impl<'a> Matcher<'a> {
         Received(self.received.get(at))
     }
 
+    pub fn sent_before(&mut self, time: u64) -> usize {
+        self.sent.count_before(time)
+    }
+
     pub fn received_before(&mut self, time: u64) -> usize {
         self.received.count_before(time)
     }

@@ -56,7 +56,10 @@ pub fn gather(traces: Vec<Traced>, mut left_out: Vec<LeftOut>, store: &Store) ->
     let collectives = collectives::explain(&mut graph, &mut holds, store);
 
     let mut news = remote::of_peers(&traces, &peers);
-    joined.iter().for_each(|link| remote::add_unclaimed(&mut news, &traces, link, &pairs, store));
+    for link in joined.iter().filter(|link| !link.connection.is_in_one_trace()) {
+        remote::add_unclaimed(&mut news, &traces, link, &pairs, store);
+        remote::add_sizes(&mut news, &traces, link, store);
+    }
     remote::add_path(&mut news, &mut graph, &holds);
 
     let hosts = overview::hosts(&traces, &clocks, offsets.as_ref());

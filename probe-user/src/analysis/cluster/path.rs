@@ -160,15 +160,78 @@ impl<'a> Graph<'a> {
         Hold { node, stage, end, ns, stalled, came_unseen: false }
     }
 
+    fn transit(&self, link: usize, (sent, received): (Sent, Received)) -> Option<u64> {
+        let link = &self.links[link];
+        Some(transit(self.pairs.get(&link.clocks)?, link.direction, sent, received)?.max(0) as u64)
+    }
+
+    fn reaction(&self, link: usize) -> u64 {
+        let usual = self.links[link].timing.map_or(0, |timing| timing.usual_ns);
+        NOTICEABLE_NS.max(usual.saturating_mul(USUAL_TIMES))
+    }
+
+    /// If the post waited for the receiver to post the receive or to free a slot, when that was.
+    /// Both that and `sent_at` are on the receiver's clock.
+    fn cleared_at(&mut self, receipt: Receipt, sent_at: u64) -> Option<u64> {
+        let ((sent, received), reaction) = (self.transfer(receipt)?, self.reaction(receipt.link));
+        let ([sender, receiver], posted) = (self.ends[receipt.link], sent.posted());
+        let idle = posted - self.receipt_before(sender, posted + 1)?.seen;
+        if idle < NOTICEABLE_NS || self.is_stalled(sender, (posted, idle), reaction) {
+            return None;
+        }
+        match received.expected() {
+            Some(expected) => (sent_at.saturating_sub(expected) < idle / 2).then_some(expected),
+            None => self.is_stalled(receiver, (sent_at, idle), reaction).then_some(sent_at),
+        }
+    }
+
+    /// The time of the last post that is paired, and its receipt.
+    fn post_before(&mut self, node: NodeId, time: u64) -> Option<(u64, Receipt)> {
+        let each = self.nodes[node].outbound.iter().filter_map(|&link| {
+            let (matcher, runs) = (&mut self.matchers[link], &self.links[link].runs);
+            let last = matcher.sent_before(time).checked_sub(1)?;
+            let run = runs[..runs.partition_point(|run| run.sent <= last)].last()?;
+            let place = run.received + last.checked_sub(run.sent).filter(|at| *at < run.length)?;
+            let (node, seen) = (self.ends[link][1], matcher.received(place).seen());
+            Some((matcher.sent(last).posted(), Receipt { link, place, node, seen }))
+        });
+        each.filter(|(posted, _)| *posted < time).max_by_key(|(posted, _)| *posted)
+    }
+
+    /// A collective is not over until its last post. If a receiver held that up, on this node or a
+    /// sibling, the chain goes on at that receiver.
+    fn past_a_held_post(
+        &mut self,
+        leg: &mut Leg,
+        (node, time): (NodeId, u64),
+        reaction: u64,
+    ) -> Option<(NodeId, u64)> {
+        let idle = time - self.receipt_before(node, time)?.seen;
+        if idle < NOTICEABLE_NS || self.is_stalled(node, (time, idle), reaction) {
+            return None;
+        }
+        let host = Vec::from_iter(self.nodes[node].siblings.iter().copied().chain([node]));
+        let input =
+            host.iter().filter_map(|it| Some(self.receipt_before(*it, time)?.seen)).max()?;
+        let posts = host.iter().filter_map(|it| self.post_before(*it, time));
+        let (posted, receipt) = posts.max_by_key(|(posted, _)| *posted)?;
+        let is_whole = !self.traces[self.nodes[node].trace].has_gap_between(posted, time);
+        (posted.saturating_sub(input) >= NOTICEABLE_NS && is_whole).then_some(())?;
+        let transfer = self.transfer(receipt)?;
+        let sent_at = receipt.seen.saturating_sub(self.transit(receipt.link, transfer)?);
+        let cleared = self.cleared_at(receipt, sent_at)?;
+        self.add_idle(leg, node, (time, time - posted), reaction);
+        leg.ns = leg.ns.saturating_add(sent_at.saturating_sub(cleared));
+        Some((receipt.node, cleared))
+    }
+
     pub fn leg_to(&mut self, receipt: Receipt) -> Leg {
         let mut leg = Leg::default();
         let Some((sent, received)) = self.transfer(receipt) else { return leg };
         let (link, [sender, receiver]) = (&self.links[receipt.link], self.ends[receipt.link]);
-        let clock = self.pairs.get(&link.clocks);
-        let transit = clock.and_then(|clock| transit(clock, link.direction, sent, received));
-        let transit = transit.map(|ns| ns.max(0) as u64);
+        let transit = self.transit(receipt.link, (sent, received));
         let (usual, error) = link.timing.map_or((0, 0), |it| (it.usual_ns, it.one_way.error));
-        let reaction = NOTICEABLE_NS.max(usual.saturating_mul(USUAL_TIMES));
+        let reaction = self.reaction(receipt.link);
         let (seen, posted) = (received.seen(), sent.posted());
 
         let late = transit.map(|ns| ns.saturating_sub(usual));
@@ -191,23 +254,10 @@ impl<'a> Graph<'a> {
         }
         leg.ns = transit.unwrap_or(seeing);
 
-        let own_input = self.receipt_before(sender, posted + 1);
-        let idle = posted - own_input.map_or(posted, |input| input.seen);
-        let mut actor = (sender, posted);
-        if idle >= NOTICEABLE_NS && !self.is_stalled(sender, (posted, idle), reaction) {
-            // It may have waited for the receiver to post the receive, or to free a slot.
-            let sent_at = seen.saturating_sub(leg.ns);
-            let cleared = match received.expected() {
-                Some(expected) => {
-                    Some(expected).filter(|at| sent_at.saturating_sub(*at) < idle / 2)
-                }
-                None => self.is_stalled(receiver, (sent_at, idle), reaction).then_some(sent_at),
-            };
-            if let Some(cleared) = cleared {
-                leg.ns = leg.ns.max(seen - cleared);
-                actor = (receiver, cleared);
-            }
-        }
+        let cleared = self.cleared_at(receipt, seen.saturating_sub(leg.ns));
+        leg.ns = leg.ns.max(cleared.map_or(0, |cleared| seen - cleared));
+        let actor = cleared.map_or((sender, posted), |cleared| (receiver, cleared));
+        let actor = self.past_a_held_post(&mut leg, actor, reaction).unwrap_or(actor);
         self.follow_actor(&mut leg, actor, reaction);
         leg.holds.retain(|hold| hold.ns >= NOTICEABLE_NS);
         leg
@@ -230,7 +280,10 @@ impl<'a> Graph<'a> {
         let trace = self.nodes[node].trace;
         leg.earlier = input.filter(|input| !self.traces[trace].has_gap_between(input.seen, time));
         let Some(input) = leg.earlier else { return };
-        let idle = time - input.seen;
+        self.add_idle(leg, node, (time, time - input.seen), reaction);
+    }
+
+    fn add_idle(&mut self, leg: &mut Leg, node: NodeId, (time, idle): (u64, u64), reaction: u64) {
         leg.ns = leg.ns.saturating_add(idle);
         if idle >= NOTICEABLE_NS {
             let hold = self.hold(node, Stage::Acting, (time, idle), reaction);

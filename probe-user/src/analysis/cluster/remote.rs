@@ -15,6 +15,7 @@ use super::traffic::Traced;
 use crate::analysis::report::{Delays, End, Report, StepEntry};
 use crate::analysis::summary::end_name;
 use crate::analysis::{Basis, Phase};
+use crate::trace::QpId;
 
 /// A transfer that was posted this long before the receiver's trace ended was not merely under way.
 const UNCLAIMED_NS: u64 = 100_000_000;
@@ -25,8 +26,9 @@ pub type HopNames = FxHashMap<String, [Option<String>; 2]>;
 /// What one trace lacks.
 #[derive(Default)]
 pub struct News {
-    /// By the pid and the number of a queue pair.
-    far_ends: FxHashMap<(u32, u32), End>,
+    far_ends: FxHashMap<QpId, End>,
+    /// For a receiving end, how many of its steps the sender's trace has sizes of, and their sum.
+    sizes: FxHashMap<QpId, (u64, u64)>,
     members: BTreeMap<u32, OfMember>,
 }
 
@@ -42,6 +44,13 @@ struct OfMember {
 
 pub fn of_peers(traces: &[Traced], peers: &FxHashMap<Place, Place>) -> Vec<News> {
     let mut all = Vec::from_iter(traces.iter().map(|_| News::default()));
+    let hops = traces
+        .iter()
+        .enumerate()
+        .flat_map(|(at, it)| it.report.hops.iter().map(move |hop| (at, hop)));
+    let ends = hops.flat_map(|(at, hop)| [&hop.sender, &hop.receiver].map(|end| (at, end)));
+    let ranks: FxHashMap<Place, _> =
+        ends.filter_map(|(at, end)| Some(((at, end.id?), end.rank))).collect();
     for (place, near) in connections::open_ends(traces) {
         let news = &mut all[place.0];
         let member = news.members.entry(near.info.pid).or_default();
@@ -55,13 +64,13 @@ pub fn of_peers(traces: &[Traced], peers: &FxHashMap<Place, Place>) -> Vec<News>
         member.has_polling_peer |= other.report.evidence.is_polling(far.pid);
         let end = End {
             host: Some(other.host().to_owned()),
-            rank: known.and_then(|member| member.rank),
+            rank: ranks.get(&peer).copied().unwrap_or(known.and_then(|member| member.rank)),
             pid: Some(far.pid),
             process: known.map(|member| member.name.clone()),
             device: far.device.clone(),
             ..End::default()
         };
-        news.far_ends.insert((near.info.pid, near.info.number), end);
+        news.far_ends.insert(place.1, end);
     }
     all
 }
@@ -72,24 +81,33 @@ pub fn add_unclaimed(
     link: &Joined,
     pairs: &Pairs,
     store: &Store,
-) {
-    let mut count = || {
-        let (connection, last) = (link.connection, link.runs.last()?);
-        let got_all = last.received + last.length == connection.received.list.len();
-        let (first, receiver) = (last.sent + last.length, &traces[connection.receiver.0]);
-        let waiting =
-            connection.sent.list.len().checked_sub(first).filter(|n| *n > 0 && got_all)?;
-        let posted = Matcher::new(connection, store).sent(first).posted();
-        let ahead = offset(pairs.get(&link.clocks)?, link.direction, posted).high?;
-        let posted = posted.saturating_add_signed(ahead);
-        let is_watched = !receiver.has_gap_between(posted, receiver.end());
-        (posted.saturating_add(UNCLAIMED_NS) < receiver.end() && is_watched).then_some(())?;
-        let pid = connections::endpoint(traces, connection.receiver).info.pid;
-        all[connection.receiver.0].members.get_mut(&pid)?.unclaimed += waiting as u64;
-        Some(())
-    };
-    if !link.connection.is_in_one_trace() {
-        count();
+) -> Option<()> {
+    let (connection, last) = (link.connection, link.runs.last()?);
+    let got_all = last.received + last.length == connection.received.list.len();
+    let (first, receiver) = (last.sent + last.length, &traces[connection.receiver.0]);
+    let waiting = connection.sent.list.len().checked_sub(first).filter(|n| *n > 0 && got_all)?;
+    let posted = Matcher::new(connection, store).sent(first).posted();
+    let ahead = offset(pairs.get(&link.clocks)?, link.direction, posted).high?;
+    let posted = posted.saturating_add_signed(ahead);
+    let is_watched = !receiver.has_gap_between(posted, receiver.end());
+    (posted.saturating_add(UNCLAIMED_NS) < receiver.end() && is_watched).then_some(())?;
+    let pid = connections::endpoint(traces, connection.receiver).info.pid;
+    all[connection.receiver.0].members.get_mut(&pid)?.unclaimed += waiting as u64;
+    Some(())
+}
+
+/// Under adaptive routing a receiver may not know its sizes, and its sender always does.
+pub fn add_sizes(all: &mut [News], traces: &[Traced], link: &Joined, store: &Store) {
+    let (trace, end) = link.connection.receiver;
+    let mut hops = traces[trace].report.hops.iter();
+    if hops.any(|hop| hop.receiver.id == Some(end) && hop.unsized_steps > 0) {
+        let (mut matcher, sum) =
+            (Matcher::new(link.connection, store), all[trace].sizes.entry(end).or_default());
+        for run in &link.runs {
+            for bytes in matcher.transfers(*run).filter_map(|(sent, _)| sent.bytes()) {
+                *sum = (sum.0 + 1, sum.1.saturating_add(bytes));
+            }
+        }
     }
 }
 
@@ -108,7 +126,9 @@ pub fn add_path(all: &mut [News], graph: &mut Graph, holds: &Holds) {
 pub fn usual_flights(traces: &[Traced]) -> [Option<u64>; 2] {
     [false, true].map(|is_perturbed| {
         let hops = traces.iter().flat_map(|trace| &trace.report.hops).filter(|hop| {
-            hop.basis == Basis::SenderAck && (hop.perturbed_steps > 0) == is_perturbed
+            hop.basis == Basis::SenderAck
+                && !hop.is_outside_verbs()
+                && (hop.perturbed_steps > 0) == is_perturbed
         });
         let flights = hops.filter_map(|hop| hop.alpha_ns.phase_spread.get(&Phase::Flight)?.p50);
         super::lower_median(flights.collect())
@@ -119,12 +139,18 @@ impl News {
     pub fn tell(self, report: &mut Report) -> HopNames {
         let (host, mut names) = (Some(report.capture.host.clone()), HopNames::default());
         let complete = |near: &mut End, far: &mut End| {
-            let key = near.pid.zip(near.queue_pairs.first().copied());
             near.host = host.clone();
-            match key.and_then(|key| self.far_ends.get(&key)).cloned() {
+            match near.id.and_then(|id| self.far_ends.get(&id)).cloned() {
                 Some(known) => {
-                    let End { communicator_rank, address, queue_pairs, .. } = std::mem::take(far);
-                    *far = End { communicator_rank, address, queue_pairs, ..known };
+                    let End { host, rank, pid, process, device, .. } = known;
+                    *far = End {
+                        host,
+                        rank: rank.or(far.rank),
+                        pid,
+                        process,
+                        device,
+                        ..std::mem::take(far)
+                    };
                 }
                 None => far.host = host.clone().filter(|_| far.pid.is_some()),
             }
@@ -133,6 +159,17 @@ impl News {
             match hop.basis {
                 Basis::ReceiverOnly => complete(&mut hop.receiver, &mut hop.sender),
                 _ => complete(&mut hop.sender, &mut hop.receiver),
+            }
+            let told = hop
+                .receiver
+                .id
+                .and_then(|id| self.sizes.get(&id))
+                .filter(|_| hop.basis == Basis::ReceiverOnly);
+            if let Some((steps, bytes)) = told
+                && let Some(left) =
+                    hop.steps.checked_sub(*steps).filter(|left| *left < hop.unsized_steps)
+            {
+                (hop.unsized_steps, hop.bytes) = (left, *bytes);
             }
             hop.from = end_name(&hop.sender, &hop.receiver);
             hop.to = end_name(&hop.receiver, &hop.sender);

@@ -138,6 +138,15 @@ fn a_starved_proxy_is_the_cause_of_the_others_waiting() {
 }
 
 #[test]
+fn a_host_that_waited_to_send_to_a_starved_proxy_does_not_hold_the_path() {
+    let diagnosed = merged(&simulate("--hosts 16 --rails 8 --starved 37 --plugin").1);
+    let holders = cluster(&diagnosed).critical_path.iter().map(|it| (it.party.rank, it.count));
+    assert_eq!(Vec::from_iter(holders), [(Some(37), 4)]);
+    let slow = cluster(&diagnosed).slow_collectives.iter();
+    assert!(slow.filter_map(|it| it.holder.as_ref()).all(|it| it.party.rank == Some(37)));
+}
+
+#[test]
 fn a_late_rank_is_named_and_those_that_waited_for_it_are_not() {
     for start in ["", "--plugin"] {
         let diagnosed = merged(&simulate(&format!("--late 2 {start}")).1);

@@ -162,8 +162,10 @@ impl Collector<'_> {
         if let Some(posted) = transfer.posted {
             // Behind other requests, a guessed completion may be theirs.
             let is_own = receiver.is_none() && (!transfer.guessed || posted.load == Load::Idle);
-            let acknowledged = transfer.seen.filter(|_| is_own).map(|seen| seen.time);
-            let Sent(stamp) = Sent::new(posted.call.start, acknowledged);
+            // A socket is done with a message before it has arrived.
+            let acknowledged = transfer.seen.filter(|_| is_own && qp.info.net.is_none());
+            let Sent(stamp) =
+                Sent::new(posted.call.start, acknowledged.map(|seen| seen.time), transfer.bytes);
             let requested = if receiver.is_none() { stamp.time } else { 0 };
             let lane = self.endpoints[id].sent.get_or_insert_with(|| new_lane(id));
             lane.add(stamp, requested, number, store);

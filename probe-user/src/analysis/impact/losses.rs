@@ -2,6 +2,9 @@
 //!
 //! A stall is judged by what the thread does next. If it posts, or finds a completion at once, the
 //! stall held that up. If it first polls in vain, yields or sleeps, it had nothing to do.
+//!
+//! Neither NCCL's profiler nor a queue without a request shows a vain poll. So where the thread was
+//! idle as far as is known, the stall counts only if that call follows it promptly.
 
 use std::collections::VecDeque;
 
@@ -19,12 +22,17 @@ const UNJUDGED_KEPT: usize = 256;
 const MOST_TAKERS: usize = 256;
 /// A shorter sleep is no pause.
 const SHORTEST_SLEEP_NS: u64 = 200_000;
+/// A thread that has work gets to it within this time, or within this part of its stall.
+const PROMPT_NS: u64 = 100_000;
+const PROMPT_PART: u64 = 4;
 /// Only a thread that has run for this long has its sleeps and throttled times listed.
 const BUSY_NS: u64 = 2_000_000;
 
 #[derive(Clone, Copy, Default)]
 pub struct Loss {
     pub all: Tally,
+    /// The part of `all` that began with the thread's own yield.
+    pub yielded: Tally,
     /// Those that held something up, less the time in which the NIC still had work.
     pub held: Tally,
     /// The part of `held` in which the pipeline was seen to stand empty.
@@ -38,11 +46,15 @@ pub struct Losses {
     pub by_taker: FxHashMap<(Cause, Option<CulpritId>), Loss>,
     pub sleeps: Intervals,
     pub throttled: Intervals,
-    unjudged: VecDeque<Stretch>,
+    /// That is how its present wait began.
+    pub has_yielded: bool,
+    /// Each with whether the thread may have been idle.
+    unjudged: VecDeque<(Stretch, bool)>,
 }
 
 /// What is known of the call that follows a thread's stalls.
 pub struct Resumption {
+    pub time: u64,
     /// The thread last found nothing to do at this time.
     pub idle_at: u64,
     /// The NIC had work from before the stalls until this time.
@@ -62,7 +74,10 @@ impl Losses {
 
     /// `ns` is the part of the stretch that nothing more specific covers.
     pub fn add(&mut self, stretch: Stretch, ns: u64, cpu: Option<u16>, on_cpu_ns: u64) {
-        let loss = self.loss(&stretch);
+        let (has_yielded, loss) = (self.has_yielded, self.loss(&stretch));
+        if has_yielded {
+            loss.yielded.add(ns);
+        }
         if ns > loss.all.max_ns {
             loss.longest = (stretch.start, cpu);
         }
@@ -73,7 +88,8 @@ impl Losses {
         if self.unjudged.len() == UNJUDGED_KEPT {
             self.unjudged.pop_front();
         }
-        self.unjudged.push_back(Stretch { start: stretch.end.saturating_sub(ns), ..stretch });
+        let own = Stretch { start: stretch.end.saturating_sub(ns), ..stretch };
+        self.unjudged.push_back((own, has_yielded));
     }
 
     pub fn slept(&mut self, start: u64, end: u64, on_cpu_ns: u64) {
@@ -91,16 +107,27 @@ impl Losses {
         self.unjudged.clear();
     }
 
+    /// What it found shows nothing either way.
+    pub fn doubt(&mut self) {
+        self.unjudged.iter_mut().for_each(|(_, may_be_idle)| *may_be_idle = true);
+    }
+
     /// A thread that is still waiting for its CPU at the end may have had work all along.
     pub fn close(&mut self, end: u64) {
-        self.judge(&Resumption { idle_at: end, busy_until: 0, drained_from: None });
+        self.judge(&Resumption { time: end, idle_at: end, busy_until: 0, drained_from: None });
     }
 
     pub fn judge(&mut self, resumption: &Resumption) {
-        while let Some(stall) = self.unjudged.pop_front() {
+        let doubtful = self.unjudged.iter().skip_while(|(_, may_be_idle)| !may_be_idle);
+        let stalled: u64 =
+            doubtful.clone().map(|(stall, _)| stall.end - stall.start).fold(0, u64::saturating_add);
+        let since = doubtful.map(|(stall, _)| stall.start).min().unwrap_or(resumption.time);
+        let ran = resumption.time.saturating_sub(since).saturating_sub(stalled);
+        let is_prompt = ran <= PROMPT_NS.max(stalled / PROMPT_PART);
+        while let Some((stall, may_be_idle)) = self.unjudged.pop_front() {
             let after = |time: u64| stall.end.saturating_sub(stall.start.max(time));
             let held = after(resumption.busy_until);
-            if held > 0 && stall.end >= resumption.idle_at {
+            if held > 0 && stall.end >= resumption.idle_at && (is_prompt || !may_be_idle) {
                 let loss = self.loss(&stall);
                 loss.held.add(held);
                 add(&mut loss.drained_ns, resumption.drained_from.map_or(0, after).min(held));

@@ -13,7 +13,9 @@ use super::ledger::{Ledger, Step};
 use super::pairing::{Qp, Queues, Span, Transfer};
 use super::threads::{Role, Thread, Threads};
 use super::{Basis, Cause, Phase};
-use crate::trace::{Ending, Event, Note, QpId, Standing, Surroundings, What};
+use crate::trace::{
+    Completion, Ending, Event, Message, Note, Post, QpId, Stage, Standing, Surroundings, What,
+};
 
 /// A delay below this is not looked into.
 pub const NOTICEABLE_NS: u64 = 1 << 16;
@@ -23,6 +25,38 @@ const SLOW_STEPS_KEPT: usize = 6;
 const MOST_HOPS_WITH_EVIDENCE: usize = 4096;
 const MOST_PROCESSES: usize = 1 << 12;
 const MOST_NOTES: usize = 1 << 15;
+
+/// A call that moves a transfer on, whichever the transport.
+enum Call {
+    Post { since: u64, wr_id: u64 },
+    Receipt { drained: u64 },
+    Acknowledgement { drained: u64 },
+}
+
+impl Call {
+    #[inline]
+    fn of(event: &Event) -> Option<(QpId, Self)> {
+        Some(match event.what {
+            What::Post(Post { qp, since, wr_id, chained: false, .. }) => {
+                (qp, Self::Post { since, wr_id })
+            }
+            What::Completion(Completion { qp, drained, opcode, .. }) => {
+                match u32::from(opcode) & WC_RECV {
+                    0 => (qp, Self::Acknowledgement { drained }),
+                    _ => (qp, Self::Receipt { drained }),
+                }
+            }
+            What::Message(Message { end, stage: Stage::Sent, since, .. }) => {
+                (end, Self::Post { since, wr_id: 0 })
+            }
+            // For all that is known, it arrived just now.
+            What::Message(Message { end, stage: Stage::Received, .. }) => {
+                (end, Self::Receipt { drained: event.time })
+            }
+            _ => return None,
+        })
+    }
+}
 
 #[derive(Default)]
 pub struct Impact {
@@ -92,9 +126,17 @@ impl Impact {
                 (Some(done.qp), done.drained, u32::from(done.opcode) & WC_RECV == 0)
             }
             What::BareCompletion { drained, .. } => (None, drained, false),
+            What::Message(message) if message.stage != Stage::Expected => {
+                (Some(message.end), 0, message.stage == Stage::Left)
+            }
             _ => return,
         };
         let qp = qp.and_then(|qp| queues.qps.get(qp as usize));
+        // The GPU has had that data since the NIC wrote it.
+        let is_receipt = matches!(event.what, What::Completion(_)) && !is_acknowledgement;
+        if is_receipt && qp.is_some_and(|qp| qp.is_low_latency) {
+            return thread.losses.doubt();
+        }
         let backlog = |qp: &Qp| {
             ledger
                 .backlog_ns(qp, queues)
@@ -104,25 +146,21 @@ impl Impact {
         let seen = qp.filter(|qp| qp.peer.is_some() || is_acknowledgement);
         let drained_from =
             seen.and_then(|qp| self.exchange(qp.info.id)).map(|exchange| exchange.last_offer);
-        thread.losses.judge(&Resumption { idle_at, busy_until, drained_from });
+        thread.losses.judge(&Resumption { time: event.time, idle_at, busy_until, drained_from });
     }
 
     /// Follows a call that `queues` has already taken in.
     #[inline]
     pub fn call(&mut self, event: &Event, threads: &mut Threads, queues: &Queues) -> Option<()> {
-        let id = match event.what {
-            What::Post(post) => post.qp,
-            What::Completion(done) => done.qp,
-            _ => return None,
-        };
+        let (id, call) = Call::of(event)?;
         let qp = queues.qps.get(id as usize)?;
         // A process cannot keep itself waiting.
         if queues.stays_in_process(qp) {
             return None;
         }
-        match event.what {
-            What::Post(post) if !post.chained => {
-                let number = qp.is_marked().then_some(post.wr_id);
+        match call {
+            Call::Post { since: start, wr_id } => {
+                let number = qp.is_marked().then_some(wr_id);
                 if let Some(peer) = qp.peer.and_then(|peer| self.exchange(peer)) {
                     peer.last_offer = event.time;
                     if qp.carries_data() {
@@ -135,19 +173,18 @@ impl Impact {
                     .exchange(id)
                     .filter(|_| qp.carries_data() && !qp.is_looped())?
                     .post(number)?;
-                self.count_delay(id, true, (since, post.since), threads, event.tid);
+                self.count_delay(id, true, (since, start), threads, event.tid);
             }
-            What::Completion(done) if u32::from(done.opcode) & WC_RECV != 0 => {
+            Call::Receipt { drained } => {
                 let woken = threads.get(event.tid).map_or(0, |thread| thread.last_woken);
                 let own = self.exchange(id)?;
                 // A lone receiver's data came no sooner than its last vain poll, or than it was woken.
                 match qp.peer {
-                    Some(_) => own.excuse_until(done.drained.max(woken)),
-                    None => own.input(done.drained.max(woken), None),
+                    Some(_) => own.excuse_until(drained.max(woken)),
+                    None => own.input(drained.max(woken), None),
                 }
             }
-            What::Completion(done) => self.exchange(qp.peer?)?.excuse_until(done.drained),
-            _ => {}
+            Call::Acknowledgement { drained } => self.exchange(qp.peer?)?.excuse_until(drained),
         }
         Some(())
     }

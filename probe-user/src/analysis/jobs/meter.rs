@@ -84,7 +84,7 @@ impl Lane for Meter {
         // These only name the steps, and their tables take megabytes.
         if !matches!(
             event.what,
-            What::Collective { .. } | What::ProxyOp(_) | What::StepState { .. }
+            What::Collective(_) | What::ProxyOp(_) | What::StepState { .. } | What::Label { .. }
         ) {
             self.analyser.event(event);
             self.count_listed();

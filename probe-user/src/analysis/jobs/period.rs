@@ -71,7 +71,8 @@ impl Lane for Period {
 impl Period {
     pub fn ranks(&self) -> FxHashSet<u32> {
         let processes = self.0.names.processes();
-        let known = processes.filter(|it| it.rank.is_some() || it.has_rdma_device_open);
+        let known = processes
+            .filter(|it| self.0.ranks.of_process(it.pid).is_some() || it.has_rdma_device_open);
         let connected = self.0.impact.exchanges.iter().map(|exchange| exchange.pid);
         known.map(|process| process.pid).chain(connected).collect()
     }

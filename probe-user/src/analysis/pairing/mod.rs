@@ -1,14 +1,17 @@
-//! Turns verbs calls and step marks into transfers.
+//! Turns verbs calls, step marks and the messages of NCCL's other transports into transfers.
 //!
 //! A reliable connection completes in order, so posts pair with completions, and senders with
 //! receivers, by their place in each queue. Request ids serve only as a check.
 
 mod join;
+mod messages;
 mod pieces;
 mod queues;
 mod receives;
+mod reuse;
 mod sends;
 mod sizes;
+mod told_sizes;
 
 use std::collections::VecDeque;
 
@@ -17,7 +20,9 @@ use commprobe_abi::verbs::WC_RECV;
 use self::pieces::Pieces;
 use self::queues::{Failure, LeftOver};
 pub use self::queues::{Qp, Queues, may_reach};
+use self::told_sizes::ToldSizes;
 use super::Basis;
+use super::nccl::Nccl;
 use crate::trace::{Event, Probe, QpId, QueuePair, What};
 
 /// The longest queue kept for one queue pair. Older entries are given up on.
@@ -44,6 +49,8 @@ pub struct Transfer {
 pub struct Label {
     pub op: u32,
     pub step: u32,
+    /// A bit for each of the step's receives that the transfer took, while its size may yet be told.
+    parts: u32,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -52,6 +59,8 @@ pub struct Posted {
     pub call: Span,
     pub cpu: u16,
     pub load: Load,
+    /// When a message had left the sender, or 0.
+    pub left: u64,
 }
 
 /// What the port had outstanding when a transfer was posted.
@@ -94,6 +103,7 @@ impl Seen {
 pub struct Pairing {
     queues: Queues,
     pieces: Pieces,
+    told: ToldSizes,
     done: VecDeque<Transfer>,
 }
 
@@ -108,11 +118,24 @@ impl Pairing {
 
     #[inline]
     pub fn next_transfer(&mut self) -> Option<Transfer> {
-        self.done.pop_front()
+        loop {
+            let transfer = self.done.pop_front()?;
+            if transfer.bytes.is_some() || transfer.basis != Basis::ReceiverOnly {
+                return Some(transfer);
+            }
+            if let Some(transfer) = self.told.size_or_hold(transfer) {
+                return Some(transfer);
+            }
+        }
     }
 
     #[inline]
-    pub fn event(&mut self, event: &Event) {
+    pub fn tell_size(&mut self, tid: u32, step: (u32, u32), bytes: Option<u32>) {
+        self.told.tell(tid, step, bytes, &mut self.done);
+    }
+
+    #[inline]
+    pub fn event(&mut self, event: &Event, nccl: &mut Nccl) {
         let known = |qp: QpId| (qp as usize) < self.queues.qps.len();
         match event.what {
             What::Post(post) if known(post.qp) => self.post(event, &post),
@@ -139,7 +162,13 @@ impl Pairing {
             }
             What::Handoff { qp } if known(qp) => self.hand_off(qp, event),
             What::Label { qp, op, step } if known(qp) => {
-                self.queues[qp].label = Some(Label { op, step })
+                self.queues[qp].label = Some(Label { op, step, parts: 0 });
+                self.queues[qp].is_low_latency = nccl.is_low_latency(op);
+            }
+            What::Message(message)
+                if known(message.end) && self.queues[message.end].info.net.is_some() =>
+            {
+                self.message(event, &message, nccl.tag(message.op));
             }
             What::VerbsGap { pid, until } => self.gap(pid, until),
             _ => {}
@@ -197,6 +226,7 @@ impl Pairing {
         self.release_all_held(qp);
         self.give_up_sends(qp);
         self.give_up_joins(qp);
+        self.give_up_messages(qp);
         self.queues[qp].receives.forget();
         let cq = self.queues[qp].recv_cq;
         self.queues.cqs[cq].last_receiver = None;
@@ -208,10 +238,13 @@ impl Pairing {
         ids.clone().for_each(|qp| self.release_all_held(qp));
         ids.clone().for_each(|qp| self.drop_all_early(qp));
         for qp in &mut self.queues.qps {
-            qp.left_over =
-                LeftOver { unacknowledged: qp.sends.awaited(), unreceived: qp.join.awaited() };
+            qp.left_over = LeftOver {
+                unacknowledged: qp.sends.awaited() + qp.messages.not_left(),
+                unreceived: qp.join.awaited() + qp.peer.map_or(0, |_| qp.messages.awaited()),
+            };
         }
         ids.for_each(|qp| self.give_up(qp));
         self.pieces.give_up(&mut self.done);
+        self.told.close(&mut self.done);
     }
 }

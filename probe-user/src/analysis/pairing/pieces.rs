@@ -41,6 +41,8 @@ pub struct Pieces {
 fn merge(one: Transfer, other: Transfer) -> Transfer {
     let end = |transfer: &Transfer| transfer.seen.map_or(u64::MAX, |seen| seen.time);
     let mut last = if end(&one) > end(&other) { one } else { other };
+    let parts = |transfer: &Transfer| transfer.label.map_or(0, |label| label.parts);
+    last.label.iter_mut().for_each(|label| label.parts = parts(&one) | parts(&other));
     last.guessed = one.guessed || other.guessed;
     last.posted = one.posted.zip(other.posted).map(|(one, other)| {
         let mut first = if one.call.start <= other.call.start { one } else { other };

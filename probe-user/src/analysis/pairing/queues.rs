@@ -6,11 +6,12 @@ use rustc_hash::FxHashMap;
 
 use super::Label;
 use super::join::Join;
+use super::messages::Messages;
 use super::pieces::Run;
 use super::receives::{Flushing, Inbox, Receives};
 use super::sends::Sends;
 use super::sizes::SizeReader;
-use crate::trace::{Probe, QpId, QueuePair};
+use crate::trace::{NetEnd, Probe, QpId, QueuePair};
 
 const MAX_QUEUE_PAIRS: usize = 1 << 17;
 
@@ -21,6 +22,8 @@ pub struct Qp {
     /// The first queue pair that may belong to the same connection.
     pub lead: QpId,
     pub port: usize,
+    /// The thread that last sent or received data on it, or 0.
+    pub proxy: u32,
     pub failure: Option<Failure>,
     pub left_over: LeftOver,
     pub(super) send_cq: usize,
@@ -29,6 +32,9 @@ pub struct Qp {
     pub blind_until: u64,
     /// For its next data post or receive.
     pub(super) label: Option<Label>,
+    /// Its latest step's protocol is LL or LL128.
+    pub is_low_latency: bool,
+    pub(super) messages: Messages,
     pub(super) sends: Sends,
     pub(super) receives: Receives,
     pub(super) join: Join,
@@ -60,7 +66,9 @@ impl Qp {
 
     /// NCCL flushes a GPU's memory by reading it through such a queue pair.
     pub fn is_looped(&self) -> bool {
-        self.info.peer_number == Some(self.info.number) && may_reach(&self.info, &self.info)
+        let QueuePair { number, peer_number, address, peer_address, .. } = &self.info;
+        *peer_number == Some(*number)
+            && address.as_ref().zip(peer_address.as_ref()).is_none_or(|(own, peers)| own == peers)
     }
 
     /// EFA's datagrams take many paths, and complete in any order.
@@ -111,12 +119,14 @@ pub struct Queues {
     port_ids: FxHashMap<(Option<String>, Option<u8>), usize>,
     /// Queue pairs without a peer so far, by their own number and their peer's.
     unmatched: FxHashMap<(u32, u32), Vec<QpId>>,
+    unmatched_net_ends: FxHashMap<NetEnd, QpId>,
 }
 
 /// Hosts that are alike number their queue pairs alike, so numbers alone prove nothing.
 pub fn may_reach(from: &QueuePair, to: &QueuePair) -> bool {
     match (&from.peer_address, &to.address) {
         (Some(wanted), Some(found)) => wanted == found,
+        (Some(_), None) if !to.pairs_by_number => false,
         _ => from.device == to.device,
     }
 }
@@ -127,7 +137,7 @@ impl Queues {
         let id = info.id;
         if id as usize == self.qps.len() && self.qps.len() < MAX_QUEUE_PAIRS {
             self.qps.push(Qp { blind_until: trace_start, ..Qp::default() });
-        } else if self.qps.get(id as usize).is_none_or(|known| known.info.peer_number.is_some()) {
+        } else if self.qps.get(id as usize).is_none_or(|known| known.info.knows_peer()) {
             return;
         }
         let (send_cq, recv_cq) = (self.cq(info.send_cq, id), self.cq(info.recv_cq, id));
@@ -190,6 +200,13 @@ impl Queues {
 
     fn match_peer(&mut self, id: QpId) {
         let info = &self.qps[id as usize].info;
+        if let Some(end) = info.net.clone() {
+            match self.unmatched_net_ends.remove(&end.other()) {
+                Some(peer) => (self[id].peer, self[peer].peer) = (Some(peer), Some(id)),
+                None => _ = self.unmatched_net_ends.insert(end, id),
+            }
+            return;
+        }
         let Some(peer_number) = info.peer_number.filter(|_| !self[id].is_looped()) else { return };
         let waiting = self.unmatched.entry((peer_number, info.number)).or_default();
         let found = waiting.iter().rposition(|other| {

@@ -6,10 +6,11 @@ use commprobe_abi::verbs::WC_RECV_RDMA_WITH_IMM;
 
 use super::pieces::PieceOf;
 use super::queues::Cq;
+use super::reuse::Reuse;
 use super::sizes::Size;
 use super::{Label, Pairing, QUEUE_LIMIT, Seen, Span, Transfer};
 use crate::analysis::Basis;
-use crate::trace::{Completion, Event, Probe, QpId};
+use crate::trace::{Completion, Event, QpId};
 
 /// A connection has eight slots, so an older transfer that was not flushed never will be.
 const HELD_LIMIT: usize = 8;
@@ -87,23 +88,26 @@ struct Expected {
 
 /// The receives that are posted.
 #[derive(Default)]
-pub struct Receives(VecDeque<Expected>);
+pub struct Receives {
+    posted: VecDeque<Expected>,
+    reuse: Reuse,
+}
 
 impl Receives {
     pub fn oldest_with(&self, wr_id: u64) -> Option<u64> {
-        self.0.iter().find(|posted| posted.wr_id == wr_id).map(|posted| posted.time)
+        self.posted.iter().find(|posted| posted.wr_id == wr_id).map(|posted| posted.time)
     }
 
     pub fn forget(&mut self) {
-        self.0.clear();
+        self.posted.clear();
     }
 
     #[inline]
     fn take(&mut self, wr_id: u64) -> Option<Expected> {
-        for _ in 0..self.0.iter().position(|posted| posted.wr_id == wr_id)? {
-            self.0.pop_front();
+        for _ in 0..self.posted.iter().position(|posted| posted.wr_id == wr_id)? {
+            self.posted.pop_front();
         }
-        self.0.pop_front()
+        self.posted.pop_front()
     }
 }
 
@@ -119,8 +123,9 @@ impl Pairing {
         let had_no_credit = self.queues.cqs[cq].last_receiver.replace(id) == Some(id);
         self.queues.cqs[cq].is_merged |= had_no_credit && buffers == 0;
         let label = self.queues[id].label.take();
-        let posted = &mut self.queues[id].receives.0;
-        if posted.len() == QUEUE_LIMIT {
+        let label = label.map(|label| if has_peer { label } else { self.told.add_part(label) });
+        let Receives { posted, reuse } = &mut self.queues[id].receives;
+        if reuse.ends(posted.iter().map(|it| it.wr_id), wr_id) || posted.len() == QUEUE_LIMIT {
             posted.pop_front();
         }
         posted.push_back(Expected { wr_id, time, piece, label, is_grouped: false });
@@ -140,7 +145,7 @@ impl Pairing {
         let cq = &mut self.queues.cqs[cq_id];
         let Expected { time, piece, label, is_grouped, .. } =
             qp.receives.take(wr_id).unwrap_or_default();
-        seen.expected = time;
+        (seen.expected, qp.proxy) = (time, seen.tid);
         if seen.drained < qp.blind_until {
             // Any number of unseen polls may have followed that one.
             seen.drained = 0;
@@ -158,7 +163,7 @@ impl Pairing {
             Some(wc) => Size::Piece(wc.bytes.into()),
             None => Size::Unknown,
         };
-        let is_told = matches!(qp.info.probe, Probe::Marks | Probe::Plugin);
+        let is_told = qp.is_marked();
         if !is_told && !cq.inbox.held.is_empty() {
             cq.give_up_flushes_before(seen.time);
         }
@@ -176,8 +181,9 @@ impl Pairing {
     pub(super) fn credit_posted(&mut self, cq: usize, sends: u32) {
         self.queues.cqs[cq].sends_credits = true;
         let receiver = self.queues.cqs[cq].last_receiver.take();
-        if let Some(expected) = receiver.and_then(|id| self.queues[id].receives.0.back_mut()) {
+        if let Some(expected) = receiver.and_then(|id| self.queues[id].receives.posted.back_mut()) {
             expected.is_grouped = sends > 1;
+            expected.label.into_iter().for_each(|label| self.told.group(label, sends));
         }
         self.end_runs(cq);
     }

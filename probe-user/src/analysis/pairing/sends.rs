@@ -9,13 +9,14 @@ use commprobe_abi::verbs::{
 
 use super::pieces::PieceOf;
 use super::queues::Port;
+use super::reuse::Reuse;
 use super::{Label, Load, Pairing, Posted, QUEUE_LIMIT, Seen, Span, Transfer};
 use crate::analysis::Basis;
 use crate::trace::{Event, Post, QpId};
 
 /// NCCL's clear-to-send is one entry of this size for each of up to eight grouped receives.
 const CREDIT_BYTES: u32 = 64;
-const MAX_GROUP: usize = 8;
+pub const MAX_GROUP: usize = 8;
 /// A port sends this much in a fraction of a microsecond.
 const LIGHT_LOAD_BYTES: u64 = 4096;
 const LIGHT_LOAD_TRANSFERS: u64 = 32;
@@ -28,7 +29,10 @@ pub struct Sent {
     pub wr_id: u64,
     pub bytes: u64,
     pub posted: Posted,
-    pub ack: Option<Seen>,
+    pub ack: Option<Ack>,
+    /// When it, or a later one, was seen to be acknowledged.
+    pub delivered_by: Option<u64>,
+    pub is_signalled: bool,
     pub guessed: bool,
     notifies: bool,
     label: Option<Label>,
@@ -36,6 +40,27 @@ pub struct Sent {
     port: Option<usize>,
     /// No completion will tell when it arrives.
     silent: bool,
+}
+
+/// All that a sender's completion has of a [`Seen`].
+#[derive(Clone, Copy)]
+pub struct Ack {
+    tid: u32,
+    cpu: u16,
+    drained: u64,
+    time: u64,
+}
+
+impl From<Seen> for Ack {
+    fn from(Seen { tid, cpu, drained, time, .. }: Seen) -> Self {
+        Self { tid, cpu, drained, time }
+    }
+}
+
+impl From<Ack> for Seen {
+    fn from(Ack { tid, cpu, drained, time }: Ack) -> Self {
+        Self { tid, cpu, drained, time, expected: 0, flush: None, handoff: None }
+    }
 }
 
 enum Request {
@@ -63,6 +88,7 @@ pub struct Sends {
     has_requested: bool,
     signals: bool,
     last_wr_id: Option<u64>,
+    reuse: Reuse,
     /// Unsignalled writes of the current call, which may be the body of a longer transfer.
     chain: Vec<(Event, Post)>,
     unacknowledged: VecDeque<Unacknowledged>,
@@ -162,7 +188,11 @@ impl Pairing {
             .filter(|request| !is_blind && (post.signalled || matches!(request, Request::Data(_))));
         let Some(request) = request else { return };
         let (wr_id, signalled) = (post.wr_id, post.signalled);
-        let sends = &mut qp.sends;
+        let Sends { reuse, unacknowledged, .. } = &mut qp.sends;
+        if reuse.ends(unacknowledged.iter().map(|entry| entry.wr_id), wr_id) {
+            self.retire(post.qp, None);
+        }
+        let sends = &mut self.queues[post.qp].sends;
         sends.unacknowledged.push_back(Unacknowledged {
             wr_id,
             signalled,
@@ -192,7 +222,7 @@ impl Pairing {
         );
         let joins = notifies && qp.peer.is_some();
         let (ready, label) = (qp.sends.ready.take(), qp.label.take());
-        qp.sends.has_posted = true;
+        (qp.sends.has_posted, qp.proxy) = (true, event.tid);
         if event.time < qp.blind_until {
             let basis = if joins { Basis::OneWay } else { Basis::SenderAck };
             let (bytes, posted, seen, guessed) = (Some(bytes), None, None, false);
@@ -217,7 +247,7 @@ impl Pairing {
         port.silent_transfers += u64::from(silent);
 
         let call = Span { tid: event.tid, start: post.since, end: event.time };
-        let posted = Posted { ready, call, cpu: event.cpu, load };
+        let posted = Posted { ready, call, cpu: event.cpu, load, left: 0 };
         let sent = Sent {
             hop,
             piece,
@@ -225,6 +255,8 @@ impl Pairing {
             bytes,
             posted,
             ack: None,
+            delivered_by: None,
+            is_signalled: post.signalled,
             label,
             guessed,
             notifies,

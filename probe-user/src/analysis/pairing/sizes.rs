@@ -1,7 +1,7 @@
 //! Reads the size of an NCCL transfer from its receiver's completion.
 
-/// No slice is this large, so a byte order that gives more is the wrong one.
-const PLAUSIBLE_BYTES: u32 = 256 << 20;
+/// NCCL's largest send, from a registered buffer. A byte order that gives more is the wrong one.
+const PLAUSIBLE_BYTES: u32 = 1 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Size {

@@ -22,8 +22,7 @@ pub struct Evidence {
     pub nodes: BTreeMap<u32, CpuSet>,
     /// Soft-RoCE's flight is a kernel thread's work, and says nothing of a link.
     pub software_devices: BTreeSet<String>,
-    /// Each device's nominal bytes a second.
-    pub port_rates: BTreeMap<String, u64>,
+    pub ports: Vec<PortLoad>,
     /// The most that a hypervisor took from one CPU.
     pub stolen_ns: u64,
     /// CPUs stood still again and again, whether or not the hypervisor owned up to it.
@@ -40,10 +39,22 @@ impl Evidence {
     }
 }
 
+/// What a port sent, to all its peers.
+#[derive(Debug)]
+pub struct PortLoad {
+    pub device: String,
+    pub nominal_bytes_per_second: Option<u64>,
+    pub bytes: u64,
+    pub large_steps: u64,
+    /// It was sending for at least this long.
+    pub busy_ns: u64,
+}
+
 #[derive(Debug)]
 pub struct Worker {
     pub pid: u32,
     pub tid: u32,
+    pub rank: Option<u32>,
     /// `proxy`, `compute thread` or `thread`.
     pub kind: &'static str,
     pub name: Option<String>,

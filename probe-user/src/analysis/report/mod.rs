@@ -14,7 +14,7 @@ pub use self::placement::*;
 pub use super::histogram::BUCKETS_PER_DECADE;
 use super::terms::add;
 use super::{Basis, Cause, Phase};
-use crate::trace::{Source, State};
+use crate::trace::{NetEnd, QpId, Source, State};
 
 #[derive(Debug, Serialize)]
 pub struct Report {
@@ -174,6 +174,15 @@ pub struct Hop {
 }
 
 impl Hop {
+    /// Its transport is no verbs device's, and only NCCL's profiler showed it.
+    pub fn is_outside_verbs(&self) -> bool {
+        self.sender
+            .device
+            .as_ref()
+            .or(self.receiver.device.as_ref())
+            .is_some_and(|name| name == NetEnd::DEVICE)
+    }
+
     /// Another trace has the sending end of the same steps.
     fn is_counted_at_sender(&self) -> bool {
         self.basis == Basis::ReceiverOnly && self.sender.host.is_some()
@@ -191,6 +200,12 @@ pub struct End {
     pub device: Option<String>,
     pub address: Option<String>,
     pub queue_pairs: Vec<u32>,
+    /// The hash of the communicator that `communicator_rank` counts in.
+    #[serde(skip)]
+    pub communicator: Option<u64>,
+    /// Its first queue pair or its net end, in its own trace.
+    #[serde(skip)]
+    pub id: Option<QpId>,
 }
 
 #[derive(Debug, Serialize)]

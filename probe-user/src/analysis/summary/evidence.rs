@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use super::{hops, workers};
 use crate::analysis::Analyser;
 use crate::analysis::impact::NOTICEABLE_NS;
-use crate::analysis::report::{Delays, Evidence, Failure, Member, SlowStep};
+use crate::analysis::port_use::PortUse;
+use crate::analysis::report::{Delays, Evidence, Failure, Member, PortLoad, SlowStep};
 use crate::analysis::threads::Thread;
 use crate::cpu_list::CpuSet;
 
@@ -17,7 +18,6 @@ const MOST_FAILURES: usize = 256;
 
 pub fn gather(analyser: &Analyser) -> Evidence {
     let picked = workers::pick(analyser);
-    let qps = analyser.pairing.queues().qps.iter();
     let topology = analyser.placement.topology.iter();
     let nodes = analyser
         .capture
@@ -37,14 +37,23 @@ pub fn gather(analyser: &Analyser) -> Evidence {
             .filter(|nic| nic.is_software)
             .map(|nic| nic.device.name.clone())
             .collect(),
-        port_rates: qps
-            .filter_map(|qp| qp.info.device.clone().zip(qp.info.bytes_per_second))
-            .collect(),
+        ports: ports(analyser),
         stolen_ns: analyser.impact.stolen_ns,
         usual_flights: [None; 2],
         is_unsteady: analyser.scheduler.frozen_ticks
             >= UNSTEADY_TICKS.max(analyser.capture.duration() / 1_000_000_000),
     }
+}
+
+fn ports(analyser: &Analyser) -> Vec<PortLoad> {
+    let users: BTreeMap<_, _> =
+        analyser.pairing.queues().qps.iter().map(|qp| (qp.port, &qp.info)).collect();
+    let each = users.into_iter().filter_map(|(port, user)| {
+        let PortUse { bytes, large_steps, busy_ns, .. } = *analyser.ledger.port_uses.get(port)?;
+        let (device, nominal_bytes_per_second) = (user.device.clone()?, user.bytes_per_second);
+        Some(PortLoad { device, nominal_bytes_per_second, bytes, large_steps, busy_ns })
+    });
+    each.collect()
 }
 
 fn since_start(analyser: &Analyser, time: u64) -> u64 {
@@ -57,12 +66,14 @@ fn member_pids(analyser: &Analyser, picked: &[&Thread]) -> Vec<u32> {
     let exchanges = analyser.impact.exchanges.iter().map(|exchange| exchange.pid);
     let mut pids: Vec<_> = picked.iter().filter_map(|thread| thread.pid).chain(exchanges).collect();
     let mut by_rank = BTreeMap::new();
-    for (rank, pid) in
-        analyser.names.processes().filter_map(|process| Some((process.rank?, process.pid)))
+    for (rank, pid) in analyser
+        .names
+        .processes()
+        .filter_map(|it| Some((analyser.ranks.of_process(it.pid)?, it.pid)))
     {
         by_rank.entry(rank).and_modify(|oldest| *oldest = pid.min(*oldest)).or_insert(pid);
     }
-    for rank in pids.iter().filter_map(|pid| analyser.names.process(*pid)?.rank) {
+    for rank in pids.iter().filter_map(|pid| analyser.ranks.of_process(*pid)) {
         by_rank.remove(&rank);
     }
     pids.extend(by_rank.into_values().take(1024));
@@ -75,7 +86,7 @@ fn members(analyser: &Analyser, picked: &[&Thread]) -> BTreeMap<u32, Member> {
         let process = analyser.names.process(pid);
         let member = Member {
             name: process.map(|process| process.name.clone()).unwrap_or_default(),
-            rank: process.and_then(|process| process.rank),
+            rank: analyser.ranks.of_process(pid),
             slurm_job: process.and_then(|process| process.job.as_ref()?.slurm_job),
             surroundings: impact.surroundings.get(&pid).cloned().unwrap_or_default(),
             ending: impact

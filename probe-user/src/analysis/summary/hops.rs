@@ -9,6 +9,7 @@ use crate::analysis::histogram::Latencies;
 use crate::analysis::hops::{Hop, Totals};
 use crate::analysis::ledger::Step;
 use crate::analysis::pairing::Qp;
+use crate::analysis::ranks::Seat;
 use crate::analysis::report::{self, Alpha, End, HopPlacement, Port, Spread, StepEntry};
 use crate::analysis::{Analyser, Basis, Phase};
 use crate::trace::Probe;
@@ -17,8 +18,13 @@ fn traced_end(analyser: &Analyser, qp: &Qp, queue_pairs: Vec<u32>) -> End {
     let process = analyser.names.process(qp.info.pid);
     End {
         host: None,
-        rank: process.and_then(|process| process.rank),
+        rank: analyser
+            .ranks
+            .of_thread(qp.proxy, Some(qp.info.pid))
+            .or(analyser.ranks.of_process(qp.info.pid)),
         communicator_rank: None,
+        communicator: None,
+        id: Some(qp.info.id),
         pid: Some(qp.info.pid),
         process: process.map(|process| process.name.clone()),
         device: qp.info.device.clone(),
@@ -29,13 +35,23 @@ fn traced_end(analyser: &Analyser, qp: &Qp, queue_pairs: Vec<u32>) -> End {
 
 /// The end that `qp` is at, and the other, of a connection with these queue pairs.
 pub fn both_ends(analyser: &Analyser, qp: &Qp, members: &[&Qp]) -> (End, End) {
-    let near = traced_end(analyser, qp, members.iter().map(|qp| qp.info.number).collect());
-    let queue_pairs = members.iter().filter_map(|qp| qp.info.peer_number).collect();
+    let members = members.iter().filter(|qp| qp.info.net.is_none());
+    let near = traced_end(analyser, qp, members.clone().map(|qp| qp.info.number).collect());
+    let queue_pairs = members.filter_map(|qp| qp.info.peer_number).collect();
     let far = match qp.peer {
         Some(peer) => traced_end(analyser, &analyser.pairing.queues()[peer], queue_pairs),
         None => End { address: qp.info.peer_address.clone(), queue_pairs, ..End::default() },
     };
     (near, far)
+}
+
+/// An end is the rank whose data it carries, which under PXN is not that of its process.
+fn seat(analyser: &Analyser, end: &mut End, seat: Seat) {
+    let ranks = &analyser.ranks;
+    (end.communicator, end.communicator_rank) =
+        (Some(seat.0).filter(|hash| *hash != 0), Some(seat.1));
+    let own = || end.rank.filter(|_| end.pid.is_none_or(|pid| !ranks.acts_for_another(pid, seat)));
+    end.rank = ranks.of_seat(seat).or_else(own);
 }
 
 /// The hop's sender and receiver.
@@ -44,27 +60,34 @@ pub fn ends(analyser: &Analyser, hop: &Hop) -> (End, End) {
     let members: Vec<&Qp> = queues.members(hop.qp, |qp| analyser.hops.has(qp)).collect();
     let (mut near, mut far) = both_ends(analyser, &queues[hop.qp], &members);
     if let Some(origin) = hop.totals.origin {
-        (near.communicator_rank, far.communicator_rank) = (Some(origin.rank), Some(origin.peer));
+        seat(analyser, &mut far, (origin.communicator, origin.peer));
+        if !hop.totals.has_many_origins {
+            seat(analyser, &mut near, (origin.communicator, origin.rank));
+        }
     }
     if hop.basis == Basis::ReceiverOnly { (far, near) } else { (near, far) }
 }
 
-/// The launcher's ranks serve if both ends have one, and else those of NCCL's communicator.
+/// By its rank in the job. Where only its communicator's is known, the name says so, as `2@1f3a`.
 pub fn name(end: &End, other: &End) -> Option<String> {
-    let differ = end.rank.is_some() && other.rank.is_some() && end.rank != other.rank;
-    match (
-        if differ { end.rank } else { end.communicator_rank.or(end.rank) },
-        &end.process,
-        end.pid,
-    ) {
-        (Some(rank), ..) => Some(rank.to_string()),
+    let is_known =
+        end.rank.is_some() && (end.rank != other.rank || end.communicator_rank.is_none());
+    match (end.communicator_rank, &end.process, end.pid) {
+        _ if is_known => end.rank.map(|rank| rank.to_string()),
+        (Some(rank), ..) => Some(match end.communicator.filter(|_| end.rank != other.rank) {
+            Some(hash) => format!("{rank}@{:04x}", hash as u16),
+            None => rank.to_string(),
+        }),
         (_, process, Some(pid)) => Some(format!("{}[{pid}]", process.as_deref().unwrap_or("pid"))),
         _ => end.address.clone(),
     }
 }
 
 /// The same in the traces of both hosts, where both know the addresses.
-fn id(sender: &End, receiver: &End) -> String {
+fn id(analyser: &Analyser, hop: &Hop, (sender, receiver): (&End, &End)) -> String {
+    if let Some(end) = &analyser.pairing.queues()[hop.qp].info.net {
+        return end.connection.clone();
+    }
     let side = |end: &End| {
         let place = end.address.as_ref().or(end.device.as_ref()).map_or("?", String::as_str);
         format!("{place}/{}", end.queue_pairs.first().map_or("?".to_owned(), u32::to_string))
@@ -119,9 +142,12 @@ fn alpha(totals: &Totals) -> Alpha {
 fn entry(analyser: &Analyser, hop: &Hop, localities: &Localities) -> report::Hop {
     let (totals, (sender, receiver)) = (&hop.totals, ends(analyser, hop));
     let sees_transit = hop.basis != Basis::ReceiverOnly && totals.alpha.count > 0;
-    let has_flight = totals.phases[Phase::Flight as usize].count > 0;
+    // A large message has a flight only where a stall fell into it.
+    let is_net = analyser.pairing.queues()[hop.qp].info.net.is_some();
+    let has_flight = totals.phases[Phase::Flight as usize].count
+        > if is_net { totals.alpha.count / 2 } else { 0 };
     report::Hop {
-        id: id(&sender, &receiver),
+        id: id(analyser, hop, (&sender, &receiver)),
         from: name(&sender, &receiver),
         to: name(&receiver, &sender),
         basis: hop.basis,
@@ -201,7 +227,7 @@ pub fn step(analyser: &Analyser, step: &Step) -> StepEntry {
     let phases = Phase::ALL.into_iter().zip(step.phases);
     StepEntry {
         host: None,
-        hop: id(&sender, &receiver),
+        hop: id(analyser, hop, (&sender, &receiver)),
         from: name(&sender, &receiver),
         to: name(&receiver, &sender),
         basis: hop.basis,

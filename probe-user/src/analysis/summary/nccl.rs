@@ -8,7 +8,7 @@ use crate::analysis::report::{Collective, NcclStep, StateTime};
 
 /// Those with the most α first.
 pub fn collectives(analyser: &Analyser) -> Vec<Collective> {
-    let entries = analyser.nccl.kinds.iter().map(|kind| {
+    let entries = analyser.nccl.kinds.iter().filter(|kind| !kind.is_broadcast_call()).map(|kind| {
         let states = STATES.iter().zip(kind.states).filter(|(_, time)| time.count > 0);
         let description = kind.description.clone();
         Collective {
@@ -32,9 +32,9 @@ pub fn collectives(analyser: &Analyser) -> Vec<Collective> {
 }
 
 pub fn step(analyser: &Analyser, origin: Origin) -> NcclStep {
-    let Origin { kind, sequence, channel, rank, peer, step } = origin;
-    let kind = kind.map(|kind| &analyser.nccl.kinds[kind as usize].description);
-    let (communicator, function) =
-        kind.map(|kind| (kind.communicator.clone(), kind.function.clone())).unzip();
-    NcclStep { communicator, function: function.flatten(), sequence, channel, rank, peer, step }
+    let Origin { kind, sequence, communicator, channel, rank, peer, step } = origin;
+    let communicator = (communicator != 0).then(|| format!("{communicator:#x}"));
+    let function =
+        kind.and_then(|kind| analyser.nccl.kinds[kind as usize].description.function.clone());
+    NcclStep { communicator, function, sequence, channel, rank, peer, step }
 }

@@ -1,6 +1,7 @@
 //! What the trace could not see. An unseen data path must never read as a healthy one.
 
 use crate::analysis::Analyser;
+use crate::analysis::nccl::Kind;
 use crate::analysis::report::{Notice, Report, Windows};
 use crate::trace::Probe;
 
@@ -31,18 +32,11 @@ pub fn all(analyser: &Analyser, report: &Report, damage: Option<&str>) -> Vec<No
         ),
         None => {}
     }
-    if let Some(steps) = unnamed_steps(analyser) {
-        add(
-            "hidden-collectives",
-            format!(
-                "{steps} steps are counted but belong to no collective that NCCL's profiler showed. It hides collectives \
-                 that were captured in a CUDA graph, or enqueued, before the recording began."
-            ),
-        );
-    }
+    let hidden = hidden_collectives(analyser);
+    hidden.iter().for_each(|text| add("hidden-collectives", text.clone()));
     analyser.capture.caveats.iter().for_each(|text| add("caveat", text.clone()));
     let had_no_window = report.capture.windows.as_ref().is_some_and(|windows| windows.count == 0);
-    if report.hops.is_empty() && !report.capture.truncated && !had_no_window {
+    if report.hops.is_empty() && !report.capture.truncated && !had_no_window && hidden.is_empty() {
         let (kind, text) = why_no_hop(analyser);
         add(kind, text);
     }
@@ -59,14 +53,51 @@ pub fn all(analyser: &Analyser, report: &Report, damage: Option<&str>) -> Vec<No
     notices
 }
 
-fn unnamed_steps(analyser: &Analyser) -> Option<u64> {
-    let steps = analyser.hops.all.iter().map(|hop| hop.totals.steps - hop.totals.named_steps).sum();
-    (steps > 0 && analyser.capture.is_on(Probe::Plugin.name())).then_some(steps)
+fn hidden_collectives(analyser: &Analyser) -> Vec<String> {
+    let (hops, kinds) = (&analyser.hops.all, &analyser.nccl.kinds);
+    let unnamed: u64 = hops.iter().map(|hop| hop.totals.steps - hop.totals.named_steps).sum();
+    let unnamed = if analyser.capture.is_on(Probe::Plugin.name()) { unnamed } else { 0 };
+    let calls = |is_it: &dyn Fn(&Kind) -> bool| {
+        kinds.iter().filter(|kind| is_it(kind)).map(|kind| kind.calls).sum::<u64>()
+    };
+    let broadcasts = match calls(&|kind| kind.description.function.as_deref() == Some("Broadcast"))
+    {
+        0 => calls(&|kind| kind.is_broadcast_call() && (kind.spans_hosts || !hops.is_empty())),
+        _ => 0,
+    };
+    let stepless = calls(&|kind| {
+        let is_suspect = kind.is_replayed || kind.spans_hosts && hops.is_empty();
+        is_suspect && kind.totals.steps == 0 && !kind.is_broadcast_call()
+    });
+    let of_graphs = match (unnamed, stepless) {
+        (0, 0) => None,
+        (0, _) => Some(format!(
+            "NCCL's profiler showed no step of {stepless} collectives. It hides the steps of those that were captured in \
+             a CUDA graph before the recording began, so their traffic may be unseen. Start the job under commprobe to see it."
+        )),
+        _ if broadcasts > 0 => None,
+        _ => Some(format!(
+            "{unnamed} steps are counted but belong to no collective that NCCL's profiler showed. It hides collectives \
+             that were captured in a CUDA graph, or enqueued, before the recording began."
+        )),
+    };
+    let fate = match unnamed {
+        0 => "any steps that they made are unseen".to_owned(),
+        _ => format!("{unnamed} steps are counted but belong to no collective"),
+    };
+    let of_broadcasts = (broadcasts > 0).then(|| {
+        format!(
+            "This NCCL hides its {broadcasts} broadcasts from every profiler, so {fate}. With NCCL_ALLGATHERV_ENABLE=0 \
+             it shows them, and no longer fuses broadcasts from several roots."
+        )
+    });
+    of_graphs.into_iter().chain(of_broadcasts).collect()
 }
 
 fn why_no_hop(analyser: &Analyser) -> (&'static str, String) {
     let capture = &analyser.capture;
-    let connections = analyser.pairing.queues().qps.len();
+    let ends = &analyser.pairing.queues().qps;
+    let connections = ends.iter().filter(|end| end.info.net.is_none()).count();
     if capture.exited_at_once {
         let text = "The command exited at once, without a transfer. To trace a job that it left running, use -p.";
         ("exited-at-once", text.to_owned())
@@ -77,6 +108,11 @@ fn why_no_hop(analyser: &Analyser) -> (&'static str, String) {
              direct, doorbells rung by the GPU). Its data path is unseen."
         );
         ("no-posts", text)
+    } else if !ends.is_empty() {
+        (
+            "no-posts",
+            "NCCL asked its transport for data, and none came while the job was traced.".to_owned(),
+        )
     } else if capture.watched_verbs() {
         let text = "No network hop: the job used no RDMA connection while it was traced. Traffic \
                     over NVLink, shared memory or TCP does not pass through verbs, and is unseen.";

@@ -151,7 +151,7 @@ fn processes(analyser: &Analyser) -> Vec<ProcessPlacement> {
         ProcessPlacement {
             pid,
             name: process.map(|process| process.name.clone()),
-            rank: process.and_then(|process| process.rank),
+            rank: analyser.ranks.of_process(pid),
             gpu: gpu(analyser, pid).map(placed),
             buffers: memory(RegionKind::Buffer),
             queues: memory(RegionKind::Queue),

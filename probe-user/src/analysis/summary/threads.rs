@@ -96,7 +96,7 @@ fn entry(analyser: &Analyser, thread: &Thread, localities: &Localities) -> repor
             Role::Compute => "compute",
             Role::Other => "other",
         },
-        rank: thread.pid.and_then(|pid| analyser.names.process(pid)?.rank),
+        rank: analyser.ranks.of_thread(thread.tid, thread.pid),
         cpus: (!thread.cpus.is_empty()).then(|| cpu_list::format(thread.cpus.iter().copied())),
         posts: thread.calls.posts,
         completions: thread.calls.completions,
@@ -121,7 +121,7 @@ pub fn all(analyser: &Analyser, localities: &Localities) -> Vec<report::Thread> 
     let (mut others, mut with_role): (Vec<_>, Vec<_>) =
         analyser.threads.iter().filter(was_seen).partition(|thread| thread.role == Role::Other);
     with_role.sort_by_key(|thread| {
-        let rank = thread.pid.and_then(|pid| analyser.names.process(pid)?.rank);
+        let rank = analyser.ranks.of_thread(thread.tid, thread.pid);
         (Reverse(thread.role), rank, thread.tid)
     });
     others.sort_by_key(|other| {

@@ -9,7 +9,7 @@ use crate::analysis::impact::intervals::Union;
 use crate::analysis::impact::losses::Loss;
 use crate::analysis::report::{Delays, Sibling, Taker, Throttling, Worker};
 use crate::analysis::terms::add;
-use crate::analysis::threads::{Role, Thread};
+use crate::analysis::threads::{Role, Tally, Thread};
 use crate::analysis::{Analyser, Cause};
 use crate::cpu_list::CpuSet;
 use crate::trace::Probe;
@@ -66,10 +66,32 @@ pub fn longest_mask(analyser: &Analyser, thread: &Thread) -> Option<CpuSet> {
     Some(CpuSet::clone(&longest.0.cpus))
 }
 
+/// The share of its time in which a thread whose calls were not all seen had transfers under way.
+fn working_share(analyser: &Analyser, thread: &Thread) -> f64 {
+    let is_connected = || analyser.impact.exchanges.iter().any(|it| Some(it.pid) == thread.pid);
+    match analyser.capture.windows.filter(|windows| windows.count > 0 && is_connected()) {
+        Some(windows) => (thread.calls.busy_windows as f64 / windows.count as f64).min(1.0),
+        None if analyser.capture.is_on(Probe::Plugin.name()) && analyser.nccl.kinds.is_empty() => {
+            0.0
+        }
+        None => 1.0,
+    }
+}
+
 fn takers(analyser: &Analyser, thread: &Thread, calls_are_seen: bool) -> Vec<Taker> {
-    // A quota stops the threads that it would have to wait for, too.
-    let cost = |cause, loss: &Loss| {
-        if calls_are_seen && cause != Cause::Throttled { loss.held } else { loss.all }
+    let idle_share = if calls_are_seen { 0.0 } else { 1.0 - working_share(analyser, thread) };
+    let less_idle =
+        |all: u64, yielded: u64| all.saturating_sub((yielded as f64 * idle_share) as u64);
+    let cost = |cause, Loss { all, yielded, held, .. }: &Loss| match cause {
+        // A quota stops the threads that it would have to wait for, too.
+        Cause::Throttled => *all,
+        _ if calls_are_seen => *held,
+        // NCCL's proxy gives its CPU away whenever it has nothing to do.
+        _ => Tally {
+            count: less_idle(all.count, yielded.count),
+            total_ns: less_idle(all.total_ns, yielded.total_ns),
+            ..*all
+        },
     };
     let mut losses: Vec<_> = thread.losses.by_taker.iter().collect();
     losses.sort_by_key(|(key, loss)| (Reverse(cost(key.0, loss).total_ns), **key));
@@ -135,7 +157,7 @@ fn sibling(analyser: &Analyser, thread: &Thread) -> Option<Sibling> {
 fn spinners<'a>(analyser: &Analyser, picked: &[&'a Thread]) -> Vec<&'a Thread> {
     let mut by_rank: BTreeMap<_, &Thread> = BTreeMap::new();
     for thread in picked {
-        let rank = thread.pid.and_then(|pid| analyser.names.process(pid)?.rank);
+        let rank = thread.pid.and_then(|pid| analyser.ranks.of_process(pid));
         let key = rank.ok_or(thread.pid);
         let merit = |thread: &Thread| (thread.role, wanted_ns(thread));
         if (rank.is_some() || thread.role == Role::Proxy)
@@ -198,6 +220,7 @@ pub fn all(analyser: &Analyser, picked: &[&Thread]) -> Vec<Worker> {
         Some(Worker {
             pid,
             tid: thread.tid,
+            rank: analyser.ranks.of_thread(thread.tid, thread.pid),
             kind: match thread.role {
                 Role::Proxy => "proxy",
                 Role::Compute => "compute thread",

@@ -3,10 +3,14 @@
 mod devices;
 mod diagnosis;
 mod ledger;
+mod messages;
 mod pairing;
 mod placement;
 mod properties;
+mod ranks;
+mod recovery;
 mod scheduling;
+mod sizes;
 
 use commprobe_abi::verbs::{WC_RECV_RDMA_WITH_IMM, WR_RDMA_WRITE_WITH_IMM};
 
@@ -14,7 +18,8 @@ use super::ledger::Step;
 use super::report::Report;
 use super::{Analyser, summary};
 use crate::trace::{
-    Completion, Event, Note, Post, Probe, Process, QpId, QueuePair, Source, Start, State, What,
+    Collective, CollectiveKind, Completion, Event, Message, NetEnd, Note, Post, Probe, Process,
+    ProxyOp, QpId, QueuePair, Source, Stage, Start, State, What,
 };
 
 const SENDER: u32 = 1;
@@ -80,6 +85,36 @@ impl Script {
             self.queue_pair(SENDER, (number, number + 1), &change),
             self.queue_pair(RECEIVER, (number + 1, number), &change),
         )
+    }
+
+    /// The same, of a connection that only NCCL's profiler shows.
+    fn socket(&mut self) -> (QpId, QpId) {
+        let ends = [(SENDER, true), (RECEIVER, false)].map(|(pid, sends)| {
+            self.queue_pair(pid, (0, 0), |end| {
+                (end.probe, end.peer_number) = (Probe::Plugin, None);
+                end.device = Some(NetEnd::DEVICE.to_owned());
+                end.net = Some(NetEnd { connection: "socket".to_owned(), sends });
+            })
+        });
+        ends.into()
+    }
+
+    /// Begins operation `op` of an all-reduce in this protocol.
+    fn operation(&mut self, time: u64, tid: u32, (op, sequence): (u32, u32), protocol: &str) {
+        let protocol = Some(protocol.to_owned());
+        self.notes.push(Note::CollectiveKind(CollectiveKind { protocol, ..Default::default() }));
+        let id = 2 * u64::from(op);
+        self.at(time, tid, What::Collective(Collective { id, kind: 0, sequence, member: None }));
+        self.at(time, tid, What::ProxyOp(ProxyOp { op, collective: id, ..ProxyOp::default() }));
+    }
+
+    fn message(&mut self, time: u64, tid: u32, (end, op): (QpId, u32), stage: Stage) {
+        let since = if stage == Stage::Sent { time - 100 } else { 0 };
+        self.at(
+            time,
+            tid,
+            What::Message(Message { end, stage, op, step: 0, bytes: Some(64), since }),
+        );
     }
 
     fn on(&mut self, cpu: u16, time: u64, tid: u32, what: What) {

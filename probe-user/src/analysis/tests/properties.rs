@@ -55,8 +55,11 @@ proptest! {
     fn both_splits_sum_to_alpha_for_arbitrary_events(
         events in prop::collection::vec(event(), 0..400),
         sorted: bool,
+        on_sockets: bool,
     ) {
-        let mut script = Script { events, ..stage() };
+        let mut script = if on_sockets { Script::new() } else { stage() };
+        (0..3).for_each(|_| _ = script.socket());
+        script.events = events;
         if sorted {
             script.events.sort_by_key(|event| event.time);
         }
@@ -83,7 +86,7 @@ proptest! {
             script.at(start + 1900, 3, What::Handoff { qp: into });
             script.found(SENDER, start + 2000, ack(out, number));
         }
-        let is_scheduling = |event: &Event| !matches!(event.what, What::Post(_) | What::Completion(_) | What::BareCompletion { .. });
+        let is_scheduling = |event: &Event| !matches!(event.what, What::Post(_) | What::Completion(_) | What::BareCompletion { .. } | What::Message(_));
         script.events.extend(noise.into_iter().filter(is_scheduling));
         script.events.sort_by_key(|event| event.time);
         for (at, mishap) in &mishaps {

@@ -105,3 +105,19 @@ fn a_thread_that_never_gets_its_cpu_back_has_a_stall_without_any_step() {
     assert_eq!((times.stalled_ns, times.culprits[0].name.as_str()), (899_000, "hog"));
     assert_eq!(report.notices[0].kind, "no-network-hop");
 }
+
+#[test]
+fn the_rest_of_a_wait_whose_switches_were_not_recorded_is_nobodys() {
+    let mut events = vec![
+        (1, 1, RECEIVER, What::EmptyPolls { count: 1 }),
+        (1, 20, RECEIVER, switch(HOG, Leave::Preempted)),
+    ];
+    // The kernel side sends no more than these.
+    let turns = (21..).zip([(HOG, STOPPER), (STOPPER, HOG)].repeat(16));
+    events.extend(turns.map(|(time, (from, to))| (1, time, from, switch(to, Leave::Slept))));
+    events.push((1, 100, HOG, switch(RECEIVER, Leave::Slept)));
+    let (report, causes) = during_a_late_poll(&events);
+    assert_eq!(causes, [(Cause::Preempted, 64), (Cause::Migration, 16)]);
+    let culprits = &report.threads[0].scheduling.as_ref().unwrap().culprits;
+    assert!(culprits.len() == 2 && culprits.iter().all(|culprit| culprit.total_ns == 16_000));
+}

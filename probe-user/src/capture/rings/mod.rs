@@ -145,6 +145,8 @@ impl Rings {
             return;
         }
         self.clock.follow();
+        // A sender's first message must find its receiver known.
+        self.segments.iter_mut().for_each(|segment| segment.read_members(sink));
         for segment in &mut self.segments {
             segment.drain(sink, &self.clock);
             for probe in segment.probes() {
@@ -152,12 +154,6 @@ impl Rings {
                     sink.recorder.note(&Source::note(probe.name(), State::On, detail(probe)));
                     sink.recorder.note(&Note::Cost { probe, cost: measure_cost() });
                 }
-            }
-            if segment.displaces_a_plugin() {
-                sink.recorder.caveat(
-                    "The job's own NCCL profiler plugin gets no events, because it has none of the ABI versions 4 to 6. \
-                     Set NCCL_PROFILER_PLUGIN to it again in the job.",
-                );
             }
         }
     }

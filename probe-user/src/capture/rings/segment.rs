@@ -68,6 +68,7 @@ pub struct Segment {
     clock: JobClock,
     readers: Vec<Reader>,
     last_serial: u64,
+    members_read: u32,
     ringless_dropped: u64,
     /// The job has recorded without a break since this time.
     recording_since: u64,
@@ -126,6 +127,7 @@ impl Segment {
             clock,
             readers,
             last_serial: 0,
+            members_read: 0,
             ringless_dropped,
             recording_since,
             lease_until,
@@ -151,8 +153,10 @@ impl Segment {
         self.probe.into_iter().chain(has_plugin.then_some(Probe::Plugin))
     }
 
-    pub fn displaces_a_plugin(&self) -> bool {
-        self.mapping.header().plugin_displaced.load(Relaxed) != 0
+    pub fn read_members(&mut self, sink: &mut Sink) {
+        for member in self.mapping.header().new_members(&mut self.members_read) {
+            sink.nccl.add_member(member, (self.pid, self.recording_since == 0));
+        }
     }
 
     fn stream(&self) -> Stream {
@@ -204,11 +208,11 @@ impl Segment {
         entries.retain(|entry| entry.0 <= newest);
         entries.sort_by_key(|entry| entry.0);
         self.last_serial = newest;
-        for (_, stamp, queue_pair) in entries {
-            let is_marked = queue_pair.flags & flag::MARKED != 0;
+        for (_, stamp, declaration) in entries {
+            let is_marked = declaration.queue_pair.flags & flag::MARKED != 0;
             let probe = *self.probe.insert(if is_marked { Probe::Marks } else { Probe::Tap });
             let from_start = self.clock.time(stamp, cycles) >= self.recording_since;
-            sink.catalogue.declare(&mut sink.recorder, (self.pid, probe), &queue_pair, from_start);
+            sink.catalogue.declare(&mut sink.recorder, (self.pid, probe), &declaration, from_start);
         }
     }
 
@@ -268,7 +272,8 @@ impl Segment {
                 // A step in the conversion must not reorder a thread's records.
                 (reader.last_stamp, reader.last_time) = (call.time, time.max(reader.last_time));
             }
-            let is_time = call.since != 0 && call.kind != kind::PROXY_OP;
+            let is_time =
+                call.since != 0 && !matches!(call.kind, kind::PROXY_OP | kind::COLLECTIVE);
             let since = if is_time { self.clock.time(call.since, cycles) } else { call.since };
             sink.call(caller, &Call { time: reader.last_time, since, ..call });
         }

@@ -19,8 +19,10 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use commprobe_abi::Plain;
 use commprobe_abi::kernel::QueuePairEvent;
 use commprobe_abi::queue_pair::{QueuePair, flag};
+use commprobe_abi::segment::Declaration;
 
 pub use self::holder::hold_probes;
 use self::protocol::{Reply, Request};
@@ -266,5 +268,6 @@ fn declare(sink: &mut Sink, pid: u32, queue_pair: &QueuePair, from_start: bool) 
     if sink.catalogue.is_traced(pid) {
         sink.catalogue.process(&mut sink.recorder, pid, None);
     }
-    sink.catalogue.declare(&mut sink.recorder, (pid, Probe::Uprobe), queue_pair, from_start);
+    let declaration = Declaration { queue_pair: *queue_pair, ..Declaration::zeroed() };
+    sink.catalogue.declare(&mut sink.recorder, (pid, Probe::Uprobe), &declaration, from_start);
 }

@@ -183,7 +183,7 @@ impl<'a> Case<'a> {
     /// Such as "rank 2's proxy (node07, tid 4171)".
     pub fn worker_name(&self, worker: &Worker) -> String {
         let member = self.member(worker.pid);
-        let owner = member.rank.map_or_else(|| plain(&member.name), |rank| format!("rank {rank}"));
+        let owner = worker.rank.map_or_else(|| plain(&member.name), |rank| format!("rank {rank}"));
         let own_name =
             worker.name.as_ref().filter(|name| worker.kind == "thread" && **name != member.name);
         let own_name = own_name.map(|name| format!(" {}", plain(name))).unwrap_or_default();
@@ -200,7 +200,8 @@ impl<'a> Case<'a> {
         let details = [end.device.as_deref().map(plain), end.address.as_deref().map(plain), number];
         let who = match (end.pid, &end.host, end.rank) {
             (None, ..) => "a peer that was not traced".to_owned(),
-            (Some(pid), None, _) => self.process_name(pid),
+            (Some(_), None, Some(rank)) => format!("rank {rank}"),
+            (Some(pid), None, None) => self.process_name(pid),
             (_, Some(host), Some(rank)) => format!("rank {rank} on {}", plain(host)),
             (Some(pid), Some(host), None) => format!("pid {pid} on {}", plain(host)),
         };
@@ -235,6 +236,7 @@ impl<'a> Case<'a> {
         let evidence = format!("{} {what}", self.worker_name(worker));
         Finding {
             tid: Some(worker.tid),
+            rank: worker.rank,
             ..self.finding(cause, severity, Some(worker.pid), evidence)
         }
     }

@@ -1,9 +1,9 @@
 //! `slow-link`: time that went by in the network, while both ends were ready.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::case::{Case, Cost};
-use crate::analysis::report::{CounterKind, Hop};
+use crate::analysis::report::{CounterKind, Hop, PortLoad};
 use crate::analysis::{Basis, Cause as Booked, Phase};
 use crate::diagnosis::wording::{listed, plain};
 use crate::diagnosis::{Cause, Finding};
@@ -17,30 +17,30 @@ const FEWEST_STEPS: u64 = 20;
 /// several switches can take twice as long as one under a single leaf.
 const SLOWER: u64 = 4;
 const LONGER_NS: u64 = 5000;
-/// Transfers this large show the link's rate, and no longer its latency.
-const LARGE_BYTES: u64 = 64 << 10;
 
 pub fn find(case: &Case) -> Vec<Finding> {
+    // Where a CPU moves the data, the time that it takes says nothing of a link.
     let is_software = |hop: &Hop| {
-        hop.sender.device.as_ref().is_some_and(|name| case.evidence.software_devices.contains(name))
+        let device = hop.sender.device.as_ref();
+        hop.is_outside_verbs()
+            || device.is_some_and(|name| case.evidence.software_devices.contains(name))
     };
     let mut hops: Vec<_> = case.report.hops.iter().filter(|hop| !is_software(hop)).collect();
     // Each is held against all the others.
     hops.sort_by_key(|hop| std::cmp::Reverse(hop.steps));
     hops.truncate(MOST_HOPS);
-    let mut worst: BTreeMap<_, (Cost, String, &Hop)> = BTreeMap::new();
-    for hop in &hops {
-        let Some((cost, what)) =
-            slow_flight(case, hop, &hops).or_else(|| low_rate(case, hop, &hops))
-        else {
-            continue;
-        };
-        let key = link(hop);
-        if worst.get(&key).is_none_or(|known| known.0.ns < cost.ns) {
-            worst.insert(key, (cost, what, hop));
+    let flights = hops.iter().filter_map(|hop| {
+        let (cost, what) = slow_flight(case, hop, &hops)?;
+        Some((*hop, cost, format!("to {}, {what}", case.end_name(&hop.receiver))))
+    });
+    let rates = case.evidence.ports.iter().filter_map(|port| low_rate(case, port, &hops));
+    let mut worst: BTreeMap<_, (&Hop, Cost, String)> = BTreeMap::new();
+    for (hop, cost, what) in flights.chain(rates) {
+        if worst.get(&link(hop)).is_none_or(|known| known.1.ns < cost.ns) {
+            worst.insert(link(hop), (hop, cost, what));
         }
     }
-    worst.into_values().filter_map(|(cost, what, hop)| finding(case, hop, cost, &what)).collect()
+    worst.into_values().filter_map(|(hop, cost, what)| finding(case, hop, cost, &what)).collect()
 }
 
 /// What the channels between two ends have in common.
@@ -90,52 +90,47 @@ fn slow_flight(case: &Case, hop: &Hop, all: &[&Hop]) -> Option<(Cost, String)> {
         .then(|| (over_whole_trace(case, hop, (mean - usual).saturating_mul(steps)), what))
 }
 
-/// The bytes that a link carried, and the time for which they had the port. Channels take turns on it,
-/// and which of them a wait is booked to is chance, so only their sums mean anything.
-fn carried(hop: &Hop, all: &[&Hop]) -> (u64, u64, u64) {
-    let channels = all.iter().filter(|other| link(other) == link(hop));
-    let timed = channels.filter_map(|other| {
-        // A window cuts off what is under way. Far fewer completions mean that most are unsignalled.
-        let is_cut_off = other.perturbed_steps > 0 && other.timed_steps > other.steps / 4;
-        let steps = if is_cut_off { other.timed_steps } else { other.steps };
-        Some((steps, other.bytes.checked_div(other.steps)?.saturating_mul(steps), other.size_ns?))
-    });
-    timed.fold((0, 0, 0), |sum, one| {
-        (sum.0 + one.0, sum.1.saturating_add(one.1), sum.2.saturating_add(one.2))
-    })
-}
-
-fn low_rate(case: &Case, hop: &Hop, all: &[&Hop]) -> Option<(Cost, String)> {
-    let (steps, bytes, size_ns) = carried(hop, all);
-    if steps < FEWEST_STEPS || bytes / steps < LARGE_BYTES || hop.size_ns.is_none() {
-        return None;
-    }
-    let nominal =
-        hop.sender.device.as_ref().and_then(|device| case.evidence.port_rates.get(device));
-    let (expected, against) = match nominal.copied() {
+/// Gives the port's busiest hop to stand for it.
+fn low_rate<'a>(case: &Case, port: &PortLoad, all: &[&'a Hop]) -> Option<(&'a Hop, Cost, String)> {
+    let sent_by = |port: &PortLoad| {
+        let own =
+            all.iter().copied().filter(|hop| hop.sender.device.as_ref() == Some(&port.device));
+        Vec::from_iter(own)
+    };
+    let own = sent_by(port);
+    let hop =
+        *own.iter().max_by_key(|hop| hop.bytes).filter(|_| port.large_steps >= FEWEST_STEPS)?;
+    let (expected, against) = match port.nominal_bytes_per_second {
         Some(nominal) => (nominal as f64, "its nominal"),
         None => {
-            let elsewhere = all.iter().filter(|other| other.sender.device != hop.sender.device);
-            let most = elsewhere
-                .map(|other| carried(other, all).1 as f64 / seen_share(case, other))
-                .reduce(f64::max)?;
-            (most * 1e9 / case.duration().max(1) as f64, "another port's throughput of")
+            let others = case.evidence.ports.iter().filter(|other| other.device != port.device);
+            let sent = others.filter_map(|other| {
+                Some(other.bytes as f64 / seen_share(case, sent_by(other).first()?))
+            });
+            (
+                sent.reduce(f64::max)? * 1e9 / case.duration().max(1) as f64,
+                "another port's throughput of",
+            )
         }
     };
-    let own = bytes as f64 * 1e9 / size_ns.max(1) as f64;
+    let peers: BTreeSet<_> =
+        own.iter().map(|hop| (hop.receiver.pid, &hop.receiver.address)).collect();
+    let peer = match peers.len() {
+        1 => case.end_name(&hop.receiver),
+        count => format!("its {count} peers"),
+    };
+    let reached = port.bytes as f64 * 1e9 / port.busy_ns.max(1) as f64;
     let what = format!(
-        "transfers moved at {} while they had the port, against {against} {}",
-        rate(own),
+        "to {peer}, the port sent at {} while it had data, against {against} {}",
+        rate(reached),
         rate(expected)
     );
-    (own < expected * LOW_RATE).then(|| {
-        (over_whole_trace(case, hop, (size_ns as f64 * (1.0 - own / expected)) as u64), what)
-    })
+    let lost_ns = (port.busy_ns as f64 * (1.0 - reached / expected)) as u64;
+    (reached < expected * LOW_RATE).then(|| (hop, over_whole_trace(case, hop, lost_ns), what))
 }
 
 fn finding(case: &Case, hop: &Hop, cost: Cost, what: &str) -> Option<Finding> {
-    let evidence =
-        format!("from {} to {}, {what}.", case.end_name(&hop.sender), case.end_name(&hop.receiver));
+    let evidence = format!("from {} {what}.", case.end_name(&hop.sender));
     let ports = case
         .report
         .placement

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::case::{Case, Cost, WARNING_SHARE, moment, times};
 use super::launch::{self, pin_command};
-use crate::analysis::report::{Taker, Worker};
+use crate::analysis::report::{Hop, Taker, Worker};
 use crate::analysis::{Cause as Booked, TICK};
 use crate::diagnosis::wording::{cpus, listed, plain};
 use crate::diagnosis::{Cause, Finding, Severity};
@@ -12,6 +12,8 @@ use crate::units::{count, percent, time};
 
 /// Kernel threads that do an interrupt's work.
 const IRQ_THREADS: [&str; 2] = ["ksoftirqd/", "irq/"];
+/// More soft interrupts than this for each hard one were not raised by those.
+const SOFT_PER_HARD: u64 = 4;
 /// Even a CPU that is ready takes about this long to run a thread that was woken.
 const PROMPT_WAKEUP_NS: u64 = 4000;
 
@@ -62,6 +64,19 @@ fn is_confined(case: &Case, worker: &Worker) -> bool {
     allowed.len() < host_cpus && (allowed.len() == 1 || inside.count() > allowed.len())
 }
 
+/// A socket's own sends run the network's soft interrupts too, and those follow the thread to any
+/// CPU. Others' traffic comes with hard interrupts.
+fn is_own_traffic(case: &Case, worker: &Worker, soft: &Taker) -> bool {
+    let is_hard = |taker: &&Taker| {
+        let name = taker.name.as_deref().unwrap_or_default();
+        taker.cause == Booked::Irq && name != TICK && !name.starts_with("soft ")
+    };
+    let hard: u64 = worker.takers.iter().filter(is_hard).map(|taker| taker.count).sum();
+    soft.name.as_ref().is_some_and(|name| name.starts_with("soft NET_"))
+        && hard < soft.count / SOFT_PER_HARD
+        && case.report.hops.iter().all(Hop::is_outside_verbs)
+}
+
 fn cause_of(case: &Case, worker: &Worker, taker: &Taker) -> Option<Cause> {
     let name = taker.name.as_deref().unwrap_or_default();
     Some(match taker.cause {
@@ -80,6 +95,7 @@ fn cause_of(case: &Case, worker: &Worker, taker: &Taker) -> Option<Cause> {
         {
             return None;
         }
+        Booked::Irq if is_own_traffic(case, worker, taker) => return None,
         Booked::Irq => Cause::IrqInterference,
         Booked::Wakeup if taker.cost_ns / taker.count.max(1) < PROMPT_WAKEUP_NS => return None,
         Booked::Wakeup => Cause::WakeupLatency,
@@ -89,7 +105,7 @@ fn cause_of(case: &Case, worker: &Worker, taker: &Taker) -> Option<Cause> {
 }
 
 fn taker_name(taker: &Taker) -> String {
-    let name = taker.name.as_deref().map_or("a task without a name".to_owned(), plain);
+    let name = taker.name.as_deref().map_or("tasks that were not recorded".to_owned(), plain);
     match taker.pids[..] {
         [] => name,
         [pid] => format!("{name} (pid {pid})"),

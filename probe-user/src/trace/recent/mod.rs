@@ -128,7 +128,7 @@ impl Recent {
         }
         for event in &block.events {
             self.now = self.now.max(event.time);
-            if matches!(event.what, What::Post(_) | What::Completion(_)) {
+            if matches!(event.what, What::Post(_) | What::Completion(_) | What::Message(_)) {
                 self.last_transfer = event.time;
             }
         }

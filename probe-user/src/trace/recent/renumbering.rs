@@ -3,7 +3,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::trace::{Completion, Event, Note, Post, What};
+use crate::trace::{Collective, Completion, Event, Message, Note, Post, What};
 
 #[derive(Default)]
 pub struct Renumbering {
@@ -36,12 +36,13 @@ impl Renumbering {
         match &mut event.what {
             What::Post(Post { qp, .. })
             | What::Completion(Completion { qp, .. })
+            | What::Message(Message { end: qp, .. })
             | What::PostRecv { qp, .. }
             | What::Ready { qp, .. }
             | What::Flush { qp, .. }
             | What::Handoff { qp }
             | What::Label { qp, .. } => *qp = *self.queue_pairs.get(qp)?,
-            What::Collective { kind, .. } => *kind = *self.kinds.get(kind)?,
+            What::Collective(Collective { kind, .. }) => *kind = *self.kinds.get(kind)?,
             _ => {}
         }
         Some(event)

@@ -68,11 +68,15 @@ fn after_a_late_start_nccls_names_tell_a_late_rank_from_one_that_computes() {
             let (start, id, op) =
                 (u64::from(sequence) * 10 * MS, u64::from(sequence) * 2, sequence);
             let posted = start + 10 * US + if sequence % 5 == 0 { late_ns } else { 0 };
-            script.at(start - US, SENDER, What::Collective { id, kind: 0, sequence });
             script.at(
                 start - US,
                 SENDER,
-                What::ProxyOp(ProxyOp { op, collective: id, channel: 0, rank: 0, peer: 1 }),
+                What::Collective(Collective { id, kind: 0, sequence, member: None }),
+            );
+            script.at(
+                start - US,
+                SENDER,
+                What::ProxyOp(ProxyOp { op, collective: id, peer: 1, ..ProxyOp::default() }),
             );
             for (step, arrival) in [(0, start), (1, posted + 900 * US)] {
                 script.at(start - 500, SENDER, What::Label { qp: into, op, step });
@@ -120,7 +124,8 @@ fn a_port_at_half_its_rate_is_found_in_a_window_and_one_near_it_is_not() {
     };
     assert_eq!(findings(110 * US), []);
     let finding = findings(200 * US).remove(0);
-    assert_costs(&finding, 400);
+    // Without a small transfer to show the flight, 20 µs of each are taken to be one.
+    assert_costs(&finding, 320);
     assert!(
         finding.evidence.contains("against its nominal 10.0 GB/s")
             && finding.evidence.contains("estimated"),

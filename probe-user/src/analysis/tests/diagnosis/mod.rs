@@ -2,6 +2,7 @@
 
 mod failures;
 mod lateness;
+mod links;
 mod numa;
 mod stalls;
 
@@ -9,9 +10,7 @@ use super::*;
 use crate::cpu_list::CpuSet;
 use crate::diagnosis::{self, Diagnosed, Finding, Severity};
 use crate::topology::Topology;
-use crate::trace::{
-    CollectiveKind, Ending, Launcher, Leave, ProxyOp, Quota, Standing, Surroundings,
-};
+use crate::trace::{Ending, Launcher, Leave, Quota, Standing, Surroundings};
 
 const US: u64 = 1000;
 const MS: u64 = 1000 * US;

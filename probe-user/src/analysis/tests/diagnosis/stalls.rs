@@ -1,6 +1,7 @@
 //! What stalls cost, and whose they are.
 
 use super::*;
+use crate::trace::Windows;
 
 #[test]
 fn a_starved_proxy_is_blamed_and_not_called_late() {
@@ -121,4 +122,79 @@ fn a_trace_without_the_scheduler_is_not_called_healthy() {
     ring.script.notes.push(Source::note(Source::SCHED, State::Off, ""));
     let verdict = ring.diagnosed().verdict;
     assert!(verdict.healthy.is_none() && verdict.text.contains("the scheduler"), "{verdict:?}");
+}
+
+/// What the findings cost, if this thread waits for 9 ms in each of ten rounds of 20 ms. `then` adds
+/// what follows each wait.
+fn cost_of_waits(mut script: Script, leave: Leave, then: impl Fn(&mut Script, u64)) -> u64 {
+    for start in (1..=10).map(|round| round * 20 * MS) {
+        script.on(1, start, RECEIVER, What::Switch { next: HOG, leave });
+        script.on(1, start + 9 * MS, HOG, What::Switch { next: RECEIVER, leave: Leave::Slept });
+        then(&mut script, start + 9 * MS);
+    }
+    let findings = diagnosis::diagnose(script.run().0).findings;
+    findings.iter().filter_map(|finding| finding.cost_ns).sum::<u64>() / MS
+}
+
+#[test]
+fn a_yield_costs_only_if_work_follows_at_once() {
+    for (pause, cost) in [(10 * US, 90), (8 * MS, 0)] {
+        let mut script = Script::new();
+        let out = script.queue_pair(RECEIVER, (1, 2), |_| ());
+        let post =
+            |script: &mut Script, time| script.post(RECEIVER, time + pause, write(out, 0, 8));
+        assert_eq!(cost_of_waits(script, Leave::Yielded, post), cost);
+    }
+}
+
+#[test]
+fn yields_between_windows_cost_only_if_the_windows_saw_work() {
+    for (is_working, cost) in [(true, 90), (false, 0)] {
+        let mut script = Script::new();
+        let out = script.queue_pair(RECEIVER, (1, 2), |_| ());
+        script.notes.push(Note::Windows(Windows { count: 10, ..Windows::default() }));
+        let window = |script: &mut Script, time| {
+            script.at(time + MS, RECEIVER, What::Window { open: true });
+            if is_working {
+                script.post(RECEIVER, time + 2 * MS, write(out, 0, 8));
+            }
+            script.at(time + 3 * MS, RECEIVER, What::Window { open: false });
+        };
+        assert_eq!(cost_of_waits(script, Leave::Yielded, window), cost);
+    }
+}
+
+#[test]
+fn a_receiver_under_ll_holds_nothing_up() {
+    for (protocol, cost) in [("SIMPLE", 90), ("LL", 0), ("LL128", 0)] {
+        let mut script = Script::new();
+        let into = script.queue_pair(RECEIVER, (1, 2), |_| ());
+        script.operation(1, RECEIVER, (1, 0), protocol);
+        script.at(2, RECEIVER, What::Label { qp: into, op: 1, step: 0 });
+        let receive = |script: &mut Script, time| {
+            let late = Completion { drained: time - 9 * MS, ..receipt(into, 0, 8) };
+            script.at(time + US, RECEIVER, What::Completion(late));
+            script.on(1, time + 2 * US, RECEIVER, What::Switch { next: 0, leave: Leave::Slept });
+            script.on(1, time + MS, RECEIVER, What::Wake { throttled: false });
+            script.on(1, time + MS, 0, What::Switch { next: RECEIVER, leave: Leave::Preempted });
+        };
+        assert_eq!(cost_of_waits(script, Leave::Preempted, receive), cost, "{protocol}");
+    }
+}
+
+#[test]
+fn the_soft_interrupts_of_a_sockets_own_sends_are_no_interference() {
+    for (is_led_by_a_hard_one, findings) in [(false, 0), (true, 1)] {
+        let mut script = Script::new();
+        let (out, _) = script.socket();
+        script.notes.push(Note::Irq { irq: 1, name: "soft NET_RX".to_owned() });
+        for time in (1..1000).map(|round| round * 100 * US) {
+            if is_led_by_a_hard_one {
+                script.at(time, SENDER, What::Irq { irq: 0, since: time - US });
+            }
+            script.at(time + 20 * US, SENDER, What::Irq { irq: 1, since: time });
+            script.message(time + 30 * US, SENDER, (out, 1), Stage::Sent);
+        }
+        assert_eq!(diagnosis::diagnose(script.run().0).findings.len(), findings);
+    }
 }

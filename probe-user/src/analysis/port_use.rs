@@ -1,0 +1,55 @@
+//! For how long a port is known to have been sending, and what it sent.
+//!
+//! A NIC may take turns among its queue pairs, so only the sum over all of them shows its rate.
+
+use std::collections::VecDeque;
+
+use super::pairing::Transfer;
+use super::terms::add;
+
+/// Transfers this large show the link's rate, and no longer its latency.
+const LARGE_BYTES: u64 = 64 << 10;
+/// Stands in for the flight of a hop that has had no small transfer. A round trip over three tiers
+/// of switches takes about half as long.
+const LONGEST_FLIGHT_NS: u64 = 20_000;
+const PERIODS_KEPT: usize = 64;
+
+#[derive(Default)]
+pub struct PortUse {
+    pub bytes: u64,
+    pub large_steps: u64,
+    pub busy_ns: u64,
+    /// The latest of those that make up `busy_ns`, in order and apart.
+    periods: VecDeque<(u64, u64)>,
+}
+
+impl PortUse {
+    #[inline]
+    pub fn add(&mut self, transfer: &Transfer, usual_flight: impl FnOnce() -> Option<u64>) {
+        let Some((posted, bytes)) = transfer.posted.zip(transfer.bytes) else { return };
+        add(&mut self.bytes, bytes);
+        if let Some(seen) = transfer.seen.filter(|_| bytes >= LARGE_BYTES) {
+            self.large_steps += 1;
+            // Its last byte had not yet left one flight before the last poll that missed it.
+            let flight = usual_flight().unwrap_or(LONGEST_FLIGHT_NS);
+            self.cover(posted.call.end, seen.drained.min(seen.time).saturating_sub(flight));
+        }
+    }
+
+    fn cover(&mut self, mut start: u64, mut end: u64) {
+        if start >= end {
+            return;
+        }
+        let first = self.periods.partition_point(|period| period.1 < start);
+        let after = self.periods.partition_point(|period| period.0 <= end);
+        for (from, to) in self.periods.drain(first..after) {
+            self.busy_ns = self.busy_ns.saturating_sub(to - from);
+            (start, end) = (start.min(from), end.max(to));
+        }
+        add(&mut self.busy_ns, end - start);
+        self.periods.insert(first, (start, end));
+        if self.periods.len() > PERIODS_KEPT {
+            self.periods.pop_front();
+        }
+    }
+}
