@@ -4,7 +4,7 @@ use std::env;
 use std::fs::File;
 use std::io::{Read, read_to_string};
 use std::net::Ipv6Addr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::target;
 use crate::readers::untrusted;
@@ -21,10 +21,11 @@ pub fn lid_address(lid: u16) -> Option<String> {
     (lid != 0).then(|| format!("lid:{lid}"))
 }
 
-/// Its folder, below a root that a job may control.
+/// Of a device whose folder a job may control.
 pub struct Port {
-    root: PathBuf,
-    folder: PathBuf,
+    /// Held open, since the way to it ends with the job.
+    device: File,
+    number: u8,
 }
 
 impl Port {
@@ -32,12 +33,14 @@ impl Port {
     pub fn find(pid: u32, device: &str, port: u8) -> Option<Self> {
         let is_plain = !device.is_empty() && !device.starts_with('.') && !device.contains('/');
         let inside = |root: String, sysfs: Option<String>| {
-            let sysfs = Path::new(sysfs.as_deref().unwrap_or("/sys"));
-            let folder = sysfs.join("class/infiniband").join(device).join("ports");
-            let ports = Self { root: root.into(), folder };
+            let folder = Path::new(sysfs.as_deref().unwrap_or("/sys")).join("class/infiniband");
+            let second = Self {
+                device: untrusted::pin_inside(root.as_ref(), &folder.join(device))?,
+                number: 2,
+            };
             // A queue pair whose port is not known, which is 0, can only be on a device's one port.
-            let port = if port == 0 && ports.pin("2").is_none() { 1 } else { port }.to_string();
-            ports.pin(&port).map(|_| Self { folder: ports.folder.join(port), ..ports })
+            let number = if port == 0 && second.pin("").is_none() { 1 } else { port };
+            Some(Self { number, ..second }).filter(|port| port.pin("").is_some())
         };
         is_plain.then_some(())?;
         inside(format!("/proc/{pid}/root"), target::environment_value(pid, SYSFS_VARIABLE))
@@ -45,7 +48,8 @@ impl Port {
     }
 
     fn pin(&self, name: &str) -> Option<File> {
-        untrusted::pin_inside(&self.root, &self.folder.join(name))
+        let path = format!("/ports/{}/{name}", self.number);
+        untrusted::pin_inside(untrusted::path_of(&self.device).as_ref(), path.as_ref())
     }
 
     fn read(&self, name: &str) -> Option<String> {
