@@ -102,7 +102,7 @@ fn machine(arguments: &Arguments, log: Option<&Log>) -> Result<Option<Machine>> 
         (Some(job), _) => running_ranks(&job, &topology)?,
         (None, Some(log)) => {
             let first = log.hosts.iter().flat_map(|host| &host.gpus).next();
-            let mut settings = first.map(|gpu| gpu.settings.clone()).unwrap_or_default();
+            let mut settings = first.map(|gpu| gpu.settings()).unwrap_or_default();
             // The log's own checks cover it, rank by rank.
             settings.variables.remove("NCCL_PROXY_CPUSET");
             planned(settings)

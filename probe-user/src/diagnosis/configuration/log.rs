@@ -65,13 +65,13 @@ fn check_affinities(checkup: &mut Checkup, host: &LoggedHost) {
     let others_have_lines = host.gpus.iter().any(|gpu| gpu.affinity.is_some());
     for gpu in &host.gpus {
         let subject = subject(host, gpu);
-        binding::check_cpuset(checkup, subject.clone(), &gpu.settings, None);
+        binding::check_cpuset(checkup, subject.clone(), &gpu.settings(), None);
         let owner = gpu.identity();
         let mut bind = |cpus, is_dedicated| {
             let (subject, owner) = (subject.clone(), owner.clone());
             bindings.push(Binding { subject, owner, cpus, is_dedicated, wider: None });
         };
-        match (gpu.settings.proxy_cpuset(), &gpu.affinity) {
+        match (gpu.settings().proxy_cpuset(), gpu.affinity.as_deref()) {
             (Some(cpus), _) => bind(cpus, true),
             (None, Some(Affinity { cpus, .. })) if !cpus.is_empty() => bind(cpus.clone(), false),
             (None, Some(Affinity { near_gpu: Some(near), allowed, .. })) if !near.is_empty() => {
@@ -148,7 +148,7 @@ fn no_gdr(log: &Log, host: &LoggedHost, gpu: &LoggedGpu) -> Option<Symptom> {
     }
     let symptom =
         symptom(format!("no channel via NET/{network} says GDRDMA, so data is {STAGED}."));
-    Some(match gpu.settings.get("NCCL_NET_GDR_LEVEL").filter(|level| *level != "SYS") {
+    Some(match gpu.settings().get("NCCL_NET_GDR_LEVEL").filter(|level| *level != "SYS") {
         Some(level) => symptom.fix("At launch", format!("`unset NCCL_NET_GDR_LEVEL`, which is {}", plain(level))),
         None => symptom.fix("Fix", LOAD_PEER_MEMORY),
     }

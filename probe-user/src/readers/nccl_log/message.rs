@@ -25,7 +25,7 @@ pub enum Message<'a> {
     Torn,
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mask {
     Read(Affinity),
     /// Digits that are a hexadecimal mask up to 2.26, and a list of CPUs from 2.27.

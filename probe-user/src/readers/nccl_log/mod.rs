@@ -3,6 +3,7 @@
 //! `lines` streams the text, `record` finds NCCL's prefix in a line, `message` reads what follows
 //! it, and `process` keeps what each process said.
 
+mod alike;
 mod lines;
 mod message;
 mod process;
@@ -11,7 +12,8 @@ mod record;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 
 use serde::Serialize;
 
@@ -68,7 +70,7 @@ pub struct LoggedGpu {
     /// As the job's own namespace has it.
     pub pid: u32,
     pub rank: Option<u32>,
-    pub affinity: Option<Affinity>,
+    pub affinity: Option<Rc<Affinity>>,
     /// Its start-up is in the log from before to after the place of that line, without the line.
     #[serde(skip)]
     pub skipped_affinity: bool,
@@ -78,10 +80,10 @@ pub struct LoggedGpu {
     pub nics: BTreeSet<String>,
     pub channels: Channels,
     #[serde(skip)]
-    pub settings: Settings,
+    variables: Rc<BTreeMap<String, String>>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Affinity {
     pub cpus: CpuSet,
     /// From 2.28, the two sets of which `cpus` is the intersection.
@@ -104,6 +106,10 @@ impl LoggedHost {
 }
 
 impl LoggedGpu {
+    pub fn settings(&self) -> Settings {
+        Settings { variables: (*self.variables).clone(), ..Settings::default() }
+    }
+
     /// Tells the GPUs of a host apart, also where each container calls its own 0.
     pub fn identity(&self) -> String {
         self.bus_id.map_or_else(|| self.gpu.to_string(), String::from)

@@ -1,7 +1,9 @@
 //! What one process has said so far.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 
+use super::alike::{Alike, Devices, Variables};
 use super::message::{Mask, Message, hexadecimal_mask};
 use super::record::Prefix;
 use super::{Affinity, LoggedGpu, LoggedHost, nic_name};
@@ -21,11 +23,11 @@ pub struct Process {
     pub host_names: BTreeMap<String, u64>,
     pub tids: BTreeSet<u32>,
     has_start: bool,
-    ports: BTreeMap<u32, Vec<String>>,
-    merged: BTreeMap<u32, Vec<String>>,
-    settings: Settings,
+    ports: Rc<Devices>,
+    merged: Rc<Devices>,
+    variables: Rc<Variables>,
     /// By CUDA's number.
-    gpus: BTreeMap<u32, Gpu>,
+    gpus: BTreeMap<u32, Box<Gpu>>,
     failed_registration: Option<String>,
     failed_ports: BTreeSet<Option<String>>,
 }
@@ -33,7 +35,7 @@ pub struct Process {
 #[derive(Default)]
 struct Gpu {
     logged: LoggedGpu,
-    mask: Option<Mask>,
+    mask: Option<Rc<Mask>>,
     nranks: u32,
     is_past_affinity: bool,
     devices: BTreeSet<u32>,
@@ -52,17 +54,21 @@ impl Process {
         self.gpus.len()
     }
 
-    pub fn note(&mut self, prefix: Prefix, message: Message) {
+    pub fn note(&mut self, prefix: Prefix, message: Message, alike: &mut Alike) {
         let is_known = |index: u32| (index as usize) < MOST_DEVICES;
         match message {
             Message::Network(_) => self.has_start = true,
-            Message::Devices(list) => self.ports = list.into_iter().collect(),
-            Message::Device(index, ports) if is_known(index) => _ = self.ports.insert(index, ports),
+            Message::Devices(list) => self.ports = alike.devices.of(list.into_iter().collect()),
+            Message::Device(index, ports) if is_known(index) => {
+                alike.devices.change(&mut self.ports, |all| _ = all.insert(index, ports))
+            }
             Message::Merged(index, names) if is_known(index) => {
-                _ = self.merged.insert(index, names)
+                alike.devices.change(&mut self.merged, |all| _ = all.insert(index, names));
             }
             Message::Variable(name, value) if Settings::VARIABLES.contains(&name) => {
-                self.settings.variables.insert(name.to_owned(), value.to_owned());
+                alike.variables.change(&mut self.variables, |all| {
+                    _ = all.insert(name.to_owned(), value.to_owned())
+                });
             }
             Message::Device(..) | Message::Merged(..) | Message::Variable(..) | Message::Torn => {}
             message => {
@@ -70,8 +76,8 @@ impl Process {
                 let logged = LoggedGpu { gpu: device, pid: self.pid, ..LoggedGpu::default() };
                 self.gpus
                     .entry(device)
-                    .or_insert_with(|| Gpu { logged, ..Gpu::default() })
-                    .note(message);
+                    .or_insert_with(|| Box::new(Gpu { logged, ..Gpu::default() }))
+                    .note(message, alike);
             }
         }
     }
@@ -100,6 +106,7 @@ impl Process {
         host: &mut LoggedHost,
         release: Option<(u32, u32)>,
         may_have_lost_affinity: bool,
+        alike: &mut Alike,
     ) {
         let names = |index: &u32| {
             let listed = || {
@@ -114,14 +121,16 @@ impl Process {
             let nics: Option<Vec<Vec<String>>> = gpu.devices.iter().map(names).collect();
             host.gpus.push(LoggedGpu {
                 skipped_affinity: has_gap && is_silent_when_empty && !may_have_lost_affinity,
-                affinity: gpu.mask.and_then(|mask| resolve(mask, release)),
+                affinity: gpu
+                    .mask
+                    .and_then(|mask| Some(alike.affinities.of(resolve(&mask, release)?))),
                 nics: nics.into_iter().flatten().flatten().collect(),
-                settings: self.settings.clone(),
+                variables: Rc::clone(&self.variables),
                 ..gpu.logged
             });
         }
         host.device_lists.extend(
-            Some(self.ports.into_values().flatten().collect::<Vec<_>>())
+            Some(self.ports.values().flatten().cloned().collect::<Vec<_>>())
                 .filter(|list| !list.is_empty()),
         );
         host.failed_registration = host.failed_registration.take().or(self.failed_registration);
@@ -130,10 +139,12 @@ impl Process {
 }
 
 impl Gpu {
-    fn note(&mut self, message: Message) {
+    fn note(&mut self, message: Message, alike: &mut Alike) {
         let logged = &mut self.logged;
         match message {
-            Message::Affinity(number, mask) => (logged.gpu, self.mask) = (number, Some(mask)),
+            Message::Affinity(number, mask) => {
+                (logged.gpu, self.mask) = (number, Some(alike.masks.of(mask)))
+            }
             Message::Communicator(communicator) => {
                 if communicator.nranks > self.nranks {
                     (self.nranks, logged.rank) = (communicator.nranks, Some(communicator.rank));
@@ -163,13 +174,13 @@ impl Gpu {
     }
 }
 
-fn resolve(mask: Mask, release: Option<(u32, u32)>) -> Option<Affinity> {
+fn resolve(mask: &Mask, release: Option<(u32, u32)>) -> Option<Affinity> {
     let cpus = match mask {
-        Mask::Read(affinity) => return Some(affinity),
-        Mask::Ambiguous(text) => match (release, hexadecimal_mask(&text)) {
+        Mask::Read(affinity) => return Some(affinity.clone()),
+        Mask::Ambiguous(text) => match (release, hexadecimal_mask(text)) {
             (Some(release), mask) if release < FIRST_WITH_LISTS => mask,
             (None, Some(_)) => None,
-            _ => CpuSet::from_list(&text),
+            _ => CpuSet::from_list(text),
         },
     };
     Some(Affinity { cpus: cpus?, ..Affinity::default() })

@@ -6,6 +6,7 @@ use std::io::Read;
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use memchr::memmem::Finder;
 
+use super::alike::Alike;
 use super::lines::Lines;
 use super::message::{self, Message};
 use super::process::Process;
@@ -18,6 +19,8 @@ const MOST_PROCESSES: usize = 1 << 17;
 const MOST_GPUS_ON_HOST: usize = 4096;
 const MOST_GPUS: usize = 1 << 18;
 const MOST_NAMES: usize = 64;
+const MOST_MEMORY_MIB: u64 = 320;
+const LOOK_AT_MEMORY_EVERY: u64 = 1 << 18;
 const FIRST_RECORD_WITHIN_MIB: u64 = 256;
 
 const WANTED: &str = "Give the output of a job that ran with NCCL_DEBUG=INFO";
@@ -26,6 +29,7 @@ const WANTED: &str = "Give the output of a job that ran with NCCL_DEBUG=INFO";
 pub struct Reader {
     log: Log,
     processes: Vec<Process>,
+    alike: Alike,
     gpus: usize,
     /// Positions in `processes`, by pid and then by the host as spelled.
     positions: HashMap<u32, BTreeMap<String, usize>>,
@@ -41,7 +45,7 @@ impl Reader {
         let mut lines = Lines::new(input)?;
         let marks = ["NCCL", "via NET", "GDRDMA", "ffinity for GPU"].map(Finder::new);
         let (whole_before, headless_before) = (self.whole_records, self.headless_records);
-        let (mut first_headless, mut first_version) = (None, None);
+        let (mut first_headless, mut first_version, mut looked_at) = (None, None, 0);
         while let Some(line) = lines.next()? {
             if marks.iter().any(|mark| mark.find(line).is_some()) {
                 let parts = record::unwrapped(&String::from_utf8_lossy(line));
@@ -49,6 +53,10 @@ impl Reader {
                 records
                     .try_for_each(|record| self.note(&record))
                     .with_context(|| format!("line {}", lines.number))?;
+                if lines.bytes >= looked_at + LOOK_AT_MEMORY_EVERY {
+                    looked_at = lines.bytes;
+                    check_memory()?;
+                }
                 let here = Some(lines.number);
                 first_headless =
                     first_headless.or(here.filter(|_| self.headless_records > headless_before));
@@ -110,7 +118,7 @@ impl Reader {
             _ => {}
         }
         let before = process.gpu_count();
-        process.note(prefix, message);
+        process.note(prefix, message, &mut self.alike);
         self.gpus += process.gpu_count() - before;
         ensure!(
             self.gpus <= MOST_GPUS,
@@ -151,18 +159,21 @@ impl Reader {
         Ok(position)
     }
 
-    pub fn finish(self) -> Result<Log> {
+    pub fn finish(mut self) -> Result<Log> {
         let releases: BTreeSet<_> =
             self.log.versions.iter().filter_map(|version| message::release(version)).collect();
         let release = releases.first().copied().filter(|_| releases.len() == 1);
         let processes = self.processes.len();
         let mut hosts = BTreeMap::new();
-        for process in self.processes {
+        for (process, count) in self.processes.into_iter().zip(0u32..) {
+            if count.is_multiple_of(256) {
+                check_memory()?;
+            }
             let name = process.host().to_owned();
             let host = hosts
                 .entry(natural_order(&name))
                 .or_insert(LoggedHost { name, ..LoggedHost::default() });
-            process.add_to(host, release, self.has_lost_affinity);
+            process.add_to(host, release, self.has_lost_affinity, &mut self.alike);
             ensure!(
                 host.gpus.len() <= MOST_GPUS_ON_HOST,
                 "the log has more than {MOST_GPUS_ON_HOST} ranks on {}. Give one job at a time",
@@ -172,6 +183,18 @@ impl Reader {
         hosts.values_mut().for_each(|host| host.gpus.sort_by_key(|gpu| (gpu.gpu, gpu.pid)));
         Ok(Log { processes, hosts: hosts.into_values().collect(), ..self.log })
     }
+}
+
+/// The other limits suffice only for processes that are mostly alike, as those of one job are.
+fn check_memory() -> Result<()> {
+    let pages = procfs::process::Process::myself().and_then(|own| own.statm());
+    let bytes =
+        pages.map_or(0, |pages| pages.resident.saturating_sub(pages.shared)) * procfs::page_size();
+    ensure!(
+        bytes <= MOST_MEMORY_MIB << 20,
+        "what its processes say is past the limit of {MOST_MEMORY_MIB} MiB. Give one job at a time"
+    );
+    Ok(())
 }
 
 fn remember(names: &mut BTreeSet<String>, name: Option<&str>) {
