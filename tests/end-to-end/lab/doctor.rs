@@ -2,7 +2,6 @@
 
 use std::os::unix::process::CommandExt;
 
-use super::kernel_events::Balancing;
 use crate::support::doctor::Examination;
 use crate::support::{Background, NOBODY, Scratch, pin};
 
@@ -13,8 +12,10 @@ trials! {
 
 fn without_an_iommu_neither_acs_nor_translation_is_found() {
     let scratch = Scratch::new();
+    let set_balancing = |value| std::fs::write("/proc/sys/kernel/numa_balancing", value).unwrap();
+    set_balancing("0");
     let off = Examination::of(&mut scratch.command("doctor"));
-    let _balancing = Balancing::on();
+    set_balancing("1");
     let on = Examination::of(&mut scratch.command("doctor"));
     assert_eq!((off.code, off.summary().as_str()), (Some(0), ""));
     assert!(!off.skipped("acs-redirect") && !off.skipped("iommu-translation"));

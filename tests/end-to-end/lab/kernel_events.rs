@@ -67,31 +67,13 @@ fn an_injected_pcie_error_is_against_the_right_device() {
     assert!(failed.is_none(), "{failed:?}");
 }
 
-/// The guest has NUMA balancing only while this lasts.
-pub struct Balancing;
-
-impl Balancing {
-    const SWITCH: &str = "/proc/sys/kernel/numa_balancing";
-
-    pub fn on() -> Self {
-        fs::write(Self::SWITCH, "1").unwrap();
-        Self
-    }
-}
-
-impl Drop for Balancing {
-    fn drop(&mut self) {
-        let _ = fs::write(Self::SWITCH, "0");
-    }
-}
-
 /// Traces a job that keeps touching memory on node 0 from node 1, until `is_seen` in its thread.
 fn far_from_its_memory(
     policy: &str,
     allowed: &[usize],
     is_seen: fn(&Value) -> bool,
 ) -> (Value, String) {
-    let (scratch, _balancing) = (Scratch::new(), Balancing::on());
+    let scratch = Scratch::new();
     let job = Background::start(workloads::command(&scratch, "touch").arg(policy));
     let tracer = scratch.attach(&format!("-p {} -d 120 --probe sched", job.pid()));
     job.descendant("touching");

@@ -19,7 +19,7 @@ use super::trial::Rig;
 use crate::shell::Run;
 
 const TASK_NAMES: [&str; 4] = ["updatedb", "log_shipper", "python3", "node_exporter"];
-const BALANCING: &str = "/proc/sys/kernel/numa_balancing";
+const USUAL_SCANNING_MS: [f64; 3] = [1000.0, 1000.0, 60_000.0];
 const STEERING: &str = "/sys/class/net/lo/queues/rx-0/rps_cpus";
 
 impl Injected {
@@ -124,20 +124,7 @@ impl Injected {
         let succeeds =
             |outcome: std::io::Result<bool>| outcome.ok().filter(|is_done| *is_done).map(drop);
         match self.fault {
-            Fault::Balancing => {
-                // A process takes its scan period as it starts.
-                for (setting, ms) in [
-                    ("scan_delay_ms", 100.0),
-                    ("scan_period_min_ms", 10.0),
-                    ("scan_period_max_ms", self.scaled(200.0, 20.0)),
-                ] {
-                    fs::write(
-                        format!("{DEBUGFS}/sched/numa_balancing/{setting}"),
-                        format!("{ms:.0}"),
-                    )?;
-                }
-                set_balancing(true)
-            }
+            Fault::Balancing => set_scanning([100.0, 10.0, self.scaled(200.0, 20.0)]),
             Fault::QuotaV2 => wait_for("cgroups v2", || {
                 succeeds(
                     fs::write(format!("{CGROUP_V2}/cgroup.subtree_control"), "+cpu").map(|()| true),
@@ -161,7 +148,7 @@ impl Injected {
         let remove =
             |root| wait_for("an empty cgroup", || fs::remove_dir(format!("{root}/job")).ok());
         match self.fault {
-            Fault::Balancing => set_balancing(false),
+            Fault::Balancing => set_scanning(USUAL_SCANNING_MS),
             Fault::QuotaV2 => remove(CGROUP_V2).and_then(|()| {
                 Ok(fs::write(format!("{CGROUP_V2}/cgroup.subtree_control"), "-cpu")?)
             }),
@@ -189,8 +176,13 @@ pub fn prepare_lab() -> Result<()> {
     Command::new("mount").args(["-t", "debugfs", "debugfs", DEBUGFS]).run()
 }
 
-fn set_balancing(is_on: bool) -> Result<()> {
-    Ok(fs::write(BALANCING, if is_on { "1" } else { "0" })?)
+/// A process takes NUMA balancing's delay and periods as it starts.
+fn set_scanning(times_ms: [f64; 3]) -> Result<()> {
+    let settings = ["scan_delay_ms", "scan_period_min_ms", "scan_period_max_ms"];
+    for (setting, ms) in settings.into_iter().zip(times_ms) {
+        fs::write(format!("{DEBUGFS}/sched/numa_balancing/{setting}"), format!("{ms:.0}"))?;
+    }
+    Ok(())
 }
 
 /// A corrected error, a bad TLP, on the function below the RDMA device.

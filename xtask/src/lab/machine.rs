@@ -37,7 +37,7 @@ pub fn command(
     if options.guests == 1 {
         // The CPUs then take turns between timer ticks, and not every 100 ms, and a busy host only
         // slows the guest's clock. Two guests' clocks must keep in step.
-        set("-icount", "shift=2");
+        set("-icount", "shift=3");
     }
     set("-cpu", "max");
     let node_cpus = if options.guests == 1 { 2 } else { 1 };
@@ -98,8 +98,7 @@ pub fn command(
     set("-device", "virtconsole,chardev=job");
 
     let iommu = if options.iommu { " intel_iommu=on" } else { "" };
-    // NUMA balancing unmaps pages that uprobes read, which loses an event now and then.
-    let settings = "console=ttyS0 quiet panic=-1 mitigations=off numa_balancing=disable";
+    let settings = "console=ttyS0 quiet panic=-1 mitigations=off numa_balancing=enable";
     set("-append", &format!("{settings}{iommu}"));
     qemu.args(["-nodefaults", "-no-reboot", "-kernel"]).arg(kernel);
     qemu.arg("-initrd").arg(scratch.join("initramfs"));

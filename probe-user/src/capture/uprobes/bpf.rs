@@ -11,13 +11,19 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 use aya::maps::MapData;
 use aya_obj::Object;
-use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_type, perf_event_attr};
+use aya_obj::generated::{
+    BPF_F_SLEEPABLE, bpf_attach_type, bpf_attr, bpf_cmd, bpf_insn, bpf_prog_type, perf_event_attr,
+};
 
 use super::sites::Site;
 use crate::capture::kernel::{OBJECT, Shared};
 use crate::readers::untrusted;
 
 const MULTI: u32 = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
+/// An instruction that calls a helper, and two helpers that take the same arguments.
+const CALL: u8 = 0x85;
+const PROBE_READ_USER: i32 = 112;
+const COPY_FROM_USER: i32 = 148;
 
 /// A return probe comes first, so that no call is entered without it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -74,18 +80,34 @@ impl Loader {
         Ok(Self { object, btf, _maps: maps })
     }
 
+    /// From Linux 6.0 a uprobe may sleep, and so read a page that NUMA balancing has just unmapped.
     pub fn load(&self, name: &str, is_multi: bool) -> Result<OwnedFd> {
+        self.load_as(name, is_multi, true).or_else(|error| {
+            log::debug!("{name} may not sleep: {error:#}");
+            self.load_as(name, is_multi, false)
+        })
+    }
+
+    fn load_as(&self, name: &str, is_multi: bool, may_sleep: bool) -> Result<OwnedFd> {
         let key = self.object.programs.get(name).context("no such program")?.function_key();
         let function = self.object.functions.get(&key).context("no such function")?;
         let function_types = function.func_info.func_info_bytes();
+        let mut instructions = function.instructions.clone();
+        let is_read =
+            |it: &&mut bpf_insn| (it.code, it.src_reg(), it.imm) == (CALL, 0, PROBE_READ_USER);
+        instructions
+            .iter_mut()
+            .filter(|it| may_sleep && is_read(it))
+            .for_each(|it| it.imm = COPY_FROM_USER);
         let load = |log: &mut [u8]| {
             bpf(bpf_cmd::BPF_PROG_LOAD, |attributes| {
                 // SAFETY: every variant of the union is integers.
                 let program = unsafe { &mut attributes.__bindgen_anon_3 };
                 program.prog_type = bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32;
                 program.expected_attach_type = if is_multi { MULTI } else { 0 };
-                program.insns = function.instructions.as_ptr() as u64;
-                program.insn_cnt = function.instructions.len() as u32;
+                program.prog_flags = if may_sleep { BPF_F_SLEEPABLE } else { 0 };
+                program.insns = instructions.as_ptr() as u64;
+                program.insn_cnt = instructions.len() as u32;
                 program.license = self.object.license.as_ptr() as u64;
                 program
                     .prog_name
