@@ -63,6 +63,7 @@ pub struct Impact {
     pub exchanges: Vec<Exchange>,
     /// For each queue pair, the place of its process in `exchanges`.
     exchange_of: Vec<u16>,
+    exchange_by_pid: FxHashMap<u32, u16>,
     /// Each process's threads that post, poll or consume.
     workers: FxHashMap<u32, Vec<u32>>,
     /// For each hop and the cause that took most of a step, the slowest such steps.
@@ -79,9 +80,11 @@ impl Impact {
             Note::QueuePair(declared) => {
                 for qp in queues.qps.iter().skip(self.exchange_of.len()) {
                     let pid = qp.info.pid;
-                    let known = self.exchanges.iter().rposition(|exchange| exchange.pid == pid);
-                    self.exchange_of.push(known.unwrap_or(self.exchanges.len()) as u16);
+                    let (known, next) =
+                        (self.exchange_by_pid.get(&pid).copied(), self.exchanges.len() as u16);
+                    self.exchange_of.push(known.unwrap_or(next));
                     if known.is_none() && self.exchanges.len() < MOST_PROCESSES {
+                        self.exchange_by_pid.insert(pid, next);
                         self.exchanges.push(Exchange::new(pid));
                     }
                 }

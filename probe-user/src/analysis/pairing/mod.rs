@@ -3,6 +3,7 @@
 //! A reliable connection completes in order, so posts pair with completions, and senders with
 //! receivers, by their place in each queue. Request ids serve only as a check.
 
+mod bare;
 mod join;
 mod messages;
 mod pieces;
@@ -138,8 +139,12 @@ impl Pairing {
     pub fn event(&mut self, event: &Event, nccl: &mut Nccl) {
         let known = |qp: QpId| (qp as usize) < self.queues.qps.len();
         match event.what {
-            What::Post(post) if known(post.qp) => self.post(event, &post),
+            What::Post(post) if known(post.qp) => {
+                self.note_requester(self.queues[post.qp].send_cq, post.qp, post.wr_id);
+                self.post(event, &post);
+            }
             What::PostRecv { qp, wr_id, buffers } if known(qp) => {
+                self.note_requester(self.queues[qp].recv_cq, qp, wr_id);
                 self.post_recv(qp, event.time, wr_id, buffers);
             }
             What::Completion(done) if known(done.qp) => {
@@ -172,24 +177,6 @@ impl Pairing {
             }
             What::VerbsGap { pid, until } => self.gap(pid, until),
             _ => {}
-        }
-    }
-
-    /// Finds the request that a completion without a queue pair belongs to: the oldest with its id.
-    fn bare_completion(&mut self, cq: u32, wr_id: u64, status: u8, seen: Seen) {
-        let Some(cq) = self.queues.numbered_cq(cq) else { return };
-        let candidates = self.queues.cqs[cq].members.iter().flat_map(|&id| {
-            let qp = &self.queues[id];
-            let send = qp.sends.oldest_with(wr_id).filter(|_| qp.send_cq == cq);
-            let receive = qp.receives.oldest_with(wr_id).filter(|_| qp.recv_cq == cq);
-            [send.map(|time| (false, time, id)), receive.map(|time| (true, time, id))]
-        });
-        // Sends come first, since a receive may stay posted for ever.
-        match candidates.flatten().min() {
-            Some((.., qp)) if status != 0 => self.fail(qp, status, seen),
-            Some((true, _, qp)) => self.receive(qp, wr_id, None, seen),
-            Some((false, _, qp)) => self.acknowledge(qp, wr_id, seen),
-            None => {}
         }
     }
 

@@ -13,6 +13,7 @@ use super::sends::Sends;
 use super::sizes::SizeReader;
 use crate::trace::{NetEnd, Probe, QpId, QueuePair};
 
+/// Formats 1 and 2 can have this many.
 const MAX_QUEUE_PAIRS: usize = 1 << 17;
 
 #[derive(Default)]
@@ -21,6 +22,8 @@ pub struct Qp {
     pub peer: Option<QpId>,
     /// The first queue pair that may belong to the same connection.
     pub lead: QpId,
+    /// The others whose lead it is.
+    followers: Vec<QpId>,
     pub port: usize,
     /// The thread that last sent or received data on it, or 0.
     pub proxy: u32,
@@ -85,6 +88,8 @@ impl Qp {
 #[derive(Default)]
 pub(super) struct Cq {
     pub members: Vec<QpId>,
+    /// By request id, those beyond the first few members that may have such a request outstanding.
+    pub requesters: FxHashMap<u64, Vec<QpId>>,
     /// Several members may belong to one connection.
     pub has_siblings: bool,
     pub flushing: Flushing,
@@ -152,7 +157,9 @@ impl Queues {
         if qp.is_looped() {
             self.cqs[send_cq].flushing = Flushing::Possible;
         } else if let Some(sibling) = self.sibling_of(&self[id]) {
-            self[id].lead = self[sibling].lead;
+            let lead = self[sibling].lead;
+            self[id].lead = lead;
+            self[lead].followers.extend(Some(id).filter(|_| id != lead));
             self.cqs[send_cq].has_siblings = true;
         }
         self.match_peer(id);
@@ -235,8 +242,9 @@ impl Queues {
 
     /// The queue pairs of the connection that `lead` stands for.
     pub fn members(&self, lead: QpId, hops: impl Fn(QpId) -> bool) -> impl Iterator<Item = &Qp> {
-        let all = self.cqs[self[lead].send_cq].members.iter().map(|id| &self[*id]);
-        all.filter(move |qp| qp.info.id == lead || qp.lead == lead && !hops(qp.info.id))
+        let followers =
+            self[lead].followers.iter().filter(move |id| self[**id].lead == lead && !hops(**id));
+        std::iter::once(&self[lead]).chain(followers.map(|id| &self[*id]))
     }
 }
 

@@ -319,6 +319,7 @@ impl Pairing {
             self.retire(id, None);
         }
         let sends = &mut self.queues[id].sends;
+        sends.unacknowledged.shrink_to_fit();
         (sends.in_step, sends.ready, sends.early_ack, sends.last_wr_id) = (false, None, None, None);
     }
 }

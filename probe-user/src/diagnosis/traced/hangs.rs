@@ -176,8 +176,7 @@ fn threads_doing(case: &Case, pid: u32) -> Option<String> {
 }
 
 fn unresponsive(case: &Case, pid: u32, member: &Member) -> Option<Finding> {
-    let others: Vec<_> =
-        case.evidence.members.keys().copied().filter(|other| *other != pid).collect();
+    let mut others = case.evidence.members.keys().filter(|other| **other != pid);
     let is_long = |since: &u64| {
         left_since(case, *since) >= SILENT_NS.max(member.late.longest_ns.saturating_mul(4))
     };
@@ -188,8 +187,8 @@ fn unresponsive(case: &Case, pid: u32, member: &Member) -> Option<Finding> {
                 || member.peers.iter().any(|peer| case.evidence.is_polling(*peer))
         });
     // Without its calls, a proxy that sleeps while every other rank's polls in vain says the same.
-    let all_wait = !others.is_empty()
-        && others.iter().all(|other| {
+    let all_wait = case.evidence.members.len() > 1
+        && others.all(|other| {
             case.evidence.is_polling(*other)
                 && is_long(&case.member(*other).last_transfer.unwrap_or(0))
         });
