@@ -42,7 +42,12 @@ spec:
         - name: agent
           # Build deploy/Containerfile, push it to your registry, and name it here.
           image: registry.example.com/commprobe:0.1.0
-          args: [agent, --listen, "0.0.0.0:9464", --dump-dir, /var/lib/commprobe, --dump-quota, 1G]
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          args: [agent, --host, "$(NODE_NAME)", --listen, "0.0.0.0:9464", --dump-dir, /var/lib/commprobe, --dump-quota, 1G]
           ports:
             - name: metrics
               containerPort: 9464
@@ -84,5 +89,7 @@ spec:
               mountPath: /var/lib/commprobe
       volumes:
         - name: dumps
-          emptyDir:
-            sizeLimit: 2Gi
+          # So that dumps outlast the pod. --dump-quota bounds them.
+          hostPath:
+            path: /var/lib/commprobe
+            type: DirectoryOrCreate

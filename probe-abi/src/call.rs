@@ -42,6 +42,10 @@ pub mod kind {
     pub const STEP_STATE: u8 = 17;
     /// The next request on `queue` belongs to step `id`.
     pub const LABEL: u8 = 18;
+    /// The tap set itself up from `since` to `time`. It may come before a record of an earlier time.
+    pub const SETUP: u8 = 19;
+    /// The thread's records from `since` to `time` were dropped.
+    pub const GAP: u8 = 20;
 }
 
 /// Bits of [`Call::flags`].

@@ -20,6 +20,11 @@ pub use plain::{Memory, Plain};
 pub const RANK_VARIABLES: [&str; 5] =
     ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
 
+/// The tap's file name starts so.
+pub const TAP_PREFIX: &str = "libcommprobe-tap";
+/// In the tap's path, glibc's loader puts the kind of CPU for this. Other loaders find no such file.
+pub const PLATFORM_TOKEN: &str = "$PLATFORM";
+
 #[cfg(not(target_arch = "bpf"))]
 pub mod segment;
 

@@ -35,6 +35,16 @@ impl Memory for User {
     }
 }
 
+/// For the data path, where what cannot be read is a loss.
+#[inline(always)]
+pub fn read<T: Plain>(address: u64) -> Option<T> {
+    let value = User.read(address);
+    if value.is_none() {
+        output::count_lost(lost::VERBS);
+    }
+    value
+}
+
 /// A thread's call in progress, and its empty polls since the last summary.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -117,8 +127,8 @@ fn declare(qp: Address, key: u64, attr: Address) {
 
 #[inline(always)]
 fn key_at(qp: Address) -> Option<u64> {
-    let context = User.read(field(qp, offset_of!(Qp, context)))?;
-    Some(queue_key(context, User.read(field(qp, offset_of!(Qp, qp_num)))?))
+    let context = read(field(qp, offset_of!(Qp, context)))?;
+    Some(queue_key(context, read(field(qp, offset_of!(Qp, qp_num)))?))
 }
 
 /// The key of the queue pair at `qp`, which is declared first if its connection was not seen.
@@ -138,7 +148,7 @@ pub extern "C" fn total_length(list: Address, count: u64) -> u32 {
     let mut total = 0u32;
     for index in 0..count.min(MAX_BUFFERS) {
         let at = field(list, index as usize * size_of::<Sge>() + offset_of!(Sge, length));
-        total = total.wrapping_add(User.read(at).unwrap_or(0));
+        total = total.wrapping_add(read(at).unwrap_or(0));
     }
     total
 }
@@ -204,10 +214,7 @@ pub extern "C" fn send_post(
     entered: u64,
     now: u64,
 ) -> Address {
-    let Some(request) = User.read::<SendWrHead>(wr) else {
-        output::count_lost(lost::VERBS);
-        return 0;
-    };
+    let Some(request) = read::<SendWrHead>(wr) else { return 0 };
     let bytes = total_length(request.sg_list, request.num_sge as u32 as u64);
     send(Call::new(kind::POST, key, entered, now).with_send(&request, bytes, end));
     if request.next == end { 0 } else { request.next }
@@ -216,7 +223,7 @@ pub extern "C" fn send_post(
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn send_receive(wr: Address, key: u64, now: u64) -> Address {
-    let Some(request) = User.read::<RecvWr>(wr) else { return 0 };
+    let Some(request) = read::<RecvWr>(wr) else { return 0 };
     let call = Call::new(kind::POST_RECV, key, 0, now);
     send(Call { id: request.wr_id, bytes: request.num_sge as u32, ..call });
     request.next
@@ -230,9 +237,8 @@ pub extern "C" fn send_completion(
     drained: u64,
     now: u64,
 ) -> Address {
-    match User.read::<Wc>(wc) {
-        Some(completion) => send(Call::completion(context, &completion, drained, now)),
-        None => output::count_lost(lost::VERBS),
+    if let Some(completion) = read::<Wc>(wc) {
+        send(Call::completion(context, &completion, drained, now));
     }
     field(wc, size_of::<Wc>())
 }
@@ -254,8 +260,8 @@ pub fn post_send(context: RetProbeContext) {
     let now = output::now();
     let Some((thread, entered)) = returning() else { return };
     let [qp, first, bad_wr] = thread.arguments;
-    let Some(key) = declared_key(qp) else { return output::count_lost(lost::VERBS) };
-    let end = if context.ret::<i32>() == 0 { 0 } else { User.read(bad_wr).unwrap_or(first) };
+    let Some(key) = declared_key(qp) else { return };
+    let end = if context.ret::<i32>() == 0 { 0 } else { read(bad_wr).unwrap_or(first) };
     if first != end {
         walk(first, 0, |wr| send_post(wr, end, key, entered, now));
     }
@@ -277,7 +283,7 @@ pub fn poll_cq(context: RetProbeContext) {
     let [cq, room, first] = thread.arguments;
     let drained = note_poll(thread, cq, entered, found, room as u32);
     if found > 0 {
-        let device_context = User.read(cq).unwrap_or(0);
+        let device_context = read(cq).unwrap_or(0);
         let end = field(first, found as usize * size_of::<Wc>());
         walk(first, end, |wc| send_completion(wc, device_context, drained, now));
     }

@@ -8,13 +8,12 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::generated::bpf_get_attach_cookie;
 use aya_ebpf::macros::{uprobe, uretprobe};
 use aya_ebpf::programs::{ProbeContext, RetProbeContext};
-use commprobe_abi::Memory;
 use commprobe_abi::call::{Call, kind};
 use commprobe_abi::queue_pair::field;
 use commprobe_abi::verbs::{self, CqEx, QpEx};
 
 use crate::output;
-use crate::verbs::{User, argument, declared_key, note_poll, returning, send, total_length};
+use crate::verbs::{argument, declared_key, note_poll, read, returning, send, total_length};
 
 #[inline(always)]
 fn cookie(context: &ProbeContext) -> u64 {
@@ -35,8 +34,8 @@ pub fn wr_begin(context: ProbeContext) {
     let (qp, opcode) = (argument(&context, 0), cookie(&context) as u32);
     let (second, fourth) = (argument(&context, 1), argument(&context, 3));
     let immediate = if opcode == verbs::WR_SEND_WITH_IMM { second } else { fourth };
-    let wr_id = User.read(field(qp, offset_of!(QpEx, wr_id))).unwrap_or(0);
-    let flags = User.read(field(qp, offset_of!(QpEx, wr_flags))).unwrap_or(0);
+    let wr_id = read(field(qp, offset_of!(QpEx, wr_id))).unwrap_or(0);
+    let flags = read(field(qp, offset_of!(QpEx, wr_flags))).unwrap_or(0);
     staged(&context, kind::STAGE, |call| call.with_request(wr_id, opcode, flags, immediate as u32));
 }
 
@@ -85,8 +84,8 @@ pub fn poll_extended(context: RetProbeContext) {
     let (cq, found) = (thread.arguments[0], context.ret::<i32>() == 0);
     let drained = note_poll(thread, cq, entered, found as u32, 1);
     if found {
-        let id = User.read(field(cq, offset_of!(CqEx, wr_id))).unwrap_or(0);
-        let status: u32 = User.read(field(cq, offset_of!(CqEx, status))).unwrap_or(0);
+        let id = read(field(cq, offset_of!(CqEx, wr_id))).unwrap_or(0);
+        let status: u32 = read(field(cq, offset_of!(CqEx, status))).unwrap_or(0);
         send(Call {
             id,
             flags: status as u8,

@@ -1,20 +1,22 @@
 //! The job's clock: the CPU's cycle counter where the kernel trusts it, else `CLOCK_MONOTONIC`.
 
-use std::fs;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::sys::read_text;
 pub use crate::sys::{cycles, monotonic_ns};
 
 static COUNTS_CYCLES: AtomicBool = AtomicBool::new(false);
 
 /// Picks the clock for [`stamp`], and tells whether that is the cycle counter.
 pub fn choose() -> bool {
-    let source = "/sys/devices/system/clocksource/clocksource0/current_clocksource";
-    let trusted = fs::read_to_string(source)
-        .is_ok_and(|name| matches!(name.trim(), "tsc" | "arch_sys_counter"));
-    COUNTS_CYCLES.store(trusted, Relaxed);
-    trusted
+    let source = read_text("/sys/devices/system/clocksource/clocksource0/current_clocksource");
+    count_cycles(matches!(source.trim(), "tsc" | "arch_sys_counter"))
+}
+
+pub(crate) fn count_cycles(is_trusted: bool) -> bool {
+    COUNTS_CYCLES.store(is_trusted, Relaxed);
+    is_trusted
 }
 
 #[inline(always)]
@@ -24,7 +26,7 @@ pub fn stamp() -> u64 {
 
 /// How far this process's time namespace sets `CLOCK_MONOTONIC` ahead of the host's.
 pub fn namespace_offset_ns() -> i64 {
-    let offsets = fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
+    let offsets = read_text("/proc/self/timens_offsets");
     let line = offsets.lines().find_map(|line| line.strip_prefix("monotonic")).unwrap_or_default();
     let mut numbers = line.split_whitespace().map(|word| word.parse::<i64>().unwrap_or(0));
     let mut next = || numbers.next().unwrap_or(0);

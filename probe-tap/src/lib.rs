@@ -10,6 +10,7 @@
 #![warn(clippy::indexing_slicing, clippy::expect_used, clippy::panic)]
 
 pub mod clock;
+pub mod exec;
 pub mod plugin;
 mod segment;
 mod sys;

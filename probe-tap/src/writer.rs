@@ -1,41 +1,40 @@
-//! A thread's end of its ring. After the first record it takes no lock and makes no system call.
+//! A thread's end of its ring. After the first record it takes no lock, and makes a system call only
+//! when all of the process's rings together have doubled.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 
-use commprobe_abi::call::Call;
-use commprobe_abi::segment::{Cursor, RING_RECORDS, Ring};
+use commprobe_abi::call::{Call, kind};
+use commprobe_abi::segment::{Cursor, Record};
 
+use crate::clock::stamp;
 use crate::segment::{self, Segment};
 use crate::sys;
 
-/// A thread that got no ring asks again after dropping this many records.
-const RETRY_AFTER: u32 = 1 << 16;
+/// A thread that found no room looks again after dropping this many records.
+const RETRY_AFTER: u32 = 63;
 
 pub struct Writer {
-    ring: Cell<Option<(&'static Cursor, &'static Ring)>>,
+    ring: Cell<Option<(&'static Segment, &'static Cursor)>>,
+    chunk: Cell<Option<usize>>,
+    /// What is left of that chunk.
+    room: Cell<&'static [Record]>,
     written: Cell<u64>,
-    /// The ring has room up to here. A copy, as the recorder's cursor is in its own cache.
-    room_until: Cell<u64>,
-    retry_in: Cell<u32>,
+    /// Since when it has been dropping records, and how many more it will.
+    dropping: Cell<Option<(u64, u32)>>,
     /// The step that NCCL is about to post on this thread, or 0, and since when.
     pub step: Cell<(u64, u64)>,
 }
 
-/// Kept apart from [`Writer`], because a thread-local with a destructor is slower to reach.
-struct ReleaseOnExit;
-
 thread_local! {
     static WRITER: Writer = const { Writer::new() };
-    static RELEASE_ON_EXIT: ReleaseOnExit = const { ReleaseOnExit };
 }
 
-impl Drop for ReleaseOnExit {
-    fn drop(&mut self) {
-        if let Some((cursor, _)) = WRITER.with(|writer| writer.ring.get()) {
-            forget_ring();
-            cursor.disown();
-        }
+extern "C" fn end_ring(_: usize) {
+    if let Some((segment, cursor)) = WRITER.with(|writer| writer.ring.take())
+        && segment.is_this_process()
+    {
+        cursor.end();
     }
 }
 
@@ -51,73 +50,106 @@ pub fn with_writer<T>(work: impl FnOnce(&Writer) -> T) -> T {
     WRITER.with(work)
 }
 
-/// Takes the cost of mapping this thread's ring now, and not at its first record.
-pub fn prepare_thread() {
-    if segment::is_recording() {
-        WRITER.with(Writer::find_room);
+/// Runs the tap's own `work`, and books its time to the tracer.
+pub fn setting_up<T>(work: impl FnOnce() -> T) -> T {
+    // Without a segment, the job's clock has yet to be chosen.
+    let began = Segment::get().map(|_| stamp());
+    let result = sys::keeping_errno(work);
+    if let Some(segment) = Segment::get().filter(|segment| segment.has_lease()) {
+        let since = began.unwrap_or(segment.header.created.load(Relaxed));
+        record(Call::new(kind::SETUP, 0, since, stamp()));
     }
+    result
 }
 
-pub fn forget_ring() {
-    WRITER.with(|writer| {
-        writer.ring.set(None);
-        writer.room_until.set(writer.written.get());
-    });
+/// Takes the cost of this thread's ring now, and not at its first record.
+pub fn prepare_thread() {
+    if segment::is_recording() {
+        setting_up(|| ());
+    }
 }
 
 impl Writer {
     const fn new() -> Self {
         Self {
             ring: Cell::new(None),
+            chunk: Cell::new(None),
+            room: Cell::new(&[]),
             written: Cell::new(0),
-            room_until: Cell::new(0),
-            retry_in: Cell::new(0),
+            dropping: Cell::new(None),
             step: Cell::new((0, 0)),
         }
     }
 
     #[inline(always)]
-    pub fn push(&self, mut call: Call) {
-        segment::check_lease(call.time);
-        if self.written.get() == self.room_until.get() && !self.find_room() {
-            return self.count_dropped();
+    pub fn push(&self, call: Call) {
+        let has_room = self.ring.get().is_some_and(|(segment, _)| segment.is_this_process())
+            && !self.room.get().is_empty();
+        if has_room || self.find_room(call.time) {
+            self.write(call);
         }
-        if let Some((cursor, ring)) = self.ring.get() {
+    }
+
+    #[inline(always)]
+    fn write(&self, mut call: Call) {
+        if let (Some((segment, cursor)), [record, rest @ ..]) = (self.ring.get(), self.room.get()) {
             call.cpu = sys::current_cpu();
-            ring.store(self.written.get(), &call);
-            self.written.set(self.written.get().wrapping_add(1));
+            record.store(&call);
+            self.room.set(rest);
+            self.written.set(self.written.get() + 1);
             cursor.publish(self.written.get());
+            segment.check_lease(call.time);
         }
     }
 
+    /// For a record of this time, which is counted as dropped if there is none.
     #[cold]
-    fn find_room(&self) -> bool {
-        let Some((cursor, _)) = self.ring.get().or_else(|| self.claim_ring()) else { return false };
-        self.room_until.set(cursor.room_until(RING_RECORDS as u64));
-        self.room_until.get() != self.written.get()
+    fn find_room(&self, time: u64) -> bool {
+        sys::keeping_errno(|| {
+            let Some(segment) = Segment::get_or_create() else { return false };
+            self.ring.set(self.ring.get().filter(|ring| ring.0.is_this_process()));
+            let (since, skips) = self.dropping.get().unwrap_or((time, 0));
+            if skips == 0 && segment.has_lease() && self.extend(segment, time).is_some() {
+                return true;
+            }
+            if segment.has_lease() {
+                self.dropping.set(Some((since, skips.checked_sub(1).unwrap_or(RETRY_AFTER))));
+                let own = self.ring.get().map(|(_, cursor)| cursor.dropped());
+                own.unwrap_or(&segment.header.dropped).fetch_add(1, Relaxed);
+                segment.check_lease(time);
+            }
+            false
+        })
     }
 
-    fn claim_ring(&self) -> Option<(&'static Cursor, &'static Ring)> {
-        if let Some(remaining) = self.retry_in.get().checked_sub(1) {
-            self.retry_in.set(remaining);
-            return None;
+    fn extend(&self, segment: &'static Segment, time: u64) -> Option<()> {
+        let is_first = self.ring.get().is_none();
+        let cursor = self.ring.get().map(|ring| ring.1).or_else(|| self.begin(segment))?;
+        let (header, (index, chunk)) = (segment.header, segment.claim_chunk()?);
+        header.pool.append(cursor, self.chunk.replace(Some(index)), index);
+        self.room.set(&chunk.0);
+        let is_untouched = index >= header.chunks_touched.load(Relaxed) as usize;
+        if is_untouched {
+            header.chunks_touched.fetch_max(index as u32 + 1, Relaxed);
         }
-        self.retry_in.set(RETRY_AFTER);
-        let (cursor, ring) = sys::keeping_errno(|| {
-            RELEASE_ON_EXIT.try_with(|_| ()).ok()?;
-            Segment::get()?.claim_ring()
-        })?;
-        self.retry_in.set(0);
-        self.written.set(cursor.written());
-        self.ring.set(Some((cursor, ring)));
-        self.ring.get()
+        if is_first || is_untouched {
+            // The page fault is the greater part.
+            chunk.0[0].store(&Call::new(0, 0, 0, 0));
+            self.write(Call::new(kind::SETUP, 0, time, stamp()));
+        }
+        if let Some((since, _)) = self.dropping.take() {
+            self.write(Call::new(kind::GAP, 0, since, time));
+        }
+        Some(())
     }
 
-    #[cold]
-    fn count_dropped(&self) {
-        let own = self.ring.get().map(|(cursor, _)| cursor.dropped());
-        if let Some(dropped) = own.or_else(|| Some(&Segment::get()?.header.dropped)) {
-            dropped.fetch_add(1, Relaxed);
-        }
+    fn begin(&self, segment: &'static Segment) -> Option<&'static Cursor> {
+        let cursor = segment.claim_ring()?;
+        sys::run_at_thread_exit(end_ring);
+        self.ring.set(Some((segment, cursor)));
+        self.chunk.set(None);
+        self.room.set(&[]);
+        self.written.set(0);
+        Some(cursor)
     }
 }

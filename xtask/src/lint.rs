@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::apart::{RING_MODEL, WITNESS, apart};
 use crate::shell::{Run, cargo, root};
-use crate::{ebpf, export_readers, licences, nccl_job, web, workloads};
+use crate::{ebpf, export_readers, licences, nccl_job, plain_jobs, web, workloads};
 
 /// The checks that need nothing installed.
 pub fn workspace() -> Result<()> {
@@ -39,6 +39,7 @@ pub fn the_rest() -> Result<()> {
         .args(["--header-filter=kernels", workloads::MOCK_CUDA, "--", "-std=c++17"])
         .run()?;
     nccl_job::lint()?;
+    plain_jobs::lint()?;
     export_readers::lint()?;
     Command::new("shellcheck").args([".ci/run", "xtask/src/lab/init.sh"]).current_dir(root()).run()
 }

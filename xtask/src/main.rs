@@ -14,6 +14,7 @@ mod lab;
 mod licences;
 mod lint;
 mod nccl_job;
+mod plain_jobs;
 mod python;
 mod run;
 mod setup;

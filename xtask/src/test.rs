@@ -10,7 +10,7 @@ use anyhow::{Result, anyhow, ensure};
 use crate::apart::{RING_MODEL, WITNESS, apart};
 use crate::lab::{self, Kernel};
 use crate::shell::{Run, as_root, built_executable, can_be_root, cargo, target};
-use crate::{deploy_checkers, export_readers, faults, lint, setup, web, workloads};
+use crate::{deploy_checkers, export_readers, faults, lint, plain_jobs, setup, web, workloads};
 
 pub const PACKAGES: &[&str] = &[
     "bzip2",
@@ -24,6 +24,7 @@ pub const PACKAGES: &[&str] = &[
     "openmpi-bin",
     "pkg-config",
     "shellcheck",
+    "sudo",
     "tmux",
 ];
 
@@ -176,6 +177,7 @@ fn outside_the_workspace(options: &Options) -> Result<()> {
         export_readers::install()?;
     }
     if options.includes(Stage::Native) {
+        plain_jobs::build()?;
         web::install_browser()?;
         deploy_checkers::install()?;
     }

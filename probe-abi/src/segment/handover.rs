@@ -2,19 +2,75 @@
 //!
 //! `tests/ring-model` checks this file with loom's atomics, so it takes them from its parent.
 
+use core::array::from_fn;
+use core::ops::Range;
+
 use super::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::atomic::{AtomicU32, AtomicU64, fence};
 
 #[derive(Default)]
-#[repr(C, align(128))]
+#[repr(C, align(64))]
 pub struct CacheLine<T>(pub T);
 
-/// Where the two sides of one ring stand.
+/// Which of `64 * WORDS` things have an owner. The job claims them, and the recorder releases them.
+#[repr(C, align(64))]
+pub struct Claims<const WORDS: usize>([AtomicU64; WORDS]);
+
+impl<const WORDS: usize> Default for Claims<WORDS> {
+    fn default() -> Self {
+        Self(from_fn(|_| AtomicU64::default()))
+    }
+}
+
+impl<const WORDS: usize> Claims<WORDS> {
+    /// Takes the lowest that is free, so that few are ever used.
+    pub fn claim(&self, limit: usize) -> Option<usize> {
+        for (word, first) in self.0.iter().zip((0..limit).step_by(64)) {
+            let mut seen = word.load(Relaxed);
+            while seen != u64::MAX && first + (seen.trailing_ones() as usize) < limit {
+                let bit = seen.trailing_ones();
+                seen = word.fetch_or(1 << bit, Acquire);
+                if seen >> bit & 1 == 0 {
+                    return Some(first + bit as usize);
+                }
+            }
+        }
+        None
+    }
+
+    pub fn release(&self, index: usize) {
+        self.0[index / 64 % WORDS].fetch_and(!(1 << (index % 64)), Release);
+    }
+
+    pub fn claimed(&self) -> impl Iterator<Item = usize> {
+        self.0.iter().zip((0..).step_by(64)).flat_map(|(word, first)| {
+            let mut rest = word.load(Relaxed);
+            core::iter::from_fn(move || {
+                let bit = (rest != 0).then(|| rest.trailing_zeros())?;
+                rest &= rest - 1;
+                Some(first + bit as usize)
+            })
+        })
+    }
+
+    /// Runs `work` if the 64 from `first` on are all free, and keeps them so meanwhile.
+    pub fn while_free(&self, first: usize, work: impl FnOnce()) -> bool {
+        let word = &self.0[first / 64 % WORDS];
+        let is_free = word.compare_exchange(0, u64::MAX, Acquire, Relaxed).is_ok();
+        if is_free {
+            work();
+            word.store(0, Release);
+        }
+        is_free
+    }
+}
+
+/// Where the two sides of one thread's ring stand.
 #[derive(Default)]
 #[repr(C)]
 pub struct Cursor {
     writer: CacheLine<WriterCursor>,
-    /// How many records the recorder has taken.
+    /// How many records have been taken, above the chunk of the last one. A later recorder goes on from it.
     taken: CacheLine<AtomicU64>,
 }
 
@@ -24,30 +80,16 @@ struct WriterCursor {
     written: AtomicU64,
     dropped: AtomicU64,
     tid: AtomicU32,
-    claimed: AtomicU32,
+    first_chunk: AtomicU32,
+    has_ended: AtomicU32,
 }
 
-/// The job's side.
+const CHUNK_BITS: u32 = 16;
+
 impl Cursor {
-    /// Whether no thread owns the ring, and it holds no record of an earlier owner.
-    pub fn is_free(&self) -> bool {
-        self.writer.0.claimed.load(Acquire) == 0
-            && self.writer.0.written.load(Relaxed) == self.taken.0.load(Acquire)
-    }
-
-    /// The caller has seen it free, under a lock that it still holds.
-    pub fn claim(&self, tid: u32) {
+    /// The caller has just claimed it.
+    pub fn begin(&self, tid: u32) {
         self.writer.0.tid.store(tid, Relaxed);
-        self.writer.0.claimed.store(1, Relaxed);
-    }
-
-    pub fn disown(&self) {
-        self.writer.0.claimed.store(0, Release);
-    }
-
-    /// The first position that would overwrite a record that has not been taken.
-    pub fn room_until(&self, capacity: u64) -> u64 {
-        self.taken.0.load(Acquire).wrapping_add(capacity)
     }
 
     #[inline(always)]
@@ -55,25 +97,90 @@ impl Cursor {
         self.writer.0.written.store(written, Release);
     }
 
+    pub fn end(&self) {
+        self.writer.0.has_ended.store(1, Release);
+    }
+
     pub fn dropped(&self) -> &AtomicU64 {
         &self.writer.0.dropped
     }
-}
 
-/// The recorder's side.
-impl Cursor {
-    pub fn written(&self) -> u64 {
-        self.writer.0.written.load(Acquire)
+    /// Read before [`Self::waiting`], it tells that no record will follow those.
+    pub fn has_ended(&self) -> bool {
+        self.writer.0.has_ended.load(Acquire) != 0
     }
 
-    /// The id, in the job's own namespace, of the thread that wrote what has not been taken.
+    pub fn waiting(&self) -> u64 {
+        self.writer.0.written.load(Acquire).wrapping_sub(self.taken().0)
+    }
+
+    /// The id, in the job's own namespace, of the thread that wrote what is waiting.
     pub fn owner(&self) -> u32 {
         self.writer.0.tid.load(Relaxed)
     }
 
-    /// Lets the job overwrite the records before this position.
-    pub fn take_until(&self, position: u64) {
-        self.taken.0.store(position, Release);
+    fn taken(&self) -> (u64, usize) {
+        let taken = self.taken.0.load(Relaxed);
+        (taken >> CHUNK_BITS, usize::from(taken as u16))
+    }
+}
+
+/// The chunks of `RECORDS` records that all rings are made of. A ring is a chain of them, which is
+/// only as long as the recorder is behind.
+#[repr(C)]
+pub struct Pool<const WORDS: usize, const RECORDS: usize> {
+    pub chunks: Claims<WORDS>,
+    next: [[AtomicU32; 64]; WORDS],
+}
+
+impl<const WORDS: usize, const RECORDS: usize> Default for Pool<WORDS, RECORDS> {
+    fn default() -> Self {
+        Self { chunks: Claims::default(), next: from_fn(|_| from_fn(|_| AtomicU32::default())) }
+    }
+}
+
+impl<const WORDS: usize, const RECORDS: usize> Pool<WORDS, RECORDS> {
+    fn link_after<'a>(&'a self, cursor: &'a Cursor, last: Option<usize>) -> &'a AtomicU32 {
+        last.map_or(&cursor.writer.0.first_chunk, |last| &self.next[last / 64 % WORDS][last % 64])
+    }
+
+    /// The job's side: adds a chunk that it has claimed to a ring whose `last` one is full.
+    pub fn append(&self, cursor: &Cursor, last: Option<usize>, chunk: usize) {
+        self.link_after(cursor, last).store(chunk as u32, Relaxed);
+    }
+
+    /// The recorder's side: gives `read` each chunk's share of `count` waiting records, until it fails.
+    pub fn take(
+        &self,
+        cursor: &Cursor,
+        mut count: u64,
+        mut read: impl FnMut(usize, Range<usize>) -> Option<()>,
+    ) -> Option<()> {
+        let (mut taken, mut chunk) = cursor.taken();
+        while count > 0 {
+            let (start, last) = (taken as usize % RECORDS, (taken > 0).then_some(chunk));
+            if start == 0 {
+                chunk = usize::from(self.link_after(cursor, last).load(Relaxed) as u16);
+            }
+            let share = count.min((RECORDS - start) as u64);
+            read(chunk, start..start + share as usize)?;
+            (taken, count) = (taken + share, count - share);
+            // In this order, a recorder that is killed leaks a chunk, and never releases it twice.
+            cursor.taken.0.store(taken << CHUNK_BITS | chunk as u64, Relaxed);
+            last.filter(|_| start == 0).inspect(|last| self.chunks.release(*last));
+        }
+        Some(())
+    }
+
+    /// Empties the ring of a thread that has ended, once all is taken. It can then be released.
+    pub fn clear(&self, cursor: &Cursor) {
+        let (taken, chunk) = cursor.taken();
+        cursor.writer.0.has_ended.store(0, Relaxed);
+        cursor.writer.0.written.store(0, Relaxed);
+        cursor.taken.0.store(0, Relaxed);
+        if taken > 0 {
+            self.chunks.release(chunk);
+        }
     }
 }
 
@@ -82,7 +189,7 @@ pub struct Words<const N: usize>([AtomicU64; N]);
 
 impl<const N: usize> Default for Words<N> {
     fn default() -> Self {
-        Self(core::array::from_fn(|_| AtomicU64::default()))
+        Self(from_fn(|_| AtomicU64::default()))
     }
 }
 
@@ -96,7 +203,7 @@ impl<const N: usize> Words<N> {
 
     #[inline(always)]
     pub fn load(&self) -> [u64; N] {
-        core::array::from_fn(|index| self.0[index].load(Relaxed))
+        from_fn(|index| self.0[index].load(Relaxed))
     }
 }
 
@@ -125,6 +232,10 @@ impl<const N: usize> Slot<N> {
 
     pub fn was_ever_used(&self) -> bool {
         self.stamp.load(Relaxed) != 0
+    }
+
+    pub fn is_live_with(&self, serial: u64) -> bool {
+        self.retired.load(Relaxed) == 0 && self.serial.load(Relaxed) == serial
     }
 
     /// The serial, stamp and words, if an entry newer than `after` is here and at rest.

@@ -1,40 +1,43 @@
 //! The shared memory through which a job hands its records to the recorder.
 //!
-//! Each process owns one sealed memfd: a [`Header`], then one ring of records for each thread.
-//! Both sides use only atomic words, so neither has to trust the other.
+//! Each process owns one sealed memfd: a [`Header`], then the chunks that its threads' rings are made
+//! of. Only what is touched takes memory. Both sides use only atomic words, so neither has to trust the other.
 
 mod handover;
+mod invitation;
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{self, AtomicU32, AtomicU64};
 
-use self::handover::Words;
 pub use self::handover::{CacheLine, Cursor, Slot};
+use self::handover::{Claims, Pool, Words};
+pub use self::invitation::{Invitation, RECORDER_VARIABLE};
 use crate::Plain;
 use crate::call::Call;
 use crate::queue_pair::QueuePair;
 
-pub const MEMFD_NAME: &core::ffi::CStr = c"commprobe-rings";
+/// Under a low file size limit the memfd is empty, and its name goes on with `:` and the id of the
+/// System V memory that stands in for it.
+pub const MEMFD_NAME: &str = "commprobe-rings";
 /// Ends in the layout's version: a job may outlive an upgrade of commprobe.
 pub const MAGIC: u64 = u64::from_le_bytes(*b"cprings2");
-/// Set for a launched job to `NAME:TOKEN`: the recorder's abstract socket, and what to send it.
-pub const RECORDER_VARIABLE: &str = "COMMPROBE_RECORDER";
 
-pub const RINGS: usize = 256;
-pub const RING_RECORDS: usize = 1 << 18;
+pub const RINGS: usize = 1 << 12;
+/// These hold a second at the highest rate that the recorder keeps up with.
+pub const CHUNKS: usize = 1 << 16;
+pub const CHUNK_BYTES: usize = size_of::<Chunk>();
+pub const CHUNK_RECORDS: usize = 4096 / size_of::<Record>();
 pub const QUEUE_PAIRS: usize = 1 << 14;
 pub const COMMUNICATORS: usize = 1 << 12;
 pub const NO_RANK: u32 = u32::MAX;
 
-/// Offsets are multiples of the largest page size in use.
-const PAGE: usize = 1 << 16;
+/// Ranges that are mapped or given back are multiples of the largest page size in use.
+pub const PAGE: usize = 1 << 16;
 pub const HEADER_BYTES: usize = size_of::<Header>().next_multiple_of(PAGE);
-pub const RING_BYTES: usize = size_of::<Ring>();
-pub const SEGMENT_BYTES: usize = ring_offset(RINGS);
-const _: () = assert!(RING_BYTES.is_multiple_of(PAGE));
 
-pub const fn ring_offset(index: usize) -> usize {
-    HEADER_BYTES + index * RING_BYTES
+/// Also the size of a segment with this many chunks. Under a limit it has fewer than [`CHUNKS`].
+pub const fn chunk_offset(index: usize) -> usize {
+    HEADER_BYTES + index * CHUNK_BYTES
 }
 
 #[repr(C)]
@@ -48,6 +51,11 @@ pub struct Header {
     pub clock_offset_ns: AtomicU64,
     /// The serial of the newest entry in `queue_pairs`.
     pub last_serial: AtomicU64,
+    /// The job's clock when it made this memory, and when its lease last ran out.
+    pub created: AtomicU64,
+    pub lapsed: AtomicU64,
+    /// Until this time, another recorder asks the agent to let go.
+    pub wanted_until: AtomicU64,
     /// Whether stamps count CPU cycles, rather than nanoseconds.
     pub counts_cycles: AtomicU32,
     pub rank: AtomicU32,
@@ -55,11 +63,19 @@ pub struct Header {
     pub plugin_version: AtomicU32,
     /// How many entries have ever been put in `members`.
     members_published: AtomicU32,
-    /// How many recorders have read these rings.
-    pub recorders: AtomicU32,
-    /// No ring from this index on has been claimed.
-    pub rings_used: AtomicU32,
+    /// It has recorded from the start for the recorder that launched it, which has yet to take it up.
+    pub is_on_offer: AtomicU32,
+    /// Forked children that made calls, which nobody had asked them to record.
+    pub unrecorded_children: AtomicU32,
+    /// It has more variants of a provider's function than the tap can stand in for.
+    pub has_unseen_calls: AtomicU32,
+    /// No chunk from this index on may be claimed.
+    pub chunks_allowed: AtomicU32,
+    /// No chunk from this index on takes memory.
+    pub chunks_touched: AtomicU32,
+    pub rings: Claims<{ RINGS / 64 }>,
     pub cursors: [Cursor; RINGS],
+    pub pool: Pool<{ CHUNKS / 64 }, CHUNK_RECORDS>,
     /// The hash of each of the process's latest NCCL communicators, and its rank there.
     members: [[AtomicU64; 2]; COMMUNICATORS],
     pub queue_pairs: [Slot<DECLARATION_WORDS>; QUEUE_PAIRS],
@@ -93,18 +109,21 @@ plain! {
     struct Declaration[152] { queue_pair: QueuePair, gid: [u8; 16], lid: u16, _padding: [u16; 3] }
 }
 
-#[repr(C)]
-pub struct Ring([Words<6>; RING_RECORDS]);
+#[repr(C, align(4096))]
+pub struct Chunk(pub [Record; CHUNK_RECORDS]);
 
-impl Ring {
+#[repr(transparent)]
+pub struct Record(Words<6>);
+
+impl Record {
     #[inline(always)]
-    pub fn store(&self, position: u64, call: &Call) {
-        self.0[position as usize % RING_RECORDS].store(to_words(call));
+    pub fn store(&self, call: &Call) {
+        self.0.store(to_words(call));
     }
 
     #[inline(always)]
-    pub fn load(&self, position: u64) -> Call {
-        from_words(self.0[position as usize % RING_RECORDS].load())
+    pub fn load(&self) -> Call {
+        from_words(self.0.load())
     }
 }
 

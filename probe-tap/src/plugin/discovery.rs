@@ -2,9 +2,9 @@
 
 #![allow(unsafe_code)]
 
+use std::env;
 use std::ffi::{CStr, CString};
 use std::path::PathBuf;
-use std::{env, fs};
 
 use commprobe_abi::nccl::NEXT_PLUGIN_VARIABLE;
 
@@ -16,9 +16,8 @@ fn setting(in_environment: &str, name: &str) -> Option<String> {
     let own = env::var_os("NCCL_CONF_FILE").filter(|path| !path.is_empty()).map(PathBuf::from);
     let in_files = || {
         let own = own.or_else(|| Some(sys::home_in_user_database()?.join(".nccl.conf")));
-        let mut files = own.into_iter().chain(["/etc/nccl.conf".into()]).flat_map(fs::read);
-        files.find_map(|file| {
-            let text = String::from_utf8_lossy(&file);
+        let mut files = own.into_iter().chain(["/etc/nccl.conf".into()]).map(sys::read_text);
+        files.find_map(|text| {
             text.lines()
                 .find_map(|line| Some(line.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
         })

@@ -25,6 +25,7 @@ use self::descriptor::Event;
 use self::forward::Forwarder;
 use crate::segment::{Segment, is_recording};
 use crate::sys;
+use crate::writer::setting_up;
 
 const NAME: &CStr = c"commprobe";
 const SUCCESS: i32 = 0;
@@ -119,8 +120,9 @@ unsafe extern "C" fn init<const VERSION: u32>(
     h: u64,
 ) -> i32 {
     let (introduction, mask) = Introduction::from_arguments(VERSION, [a, b, c, d, e, f, g, h]);
+    setting_up(Segment::get_or_create)
+        .inspect(|it| it.header.plugin_version.store(VERSION, Relaxed));
     let own = sys::keeping_errno(|| {
-        Segment::get_or_create().inspect(|it| it.header.plugin_version.store(VERSION, Relaxed));
         let communicator = communicators::add(&introduction)?;
         Forwarder::load(VERSION).inspect(|others| others.init(communicator, introduction));
         Some(communicator.context)

@@ -5,6 +5,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::mem::ManuallyDrop;
 
 use commprobe_abi::nccl::state::*;
 use commprobe_abi::verbs::Address;
@@ -36,11 +37,12 @@ struct Progress {
 
 thread_local! {
     /// A proxy's operations that have begun a step.
-    static OPERATIONS: RefCell<BTreeMap<u64, Progress>> = const { RefCell::new(BTreeMap::new()) };
+    static OPERATIONS: ManuallyDrop<RefCell<BTreeMap<u64, Progress>>> =
+        const { ManuallyDrop::new(RefCell::new(BTreeMap::new())) };
 }
 
 fn with_operations<T>(work: impl FnOnce(&mut BTreeMap<u64, Progress>) -> Option<T>) -> Option<T> {
-    OPERATIONS.try_with(|all| work(&mut *all.try_borrow_mut().ok()?)).ok()?
+    OPERATIONS.with(|all| work(&mut *all.try_borrow_mut().ok()?))
 }
 
 pub fn next_receive(operation: u64) -> u32 {

@@ -22,6 +22,8 @@ use commprobe_abi::{Memory, Plain};
 use self::calls::{Abort, Begin, Complete, PostRecv, PostSend, SetInline, SetList, SetSge};
 use self::polls::{PollCq, PollExtended};
 use self::wrappers::wrap;
+use crate::sys::Prober;
+use crate::writer::setting_up;
 use crate::{segment, sys};
 
 const ENOSYS: i32 = 38;
@@ -45,8 +47,9 @@ fn provider_of(qp: Address) -> Option<Address> {
 }
 
 fn libibverbs(qp: Address, name: &CStr) -> Option<Address> {
+    // This is the order in which the provider would have found it.
     sys::keeping_errno(|| {
-        sys::symbol_seen_from(provider_of(qp)?, name).or_else(|| sys::next_symbol(name))
+        sys::next_symbol(name).or_else(|| sys::symbol_seen_from(provider_of(qp)?, name))
     })
 }
 
@@ -62,7 +65,7 @@ macro_rules! modify_hooks {
             // SAFETY: all its arguments are integers, and it ignores those that it does not have.
             let code = unsafe { transmute::<Address, Command>(real)(qp, attr, mask, a, b, c, d, e) };
             if code == 0 {
-                sys::keeping_errno(|| modified(qp, attr, mask));
+                setting_up(|| modified(qp, attr, mask));
             }
             code
         }
@@ -108,9 +111,13 @@ fn modified(address: Address, attr: Address, mask: u32) -> Option<()> {
         wrap::<PostRecv>(field(queue_pair.context, offset_of!(Context, post_recv)));
         wrap::<PollCq>(field(queue_pair.context, offset_of!(Context, poll_cq)));
     }
-    wrap_extended_cq(queue_pair.send_cq, provider);
-    wrap_extended_cq(queue_pair.recv_cq, provider);
-    wrap_extended_qp(address, provider)
+    let prober = Prober::new()?;
+    let is_extended = |first| has_entries_of(provider, first, &prober);
+    wrap_extended_cq(queue_pair.send_cq, is_extended);
+    if queue_pair.recv_cq != queue_pair.send_cq {
+        wrap_extended_cq(queue_pair.recv_cq, is_extended);
+    }
+    wrap_extended_qp(address, is_extended)
 }
 
 /// The recorder's sysfs may lack the device, and then could not tell a peer here from one elsewhere.
@@ -134,14 +141,14 @@ fn add_own_address(Declaration { queue_pair, gid, lid, .. }: &mut Declaration) -
 
 /// Whether the three entries from `first` on are the provider's. Only an extended object has them.
 /// A classic one may end before them, so the kernel reads them, where that cannot fault.
-fn has_entries_of(provider: Address, first: Address) -> bool {
-    let entries = sys::read_if_mapped::<[Address; 3]>(first);
-    entries.is_some_and(|entries| entries.iter().all(|entry| sys::in_same_file(*entry, provider)))
+fn has_entries_of(provider: Address, first: Address, prober: &Prober) -> bool {
+    let is_providers = |entry: &Address| *entry != 0 && sys::in_same_file(*entry, provider);
+    prober.read::<[Address; 3]>(first).is_some_and(|entries| entries.iter().all(is_providers))
 }
 
-fn wrap_extended_qp(qp: Address, provider: Address) -> Option<()> {
+fn wrap_extended_qp(qp: Address, is_extended: impl Fn(Address) -> bool) -> Option<()> {
     // libibverbs alone would read past the end of a queue pair of bnxt_re, erdma or siw.
-    has_entries_of(provider, field(qp, offset_of!(QpEx, wr_start))).then_some(())?;
+    is_extended(field(qp, offset_of!(QpEx, wr_start))).then_some(())?;
     let to_extended = libibverbs(qp, c"ibv_qp_to_qp_ex")?;
     // SAFETY: that is the function's type. It gives null for a classic queue pair.
     let qp = unsafe { transmute::<Address, extern "C" fn(Address) -> Address>(to_extended)(qp) };
@@ -171,10 +178,10 @@ fn wrap_extended_qp(qp: Address, provider: Address) -> Option<()> {
     })
 }
 
-fn wrap_extended_cq(cq: Address, provider: Address) -> Option<()> {
+fn wrap_extended_cq(cq: Address, is_extended: impl Fn(Address) -> bool) -> Option<()> {
     let [start, next] =
         [offset_of!(CqEx, start_poll), offset_of!(CqEx, next_poll)].map(|at| field(cq, at));
-    (cq != 0 && has_entries_of(provider, start)).then(|| {
+    (cq != 0 && is_extended(start)).then(|| {
         // SAFETY: these are the entries of those functions, in a live extended CQ.
         [start, next].into_iter().for_each(|entry| unsafe { wrap::<PollExtended>(entry) });
     })
@@ -197,7 +204,10 @@ mod tests {
     fn a_classic_queue_pairs_neighbours_are_not_taken_for_entries() {
         let heap = Box::new([0u64; 4]);
         let entries = [[provider(); 3], [provider(), heap.as_ptr() as Address, provider()], [0; 3]];
-        let found = entries.each_ref().map(|it| has_entries_of(provider(), it.as_ptr() as Address));
+        let prober = Prober::new().unwrap();
+        let found = entries
+            .each_ref()
+            .map(|it| has_entries_of(provider(), it.as_ptr() as Address, &prober));
         assert_eq!(found, [true, false, false]);
     }
 

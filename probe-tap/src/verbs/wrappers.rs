@@ -11,7 +11,8 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use commprobe_abi::verbs::Address;
 
-use crate::segment::is_recording;
+use crate::segment::{Segment, is_recording};
+use crate::sys;
 
 const SLOTS: usize = 8;
 
@@ -85,7 +86,7 @@ pub fn original<W: Wrapper>(entry: Address) -> Address {
     pairs.find(|(wrapper, _)| *wrapper == entry).map_or(entry, |(_, slot)| slot.load(Acquire))
 }
 
-/// Puts a wrapper in the table entry at `address`. With no slot left, the calls go unseen.
+/// Puts a wrapper in the table entry at `address`. With no slot left, the recorder is told.
 ///
 /// # Safety
 /// The entry must be null, or hold a function of the kind that `W` records.
@@ -93,7 +94,7 @@ pub unsafe fn wrap<W: Wrapper>(address: Address) {
     // SAFETY: the entry is a live, aligned pointer, which other threads may be calling through.
     let entry = unsafe { AtomicU64::from_ptr(address as *mut u64) };
     let original = entry.load(Acquire);
-    if wrappers::<W>().contains(&original) {
+    if original == 0 || wrappers::<W>().contains(&original) {
         return;
     }
     let is_its_slot = |slot: &AtomicU64| {
@@ -101,8 +102,16 @@ pub unsafe fn wrap<W: Wrapper>(address: Address) {
             .err()
             .is_none_or(|held| held == original)
     };
-    let mut pairs = wrappers::<W>().into_iter().zip(W::originals()).filter(|_| original != 0);
-    if let Some((wrapper, _)) = pairs.find(|(_, slot)| is_its_slot(slot)) {
-        entry.store(wrapper, Release);
+    // A provider that is unloaded and loaded again has its functions elsewhere.
+    let takes_over = |slot: &AtomicU64| {
+        let held = slot.load(Acquire);
+        !sys::is_loaded(held) && slot.compare_exchange(held, original, AcqRel, Acquire).is_ok()
+    };
+    let find = |is_it: &dyn Fn(&AtomicU64) -> bool| {
+        wrappers::<W>().into_iter().zip(W::originals()).find(|(_, slot)| is_it(slot))
+    };
+    match find(&is_its_slot).or_else(|| find(&takes_over)) {
+        Some((wrapper, _)) => entry.store(wrapper, Release),
+        None => Segment::get().iter().for_each(|it| it.header.has_unseen_calls.store(1, Relaxed)),
     }
 }

@@ -14,16 +14,21 @@ use crate::trace::recent::Recent;
 /// The diagnosis wants half a second of silence, and for a rank on another host, half the trace.
 const FIRST_CHECK_NS: u64 = 600_000_000;
 
-#[derive(Default)]
 struct Silence {
     since: u64,
     checks: usize,
+}
+
+/// Each process has a silence of its own, since what counts as one job here may be several.
+#[derive(Default)]
+struct Silences {
+    by_pid: BTreeMap<u32, Silence>,
     hang: Option<Finding>,
 }
 
 pub struct Hangs {
     checks_after_ns: [u64; 2],
-    silences: BTreeMap<JobId, Silence>,
+    silences: BTreeMap<JobId, Silences>,
 }
 
 impl Hangs {
@@ -34,16 +39,29 @@ impl Hangs {
     pub fn follow(&mut self, looks: &[(JobId, Look)], recent: &Recent) -> io::Result<()> {
         let (mut before, mut due) = (std::mem::take(&mut self.silences), Vec::new());
         for (id, look) in looks.iter().filter(|(_, look)| look.is_running) {
-            let fresh = look.last_transfer.map(|since| Silence { since, ..Silence::default() });
-            let Some(mut silence) = fresh.or(before.remove(id)) else { continue };
-            let members = &look.report.evidence.members;
-            silence.hang.take_if(|hang| hang.pid.is_some_and(|pid| !members.contains_key(&pid)));
-            let silent_ns = recent.now().saturating_sub(silence.since);
-            let checks = self.checks_after_ns.iter().filter(|after| silent_ns >= **after).count();
-            if std::mem::replace(&mut silence.checks, checks) < checks && silence.hang.is_none() {
+            let (mut job, members) =
+                (before.remove(id).unwrap_or_default(), &look.report.evidence.members);
+            job.hang.take_if(|hang| match hang.pid {
+                Some(pid) => look.last_transfers.contains_key(&pid) || !members.contains_key(&pid),
+                None => !look.last_transfers.is_empty(),
+            });
+            job.by_pid.extend(
+                look.last_transfers
+                    .iter()
+                    .map(|(pid, &since)| (*pid, Silence { since, checks: 0 })),
+            );
+            let mut is_due = false;
+            job.by_pid.retain(|_, silence| {
+                let silent_ns = recent.now().saturating_sub(silence.since);
+                let checks =
+                    self.checks_after_ns.iter().filter(|after| silent_ns >= **after).count();
+                is_due |= std::mem::replace(&mut silence.checks, checks) < checks;
+                checks < self.checks_after_ns.len()
+            });
+            if is_due && job.hang.is_none() {
                 due.push((id, members.keys().copied()));
             }
-            self.silences.insert(id.clone(), silence);
+            self.silences.insert(id.clone(), job);
         }
         if due.is_empty() {
             return Ok(());
@@ -60,7 +78,7 @@ impl Hangs {
         Ok(())
     }
 
-    /// It holds until the job moves data again, or the rank has ended.
+    /// It holds until the rank moves data again, or has ended.
     pub fn of(&self, job: &JobId) -> Option<&Finding> {
         self.silences.get(job)?.hang.as_ref()
     }

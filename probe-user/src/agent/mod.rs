@@ -32,12 +32,13 @@ use self::board::Board;
 use self::dumps::Dumps;
 use self::log::{Entry, Log};
 use self::watch::Watch;
+use crate::capture::signals::{self, Scope};
 use crate::capture::{self, Options};
 
 /// Some hundred thousand events, by which the analysis may lag before the recorder has to wait.
 const PIPE_BYTES: i32 = 1 << 20;
 /// How long the end waits for a disk or a reader.
-const PATIENCE: Duration = Duration::from_secs(5);
+const PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Settings {
     pub listen: SocketAddr,
@@ -59,11 +60,10 @@ fn outcome(thread: JoinHandle<Result<()>>) -> Result<()> {
 /// Returns once a signal has ended the recording.
 pub fn run(options: Options, settings: &Settings) -> Result<()> {
     own_cost::map_large_blocks();
+    signals::watch(Scope::Stops)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         let mut dump_signals = signal(SignalKind::user_defined1())?;
-        // With a handler, a file size limit fails the write and spares the process.
-        let _too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
         let listener = TcpListener::bind(settings.listen).await.with_context(|| {
             format!("cannot listen on {} (--listen takes another address)", settings.listen)
         })?;

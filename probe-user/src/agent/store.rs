@@ -38,7 +38,7 @@ impl Store {
         fs::create_dir_all(folder)?;
         tempfile::tempfile_in(folder)?;
         let is_odd = |c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '.';
-        let host = nix::unistd::gethostname()?.to_string_lossy().replace(is_odd, "_");
+        let host = crate::capture::host::name().replace(is_odd, "_");
         let (folder, prefix) = (std::path::absolute(folder)?, format!("commprobe-{host}-"));
         Ok(Self { folder, prefix, quota })
     }

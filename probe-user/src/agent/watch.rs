@@ -155,7 +155,7 @@ impl Watch {
         let (mut metrics, mut has_stall) = (self.board.metrics(), false);
         let job = self.roll.active(&mut metrics, id, now);
         job.sums.add(&look.sums);
-        let is_silent = look.last_transfer.is_none();
+        let is_silent = look.last_transfers.is_empty();
         let lost = match self.hangs.of(id) {
             Some(hang) if is_silent => [(hang.cause, passed_ns)].into(),
             _ => losses::by_cause(&findings, passed_ns),

@@ -1,8 +1,8 @@
 //! What the notes say about the recording itself.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use crate::trace::{Cost, Note, Probe, Source, Start, State, Windows};
+use crate::trace::{Cost, Note, Omission, Probe, Source, Start, State, Windows};
 
 const MAX_REMARKS: usize = 32;
 
@@ -16,6 +16,7 @@ pub struct CaptureState {
     /// Lost and late events, by source.
     pub losses: BTreeMap<String, (u64, u64)>,
     pub caveats: Vec<String>,
+    pub omissions: BTreeSet<Omission>,
     pub sees_scheduler: bool,
     pub exited_at_once: bool,
     pub windows: Option<Windows>,
@@ -47,7 +48,8 @@ impl CaptureState {
             Note::Progress { source, lost, late, .. } if self.losses.len() < MAX_REMARKS => {
                 self.losses.insert(source.clone(), (*lost, *late));
             }
-            Note::Caveat { text } if self.caveats.len() < MAX_REMARKS => {
+            Note::Caveat { text, omits } if self.caveats.len() < MAX_REMARKS => {
+                self.omissions.extend(*omits);
                 self.caveats.push(text.clone());
             }
             _ => {}

@@ -101,6 +101,9 @@ impl Analyser {
             | What::Exit
             | What::Found { .. }
             | What::SchedGap { .. } => self.scheduler.event(event, &mut self.threads, &self.names),
+            What::Setup { since } => {
+                self.threads.get_or_add(event.tid, &self.names).set_up(since, event.time)
+            }
             What::Spawn => {
                 self.impact.spawned(event);
                 self.scheduler.event(event, &mut self.threads, &self.names);

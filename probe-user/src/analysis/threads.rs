@@ -96,6 +96,8 @@ pub struct Calls {
     pub last_transfer: u64,
     /// The windows in which it had one.
     pub busy_windows: u64,
+    /// What the tap took to set itself up before its first call.
+    pub setup_before_ns: u64,
 }
 
 #[derive(Default)]
@@ -157,6 +159,16 @@ impl Thread {
                 .culprit
                 .into_iter()
                 .for_each(|culprit| self.culprits.add(culprit, stretch.cause, ns));
+        }
+    }
+
+    pub fn set_up(&mut self, start: u64, end: u64) {
+        let stretch = Stretch { start, end, cause: Cause::Tracer, culprit: None };
+        if self.calls.first == 0 {
+            let ns = self.mark(stretch);
+            add(&mut self.calls.setup_before_ns, ns);
+        } else {
+            self.lose(stretch);
         }
     }
 
@@ -239,6 +251,7 @@ pub struct Threads {
     by_tid: FxHashMap<u32, usize>,
     /// Guesses at the index of a tid. Each step needs several look-ups, and hashing dominated them.
     guesses: [u16; 32],
+    pub left_out: usize,
 }
 
 impl Threads {
@@ -280,6 +293,7 @@ impl Threads {
                 std::cmp::Reverse((thread.role, thread.state != RunState::Gone, thread.on_cpu_ns))
             });
             self.all.truncate(MAX_THREADS / 2);
+            self.left_out += MAX_THREADS / 2;
             self.by_tid =
                 self.all.iter().enumerate().map(|(at, thread)| (thread.tid, at)).collect();
         }

@@ -1,7 +1,7 @@
 //! Which sources a recording would have on this host.
 
+use super::Span;
 use super::kernel::{Kernel, requirements};
-use super::{Span, tap};
 use crate::trace::{Note, Probe, Source, State};
 
 /// The kernel's families are attached for a moment, with no process to follow, because only that
@@ -14,9 +14,6 @@ pub fn available_sources() -> Vec<Source> {
     };
     let uprobe_obstacle =
         requirements::uprobe_obstacle().or(kernel.is_none().then_some("needs sched"));
-    let tap_obstacle =
-        tap::check_file_size_limit(std::process::id()).err().map(|why| why.to_string());
-    let plugin_obstacle = tap_obstacle.as_ref().map(|_| "needs the tap".to_owned());
     let others = [
         judged(
             Probe::Uprobe.name(),
@@ -25,10 +22,10 @@ pub fn available_sources() -> Vec<Source> {
         ),
         judged(
             Probe::Tap.name(),
-            tap_obstacle,
+            None,
             "in a job that is launched by commprobe, or after eval \"$(commprobe env)\"",
         ),
-        judged("plugin", plugin_obstacle, "with the tap, and NCCL 2.27 or later"),
+        judged("plugin", None, "with the tap, and NCCL 2.23 or later"),
         judged("marks", None, "in the built-in collective"),
     ];
     let notes = kernel_notes.into_iter().chain(others);

@@ -14,8 +14,9 @@ use super::{Span, target};
 use crate::topology::BusId;
 use crate::trace::{Note, Probe, Process, QpId, QueuePair, Released};
 
-/// A job can invent threads and queue pairs without end.
-const LIMIT: usize = 1 << 17;
+/// A job can invent threads and queue pairs without end. The report of this many fits in 512 MiB.
+const MOST_TASKS: usize = 1 << 17;
+const MOST_QUEUE_PAIRS: usize = 1 << 16;
 
 #[derive(Default)]
 pub struct Catalogue {
@@ -123,7 +124,11 @@ impl Catalogue {
     }
 
     /// Forgets what had already ended at the last call. Also gives the queue pairs among it.
-    pub fn release(&mut self, has_rings: impl Fn(u32) -> bool) -> (Released, Vec<QpId>) {
+    pub fn release(
+        &mut self,
+        has_rings: impl Fn(u32) -> bool,
+        destroyed: Vec<(u32, QpId)>,
+    ) -> (Released, Vec<QpId>) {
         let pids = self.owned.keys().filter(|pid| !self.is_traced(**pid) && !has_rings(**pid));
         let (pids, ended): (FxHashSet<_>, _) = pids.partition(|pid| self.ended_pids.contains(pid));
         self.ended_pids = ended;
@@ -132,14 +137,16 @@ impl Catalogue {
         self.ended_tids = ended;
 
         self.tasks.retain(|tid, _| !tids.contains(tid));
-        self.queue_pairs.retain(|key, _| !pids.contains(&key.0));
+        let mut queue_pairs: FxHashSet<_> = destroyed.iter().map(|pair| pair.1).collect();
+        self.queue_pairs.retain(|key, id| !pids.contains(&key.0) && !queue_pairs.contains(id));
         self.cqs.retain(|key, _| !pids.contains(&key.0));
-        let queue_pairs: Vec<_> =
-            pids.iter().filter_map(|pid| self.owned.remove(pid)).flatten().collect();
+        self.owned.values_mut().for_each(|owned| owned.retain(|id| !queue_pairs.contains(id)));
+        queue_pairs.extend(pids.iter().filter_map(|pid| self.owned.remove(pid)).flatten());
         queue_pairs.iter().for_each(|id| _ = self.peerless.remove(id));
-        self.owned_count -= queue_pairs.len();
+        self.owned_count = self.owned.values().map(Vec::len).sum();
         let [pids, tids] = [pids, tids].map(Vec::from_iter);
-        (Released { pids, tids, ..Released::default() }, queue_pairs)
+        let released = Released { pids, tids, queue_pairs: destroyed, ..Released::default() };
+        (released, Vec::from_iter(queue_pairs))
     }
 
     #[inline]
@@ -147,7 +154,7 @@ impl Catalogue {
         if tid == 0 || self.tasks.get(&tid) == Some(&(pid, name)) {
             return;
         }
-        if self.tasks.len() == LIMIT {
+        if self.tasks.len() == MOST_TASKS {
             self.tasks.clear();
         }
         self.tasks.insert(tid, (pid, name));
@@ -186,7 +193,7 @@ impl Catalogue {
         (pid, probe): (u32, Probe),
         Declaration { queue_pair: seen, gid, lid, .. }: &Declaration,
         from_start: bool,
-    ) {
+    ) -> Option<QpId> {
         let (has_peer, is_global) =
             (seen.flags & flag::HAS_PEER != 0, seen.flags & flag::GLOBAL != 0);
         let in_memory = seen.flags & flag::IN_MEMORY != 0;
@@ -218,14 +225,16 @@ impl Catalogue {
             from_start,
             ..QueuePair::default()
         };
-        if let Some(id) = self.add(recorder, key, note).filter(|_| !in_memory) {
+        let id = self.add(recorder, key, note)?;
+        if !in_memory {
             self.unlocated.push(Declared { id, pid, queue_pair: *seen, from_start });
         }
+        Some(id)
     }
 
     fn cq(&mut self, pid: u32, address: u64) -> u32 {
         let next = self.next_cq;
-        if self.owned_count >= LIMIT {
+        if self.owned_count >= MOST_QUEUE_PAIRS {
             return next;
         }
         *self.cqs.entry((pid, address)).or_insert_with(|| {
@@ -237,7 +246,7 @@ impl Catalogue {
     fn add(&mut self, recorder: &mut Recorder, key: u64, note: QueuePair) -> Option<QpId> {
         let id = note.id;
         if id == self.next_qp {
-            if self.owned_count >= LIMIT {
+            if self.owned_count >= MOST_QUEUE_PAIRS {
                 return None;
             }
             self.owned.entry(note.pid).or_default().push(id);

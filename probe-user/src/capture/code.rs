@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::path::PathBuf;
 
+use commprobe_abi::TAP_PREFIX;
 use commprobe_abi::verbs::Address;
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 
@@ -40,7 +41,7 @@ impl Code {
 
     /// Whether it has the tap, or is commprobe itself.
     pub fn may_have_rings(&self) -> bool {
-        self.library(super::tap::FILE_PREFIX).or(self.library("commprobe")).is_some()
+        self.library(TAP_PREFIX).or(self.library("commprobe")).is_some()
     }
 
     pub fn mapping(&self, address: Address) -> Option<&MemoryMap> {

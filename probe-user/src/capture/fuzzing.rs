@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use commprobe_abi::Plain;
 use commprobe_abi::call::Call;
 use commprobe_abi::segment::{self as layout, Cursor, Declaration, Header};
@@ -17,7 +17,7 @@ use super::clock::{self, CycleClock};
 use super::kernel::btf::Types;
 use super::recorder::Recorder;
 use super::rings::memory::Mapping;
-use super::rings::segment::Segment;
+use super::rings::segment::{Adoption, Segment};
 use super::sink::Sink;
 use super::{Span, host};
 use crate::trace::Note;
@@ -25,6 +25,7 @@ use crate::trace::Note;
 /// Each is a verb, a ring's number, and the bytes of a record.
 const ACTION_BYTES: usize = 2 + size_of::<Call>();
 const RINGS: usize = 3;
+const CHUNKS: usize = 64;
 
 pub fn btf(file: &[u8]) {
     std::hint::black_box(Types::parse(file).map(|types| types.offsets()));
@@ -47,19 +48,21 @@ pub fn rings_seed() -> Vec<u8> {
 pub fn rings(script: &[u8], trace: &Path) -> Result<()> {
     static CYCLES: LazyLock<CycleClock> = LazyLock::new(CycleClock::calibrate);
     let file = File::from(memfd_create(layout::MEMFD_NAME, MFdFlags::MFD_ALLOW_SEALING)?);
-    file.set_len(layout::SEGMENT_BYTES as u64)?;
+    file.set_len(layout::chunk_offset(CHUNKS) as u64)?;
     fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK))?;
-    let (job, start) = (Mapping::of(&file)?, clock::now());
+    let (job, start) = (Mapping::of(&file, 0)?, clock::now());
     let header = job.header();
     header.magic.store(layout::MAGIC, Relaxed);
     header.lease.store(1, Relaxed);
-    header.rings_used.store(RINGS as u32, Relaxed);
+    header.created.store(start, Relaxed);
+    header.is_on_offer.store(1, Relaxed);
+    let mut rings = [(); RINGS].map(|()| (header.rings.claim(RINGS), 0, None));
 
     let span = if script.len().is_multiple_of(4) { Span::Lasting } else { Span::Limited };
     let mut sink = Sink::new(Recorder::new(Box::new(File::create(trace)?), start, span)?);
     sink.recorder.note(&Note::Start(host::start_note(start, String::new())));
-    let adopted = Segment::adopt(std::process::id(), file.try_clone()?, &mut sink, &CYCLES)?;
-    let mut segment = adopted.context("the rings are not ready")?;
+    let adopted = Segment::adopt((std::process::id(), &file), false, &mut sink, &CYCLES)?;
+    let Adoption::Done(mut segment) = adopted else { bail!("the rings are not ready") };
     for [verb, ring, bytes @ ..] in script.as_chunks::<ACTION_BYTES>().0 {
         let (ring, mut call) = (*ring as usize % RINGS, Call::from_bytes(bytes).context("short")?);
         match verb {
@@ -80,9 +83,14 @@ pub fn rings(script: &[u8], trace: &Path) -> Result<()> {
                     call.time = start + call.time % clock::SECOND;
                     call.since = if call.since == 0 { 0 } else { start.wrapping_add(call.since) };
                 }
-                let position = header.cursors[ring].written();
-                job.ring(ring).store(position, &call);
-                header.cursors[ring].publish(position.wrapping_add(1));
+                let (cursor, (_, written, chunk)) = (&header.cursors[ring], &mut rings[ring]);
+                if *written % layout::CHUNK_RECORDS == 0 {
+                    let Some(next) = header.pool.chunks.claim(CHUNKS) else { continue };
+                    header.pool.append(cursor, chunk.replace(next), next);
+                }
+                job.chunks()[chunk.unwrap_or(0)].0[*written % layout::CHUNK_RECORDS].store(&call);
+                *written += 1;
+                cursor.publish(*written as u64);
             }
         }
     }

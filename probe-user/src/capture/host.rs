@@ -2,11 +2,22 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::OnceLock;
 
 use crate::trace::Start;
 
 pub fn read(path: impl AsRef<Path>) -> Option<String> {
     Some(fs::read_to_string(path).ok()?.trim().to_owned())
+}
+
+static GIVEN_NAME: OnceLock<String> = OnceLock::new();
+
+pub fn rename(name: String) {
+    let _ = GIVEN_NAME.set(name);
+}
+
+pub fn name() -> String {
+    GIVEN_NAME.get().cloned().or_else(|| read("/proc/sys/kernel/hostname")).unwrap_or_default()
 }
 
 pub fn kernel_release() -> String {
@@ -34,7 +45,7 @@ pub fn start_note(time: u64, subject: String) -> Start {
     Start {
         time,
         version: env!("CARGO_PKG_VERSION").to_owned(),
-        host: read("/proc/sys/kernel/hostname").unwrap_or_default(),
+        host: name(),
         kernel: kernel_release(),
         subject,
         tracer_pids: vec![std::process::id()],

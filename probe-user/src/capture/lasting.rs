@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::session::{DRAIN_EVERY, Doorbell, StopSignals};
+use super::session::{DRAIN_EVERY, Doorbell};
 use super::sources::Sources;
-use super::{Options, Span, Target, target};
+use super::{Options, Span, Target, signals, target};
 
 /// Each wake-up costs, so it is as late as the sources allow. The kernel's ring holds 50,000 events.
 fn pause(sources: &Sources) -> Duration {
@@ -31,7 +31,6 @@ pub fn record_until_stopped(
 ) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
-        let mut stop_signals = StopSignals::listen()?;
         let roots = present_roots(&options.target)?;
         let subject = options.target.subject(&roots);
         let mut sources = Sources::start(options, subject, Box::new(output), Span::Lasting)?;
@@ -42,8 +41,8 @@ pub fn record_until_stopped(
             sources.drain();
             tokio::select! {
                 biased;
-                () = stop_signals.next() => break,
-                woken = doorbell.rung() => woken?,
+                () = signals::stop_requested() => break,
+                () = doorbell.rung() => {}
                 () = tokio::time::sleep(pause(&sources)) => {}
             }
         }

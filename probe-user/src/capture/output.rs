@@ -9,26 +9,66 @@ use std::thread::JoinHandle;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
+use nix::fcntl::{AT_FDCWD, AtFlags};
+use nix::unistd::linkat;
 
 use super::user::as_invoker;
+use crate::readers::untrusted;
 
 /// About 100 MB at most, which rides out a slow disk for several seconds.
 const BLOCKS_IN_FLIGHT: usize = 512;
+const PARTIAL: &str = "partial";
 
 pub struct Output {
     pub path: PathBuf,
     pub file: File,
-    /// While an old file is being replaced, the new one has this name.
-    interim: Option<PathBuf>,
+    draft: Option<Draft>,
+}
+
+/// A file that is to replace an old one, once it is whole.
+enum Draft {
+    /// Nothing is left of it if commprobe is killed.
+    Nameless,
+    Beside(PathBuf),
+}
+
+fn options() -> fs::OpenOptions {
+    let mut options = File::options();
+    // It tells of a job's threads, addresses and neighbours, so sharing it is the owner's choice.
+    options.read(true).write(true).mode(0o600);
+    options
+}
+
+/// Gives `attempt` the path, and then the path with a number, until one is not taken.
+fn with_unused_name<T>(path: &Path, attempt: impl Fn(PathBuf) -> io::Result<T>) -> io::Result<T> {
+    let mut outcome = attempt(path.to_owned());
+    for number in 2..1000 {
+        if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::AlreadyExists) {
+            let mut stem = path.file_stem().unwrap_or_default().to_owned();
+            stem.push(format!("-{number}"));
+            let extension = path.extension().unwrap_or_default();
+            outcome = attempt(path.with_file_name(stem).with_added_extension(extension));
+        }
+    }
+    outcome
 }
 
 impl Output {
     fn create_new(path: PathBuf) -> io::Result<Self> {
-        let mut options = File::options();
-        // It tells of a job's threads, addresses and neighbours, so sharing it is the owner's choice.
-        options.read(true).write(true).create_new(true).mode(0o600);
-        let file = as_invoker(|| options.open(&path))?;
-        Ok(Self { path, file, interim: None })
+        let file = as_invoker(|| options().create_new(true).open(&path))?;
+        Ok(Self { path, file, draft: None })
+    }
+
+    fn create_draft(path: &Path) -> io::Result<Self> {
+        let folder = Path::new(".").join(path.with_file_name(""));
+        let (file, draft) =
+            match as_invoker(|| options().custom_flags(libc::O_TMPFILE).open(&folder)) {
+                Ok(file) => (file, Draft::Nameless),
+                // NFS and Lustre have no such files.
+                Err(_) => Self::create_unused(&path.with_added_extension(PARTIAL))
+                    .map(|it| (it.file, Draft::Beside(it.path)))?,
+            };
+        Ok(Self { path: path.to_owned(), file, draft: Some(draft) })
     }
 
     pub fn create(path: &Path, overwrite: bool) -> Result<Self> {
@@ -40,10 +80,7 @@ impl Output {
             } else if !overwrite {
                 bail!("{shown} already exists: choose another name, or add --force to replace it");
             }
-            let interim = path.with_added_extension(format!("{}.new", std::process::id()));
-            let new =
-                Self::create_new(interim).with_context(|| format!("cannot replace {shown}"))?;
-            return Ok(Self { path: path.to_owned(), file: new.file, interim: Some(new.path) });
+            return Self::create_draft(path).with_context(|| format!("cannot replace {shown}"));
         }
         Self::create_new(path.to_owned()).with_context(|| format!("cannot create {shown}"))
     }
@@ -59,17 +96,7 @@ impl Output {
 
     /// Adds a number to the name if it is taken.
     fn create_unused(path: &Path) -> io::Result<Self> {
-        let mut attempt = Self::create_new(path.to_owned());
-        for number in 2..1000 {
-            if attempt.as_ref().is_err_and(|error| error.kind() == ErrorKind::AlreadyExists) {
-                let mut stem = path.file_stem().unwrap_or_default().to_owned();
-                stem.push(format!("-{number}"));
-                let extension = path.extension().unwrap_or_default();
-                attempt =
-                    Self::create_new(path.with_file_name(stem).with_added_extension(extension));
-            }
-        }
-        attempt
+        with_unused_name(path, Self::create_new)
     }
 
     /// A new file in place of one that cannot be had: beside it, or in the temporary folder.
@@ -85,17 +112,47 @@ impl Output {
             .context("cannot create a trace here or in the temporary folder: name a file with -o")
     }
 
-    /// Replaces the old file, now that the recording has begun.
-    pub fn commit(&mut self) -> io::Result<()> {
-        if let Some(interim) = &self.interim {
-            as_invoker(|| fs::rename(interim, &self.path))?;
+    /// Gives a draft a name beside the old file, so that it outlasts this process.
+    pub fn keep(&mut self) -> io::Result<()> {
+        if let Some(Draft::Nameless) = self.draft {
+            let link = |name: PathBuf| {
+                let own = untrusted::path_of(&self.file);
+                as_invoker(|| {
+                    Ok(linkat(AT_FDCWD, own.as_str(), AT_FDCWD, &name, AtFlags::AT_SYMLINK_FOLLOW)?)
+                })?;
+                Ok(name)
+            };
+            self.draft = Some(Draft::Beside(with_unused_name(
+                &self.path.with_added_extension(PARTIAL),
+                link,
+            )?));
         }
-        self.interim = None;
         Ok(())
     }
 
+    /// Replaces the old file, now that the new one is whole.
+    pub fn commit(&mut self) -> io::Result<()> {
+        if self.draft.is_some() {
+            // A file server may tell only now that it has no room.
+            self.file.sync_data()?;
+            self.keep()?;
+            as_invoker(|| fs::rename(self.place().unwrap_or(&self.path), &self.path))?;
+            self.draft = None;
+        }
+        Ok(())
+    }
+
+    /// Where it is now, which is nowhere for a draft that has not been kept.
+    pub fn place(&self) -> Option<&Path> {
+        match &self.draft {
+            None => Some(&self.path),
+            Some(Draft::Beside(path)) => Some(path),
+            Some(Draft::Nameless) => None,
+        }
+    }
+
     pub fn discard(&self) {
-        let _ = as_invoker(|| fs::remove_file(self.interim.as_ref().unwrap_or(&self.path)));
+        self.place().map(|path| as_invoker(|| fs::remove_file(path)));
     }
 }
 

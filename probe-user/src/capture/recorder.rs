@@ -4,18 +4,24 @@ use std::io::{self, Write};
 
 use super::Span;
 use super::clock::{self, MILLISECOND, SECOND};
+use super::headroom::MemoryLimits;
 use super::sequencer::Sequencer;
-use crate::trace::{Event, Note, Probe, Source, UNKNOWN_CPU, What, Writer};
+use crate::trace::{Event, Note, Omission, Probe, Source, UNKNOWN_CPU, What, Writer};
 
 /// How long an event may take to arrive and still be put in order. A CPU quota can stop a thread
 /// for 100 ms between stamping an event and publishing it.
 const HOLD_NS: u64 = 150 * MILLISECOND;
 const BLOCK_EVERY_NS: u64 = 250 * MILLISECOND;
+const HELD_EVENT_BYTES: u64 = 100;
+/// The events that it holds take at most this fraction of what its memory limit leaves, which is
+/// also a launched job's.
+const MEMORY_SHARES: u64 = 16;
 /// A lasting recorder holds events for less time once it has this many, and takes no ring's records
-/// beyond the second number. An event that waits takes up to 100 bytes.
+/// beyond the second number.
 const LASTING_HOLD_EVENTS: usize = 100_000;
 const LASTING_MOST_EVENTS: u64 = 280_000;
 const LASTING_LARGEST_SPARE: usize = 256;
+const MOST_CAVEATS_OF_A_KIND: usize = 4;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stream {
@@ -49,17 +55,22 @@ pub struct Recorder {
     writer: Writer<Box<dyn Write>>,
     sequencer: Sequencer,
     counts: [Counts; Stream::COUNT],
-    start: u64,
+    pub start: u64,
+    /// With more than this many, it holds events for less time.
+    most_held: usize,
     last_block: u64,
     last_progress: u64,
-    caveats: Vec<String>,
+    caveats: Vec<(Option<Omission>, String)>,
     failure: Option<io::Error>,
 }
 
 impl Recorder {
     pub fn new(output: Box<dyn Write>, start: u64, span: Span) -> io::Result<Self> {
         let mut sequencer = Sequencer::new(start);
+        let bytes = MemoryLimits::of(std::process::id()).bytes_left() / MEMORY_SHARES;
+        let mut most_held = (bytes / HELD_EVENT_BYTES) as usize;
         if span == Span::Lasting {
+            most_held = LASTING_HOLD_EVENTS;
             sequencer.largest_spare = LASTING_LARGEST_SPARE;
         }
         Ok(Self {
@@ -68,6 +79,7 @@ impl Recorder {
             sequencer,
             counts: Default::default(),
             start,
+            most_held,
             last_block: 0,
             last_progress: 0,
             caveats: Vec::new(),
@@ -90,10 +102,19 @@ impl Recorder {
 
     /// Notes a limit of this trace, once.
     pub fn caveat(&mut self, text: impl Into<String>) {
-        let text = text.into();
-        if self.caveats.len() < 32 && !self.caveats.contains(&text) {
-            self.caveats.push(text.clone());
-            self.note(&Note::Caveat { text });
+        self.remark(None, text.into());
+    }
+
+    /// Names calls that were not recorded, and that nobody could count.
+    pub fn omit(&mut self, what: Omission, text: impl Into<String>) {
+        self.remark(Some(what), text.into());
+    }
+
+    fn remark(&mut self, omits: Option<Omission>, text: String) {
+        let alike = || self.caveats.iter().filter(|known| known.0 == omits);
+        if alike().count() < MOST_CAVEATS_OF_A_KIND && alike().all(|known| known.1 != text) {
+            self.caveats.push((omits, text.clone()));
+            self.note(&Note::Caveat { text, omits });
         }
     }
 
@@ -129,9 +150,7 @@ impl Recorder {
     /// Writes what can no longer be overtaken. All sources have been read since `read_at`.
     pub fn advance(&mut self, read_at: u64) {
         self.release(read_at.saturating_sub(HOLD_NS));
-        if self.span == Span::Lasting {
-            self.release(self.sequencer.time_leaving(LASTING_HOLD_EVENTS).min(read_at));
-        }
+        self.release(self.sequencer.time_leaving(self.most_held).min(read_at));
         if read_at >= self.last_progress + SECOND {
             self.last_progress = read_at;
             self.note_progress(self.sequencer.watermark());

@@ -2,7 +2,8 @@
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
-use std::process::{Child, Command, Stdio};
+use std::path::Path;
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,20 +14,19 @@ use anyhow::{Context, Result};
 use commprobe_abi::segment::RECORDER_VARIABLE;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::kernel::Kernel;
-use super::launch::{self, Forwarding, Held};
+use super::launch::{Job, Launch};
 use super::output::BackgroundFile;
 use super::sources::Sources;
-use super::{Options, ProbeChoice, Span, Target, tap};
+use super::{Options, ProbeChoice, Span, Target, signals, tap};
 use crate::helper;
 use crate::trace::{Note, Probe, Source, State};
 
-/// A ring holds several times this at the highest rate that the recorder keeps up with.
 pub(super) const DRAIN_EVERY: Duration = Duration::from_millis(5);
 /// A command that ends sooner than this did no real work.
 const AT_ONCE: Duration = Duration::from_millis(200);
+const UNDER_WAY: Duration = Duration::from_secs(2);
 
 pub struct Recorded {
     /// Why the trace could not be written to its end, if it could not.
@@ -34,30 +34,14 @@ pub struct Recorded {
     pub job: Option<Job>,
 }
 
-/// A launched command, which may outlast the recording.
-pub struct Job {
-    child: Child,
-    forwarding: Option<Forwarding>,
-    launched: Instant,
-    interrupted: bool,
-}
-
-impl Job {
-    pub fn has_ended(&mut self) -> bool {
-        if !matches!(self.child.try_wait(), Ok(None)) {
-            self.forwarding = None;
-        }
-        self.forwarding.is_none()
-    }
-
-    /// Kills it if it still runs, and tells whether it did. This is for the built-in collectives.
-    pub fn cut_short(&mut self) -> bool {
-        !self.has_ended() && self.child.kill().is_ok()
-    }
-
-    pub fn wait(mut self) -> io::Result<u8> {
-        Ok(launch::exit_code(self.child.wait()?, self.interrupted))
-    }
+/// How far a recording has come.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Milestone {
+    Begun,
+    /// What it has by now would be worth keeping if commprobe were killed.
+    UnderWay,
+    /// Only the writing is left.
+    Over,
 }
 
 /// Someone who reads the trace as it is written, and has the terminal.
@@ -80,103 +64,87 @@ impl Watcher {
     }
 }
 
-pub fn record(options: &Options, file: File, on_start: impl FnOnce()) -> Result<Recorded> {
-    record_watched(options, file, None, on_start)
+/// To launch a command, [`signals::watch`] must have been called for that.
+pub fn record(options: &Options, file: File, tell: impl FnMut(Milestone)) -> Result<Recorded> {
+    record_watched(options, file, None, tell)
 }
 
 pub fn record_watched(
     options: &Options,
     file: File,
     watcher: Option<&Watcher>,
-    on_start: impl FnOnce(),
+    mut tell: impl FnMut(Milestone),
 ) -> Result<Recorded> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         let roots = options.target.roots()?;
         let (subject, output) = (options.target.subject(&roots), BackgroundFile::new(file)?);
         let mut sources = Sources::start(options, subject, Box::new(output), Span::Limited)?;
-        let mut stop_signals = StopSignals::listen()?;
-        let mut job = match command(&options.target) {
-            Some(mut command) => {
+        let doorbell = Doorbell::of(sources.kernel.as_ref())?;
+        let job = match launch_of(&options.target) {
+            Some(mut launch) => {
                 if let Some(watcher) = watcher {
-                    watcher.keep_off_terminal(&mut command, &options.target)?;
+                    watcher.keep_off_terminal(&mut launch.command, &options.target)?;
                 }
-                Some(launch(command, &mut sources, options)?)
+                Some(start(launch, &mut sources, options)?)
             }
             None => sources.cover_running(&roots).map(|()| None)?,
         };
-        on_start();
-        let start = Instant::now();
+        tell(Milestone::Begun);
+        let (start, mut is_under_way) = (Instant::now(), false);
         let is_over = || {
+            if start.elapsed() >= UNDER_WAY && !std::mem::replace(&mut is_under_way, true) {
+                tell(Milestone::UnderWay);
+            }
             options.duration.is_some_and(|limit| start.elapsed() >= limit)
                 || watcher.is_some_and(|watcher| watcher.has_left.load(Relaxed))
+                || signals::is_stop_requested()
         };
-        read_until_done(&mut sources, job.as_mut(), is_over, &mut stop_signals).await?;
+        read_until_done(&mut sources, job.as_ref(), is_over, &doorbell).await;
+        tell(Milestone::Over);
         Ok(Recorded { write_error: sources.finish().err(), job })
     })
 }
 
-fn command(target: &Target) -> Option<Command> {
+fn launch_of(target: &Target) -> Option<Launch> {
     match target {
         Target::BuiltIn { arguments, is_quiet, .. } => {
             let mut command = helper::itself();
             command.args(arguments).stdin(Stdio::null());
             command.stdout(if *is_quiet { Stdio::null() } else { Stdio::inherit() });
-            Some(command)
+            Some(Launch::of_helper(command))
         }
-        Target::Command(words) => Some(launch::command(words)),
+        Target::Command(words) => Some(Launch::of_user(words)),
         Target::Running { .. } => None,
     }
 }
 
-fn launch(mut command: Command, sources: &mut Sources, options: &Options) -> Result<Job> {
-    if sources.rings.is_some() {
-        let is_built_in = matches!(options.target, Target::BuiltIn { .. });
-        let source = if is_built_in { Probe::Marks } else { Probe::Tap }.name();
-        let library = tap::check_file_size_limit(std::process::id())
-            .and_then(|()| (!is_built_in).then(|| tap::install(None)).transpose());
-        let recorder = &mut sources.sink.recorder;
-        match library {
-            Ok(None) => {}
-            Ok(Some(library)) => {
-                command.envs(tap::environment(&library));
-                recorder.note(&Source::note(source, State::On, "preloaded into the command"));
-            }
-            Err(error) if options.probe == ProbeChoice::Tap => return Err(error),
-            Err(error) => recorder.note(&Source::note(source, State::Failed, format!("{error:#}"))),
+fn start(mut launch: Launch, sources: &mut Sources, options: &Options) -> Result<Job> {
+    let environment = &mut launch.environment;
+    environment.remove(RECORDER_VARIABLE);
+    if let Some(rings) = &mut sources.rings {
+        let mut note = |state, detail: &str| {
+            sources.sink.recorder.note(&Source::note(Probe::Tap.name(), state, detail))
+        };
+        let library = match matches!(options.target, Target::Command(_)).then(|| tap::install(None))
+        {
+            Some(Err(error)) if options.probe == ProbeChoice::Tap => return Err(error),
+            library => library.and_then(|it| {
+                it.inspect_err(|error| note(State::Failed, &format!("{error:#}"))).ok()
+            }),
+        };
+        if let Some(library) = &library {
+            tap::variables(library, environment)
+                .into_iter()
+                .for_each(|(name, value)| environment.set(name, value));
+            note(State::On, "preloaded into the command");
         }
+        let invitation = rings.open_doorway(library.as_deref().and_then(Path::parent));
+        environment.set(RECORDER_VARIABLE, invitation.context("cannot open a socket")?);
     }
-    match &mut sources.rings {
-        Some(rings) => {
-            command.env(RECORDER_VARIABLE, rings.open_doorway().context("cannot open a socket")?)
-        }
-        None => command.env_remove(RECORDER_VARIABLE),
-    };
-    let held = Held::start(command)?;
+    let held = launch.hold()?;
     sources.cover_launched(held.pid);
-    let forwarding = Some(launch::forward_signals(held.pid)?);
-    Ok(Job { child: held.release()?, forwarding, launched: Instant::now(), interrupted: false })
-}
-
-pub(super) struct StopSignals([tokio::signal::unix::Signal; 3]);
-
-impl StopSignals {
-    pub fn listen() -> io::Result<Self> {
-        Ok(Self([
-            signal(SignalKind::interrupt())?,
-            signal(SignalKind::terminate())?,
-            signal(SignalKind::hangup())?,
-        ]))
-    }
-
-    pub async fn next(&mut self) {
-        let [interrupt, terminate, hangup] = &mut self.0;
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-            _ = hangup.recv() => {}
-        }
-    }
+    Ok(held.release()?)
 }
 
 /// Rings when the kernel has an event that must not wait for the next drain.
@@ -190,42 +158,29 @@ impl Doorbell {
         Ok(Self(Some(unsafe { AsyncFd::register_with_interest(bell, Interest::READABLE) }?)))
     }
 
-    pub async fn rung(&self) -> io::Result<()> {
+    pub async fn rung(&self) {
         match &self.0 {
-            Some(bell) => bell.readable().await.map(|mut ready| ready.clear_ready()),
-            None => future::pending().await,
+            Some(bell) if let Ok(mut ready) = bell.readable().await => ready.clear_ready(),
+            _ => future::pending().await,
         }
     }
 }
 
 async fn read_until_done(
     sources: &mut Sources,
-    mut job: Option<&mut Job>,
-    is_over: impl Fn() -> bool,
-    stop_signals: &mut StopSignals,
-) -> Result<()> {
-    let doorbell = Doorbell::of(sources.kernel.as_ref())?;
+    job: Option<&Job>,
+    mut is_over: impl FnMut() -> bool,
+    doorbell: &Doorbell,
+) {
     while !is_over() && !sources.sink.recorder.has_failed() {
-        tokio::select! {
-            biased;
-            () = stop_signals.next() => {
-                job.iter_mut().for_each(|job| job.interrupted = true);
-                break;
-            }
-            woken = doorbell.rung() => woken?,
-            () = tokio::time::sleep(DRAIN_EVERY) => {}
-        }
+        let _ = tokio::time::timeout(DRAIN_EVERY, doorbell.rung()).await;
         sources.drain();
         let Sources { sink, .. } = sources;
-        if job
-            .as_mut()
-            .map_or_else(|| sink.catalogue.pids().next().is_none(), |job| job.has_ended())
-        {
+        if job.map_or_else(|| sink.catalogue.pids().next().is_none(), Job::has_ended) {
             if job.is_some_and(|job| job.launched.elapsed() < AT_ONCE) {
                 sink.recorder.note(&Note::ExitedAtOnce);
             }
             break;
         }
     }
-    Ok(())
 }

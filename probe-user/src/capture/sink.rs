@@ -49,8 +49,12 @@ impl Sink {
     }
 
     /// Forgets the processes and tasks that had already ended at the last call.
-    pub fn release(&mut self, has_rings: impl Fn(u32) -> bool) -> Released {
-        let (mut released, queue_pairs) = self.catalogue.release(has_rings);
+    pub fn release(
+        &mut self,
+        has_rings: impl Fn(u32) -> bool,
+        destroyed: Vec<(u32, QpId)>,
+    ) -> Released {
+        let (mut released, queue_pairs) = self.catalogue.release(has_rings, destroyed);
         for staged in queue_pairs.iter().filter_map(|id| self.staged.remove(id)) {
             self.staged_count -= staged.len();
         }
@@ -105,6 +109,16 @@ impl Sink {
             kind::FLUSH => What::Flush { qp: qp()?, since },
             kind::HANDOFF => What::Handoff { qp: qp()? },
             kind::HICCUP => What::Hiccup { since },
+            kind::SETUP => What::Setup { since },
+            kind::GAP => {
+                self.recorder.gap(
+                    Stream::Calls(caller.probe),
+                    caller.pid,
+                    since.min(call.time),
+                    call.time,
+                );
+                return Some(());
+            }
             kind::STAGE | kind::STAGE_BYTES | kind::COMMIT | kind::ABORT => {
                 let qp = qp()?;
                 return self.stage(caller, qp, call);

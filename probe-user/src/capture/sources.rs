@@ -15,7 +15,7 @@ use super::recorder::{Recorder, Stream};
 use super::rings::Rings;
 use super::sink::{Caller, Sink};
 use super::uprobes::{self, Uprobes};
-use super::{Options, ProbeChoice, Selector, Span, Target, host, tap, target};
+use super::{Options, ProbeChoice, Selector, Span, Target, host, target};
 use crate::trace::{Event, Note, Probe, Released, Source, State, What};
 
 const UPKEEP_NS: u64 = 250 * MILLISECOND;
@@ -144,9 +144,7 @@ impl Sources {
             sink.catalogue.note_open_device(&mut sink.recorder, pid);
         }
         match (&mut self.rings, &mut self.uprobes) {
-            (Some(rings), _)
-                if code.may_have_rings() && tap::check_file_size_limit(pid).is_ok() =>
-            {
+            (Some(rings), _) if code.may_have_rings() => {
                 if !std::mem::replace(&mut self.has_seen_tap, true) {
                     rings.announce_tap(sink, &code);
                 }
@@ -178,7 +176,7 @@ impl Sources {
     fn upkeep(&mut self) {
         let sink = &mut self.sink;
         self.uprobes.iter_mut().for_each(Uprobes::renew);
-        self.rings.iter_mut().for_each(|rings| rings.drop_ended(sink));
+        self.rings.iter_mut().for_each(|rings| rings.upkeep(sink));
         self.kernel.iter_mut().for_each(|kernel| kernel.read_tallies(sink));
         self.placement.upkeep(sink);
         self.job.upkeep(sink);
@@ -223,7 +221,9 @@ impl Sources {
     /// Forgets what had already ended the last time, and tells the trace's reader to do the same.
     fn release(&mut self) {
         let Self { sink, rings, uprobes, placement, .. } = self;
-        let mut released = sink.release(|pid| rings.as_ref().is_some_and(|rings| rings.reads(pid)));
+        let destroyed = rings.as_mut().map(Rings::take_destroyed).unwrap_or_default();
+        let mut released =
+            sink.release(|pid| rings.as_ref().is_some_and(|rings| rings.reads(pid)), destroyed);
         placement.release(&sink.catalogue, &mut released);
         uprobes.iter_mut().for_each(|uprobes| uprobes.release(&released.pids));
         if released != Released::default() {

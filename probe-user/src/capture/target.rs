@@ -11,6 +11,7 @@ use anyhow::{Result, bail};
 use procfs::process::{Process, all_processes};
 
 use super::code::Code;
+use crate::readers::untrusted;
 use crate::trace::JobId;
 
 const LONGEST_POD_UID: usize = 36;
@@ -63,9 +64,8 @@ impl Selector {
     fn matches(&self, process: &Process) -> bool {
         let pid = process.pid as u32;
         let is_in_cgroup = || {
-            process
-                .cgroups()
-                .is_ok_and(|all| all.0.iter().any(|one| self.matches_cgroup(&one.pathname)))
+            untrusted::cgroups(pid)
+                .is_some_and(|all| all.iter().any(|one| self.matches_cgroup(&one.pathname)))
         };
         match self {
             Self::All => Code::of(pid)
@@ -106,7 +106,7 @@ pub(super) fn select_among(all: impl Iterator<Item = Process>, selectors: &[Sele
 
 /// Absent once the process has gone.
 pub(super) fn job_of(pid: u32) -> Option<JobId> {
-    let groups = Process::new(pid as i32).ok()?.cgroups().ok()?.0;
+    let groups = untrusted::cgroups(pid)?;
     let job = job_of_cgroups(groups.iter().map(|group| group.pathname.as_str()));
     let slurm_job = job.slurm_job.or_else(|| first_number_in_environment(pid, &["SLURM_JOB_ID"]));
     Some(JobId { slurm_job, ..job })
@@ -168,8 +168,8 @@ pub(super) fn exists(tid: u32) -> bool {
 
 /// The process of a pid, or of a thread's id as `top -H` shows it.
 pub(super) fn process_of(id: u32) -> Result<u32> {
-    match Process::new(id as i32).and_then(|process| process.status()) {
-        Ok(status) if is_alive(status.tgid as u32) => Ok(status.tgid as u32),
+    match untrusted::status(id) {
+        Some(status) if is_alive(status.tgid as u32) => Ok(status.tgid as u32),
         _ => bail!(
             "no such process: {id}. Give the pid as this host sees it, not as a container does"
         ),

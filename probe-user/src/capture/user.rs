@@ -1,6 +1,6 @@
 //! The user behind `sudo`, who runs the launched command and owns the trace.
 
-use std::ffi::CString;
+use std::ffi::{CString, OsStr};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -38,11 +38,16 @@ impl Invoker {
         Some(self.account.as_ref()?.dir.clone())
     }
 
+    /// Those that sudo sets to root's.
+    pub fn variables(&self) -> impl Iterator<Item = (&'static str, &OsStr)> {
+        self.account.iter().flat_map(|user| {
+            let name = OsStr::new(&user.name);
+            [("HOME", user.dir.as_os_str()), ("USER", name), ("LOGNAME", name)]
+        })
+    }
+
     #[allow(unsafe_code)]
     pub fn apply_to(&self, command: &mut Command) {
-        if let Some(user) = &self.account {
-            command.env("HOME", &user.dir).env("USER", &user.name).env("LOGNAME", &user.name);
-        }
         let Self { uid, gid, groups, .. } = self.clone();
         let become_user = move || {
             unistd::setgroups(&groups)?;

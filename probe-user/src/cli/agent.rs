@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use super::targets::Targets;
 use super::values;
 use crate::agent::{self, Settings};
-use crate::capture::{Options, ProbeChoice, Selector, Target};
+use crate::capture::{self, Options, ProbeChoice, Selector, Target};
 
 /// Watch jobs as they come and go: Prometheus metrics, findings as JSON lines, and a flight recorder
 #[derive(clap::Args)]
@@ -24,6 +24,9 @@ pub struct Arguments {
     /// Serve /metrics and /healthz here. A bare port is on loopback, and port 0 picks a free one
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9464", value_parser = address)]
     listen: SocketAddr,
+    /// What findings and traces call this host, as in a pod, which has a name of its own [default: its name]
+    #[arg(long, value_name = "NAME")]
+    host: Option<String>,
     /// Write a trace to this folder on a spike, a stall or SIGUSR1 [default: write none]
     #[arg(long, value_name = "DIR")]
     dump_dir: Option<PathBuf>,
@@ -63,12 +66,23 @@ fn keep(text: &str) -> Result<Duration, String> {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let Arguments { listen, dump_dir, dump_quota, dump_every, keep, spike, probe, budget, targets } =
-        arguments;
+    let Arguments {
+        listen,
+        host,
+        dump_dir,
+        dump_quota,
+        dump_every,
+        keep,
+        spike,
+        probe,
+        budget,
+        targets,
+    } = arguments;
     ensure!(
         budget.is_none() || matches!(probe, ProbeChoice::Auto | ProbeChoice::Uprobe),
         "--budget is for uprobes, which this --probe leaves off: drop one of the two"
     );
+    host.into_iter().for_each(capture::host::rename);
     let every_job = Target::Running { pids: Vec::new(), selectors: vec![Selector::All] };
     let target = targets.running().unwrap_or(every_job);
     let options = Options {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use crate::capture::tap;
+use crate::capture::{Environment, tap};
 
 /// Print shell lines that load the tap into a job, dormant until `trace collective -p` wakes it
 #[derive(clap::Args)]
@@ -18,7 +18,9 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let mut lines = String::new();
-    for (name, value) in tap::environment(&tap::install(arguments.dir.as_deref())?) {
+    for (name, value) in
+        tap::variables(&tap::install(arguments.dir.as_deref())?, &Environment::own())
+    {
         let value = value.to_str().with_context(|| format!("{name} would not be UTF-8"))?;
         lines += &format!("export {name}={}\n", shell_words::quote(value));
     }

@@ -19,6 +19,10 @@ pub enum Job {
     },
     Survey,
     HoldProbes,
+    Witness {
+        #[arg(last = true)]
+        _command: Vec<std::ffi::OsString>,
+    },
     /// Writes the traces of a simulated cluster, and prints the truth about it.
     Simulate {
         folder: PathBuf,
@@ -39,6 +43,7 @@ pub fn run(job: Job) -> Result<()> {
         }
         Job::Survey => capture::survey_providers(),
         Job::HoldProbes => capture::hold_probes(),
+        Job::Witness { .. } => capture::signals::bear_witness(),
         Job::Simulate { folder, plan } => simulate(&folder, &plan),
         Job::Dump { file } => dump(&file),
     }

@@ -29,7 +29,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::capture::LaunchError;
+use crate::capture::{self, LaunchError};
 use crate::views::say;
 
 /// The exit code of a check that ran, and found what it looks for.
@@ -76,6 +76,7 @@ enum Command {
 pub fn run() -> ExitCode {
     let cli = Cli::parse();
     crate::helper::name_thread("commprobe");
+    capture::lift_file_size_limit();
     if cli.verbose {
         env_logger::Builder::new()
             .filter_module("commprobe", log::LevelFilter::Debug)

@@ -1,7 +1,6 @@
 //! `commprobe pin`.
 
 use std::io::{self, Seek};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -9,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use super::targets::Targets;
 use super::{conclude, say, values};
 use crate::analysis::series::{self, Series};
-use crate::capture::{self, Options, ProbeChoice, target};
+use crate::capture::{self, Options, ProbeChoice, signals, target};
 use crate::comparison::Comparison;
 use crate::pin::change::Stores;
 use crate::pin::{plan, survey};
@@ -20,8 +19,6 @@ use crate::views::pin::{Outcome, Pinning};
 /// A starved proxy may miss a short window, so the search has long ones, and few.
 const SEARCH: (Duration, f64) = (Duration::from_secs(1), 0.2);
 const VERIFYING_BUDGET: f64 = 0.05;
-
-static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 /// Plan where each proxy thread should run, and move it there or back
 #[derive(clap::Args)]
@@ -70,15 +67,14 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
 #[allow(unsafe_code)]
 fn note_interruptions() -> Result<()> {
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
-        let note = || INTERRUPTED.store(true, Ordering::Relaxed);
         // SAFETY: the handler only stores to an atomic.
-        unsafe { signal_hook_registry::register(signal, note) }?;
+        unsafe { signal_hook_registry::register(signal, signals::request_stop) }?;
     }
     Ok(())
 }
 
 fn go_on() -> Result<()> {
-    ensure!(!INTERRUPTED.load(Ordering::Relaxed), "interrupted");
+    ensure!(!signals::is_stop_requested(), "interrupted");
     Ok(())
 }
 
@@ -87,7 +83,7 @@ fn record(targets: &Targets, (duration, budget): (Duration, f64)) -> Result<Seri
     let target = targets.running().context("no job was named")?;
     let options = Options { target, duration: Some(duration), probe: ProbeChoice::Auto, budget };
     let mut file = tempfile::tempfile().context("cannot create a trace in the temporary folder")?;
-    if let Some(error) = capture::record(&options, file.try_clone()?, || ())?.write_error {
+    if let Some(error) = capture::record(&options, file.try_clone()?, |_| ())?.write_error {
         return Err(error).context("cannot write a trace to the temporary folder");
     }
     go_on()?;

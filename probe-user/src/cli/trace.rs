@@ -1,7 +1,7 @@
 //! `commprobe trace collective`.
 
 use std::ffi::OsString;
-use std::io::{self, Seek};
+use std::io::{self, IsTerminal, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,7 +11,10 @@ use super::report::{self, Format};
 use super::targets::Targets;
 use super::trace_name::{Instance, Pattern};
 use super::{fail, say, values};
-use crate::capture::{self, LaunchError, Options, Output, ProbeChoice, Recorded, Target};
+use crate::capture::signals::{self, Scope};
+use crate::capture::{
+    self, Job, Launch, LaunchError, Milestone, Options, Output, ProbeChoice, Recorded, Target,
+};
 use crate::views::terminal;
 
 const BUILT_IN_DURATION: Duration = Duration::from_secs(2);
@@ -85,25 +88,29 @@ pub fn default_budget(probe: ProbeChoice, target: &Target) -> f64 {
     if wants_every_call { 1.0 } else { DEFAULT_BUDGET }
 }
 
-/// An old file is replaced only once the recording has begun.
+/// An old file is replaced only by a whole trace. A write error comes with what to do about it.
 pub fn record_to(
     output: &mut Output,
     options: &Options,
-    announce: impl FnOnce(),
-) -> Result<Recorded> {
-    let recorded = capture::record(options, output.file.try_clone()?, || {
-        if let Err(error) = output.commit() {
-            let path = output.path.display();
-            say(&format!("cannot replace {path}, so the trace is beside it: {error}"));
-        }
-        announce();
+    mut announce: impl FnMut(),
+) -> Result<(Result<()>, Option<Job>)> {
+    let recorded =
+        capture::record(options, output.file.try_clone()?, |milestone| match milestone {
+            Milestone::Begun => announce(),
+            Milestone::UnderWay => _ = output.keep(),
+            Milestone::Over => signals::note_end_of_recording(),
+        });
+    let Recorded { write_error, job } = recorded.inspect_err(|_| output.discard())?;
+    let written = write_error.map_or_else(|| output.commit(), Err).with_context(|| {
+        let path = output.path.display();
+        let what = match output.place() {
+            Some(place) if place == output.path => format!("cannot write all of {path}"),
+            Some(place) => format!("cannot finish {}, so {path} is as it was", place.display()),
+            None => format!("cannot write the new trace, so {path} is as it was"),
+        };
+        what + ": make room, or choose another place with -o"
     });
-    recorded.inspect_err(|_| output.discard())
-}
-
-pub fn cannot_write(output: &Output) -> String {
-    let path = output.path.display();
-    format!("cannot write all of {path}: make room, or choose another place with -o")
+    Ok((written, job))
 }
 
 /// The one line that each of a job's instances prints.
@@ -131,7 +138,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     match trace(&arguments, &instance, is_rank, &mut has_begun) {
         Err(error) if is_rank && !has_begun && !error.is::<LaunchError>() => {
             say(&format!("{error:#}. The command runs untraced"));
-            Err(capture::run_untraced(&arguments.command).into())
+            Err(Launch::of_user(&arguments.command).run_untraced().into())
         }
         outcome => outcome,
     }
@@ -145,6 +152,12 @@ fn trace(
     has_begun: &mut bool,
 ) -> Result<u8> {
     let options = arguments.options();
+    let is_launched = matches!(options.target, Target::Command(_));
+    signals::watch(if matches!(options.target, Target::Running { .. }) {
+        Scope::Stops
+    } else {
+        Scope::All
+    })?;
     let pattern = arguments.output.as_deref().map(Pattern::new);
     // A shell in a pod has a launcher's variables too, so they alone do not make an attach one of many.
     let is_one_of_many =
@@ -160,8 +173,11 @@ fn trace(
         None => Output::create_default()?,
     };
     arguments.format.check_page(path.as_deref()).inspect_err(|_| output.discard())?;
-    let Recorded { write_error, job } = record_to(&mut output, &options, || {
+    let (written, job) = record_to(&mut output, &options, || {
         *has_begun = true;
+        if is_launched {
+            capture::leave_pipes_to_command(if arguments.format.json { &[0] } else { &[0, 1] });
+        }
         if let (Target::Running { .. }, Some(duration)) = (&options.target, options.duration)
             && !is_one_of_many
         {
@@ -169,20 +185,23 @@ fn trace(
             say(&format!("recording for {duration}, or until Ctrl-C"));
         }
     })?;
-    let written = write_error.map_or(Ok(()), Err).with_context(|| cannot_write(&output));
-    let is_launched = matches!(options.target, Target::Command(_));
     let show = || -> Result<u8> {
         if let Some(pattern) = pattern.filter(|_| is_one_of_many && arguments.format.is_plain()) {
             return written.map(|()| point_to_report(&output, &pattern)).map(|()| 0);
         }
         (&output.file).rewind()?;
-        let printed = match is_launched && !arguments.format.json {
-            true => {
-                terminal::show_on_standard_error();
-                report::print(&output.file, &arguments.format, &mut io::stderr().lock())
-            }
-            false => report::print(&output.file, &arguments.format, &mut io::stdout().lock()),
+        let out: &mut dyn Write = if is_launched && !arguments.format.json {
+            terminal::show_on_standard_error();
+            &mut io::stderr().lock()
+        } else {
+            &mut io::stdout().lock()
         };
+        if is_launched && (arguments.format.json || io::stderr().is_terminal()) {
+            job.iter().filter(|_| arguments.format.json).for_each(Job::await_end);
+            // The command's last line may be unfinished.
+            let _ = out.write_all(b"\n");
+        }
+        let printed = report::print(&output.file, &arguments.format, out);
         written?;
         say(&format!("the trace is in {}", output.path.display()));
         printed
@@ -193,9 +212,10 @@ fn trace(
         // A launcher answers one rank's failure by killing the others.
         if is_rank { 0 } else { code }
     });
-    let Some(mut job) = job else { return Ok(own_code) };
+    let Some(job) = job else { return Ok(own_code) };
     if is_launched && !is_one_of_many && !job.has_ended() {
         say("the recording has ended, and the command is still running");
     }
-    Ok(Some(job.wait()?).filter(|code| *code != 0).unwrap_or(own_code))
+    let code = if is_rank { job.wait_as_rank() } else { job.wait() }?;
+    Ok(Some(code).filter(|code| *code != 0).unwrap_or(own_code))
 }

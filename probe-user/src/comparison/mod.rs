@@ -90,7 +90,7 @@ fn warnings(traces: [&Series; 2]) -> Vec<String> {
         let (capture, has_excess) = (&series.report.capture, series.report.hops.len() > MOST_HOPS);
         let flaws = [
             (capture.truncated, "is cut short".to_owned()),
-            (capture.lost_events > 0, "lost events, so its rates may be too low".to_owned()),
+            (capture.has_losses(), "lost events, so its rates may be too low".to_owned()),
             (has_excess, format!("has more hops than the {MOST_HOPS} that are compared")),
         ];
         let found = flaws.into_iter().filter(|flaw| flaw.0);

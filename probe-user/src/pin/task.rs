@@ -4,6 +4,8 @@ use std::fs;
 
 use procfs::process::Process;
 
+use crate::readers::untrusted;
+
 #[derive(Clone, Debug)]
 pub struct Task {
     pub pid: u32,
@@ -48,5 +50,5 @@ impl Task {
 }
 
 pub fn owner(pid: u32) -> Option<u32> {
-    Some(Process::new(pid as i32).ok()?.status().ok()?.euid)
+    Some(untrusted::status(pid)?.euid)
 }

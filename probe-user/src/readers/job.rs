@@ -46,7 +46,7 @@ impl Job {
         })?;
         let own = Folder(format!("/proc/{pid}").into());
         let mut job = Self::new(variables, own.0.join("root"), own.0.join("cwd"));
-        let ranges = process.status()?.cpus_allowed_list;
+        let ranges = untrusted::status(pid).and_then(|status| status.cpus_allowed_list);
         job.settings.allowed_cpus = ranges.map(|ranges| {
             ranges.into_iter().flat_map(|(first, last)| first as u16..=last as u16).collect()
         });

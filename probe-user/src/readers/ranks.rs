@@ -64,7 +64,7 @@ impl Rank {
                 Self { unseen: Some(why.to_owned()), ..Self::default() }
             }
         };
-        let ranges = process.status().ok()?.cpus_allowed_list;
+        let ranges = untrusted::status(pid)?.cpus_allowed_list;
         rank.settings.allowed_cpus = ranges.map(|ranges| {
             ranges.into_iter().flat_map(|(first, last)| first as u16..=last as u16).collect()
         });
@@ -86,7 +86,7 @@ impl Rank {
 }
 
 fn memlock(process: &Process) -> Option<Memlock> {
-    let status = process.status().ok()?;
+    let status = untrusted::status(process.pid as u32)?;
     let limit_bytes = match process.limits().ok()?.max_locked_memory.soft_limit {
         LimitValue::Value(bytes) if status.capeff >> CAP_IPC_LOCK & 1 == 0 => Some(bytes),
         _ => None,
@@ -124,7 +124,7 @@ impl Member {
             parent: process.stat().ok()?.ppid as u32,
             rank: first(&RANK_VARIABLES),
             local_rank: first(&LOCAL_RANK_VARIABLES).map(|found| found.1),
-            command: process.cmdline().unwrap_or_default(),
+            command: untrusted::arguments(pid),
             has_library: maps
                 .any(|map| matches!(&map.pathname, MMapPath::Path(path) if is_library(path))),
         })

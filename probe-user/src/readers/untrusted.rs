@@ -10,8 +10,8 @@ use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use nix::sys::statfs::{
     DEBUGFS_MAGIC, FsType, PROC_SUPER_MAGIC, SYSFS_MAGIC, TRACEFS_MAGIC, fstatfs,
 };
-use procfs::FromBufRead;
-use procfs::process::{MemoryMap, MemoryMaps};
+use procfs::process::{MemoryMap, MemoryMaps, MountInfos, Status};
+use procfs::{FromBufRead, ProcessCGroup, ProcessCGroups};
 
 /// A handle that only names the file, so taking it has no effect on a device or a pipe.
 pub fn pin(path: &Path) -> Option<File> {
@@ -49,6 +49,31 @@ fn open_unless_on(pinned: &File, refused: &[FsType]) -> Option<File> {
         && !refused.contains(&fstatfs(pinned).ok()?.filesystem_type());
     is_data.then_some(())?;
     File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path_of(pinned)).ok()
+}
+
+/// procfs gives up on a file with a name in it that is not UTF-8, as when the kernel has cut it
+/// inside a character.
+fn parsed<T: FromBufRead>(path: String) -> Option<T> {
+    T::from_buf_read(String::from_utf8_lossy(&fs::read(path).ok()?).as_bytes()).ok()
+}
+
+/// Of a process or a thread.
+pub fn status(id: u32) -> Option<Status> {
+    parsed(format!("/proc/{id}/status"))
+}
+
+pub fn arguments(pid: u32) -> Vec<String> {
+    let words = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    String::from_utf8_lossy(&words).split_terminator('\0').map(str::to_owned).collect()
+}
+
+pub fn cgroups(pid: u32) -> Option<Vec<ProcessCGroup>> {
+    Some(parsed::<ProcessCGroups>(format!("/proc/{pid}/cgroup"))?.0)
+}
+
+/// Anyone who may mount something can name it.
+pub fn mounts(process: &str) -> Option<MountInfos> {
+    parsed(format!("/proc/{process}/mountinfo"))
 }
 
 pub fn maps(pid: u32) -> Option<Vec<MemoryMap>> {

@@ -47,6 +47,7 @@ mod tag {
     pub const DIRECTED_PROXY_OP: u64 = 29;
     pub const SIZED_STEP_STATE: u64 = 30;
     pub const MESSAGE: u64 = 31;
+    pub const SETUP: u64 = 32;
 }
 
 /// What both directions remember inside one block.
@@ -172,6 +173,7 @@ impl Encoder {
             What::Flush { qp, since } => self.lasting(tag::FLUSH, event, [qp.into()], since),
             What::Handoff { qp } => self.begin(tag::HANDOFF, event, [qp.into()]),
             What::Hiccup { since } => self.lasting(tag::HICCUP, event, [], since),
+            What::Setup { since } => self.lasting(tag::SETUP, event, [], since),
             What::Switch { next, leave } => {
                 self.begin(tag::SWITCH, event, [next.into(), leave as u64]);
             }
@@ -365,6 +367,7 @@ impl Decoder<'_> {
             tag::FLUSH => What::Flush { qp: self.field()?, since: self.earlier()? },
             tag::HANDOFF => What::Handoff { qp: self.field()? },
             tag::HICCUP => What::Hiccup { since: self.earlier()? },
+            tag::SETUP => What::Setup { since: self.earlier()? },
             tag::SWITCH => What::Switch {
                 next: self.field()?,
                 leave: *Leave::ALL.get(self.field::<usize>()?)?,

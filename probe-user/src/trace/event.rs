@@ -50,6 +50,10 @@ pub enum What {
     Hiccup {
         since: u64,
     },
+    /// The tap held the thread up to set itself up.
+    Setup {
+        since: u64,
+    },
     Switch {
         next: u32,
         leave: Leave,

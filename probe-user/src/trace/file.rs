@@ -1,4 +1,4 @@
-//! The trace file: a signature and version, then checksummed blocks that each stand alone.
+//! The trace file: a signature and version, then blocks, whose checksums also vouch for their order.
 
 use std::io::{self, Read, Write};
 
@@ -42,19 +42,28 @@ pub struct Block {
     pub events: Vec<Event>,
 }
 
+/// The CRC-32 of all bodies so far.
+fn checksum(so_far: u32, body: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new_with_initial(so_far);
+    hasher.update(body);
+    hasher.finalize()
+}
+
 pub struct Writer<W> {
     output: W,
     notes: Vec<u8>,
     encoder: Encoder,
     events: usize,
     compressor: Compressor<'static>,
+    last_checksum: u32,
 }
 
 impl<W: Write> Writer<W> {
     pub fn new(mut output: W) -> io::Result<Self> {
         output.write_all(&[SIGNATURE.as_slice(), &VERSION.to_le_bytes()].concat())?;
         let compressor = Compressor::new(1)?;
-        Ok(Self { output, notes: Vec::new(), encoder: Encoder::default(), events: 0, compressor })
+        let encoder = Encoder::default();
+        Ok(Self { output, notes: Vec::new(), encoder, events: 0, compressor, last_checksum: 0 })
     }
 
     pub fn note(&mut self, note: &Note) -> io::Result<()> {
@@ -84,7 +93,8 @@ impl<W: Write> Writer<W> {
         }
         let (head, body) = block.split_at_mut(8);
         head[..4].copy_from_slice(&(body.len() as u32).to_le_bytes());
-        head[4..].copy_from_slice(&crc32fast::hash(body).to_le_bytes());
+        self.last_checksum = checksum(self.last_checksum, body);
+        head[4..].copy_from_slice(&self.last_checksum.to_le_bytes());
         self.notes.clear();
         self.encoder.clear();
         self.events = 0;
@@ -105,6 +115,8 @@ pub struct Reader<R> {
     body: Vec<u8>,
     columns: [Vec<u8>; 3],
     decompressor: Decompressor<'static>,
+    /// Stays zero before version 3, where each checksum covers one block.
+    last_checksum: u32,
     migration: Option<Migration>,
     damage: Option<String>,
 }
@@ -157,6 +169,7 @@ impl<R: Read> Reader<R> {
             body: Vec::new(),
             columns: Default::default(),
             decompressor: Decompressor::new()?,
+            last_checksum: 0,
             migration: whole.filter(|(version, _)| *version < 3).map(|_| Migration::default()),
             damage: None,
         })
@@ -179,11 +192,14 @@ impl<R: Read> Reader<R> {
             None => "cut off",
             Some((length, _)) if length > LIMIT_BYTES => "damaged",
             Some((length, _)) if self.read(length)? < length => "cut off",
-            Some((_, checksum)) if crc32fast::hash(&self.body) as usize != checksum => "damaged",
+            Some((_, stated)) if checksum(self.last_checksum, &self.body) as usize != stated => {
+                "damaged, or has a part missing or repeated,"
+            }
             _ if self.unpacked > FIRST_BYTES + MOST_EXPANSION * self.offset => {
                 "packed more tightly than any recording"
             }
-            Some((length, _)) if self.unpack(block).is_some() => {
+            Some((length, stated)) if self.unpack(block).is_some() => {
+                self.last_checksum = if self.migration.is_some() { 0 } else { stated as u32 };
                 self.offset += 8 + length as u64;
                 return Ok(true);
             }
@@ -225,6 +241,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::trace::What;
     use crate::trace::strategies::{self, seeded};
 
     fn written(blocks: &[Vec<Event>]) -> Vec<u8> {
@@ -280,6 +297,16 @@ mod tests {
         }
 
         #[test]
+        fn a_block_that_is_missing_or_repeated_is_noticed(mut blocks in blocks(), at: prop::sample::Index, copies in prop_oneof![Just(0), Just(2)]) {
+            let at = at.index(blocks.len());
+            blocks.push(vec![Event { time: 0, tid: 0, cpu: 0, what: What::Exit }; 40]);
+            let (file, [start, end]) = (written(&blocks), [at, at + 1].map(|n| written(&blocks[..n]).len()));
+            let (found, damage) = read(&[&file[..start], &file[start..end].repeat(copies), &file[end..]].concat());
+            prop_assert!(damage.is_some_and(|why| why.contains("missing or repeated")));
+            prop_assert_eq!(&found, &blocks[..at + copies / 2]);
+        }
+
+        #[test]
         fn any_columns_decode_or_are_refused(shapes: Vec<u8>, timings: Vec<u8>) {
             let mut events = Vec::new();
             codec::decode(&shapes, &timings, 10, &mut events);
@@ -307,9 +334,11 @@ mod tests {
     #[test]
     fn a_decompression_bomb_is_read_only_in_part() {
         let mut writer = Writer::new(Vec::new()).unwrap();
-        writer.notes = vec![b' '; LIMIT_BYTES];
-        let file = writer.finish().unwrap();
-        let bomb = [&file[..16], &file[16..].repeat(1000)].concat();
+        for _ in 0..10 {
+            writer.notes = vec![b' '; LIMIT_BYTES];
+            writer.end_block().unwrap();
+        }
+        let bomb = writer.finish().unwrap();
         let (mut reader, mut blocks) = (Reader::open(&bomb[..]).unwrap(), 0);
         while reader.next_block(&mut Block::default()).unwrap() {
             blocks += 1;

@@ -28,6 +28,8 @@ pub struct Released {
     /// With their queue pairs and regions.
     pub pids: Vec<u32>,
     pub tids: Vec<u32>,
+    /// Those that running processes have destroyed, each after its pid.
+    pub queue_pairs: Vec<(u32, u32)>,
     pub collective_kinds: Vec<u32>,
     pub cpu_sets: Vec<u32>,
 }

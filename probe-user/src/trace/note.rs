@@ -68,6 +68,8 @@ pub enum Note {
     /// Something that limits what this trace can show.
     Caveat {
         text: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        omits: Option<Omission>,
     },
     /// The launched command ended within moments.
     ExitedAtOnce,
@@ -77,6 +79,18 @@ pub enum Note {
     /// From a later release, and not needed to read the events.
     #[serde(other)]
     Unknown,
+}
+
+/// Calls that were not recorded, and that nobody could count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Omission {
+    /// Those made while the recorder was held up.
+    Pause,
+    FirstSteps,
+    Calls,
+    #[serde(other)]
+    Processes,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

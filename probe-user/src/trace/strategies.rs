@@ -50,6 +50,7 @@ fn what(time: u64) -> impl Strategy<Value = What> {
         3 => (qp(), earlier()).prop_map(|(qp, since)| What::Flush { qp, since }),
         3 => qp().prop_map(|qp| What::Handoff { qp }),
         2 => earlier().prop_map(|since| What::Hiccup { since }),
+        1 => earlier().prop_map(|since| What::Setup { since }),
         10 => (0..6u32, select(&Leave::ALL)).prop_map(|(next, leave)| What::Switch { next, leave }),
         3 => any::<bool>().prop_map(|throttled| What::Wake { throttled }),
         2 => (0..3u16).prop_map(|to| What::Migrate { to }),

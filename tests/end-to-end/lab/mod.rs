@@ -8,6 +8,7 @@ mod cluster_two_guests;
 mod doctor;
 mod doctor_iommu;
 mod kernel_events;
+mod limits;
 mod nccl;
 mod pin;
 mod placement;
@@ -28,6 +29,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         whole_job_verdicts::all,
         attach::all,
         agent::all,
+        limits::all,
         scheduler::all,
         topology::all,
         placement::all,

@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use super::command_line::outcome;
 use super::scheduler::pinned_ring;
-use crate::support::driver;
+use crate::support::driver::{self, Endless};
 use crate::support::needs::allowed_cpus;
 use crate::support::{Background, Scratch, commprobe, succeeded, wait_for};
 use crate::workloads;
@@ -22,6 +22,9 @@ use crate::workloads;
 trials! {
     a_job_that_comes_and_goes_is_measured_dumped_and_let_go [workloads, ebpf],
     a_busy_loop_and_a_stop_are_logged_and_the_dump_has_the_beginning [ebpf, two_cpus],
+    it_lends_a_jobs_tap_to_another_recorder_and_takes_it_back [workloads],
+    it_lets_go_of_queue_pairs_that_are_destroyed [workloads],
+    a_hang_is_found_beside_another_job_that_moves_data [workloads, ebpf, two_cpus],
     bad_clients_a_closed_log_and_a_full_disk_do_not_stop_it,
     bad_settings_name_their_flag,
 }
@@ -175,6 +178,64 @@ fn a_job_that_comes_and_goes_is_measured_dumped_and_let_go() {
     wait_for("the rings to be let go", || (!agent.maps_rings()).then_some(()));
     assert!(agent.value("steps_total{slurm_job=\"41\"") > Some(0.0));
     agent.terminate();
+}
+
+fn it_lends_a_jobs_tap_to_another_recorder_and_takes_it_back() {
+    let scratch = Scratch::new();
+    let job = Endless::with_dormant_tap(&scratch, &driver::transport("2.27.5", "--collectives 0"));
+    let agent = Agent::start(&scratch, &format!("-p {}", job.pid()));
+    agent.wait_until("steps_total", |steps| steps > 0.0);
+    let (report, _) = scratch.record(&mut scratch.tracer(&format!("-p {} -d 4", job.pid())));
+    assert!(
+        report.capture.unrecorded.is_empty() && report.hops[0].steps > 1000,
+        "{:?}",
+        report.capture
+    );
+    let before = agent.value("steps_total").unwrap();
+    agent.wait_until("steps_total", |steps| steps > before);
+    assert!(
+        agent.lines().iter().all(|line| line["cause"] != "stalled-rank"),
+        "{:?}",
+        agent.lines()
+    );
+    agent.terminate();
+    job.finish();
+}
+
+fn it_lets_go_of_queue_pairs_that_are_destroyed() {
+    let scratch = Scratch::new();
+    let job = Endless::with_dormant_tap(&scratch, "calls churn");
+    let agent = Agent::start(
+        &scratch,
+        &format!("-p {} --dump-dir dumps --keep 2s --host node07", job.pid()),
+    );
+    agent.wait_until("steps_total", |steps| steps > 8000.0);
+    agent.process.signal(Signal::SIGUSR1);
+    let dump = agent.logged("the dump", |line| line["trigger"] == "signal");
+    assert_eq!(agent.report_of(&dump)["capture"]["host"], "node07");
+    let notes = succeeded(
+        scratch.command("internal dump").arg(dump["path"].as_str().unwrap()).output().unwrap(),
+    );
+    let has = |number| notes.contains(&format!("number: {number},"));
+    assert!(has(100) && !has(101) && has(8000));
+    agent.terminate();
+    job.finish();
+}
+
+fn a_hang_is_found_beside_another_job_that_moves_data() {
+    let scratch = Scratch::new();
+    let (ring, victim) = pinned_ring(&scratch);
+    let other = Endless::with_dormant_tap(&scratch, "calls churn");
+    let agent = Agent::start(&scratch, &format!("-p {},{}", ring.pid(), other.pid()));
+    agent
+        .wait_until("alpha_seconds_count{slurm_job=\"\",pod_uid=\"\",basis=\"one-way\"", |steps| {
+            steps > 0.0
+        });
+    kill(Pid::from_raw(victim as i32), Signal::SIGSTOP).unwrap();
+    agent.wait_until("cause=\"stalled-rank\"}", |seconds| seconds > 2.1);
+    agent.logged("the hang", |line| line["cause"] == "stalled-rank" && line["pid"] == victim);
+    agent.terminate();
+    other.finish();
 }
 
 fn a_busy_loop_and_a_stop_are_logged_and_the_dump_has_the_beginning() {

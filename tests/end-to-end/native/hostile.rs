@@ -9,7 +9,7 @@ use commprobe_abi::segment::{self as layout, Cursor, Header};
 use super::command_line::outcome;
 use super::harmless::is_recording;
 use crate::support::driver::{self, Endless, transport};
-use crate::support::{Scratch, commprobe, wait_for};
+use crate::support::{Scratch, commprobe, succeeded, wait_for};
 
 trials! {
     a_thousand_threads_and_ten_thousand_queue_pairs_are_counted [workloads],
@@ -19,16 +19,18 @@ trials! {
     forged_cursors_do_not_make_the_recorder_allocate_the_rings [workloads],
     valgrind_finds_no_fault_in_the_tap [workloads, valgrind],
     huge_and_deep_input_is_refused_under_a_memory_cap,
+    a_log_at_the_limit_is_read_and_past_it_refused_under_a_memory_cap,
+    a_trace_at_the_limit_of_queue_pairs_is_read_under_a_memory_cap [workloads],
 }
 
 fn a_thousand_threads_and_ten_thousand_queue_pairs_are_counted() {
     let scratch = Scratch::new();
     let mut tracer = scratch.tracer("--");
-    let (report, megabytes) = scratch.record(driver::add_to(&mut tracer, "", "calls crowd 1000"));
+    let (report, kilobytes) = scratch.record(driver::add_to(&mut tracer, "", "calls crowd 1000"));
     let steps = report.hops.iter().map(|hop| hop.steps).sum::<u64>();
-    // Each step is two records, and only so many threads get a ring.
-    assert_eq!((steps, report.capture.lost_events), (2560, 2 * (10_000 - 2560)));
-    assert!(megabytes.trim().parse::<u32>().unwrap() < 400, "{megabytes}");
+    report.assert_whole();
+    assert_eq!(steps, 10_000);
+    assert!(kilobytes.trim().parse::<u32>().unwrap() < 1000 * 16, "{kilobytes}");
 }
 
 fn a_fork_storm_beyond_the_descriptor_limit_loses_no_transfer() {
@@ -70,13 +72,13 @@ fn forged_cursors_do_not_make_the_recorder_allocate_the_rings() {
     let forge =
         |at: usize, value: u64| rings.write_all_at(&value.to_le_bytes(), at as u64).unwrap();
     for ring in 0..layout::RINGS {
-        forge(
-            offset_of!(Header, cursors) + ring * size_of::<Cursor>(),
-            layout::RING_RECORDS as u64,
-        );
+        let cursor = offset_of!(Header, cursors) + ring * size_of::<Cursor>();
+        // How much is written, and the first chunk.
+        forge(cursor + 16, (ring as u64 * 16) << 32);
+        forge(cursor, 1 << 40);
+        forge(offset_of!(Header, rings) + ring / 64 * 8, u64::MAX);
     }
     forge(offset_of!(Header, last_serial), u64::MAX);
-    forge(offset_of!(Header, rings_used), u32::MAX.into());
     assert_eq!(tracer.interrupt(), Some(0));
     let report = scratch.report();
     assert!(report.notices.iter().any(|notice| notice.text.contains("damaged one of its rings")));
@@ -102,6 +104,56 @@ fn valgrind_finds_no_fault_in_the_tap() {
     let logs = Vec::from_iter(logs.map(|entry| fs::read_to_string(entry.path()).unwrap()));
     // NCCL has complaints of its own.
     assert!(logs.len() >= 3 && !logs.concat().contains("libcommprobe-tap"), "{}", logs.concat());
+}
+
+fn in_512_mib(scratch: &Scratch, words: &str) -> (i32, String, String) {
+    outcome(&mut scratch.program("prlimit", &format!("--as=536870912 {} {words}", commprobe())))
+}
+
+fn a_log_at_the_limit_is_read_and_past_it_refused_under_a_memory_cap() {
+    let scratch = Scratch::new();
+    let nics = String::from_iter((0..8).map(|nic| format!(" [{nic}]mlx5_{nic}:1/IB")));
+    let start_of = |rank: usize, hca: &str| {
+        let (host, gpu) = (rank / 8, rank % 8);
+        let messages = [
+            format!("NCCL_IB_HCA set to {hca}"),
+            format!("NET/IB : Using{nics} [RO]; OOB eth0:192.0.2.1<0>"),
+            format!("Setting affinity for GPU {gpu} to {}-{}", gpu * 14, gpu * 14 + 13),
+            format!("Channel 00/0 : {rank}[{gpu}] -> 0[0] [send] via NET/IB/{gpu}/GDRDMA"),
+        ];
+        messages
+            .map(|text| format!("node{host}:{0}:{0} [{gpu}] NCCL INFO {text}\n", 100 + gpu))
+            .concat()
+    };
+    let full = String::from_iter((0..1 << 17).map(|rank| start_of(rank, "mlx5")));
+    let unlike =
+        String::from_iter((0..1 << 17).map(|rank| start_of(rank, &format!("{rank:0>2000}"))));
+    for (name, text) in
+        [("full", full.clone()), ("more", full + &start_of(1 << 17, "mlx5")), ("unlike", unlike)]
+    {
+        fs::write(scratch.path(name), text).unwrap();
+        let (code, _, said) = in_512_mib(&scratch, &format!("doctor --log {name} --json"));
+        assert_eq!(
+            (code, said.contains("past the limit")),
+            if name == "full" { (0, false) } else { (1, true) },
+            "{said}"
+        );
+    }
+}
+
+fn a_trace_at_the_limit_of_queue_pairs_is_read_under_a_memory_cap() {
+    let scratch = Scratch::new();
+    succeeded(
+        driver::add_to(&mut scratch.tracer("--probe tap --"), "", "calls churn 65564")
+            .output()
+            .unwrap(),
+    );
+    let (code, report, said) = in_512_mib(&scratch, "report job.trace");
+    let headline = report.lines().next().unwrap_or_default();
+    assert!(
+        code == 0 && headline.contains("65,535 steps") && headline.ends_with(" 56 events lost"),
+        "{headline} {said}"
+    );
 }
 
 fn huge_and_deep_input_is_refused_under_a_memory_cap() {

@@ -28,6 +28,7 @@ pub mod tap;
 mod terminal;
 mod top;
 mod topo;
+mod unnoticed;
 mod whole_job;
 mod whole_job_verdicts;
 
@@ -46,6 +47,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         bench::all,
         scheduler::all,
         tap::all,
+        unnoticed::all,
         launchers::all,
         nccl::all,
         placement::all,

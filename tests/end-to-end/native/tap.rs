@@ -15,14 +15,15 @@ trials! {
     a_second_recorder_leaves_it_to_the_first [workloads],
     a_full_ring_drops_and_counts_and_never_blocks [workloads],
     many_short_processes_wait_for_a_recorder_that_is_held_up [workloads],
-    under_a_file_size_limit_the_job_runs_and_is_called_unseen [workloads],
     env_keeps_the_users_libraries_and_plugin,
     env_refuses_a_folder_that_ld_preload_cannot_hold,
 }
 
 fn it_survives_fork_dlclose_threads_and_exec() {
     let (report, _) = traced(&Scratch::new(), "", "", "calls lifecycle");
-    assert_eq!(report.counts(), [("sender-ack", 100, 800); 5]);
+    let mut steps = Vec::from_iter(report.counts().into_iter().map(|hop| hop.1));
+    steps.sort_unstable();
+    assert_eq!(steps, [7, 100, 100, 100, 100, 100]);
 }
 
 fn it_is_switched_on_and_off_by_later_recordings() {
@@ -122,7 +123,9 @@ fn a_full_ring_drops_and_counts_and_never_blocks() {
     tracer.arg("kill -STOP $PPID; \"$0\" \"$@\"; kill -CONT $PPID; sleep 0.1");
     let (report, _) = scratch.record(driver::add_to(&mut tracer, "", "calls count 200000"));
     assert!(report.has_notice("lost-events"));
-    assert_eq!(2 * report.hops[0].steps + report.capture.lost_events, 400_000);
+    let proxy = &scratch.json()["threads"][0];
+    let recorded = proxy["posts"].as_u64().unwrap() + proxy["completions"].as_u64().unwrap();
+    assert_eq!(recorded + report.capture.lost_events, 400_000);
 }
 
 fn many_short_processes_wait_for_a_recorder_that_is_held_up() {
@@ -131,18 +134,6 @@ fn many_short_processes_wait_for_a_recorder_that_is_held_up() {
     tracer.arg("kill -STOP $PPID; for _ in $(seq 24); do \"$0\" \"$@\"; done; kill -CONT $PPID");
     let (report, _) = scratch.record(driver::add_to(&mut tracer, "", "calls count 10"));
     assert_eq!(report.counts(), [("sender-ack", 10, 80); 24]);
-}
-
-fn under_a_file_size_limit_the_job_runs_and_is_called_unseen() {
-    let scratch = Scratch::new();
-    let mut limited = scratch.program("sh", "-c");
-    limited.arg("ulimit -f 100000; exec \"$0\" trace collective -o job.trace -- sh -c 'sleep 0.3; exec \"$0\" \"$@\"' \"$@\"");
-    limited.arg(crate::support::commprobe()).envs(scratch.tap_environment());
-    let (report, _) = scratch.record(driver::add_to(&mut limited, "", "calls count 10"));
-    assert!(
-        report.has_notice("unseen") && report.source("tap").detail.contains("ulimit -f"),
-        "{report:?}"
-    );
 }
 
 fn env_keeps_the_users_libraries_and_plugin() {
@@ -158,9 +149,11 @@ fn env_keeps_the_users_libraries_and_plugin() {
         outcome(&mut shell).1
     };
     let (kept, disabled) = (run("it's mine"), run("none"));
-    let tap = fs::read_dir(scratch.path("commprobe")).unwrap().next().unwrap().unwrap().path();
-    assert_eq!(kept, format!("libm.so.6:{0} {0} it's mine\n", tap.display()));
-    assert_eq!(disabled, format!("libm.so.6:{} none\n", tap.display()));
+    let mut files = fs::read_dir(scratch.path("commprobe")).unwrap().flatten().map(|it| it.path());
+    let tap = files.find(|path| path.is_file()).unwrap();
+    let preloaded = tap.with_file_name("$PLATFORM").join(tap.file_name().unwrap());
+    assert_eq!(kept, format!("libm.so.6:{} {} it's mine\n", preloaded.display(), tap.display()));
+    assert_eq!(disabled, format!("libm.so.6:{} none\n", preloaded.display()));
 }
 
 fn env_refuses_a_folder_that_ld_preload_cannot_hold() {

@@ -20,14 +20,15 @@ pub fn trial(name: String, needs: Vec<Need>, test: impl Fn() + Send + 'static) -
 }
 
 /// A native test depends on the host's scheduler, so it gets a second try unless the run is
-/// thorough. Each failure is printed. Tests in the lab, and on the whole NCCL job, get one.
+/// thorough. Each failure is printed. Tests in the lab, on the whole NCCL job and of harm to a job get one.
 pub fn tried(
     name: String,
     needs: Vec<Need>,
     is_timed: bool,
     test: impl Fn() + Send + 'static,
 ) -> Trial {
-    let has_one_try = is_thorough() || name.starts_with("lab::") || name.contains("::whole_job");
+    let has_one_try = is_thorough()
+        || ["lab::", "::whole_job", "::unnoticed::"].iter().any(|part| name.contains(part));
     let pauses = &PAUSES_S[..if is_timed { PAUSES_S.len() } else { usize::from(!has_one_try) }];
     Trial::ignorable_test(name, move || match needs.iter().try_for_each(|need| need()) {
         // The lab is built to meet every need, so a skip there would hide a fault.
@@ -161,6 +162,45 @@ pub fn tmux() -> Result<(), String> {
 pub fn valgrind() -> Result<(), String> {
     let version = std::process::Command::new("valgrind").arg("--version").output();
     require(version.is_ok(), "needs valgrind: run `cargo xtask test --thorough`")
+}
+
+pub fn sudo() -> Result<(), String> {
+    root().and(require(Path::new("/etc/sudoers.d").exists(), "needs sudo"))
+}
+
+pub fn observer() -> Result<(), String> {
+    require(
+        super::driver::file("observer").exists(),
+        "needs tests/plain-jobs: run `cargo xtask test`",
+    )
+}
+
+pub fn torchrun() -> Result<(), String> {
+    require(
+        super::driver::file("torchrun").exists(),
+        "needs PyTorch: run `cargo xtask test` with micromamba installed",
+    )
+}
+
+pub fn old_glibc() -> Result<(), String> {
+    let is_there = super::driver::file("root-glibc-2.17").exists();
+    require(
+        is_there,
+        "needs glibc 2.17: run `cargo xtask test` on x86_64 with micromamba installed",
+    )
+}
+
+pub fn musl() -> Result<(), String> {
+    require(
+        super::driver::file("root-musl").exists(),
+        "needs musl: run `cargo xtask test` on x86_64",
+    )
+}
+
+pub fn programs_of_32_bits() -> Result<(), String> {
+    let loader = super::driver::file("root-32-bit/lib32/ld-linux.so.2");
+    let runs = std::process::Command::new(loader).arg("--version").output().is_ok();
+    require(runs, "needs a kernel that runs 32-bit x86 programs, and `cargo xtask test`")
 }
 
 pub fn gdb() -> Result<(), String> {

@@ -20,6 +20,7 @@ pub struct Report {
 #[derive(Debug, Deserialize)]
 pub struct Capture {
     pub lost_events: u64,
+    pub unrecorded: Vec<String>,
     pub truncated: bool,
     pub overhead_percent: Option<f64>,
     pub sources: Vec<Source>,
@@ -169,7 +170,8 @@ impl Report {
     /// Nothing was lost, and both splits of each hop sum to its α.
     #[track_caller]
     pub fn assert_whole(&self) {
-        assert!(self.capture.lost_events == 0 && !self.capture.truncated, "{:?}", self.capture);
+        let Capture { lost_events, unrecorded, truncated, .. } = &self.capture;
+        assert!(*lost_events == 0 && unrecorded.is_empty() && !truncated, "{:?}", self.capture);
         for alpha in self.hops.iter().map(|hop| &hop.alpha_ns) {
             for split in alpha.causes.iter().chain([&alpha.phases]) {
                 assert_eq!(split.values().sum::<u64>(), alpha.total.unwrap_or(0));

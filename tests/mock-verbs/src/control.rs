@@ -157,6 +157,15 @@ pub unsafe extern "C" fn ibv_modify_qp(qp: *mut Qp, attributes: &QpAttr, mask: u
     0
 }
 
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_destroy_qp(qp: Address) -> i32 {
+    unsafe {
+        let hook = libc::dlsym(libc::RTLD_DEFAULT, c"ibv_cmd_destroy_qp".as_ptr());
+        transmute::<*mut libc::c_void, Option<extern "C" fn(Address) -> i32>>(hook)
+            .map_or(0, |hook| hook(qp))
+    }
+}
+
 /// Checks that the private arguments came through.
 #[unsafe(no_mangle)]
 pub extern "C" fn ibv_cmd_modify_qp(
@@ -187,6 +196,6 @@ macro_rules! returning_zero {
 
 returning_zero!(
     ibv_ack_async_event ibv_close_device ibv_create_ah ibv_create_srq ibv_dealloc_pd ibv_dereg_mr
-    ibv_destroy_ah ibv_destroy_cq ibv_destroy_qp ibv_destroy_srq ibv_event_type_str ibv_fork_init
+    ibv_destroy_ah ibv_destroy_cq ibv_cmd_destroy_qp ibv_destroy_srq ibv_event_type_str ibv_fork_init
     ibv_free_device_list ibv_qp_to_qp_ex ibv_query_pkey ibv_query_qp
 );

@@ -16,12 +16,20 @@ use crate::{end_of_input, median};
 pub enum Job {
     /// Make this many transfers of 8 bytes
     Count { transfers: u32 },
-    /// Make 100 transfers in each of five ways: plainly, after fork, after dlclose, on a thread, after exec
+    /// Make 100 transfers in each of five ways: plainly, after fork, after dlclose, on a thread, after exec. The forked child makes 7 more on its parent's queue pair
     Lifecycle,
     /// Make one transfer on each of ten queue pairs of each of this many threads, which all live at once
     Crowd { threads: usize },
     /// Fork this many children at once, which each make ten transfers
     Storm { children: u32 },
+    /// Fork this many children in turn, which each connect and make ten transfers, and print the nanoseconds
+    Children { children: u32 },
+    /// Make 100 transfers on one queue pair in a parent, and meanwhile in a child that no fork handler ran in
+    BareFork,
+    /// Make one transfer on each of this many threads in turn
+    Threads { threads: u32 },
+    /// Connect and destroy this many queue pairs of one CQ, each for one transfer, or until standard input ends
+    Churn { queue_pairs: Option<u32> },
     /// Connect, and once the file `go` exists, exec a flood
     Exec,
     /// End the main thread, and then exit with 7 from another
@@ -57,14 +65,23 @@ struct Connection {
 
 impl Connection {
     fn open() -> Self {
+        Self::on(None)
+    }
+
+    fn destroy(self) {
+        unsafe { self._library.get::<extern "C" fn(Address)>("ibv_destroy_qp") }.unwrap()(self.qp);
+    }
+
+    fn on(neighbour: Option<&Self>) -> Self {
         unsafe {
             let library = Library::new("libibverbs.so.1").unwrap();
             let call = |name: &str, a: u64, b: u64, c: u64| {
                 library.get::<extern "C" fn(u64, u64, u64) -> u64>(name).unwrap()(a, b, c)
             };
             let device = *(call("ibv_get_device_list", 0, 0, 0) as *const Address).add(2);
-            let context = call("ibv_open_device", device, 0, 0);
-            let cq = call("ibv_create_cq", context, 0, 0);
+            let context = neighbour
+                .map_or_else(|| call("ibv_open_device", device, 0, 0), |it| it.context as u64);
+            let cq = neighbour.map_or_else(|| call("ibv_create_cq", context, 0, 0), |it| it.cq);
             let attributes = QpInitAttrEx {
                 send_cq: cq,
                 recv_cq: cq,
@@ -124,7 +141,6 @@ fn lifecycle() {
     first.transfer(100);
     match unsafe { libc::fork() } {
         0 => {
-            // The parent's queue pair is not the child's to record.
             first.transfer(7);
             Connection::open().transfer(100);
             unsafe { libc::_exit(0) };
@@ -148,7 +164,7 @@ fn await_go() {
     }
 }
 
-/// Prints its peak of resident megabytes.
+/// Prints the kilobytes of shared memory that it has resident.
 fn crowd(threads: usize) {
     let all_done = std::sync::Barrier::new(threads);
     std::thread::scope(|scope| {
@@ -159,9 +175,11 @@ fn crowd(threads: usize) {
             });
         }
     });
-    let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
-    unsafe { libc::getrusage(libc::RUSAGE_SELF, &mut usage) };
-    println!("{}", usage.ru_maxrss / 1024);
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    println!(
+        "{}",
+        status.split_whitespace().skip_while(|word| *word != "RssShmem:").nth(1).unwrap()
+    );
 }
 
 fn storm(children: u32) {
@@ -173,6 +191,39 @@ fn storm(children: u32) {
     }
     for mut status in (0..children).map(|_| -1) {
         assert!(unsafe { libc::wait(&mut status) } > 0 && status == 0);
+    }
+}
+
+fn in_child(fork: impl FnOnce() -> i32, child: impl FnOnce(), parent: impl FnOnce()) {
+    if fork() == 0 {
+        child();
+        unsafe { libc::_exit(0) };
+    }
+    parent();
+    let mut status = -1;
+    assert!(unsafe { libc::wait(&mut status) } > 0 && status == 0);
+}
+
+fn children(count: u32) {
+    let (_library, start) = (unsafe { Library::new("libibverbs.so.1") }.unwrap(), Instant::now());
+    (0..count).for_each(|_| {
+        in_child(|| unsafe { libc::fork() }, || Connection::open().transfer(10), || ())
+    });
+    println!("{}", start.elapsed().as_nanos());
+}
+
+fn churn(count: Option<u32>) {
+    let (first, ended) = (Connection::open(), count.is_none().then(end_of_input));
+    println!("ready");
+    for number in 1..count.unwrap_or(u32::MAX) {
+        let link = Connection::on(Some(&first));
+        link.transfer(1);
+        link.destroy();
+        if ended.is_some_and(|ended| ended.load(Ordering::Relaxed)) {
+            break;
+        } else if number % if ended.is_some() { 1 } else { 100 } == 0 {
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 }
 
@@ -221,6 +272,20 @@ pub fn run(job: Job) {
         Job::Lifecycle => lifecycle(),
         Job::Crowd { threads } => crowd(threads),
         Job::Storm { children } => storm(children),
+        Job::Children { children: count } => children(count),
+        Job::BareFork => {
+            let link = Connection::open();
+            let fork =
+                || unsafe { libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) } as i32;
+            in_child(fork, || link.transfer(100), || link.transfer(100));
+        }
+        Job::Threads { threads } => {
+            let link = Connection::open();
+            let address = &raw const link as usize;
+            let transfer = move || unsafe { &*(address as *const Connection) }.transfer(1);
+            (0..threads).for_each(|_| std::thread::spawn(transfer).join().unwrap());
+        }
+        Job::Churn { queue_pairs } => churn(queue_pairs),
         Job::Exec => {
             let _link = Connection::open();
             println!("ready");

@@ -4,6 +4,7 @@ mod agent;
 mod calls;
 mod cluster;
 mod collectives;
+mod growth;
 mod jobs;
 pub mod mpi;
 mod recorder;
@@ -24,6 +25,8 @@ enum Part {
     Attach,
     Overhead,
     Recorder,
+    ShortLives,
+    Growth,
     Collectives,
     Cluster,
     /// Runs only if it is named
@@ -58,12 +61,14 @@ pub fn run(options: &Options) -> Result<()> {
     let bench = jobs::Bench { commprobe, scratch: target().join("bench"), soak: options.soak };
     std::fs::create_dir_all(&bench.scratch)?;
     type Measure = fn(&jobs::Bench) -> Result<()>;
-    let parts: [(Part, Measure); 8] = [
+    let parts: [(Part, Measure); 10] = [
         (Part::Calls, calls::added_time),
         (Part::Scheduler, system::scheduler),
         (Part::Attach, system::attach),
         (Part::Overhead, calls::stated_overhead),
         (Part::Recorder, recorder::throughput),
+        (Part::ShortLives, growth::short_lives),
+        (Part::Growth, growth::of_the_report),
         (Part::Collectives, collectives::beside_mpi),
         (Part::Cluster, cluster::merged_report),
         (Part::Agent, agent::all),

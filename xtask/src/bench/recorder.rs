@@ -1,15 +1,17 @@
 //! How many events the recorder and the report get through.
 
 use std::fs;
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::jobs::{Bench, Endless, JOB_CPU, TRACER_CPU, numbers, quietly};
-use super::{least, show};
+use super::{least, median, show};
 
 const EVENTS_PER_SECOND: f64 = 5.1e6;
 const SECONDS: u64 = 20;
+const RUNS: usize = 10;
 
 /// The seconds of CPU that a running process has used.
 fn cpu_seconds(pid: u32) -> Result<f64> {
@@ -18,43 +20,48 @@ fn cpu_seconds(pid: u32) -> Result<f64> {
     Ok(fields.iter().skip(10).take(2).sum::<f64>() / 100.0)
 }
 
-pub fn throughput(bench: &Bench) -> Result<()> {
+/// Gives the recorder's share of its core, the events that it recorded, and those that it lost.
+fn record(bench: &Bench) -> Result<[f64; 3]> {
     let job = Endless::start(
         bench.with_dormant_tap(),
         &format!("calls flood --rate {}", EVENTS_PER_SECOND / 2.0),
     )?;
     let mut tracer = bench.on_cpu(TRACER_CPU);
-    tracer.args(bench.trace_words(&format!("-p {} -d {SECONDS}", job.pid())));
-    let mut tracer =
-        tracer.stdout(std::process::Stdio::null()).stderr(std::process::Stdio::null()).spawn()?;
+    tracer.args(bench.trace_words(&format!("-p {} -d {SECONDS} --json", job.pid())));
+    let tracer = tracer.stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
     std::thread::sleep(Duration::from_secs(SECONDS));
     let busy = 100.0 * cpu_seconds(tracer.id())? / SECONDS as f64;
-    tracer.wait()?;
-    drop(job);
+    let report: serde_json::Value = serde_json::from_slice(&tracer.wait_with_output()?.stdout)?;
+    let (proxy, capture) = (&report["threads"][0], &report["capture"]);
+    ensure!(capture["unrecorded"] == serde_json::json!([]), "the recorder paused: {capture}");
+    let events = ["posts", "completions"].iter().filter_map(|key| proxy[key].as_f64()).sum();
+    Ok([busy, events, capture["lost_events"].as_f64().context("no count")?])
+}
 
+pub fn throughput(bench: &Bench) -> Result<()> {
+    let runs = (0..RUNS).map(|_| record(bench)).collect::<Result<Vec<_>>>()?;
+    let all = |figure: usize| Vec::from_iter(runs.iter().map(|run| run[figure]));
+    let (rate, lost) = (least(all(1)) / SECONDS as f64 / 1e6, all(2).into_iter().sum::<f64>());
+    show(
+        "recorder: on one core, in ten runs",
+        format!("{rate:.1} M/s, {lost} lost, {:.0} % busy", median(all(0))),
+        "5 M events/s, none lost",
+        rate >= 5.0 && lost == 0.0,
+    );
+
+    let events = runs[RUNS - 1][1];
     let timed_report = |_| {
         let (start, mut command) =
             (Instant::now(), bench.on_cpu(&format!("{TRACER_CPU},{JOB_CPU}")));
         command.args(["time", "--format=%M", "--output=memory"]).arg(&bench.commprobe);
-        let json = quietly(command.args(["report", "bench.trace", "--json"]))?;
-        Ok((start.elapsed().as_secs_f64(), json))
+        quietly(command.args(["report", "bench.trace", "--json"]))?;
+        Ok(start.elapsed().as_secs_f64())
     };
-    let runs = (0..3).map(timed_report).collect::<Result<Vec<_>>>()?;
-    let seconds = least(runs.iter().map(|run| run.0));
-    let report: serde_json::Value = serde_json::from_str(&runs[0].1)?;
+    let seconds = least((0..3).map(timed_report).collect::<Result<Vec<_>>>()?);
     let megabytes =
         numbers(&fs::read_to_string(bench.scratch.join("memory"))?).first().context("no size")?
             / 1000.0;
 
-    let proxy = &report["threads"][0];
-    let events = ["posts", "completions"].iter().filter_map(|key| proxy[key].as_f64()).sum::<f64>();
-    let (rate, lost) = (events / SECONDS as f64 / 1e6, &report["capture"]["lost_events"]);
-    show(
-        "recorder: on one core",
-        format!("{rate:.1} M/s, {lost} lost, {busy:.0} % busy"),
-        "5 M events/s, none lost",
-        rate >= 5.0 && lost == 0,
-    );
     let rate = events / seconds / 1e6;
     show("report", format!("{rate:.1} M events/s"), "10 M events/s", rate >= 10.0);
     show(

@@ -41,7 +41,8 @@ pub fn run(options: &Options) -> Result<()> {
 fn loads_on_the_oldest_glibc(toolchain: &Toolchain, binary: &Path) -> Result<()> {
     let folder = tempfile::tempdir()?;
     toolchain.run(binary, None).args(["env", "--dir"]).arg(folder.path()).text()?;
-    let tap = fs::read_dir(&folder)?.next().context("it wrote no tap")??.path();
+    let mut files = fs::read_dir(&folder)?.flatten().map(|entry| entry.path());
+    let tap = files.find(|path| path.is_file()).context("it wrote no tap")?;
     for (file, unwanted) in [(binary, "PATH)"), (&tap, "PATH)"), (&tap, "libgcc_s")] {
         let section = toolchain.dynamic_section(file)?;
         ensure!(!section.contains(unwanted), "{} needs too much:\n{section}", file.display());

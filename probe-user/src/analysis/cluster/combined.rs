@@ -86,6 +86,7 @@ fn capture(cluster: &Cluster) -> Capture {
         started_unix_ns: all().filter_map(|it| it.started_unix_ns).min(),
         duration_ns: all().map(|it| it.duration_ns).max().unwrap_or(0),
         lost_events: sum(|it| it.lost_events),
+        unrecorded: all().flat_map(|it| it.unrecorded.iter().copied()).collect(),
         late_events: sum(|it| it.late_events),
         truncated: all().any(|it| it.truncated),
         overhead_percent: all().filter_map(|it| it.overhead_percent).reduce(f64::max),

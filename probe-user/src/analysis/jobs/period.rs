@@ -1,5 +1,7 @@
 //! One job's report on the time between two looks, and what of it can be summed over many.
 
+use std::collections::BTreeMap;
+
 use rustc_hash::FxHashSet;
 
 use crate::analysis::hops::Hops;
@@ -45,8 +47,8 @@ pub struct Look {
     pub sums: Sums,
     /// It has a process that is busy, or has a rank, a queue pair or an RDMA device.
     pub is_running: bool,
-    /// On the trace's clock.
-    pub last_transfer: Option<u64>,
+    /// By pid, on the trace's clock.
+    pub last_transfers: BTreeMap<u32, u64>,
 }
 
 pub(super) struct Period(Analyser);
@@ -81,11 +83,13 @@ impl Period {
         self.0.close();
         let report = summary::report(&self.0, None);
         let mut pids = self.ranks().into_iter().chain(report.evidence.members.keys().copied());
-        let transfers = self.0.threads.iter().map(|thread| thread.calls.last_transfer);
+        let members = report.evidence.members.iter();
+        let transfers = members
+            .filter_map(|(pid, it)| Some((*pid, self.0.capture.start.time + it.last_transfer?)));
         Look {
             sums: self.sums(&report),
             is_running: pids.any(|pid| !self.0.impact.endings.contains_key(&pid)),
-            last_transfer: transfers.max().filter(|time| *time != 0),
+            last_transfers: transfers.collect(),
             report,
         }
     }

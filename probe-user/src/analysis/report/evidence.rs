@@ -32,9 +32,10 @@ pub struct Evidence {
 }
 
 impl Evidence {
-    /// When the trace ended.
+    /// When the trace ended. One whose calls were not being recorded may have been moving data.
     pub fn is_polling(&self, pid: u32) -> bool {
-        let mut standings = self.members.get(&pid).into_iter().flat_map(|it| &it.standings);
+        let member = self.members.get(&pid).filter(|member| !member.is_unseen_at_end);
+        let mut standings = member.into_iter().flat_map(|it| &it.standings);
         standings.any(|it| it.state == 'R' && self.workers.iter().any(|one| one.tid == it.tid))
     }
 }
@@ -109,6 +110,7 @@ pub struct Delays {
 
 #[derive(Debug, Default)]
 pub struct Member {
+    pub is_unseen_at_end: bool,
     pub name: String,
     pub rank: Option<u32>,
     pub slurm_job: Option<u32>,

@@ -4,7 +4,7 @@ mod cluster;
 mod evidence;
 mod placement;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
@@ -14,6 +14,7 @@ pub use self::placement::*;
 pub use super::histogram::BUCKETS_PER_DECADE;
 use super::terms::add;
 use super::{Basis, Cause, Phase};
+use crate::trace::Omission;
 use crate::trace::{NetEnd, QpId, Source, State};
 
 #[derive(Debug, Serialize)]
@@ -52,11 +53,19 @@ pub struct Capture {
     pub started_unix_ns: Option<u64>,
     pub duration_ns: u64,
     pub lost_events: u64,
+    /// What else is missing, and could not be counted.
+    pub unrecorded: BTreeSet<Omission>,
     pub late_events: u64,
     pub truncated: bool,
     pub overhead_percent: Option<f64>,
     pub sources: Vec<Source>,
     pub windows: Option<Windows>,
+}
+
+impl Capture {
+    pub fn has_losses(&self) -> bool {
+        self.lost_events > 0 || !self.unrecorded.is_empty()
+    }
 }
 
 impl Capture {

@@ -103,6 +103,11 @@ fn members(analyser: &Analyser, picked: &[&Thread]) -> BTreeMap<u32, Member> {
     for standing in &impact.standings {
         members.entry(standing.pid).and_modify(|member| member.standings.push(standing.clone()));
     }
+    for qp in
+        analyser.pairing.queues().qps.iter().filter(|qp| qp.blind_until > analyser.capture.end())
+    {
+        members.entry(qp.info.pid).and_modify(|member| member.is_unseen_at_end = true);
+    }
     add_threads(analyser, &mut members);
     add_lateness(analyser, &mut members);
     add_connections(analyser, &mut members);

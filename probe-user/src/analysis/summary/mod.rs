@@ -34,6 +34,7 @@ pub fn report(analyser: &Analyser, damage: Option<&str>) -> Report {
             started_unix_ns: capture.started_unix_ns,
             duration_ns,
             lost_events: sum(|losses| losses.0),
+            unrecorded: capture.omissions.clone(),
             late_events: sum(|losses| losses.1),
             truncated: capture.ended.is_none() || damage.is_some(),
             overhead_percent: threads::overhead_percent(analyser),

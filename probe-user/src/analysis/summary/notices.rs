@@ -35,6 +35,14 @@ pub fn all(analyser: &Analyser, report: &Report, damage: Option<&str>) -> Vec<No
     let hidden = hidden_collectives(analyser);
     hidden.iter().for_each(|text| add("hidden-collectives", text.clone()));
     analyser.capture.caveats.iter().for_each(|text| add("caveat", text.clone()));
+    if let count @ 1.. = analyser.threads.left_out {
+        add(
+            "caveat",
+            format!(
+                "The {count} least busy threads are left out of the threads' figures. Their steps count."
+            ),
+        );
+    }
     let had_no_window = report.capture.windows.as_ref().is_some_and(|windows| windows.count == 0);
     if report.hops.is_empty() && !report.capture.truncated && !had_no_window && hidden.is_empty() {
         let (kind, text) = why_no_hop(analyser);

@@ -62,7 +62,9 @@ pub fn overhead_percent(analyser: &Analyser) -> Option<f64> {
         spent += own_span.min(probes_ns + thread.lost_ns[Cause::Tracer as usize] as f64);
         span += own_span;
     }
-    (span > 0.0).then(|| (spent / span * 10_000.0).round() / 100.0)
+    let setup: f64 =
+        analyser.threads.iter().map(|thread| thread.calls.setup_before_ns as f64).sum();
+    (span > 0.0).then(|| ((spent + setup) / (span + setup) * 10_000.0).round() / 100.0)
 }
 
 fn scheduling(analyser: &Analyser, thread: &Thread) -> Scheduling {

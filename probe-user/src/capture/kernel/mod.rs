@@ -19,6 +19,7 @@ use memmap2::{MmapOptions, MmapRaw};
 
 pub use self::events::Happening;
 use self::tallies::Tallies;
+use super::headroom::MemoryLimits;
 use super::recorder::Stream;
 use super::sink::Sink;
 use super::{Span, clock};
@@ -40,7 +41,9 @@ const SCHEDULER_TRACEPOINTS: [&str; 6] = [
 /// More than the ring holds, so that one drain ends even while the kernel keeps writing.
 const DRAIN_LIMIT: usize = 1 << 19;
 /// The ring is mapped twice over, and all of that is resident.
-const LASTING_RING_BYTES: u32 = 4 << 20;
+const SMALL_RING_BYTES: u32 = 4 << 20;
+/// A launched job shares its memory limit with this process.
+const TIGHT_BYTES: u64 = 1 << 30;
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -102,8 +105,9 @@ impl Kernel {
         let btf = Btf::parse(&types, Endianness::default())?;
         let log_level = log::max_level() as u8;
         let mut loader = EbpfLoader::new();
-        if span == Span::Lasting {
-            loader.map_max_entries("EVENTS", LASTING_RING_BYTES);
+        if span == Span::Lasting || MemoryLimits::of(std::process::id()).bytes_left() < TIGHT_BYTES
+        {
+            loader.map_max_entries("EVENTS", SMALL_RING_BYTES);
         }
         let mut ebpf = loader
             .override_global("OFFSETS", &offsets, true)

@@ -4,147 +4,180 @@ use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use commprobe_abi::call::{Call, kind};
 use commprobe_abi::queue_pair::flag;
-use commprobe_abi::segment::{self as layout, RING_RECORDS};
+use commprobe_abi::segment::{self as layout, CHUNK_RECORDS, CHUNKS, Header};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
-use procfs::process::Process;
+use rustc_hash::FxHashMap;
 
+use super::allowance;
 use super::memory::{self, Mapping, OTHER_VERSION};
+use super::reader::{self, JobClock, Reader};
+use super::thread_ids::ThreadIds;
 use crate::capture::Span;
-use crate::capture::clock::{self, CycleClock, SECOND};
+use crate::capture::clock::{self, CycleClock, MILLISECOND, SECOND};
+use crate::capture::headroom::MemoryLimits;
 use crate::capture::recorder::Stream;
 use crate::capture::sink::{Caller, Sink};
-use crate::trace::Probe;
+use crate::trace::{Omission, Probe, QpId};
+use crate::units;
 
 /// A recorder that is stopped or killed costs the job nothing after this long.
 const LEASE_NS: u64 = 2 * SECOND;
-/// Set in the id of a thread that was gone before its id on the host could be looked up.
-const UNTRANSLATED: u32 = 1 << 30;
-/// A lasting recorder keeps at most this many of a ring's records mapped, which is 768 KiB.
-const MAPPED_RECORDS: u64 = 1 << 14;
+/// For the agent to let go of rings that another recorder has asked for.
+const HANDOVER_NS: u64 = 500 * MILLISECOND;
+const MOST_WAITING_RECORDS: u64 = (CHUNKS * CHUNK_RECORDS) as u64;
+/// Chunks are given back in groups of this many.
+const GROUP: usize = 64;
 
-/// Converts between the job's stamps and the trace's time.
-#[derive(Clone, Copy)]
-struct JobClock {
-    counts_cycles: bool,
-    offset_ns: u64,
-}
-
-impl JobClock {
-    #[inline(always)]
-    fn time(self, stamp: u64, cycles: &CycleClock) -> u64 {
-        if self.counts_cycles { cycles.time(stamp) } else { stamp.wrapping_sub(self.offset_ns) }
-    }
-
-    fn stamp(self, time: u64, cycles: &CycleClock) -> u64 {
-        if self.counts_cycles { cycles.cycles(time) } else { time.wrapping_add(self.offset_ns) }
-    }
-}
-
-#[derive(Clone, Copy, Default)]
-struct Reader {
-    taken: u64,
-    dropped: u64,
-    /// The owner's id in the job's namespace, and on the host.
-    tid: (u32, u32),
-    last_stamp: u64,
-    last_time: u64,
-    /// It offered a record that was never written. Reading on would make this process allocate
-    /// the job's memory.
-    is_forged: bool,
+pub enum Adoption {
+    Done(Box<Segment>),
+    /// The job is still setting the memory up.
+    TooEarly,
+    /// Another recorder has it, or is about to.
+    Taken,
 }
 
 pub struct Segment {
     pub pid: u32,
     /// The process's descriptor, unless it handed the rings in.
     pub found_at: Option<PathBuf>,
+    pub inode: u64,
+    pub limits: MemoryLimits,
     /// Known from the first queue pair on.
     probe: Option<Probe>,
     file: File,
     mapping: Mapping,
     clock: JobClock,
     readers: Vec<Reader>,
+    thread_ids: ThreadIds,
     last_serial: u64,
+    /// For a lasting recorder: each queue pair's slot and serial, and whether it was seen to have gone.
+    declared: FxHashMap<QpId, (usize, u64, bool)>,
     members_read: u32,
-    ringless_dropped: u64,
     /// The job has recorded without a break since this time.
     recording_since: u64,
     lease_until: u64,
+    /// The most records that one drain has found since memory was last given back.
+    most_waiting: u64,
+}
+
+fn is_wanted(header: &Header) -> bool {
+    let now = clock::now();
+    (now..=now + LEASE_NS).contains(&header.wanted_until.load(Relaxed))
+}
+
+/// One recorder at a time can read them, and the agent gives way to any other.
+fn lock(file: &File, header: &Header, span: Span, patience_until: u64) -> bool {
+    if span == Span::Lasting {
+        let is_spoken_for =
+            header.is_on_offer.load(Relaxed) != 0 && header.lease.load(Relaxed) != 0;
+        return !is_spoken_for && !is_wanted(header) && file.try_lock().is_ok();
+    }
+    while file.try_lock().is_err() {
+        if clock::now() > patience_until {
+            return false;
+        }
+        header.wanted_until.store(clock::now() + HANDOVER_NS, Relaxed);
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    true
 }
 
 impl Segment {
-    /// Switches recording on. Gives nothing if the job is still setting the memory up.
+    /// Switches recording on. One that has been [`Adoption::Taken`] before is not waited for again.
     pub fn adopt(
-        pid: u32,
-        file: File,
+        (pid, file): (u32, &File),
+        may_wait: bool,
         sink: &mut Sink,
         cycles: &CycleClock,
-    ) -> Result<Option<Self>> {
-        let seals = SealFlag::from_bits_truncate(fcntl(&file, FcntlArg::F_GET_SEALS)?);
+    ) -> Result<Adoption> {
+        let seals = SealFlag::from_bits_truncate(fcntl(file, FcntlArg::F_GET_SEALS)?);
         if !seals.contains(SealFlag::F_SEAL_SHRINK) {
-            return Ok(None);
+            return Ok(Adoption::TooEarly);
         }
-        let mapping = Mapping::of(&file)?;
+        let mapping = Mapping::of(file, pid)?;
         let header = mapping.header();
         match header.magic.load(Acquire) {
-            0 => return Ok(None),
+            0 => return Ok(Adoption::TooEarly),
             magic => ensure!(magic == layout::MAGIC, OTHER_VERSION),
         }
-        ensure!(file.try_lock().is_ok(), "another commprobe is recording them");
-
+        let patience_until = if may_wait { clock::now() + HANDOVER_NS } else { 0 };
+        if !lock(file, header, sink.recorder.span, patience_until) {
+            return Ok(Adoption::Taken);
+        }
         let rank = Some(header.rank.load(Relaxed)).filter(|rank| *rank != layout::NO_RANK);
         sink.catalogue.process(&mut sink.recorder, pid, rank);
         let counts_cycles = header.counts_cycles.load(Relaxed) != 0;
-        let clock = JobClock { counts_cycles, offset_ns: header.clock_offset_ns.load(Relaxed) };
-        // Only a job that this recorder launched is recording, with nothing taken so far.
-        let is_fresh = header.lease.load(Relaxed) != 0 && header.recorders.load(Relaxed) == 0;
-        header.recorders.fetch_add(1, Relaxed);
-        let mut readers = Vec::new();
-        for cursor in header
-            .cursors
-            .iter()
-            .take(header.rings_used.load(Acquire) as usize)
-            .filter(|_| !is_fresh)
-        {
-            let (taken, dropped) = (cursor.written(), cursor.dropped().load(Relaxed));
-            cursor.take_until(taken);
-            readers.push(Reader { taken, dropped, ..Reader::default() });
-        }
-        let ringless_dropped = if is_fresh { 0 } else { header.dropped.load(Relaxed) };
-        let now = clock::now();
-        let lease_until = now + LEASE_NS;
-        header.lease.store(clock.stamp(lease_until, cycles), Relaxed);
-        let recording_since = if is_fresh { 0 } else { clock::now() };
-        Ok(Some(Self {
+        let mut segment = Self {
             pid,
             found_at: None,
+            inode: file.metadata()?.ino(),
+            limits: MemoryLimits::of(pid),
             probe: None,
-            file,
+            file: file.try_clone()?,
+            clock: JobClock { counts_cycles, offset_ns: header.clock_offset_ns.load(Relaxed) },
             mapping,
-            clock,
-            readers,
+            readers: Vec::new(),
+            thread_ids: ThreadIds::of(pid),
             last_serial: 0,
+            declared: FxHashMap::default(),
             members_read: 0,
-            ringless_dropped,
-            recording_since,
-            lease_until,
-        }))
+            recording_since: 0,
+            lease_until: 0,
+            most_waiting: 0,
+        };
+        segment.switch_on(sink, cycles);
+        Ok(Adoption::Done(Box::new(segment)))
     }
 
-    pub fn is(&self, file: &File) -> bool {
-        let inode = |file: &File| file.metadata().map(|metadata| metadata.ino()).ok();
-        inode(file) == inode(&self.file)
+    fn switch_on(&mut self, sink: &mut Sink, cycles: &CycleClock) {
+        let header = self.mapping.header();
+        let created = self.clock.time(header.created.load(Relaxed), cycles);
+        let is_new = created >= sink.recorder.start;
+        if header.is_on_offer.swap(0, Relaxed) != 0 && is_new {
+            return;
+        }
+        let mut most = MOST_WAITING_RECORDS;
+        for cursor in header.rings.claimed().map(|index| &header.cursors[index]) {
+            let count = cursor.waiting().min(most);
+            reader::skip(&self.mapping, cursor, count);
+            cursor.dropped().store(0, Relaxed);
+            most -= count;
+        }
+        header.dropped.store(0, Relaxed);
+        header.unrecorded_children.store(0, Relaxed);
+        self.allow(allowance::first(&self.limits));
+        self.extend_lease(cycles);
+        self.recording_since = clock::now();
+        if is_new && sink.recorder.span == Span::Limited {
+            let (pid, late) = (self.pid, units::time(self.recording_since.saturating_sub(created)));
+            let text = format!(
+                "Pid {pid} was found {late} after it had connected, so any steps before that are missing."
+            );
+            sink.recorder.omit(Omission::FirstSteps, text);
+        }
     }
 
     /// After an exec, or once its pid has been reused, a process may have other rings.
     pub fn is_still_held(&self) -> bool {
-        let inode = self.file.metadata().map(|own| own.ino()).ok();
         self.found_at.as_ref().is_none_or(|link| {
-            memory::is_named_so(link) && fs::metadata(link).map(|it| it.ino()).ok() == inode
+            memory::is_named_so(link) && fs::metadata(link).is_ok_and(|it| it.ino() == self.inode)
         })
+    }
+
+    /// Whether another recorder asks for it.
+    pub fn is_wanted(&self) -> bool {
+        is_wanted(self.mapping.header())
+    }
+
+    /// Lets go of it, and gives what is needed to take it up again.
+    pub fn lend(self) -> Option<File> {
+        let file = self.file.try_clone().ok()?;
+        drop(self);
+        file.unlock().ok().map(|()| file)
     }
 
     /// The probes that write to these rings.
@@ -164,33 +197,51 @@ impl Segment {
     }
 
     pub fn drain(&mut self, sink: &mut Sink, cycles: &CycleClock) {
-        let rings = (self.mapping.header().rings_used.load(Acquire) as usize).min(layout::RINGS);
-        self.readers.resize(rings.max(self.readers.len()), Reader::default());
         self.read_queue_pairs(sink, cycles);
-        for index in 0..rings {
-            self.drain_ring(index, sink, cycles);
+        let mut most = MOST_WAITING_RECORDS;
+        for index in Vec::from_iter(self.mapping.header().rings.claimed()) {
+            most -= self.drain_ring(index, most, sink, cycles);
         }
-        let dropped = self.mapping.header().dropped.load(Relaxed);
-        sink.recorder.count_lost(self.stream(), dropped.saturating_sub(self.ringless_dropped));
-        self.ringless_dropped = dropped;
+        self.most_waiting = self.most_waiting.max(MOST_WAITING_RECORDS - most);
+        let header = self.mapping.header();
+        if header.dropped.load(Relaxed) != 0 {
+            sink.recorder.count_lost(self.stream(), header.dropped.swap(0, Relaxed));
+        }
+        if header.unrecorded_children.load(Relaxed) != 0 {
+            header.unrecorded_children.store(0, Relaxed);
+            let text = format!(
+                "Children of pid {} made calls before they were found, which are missing.",
+                self.pid
+            );
+            sink.recorder.omit(Omission::FirstSteps, text);
+        }
+        if header.has_unseen_calls.load(Relaxed) != 0 {
+            let text = format!(
+                "Pid {} uses more providers than the tap can follow, so some of its calls are missing.",
+                self.pid
+            );
+            sink.recorder.omit(Omission::Calls, text);
+        }
         self.renew_lease(sink, cycles);
+    }
+
+    /// Gives whether it had run out.
+    fn extend_lease(&mut self, cycles: &CycleClock) -> bool {
+        self.lease_until = clock::now() + LEASE_NS;
+        self.mapping.header().lease.swap(self.clock.stamp(self.lease_until, cycles), Acquire) == 0
     }
 
     /// Seldom, since each renewal takes the lease's cache line from the job's threads.
     fn renew_lease(&mut self, sink: &mut Sink, cycles: &CycleClock) {
-        let now = clock::now();
-        if now + LEASE_NS * 3 / 4 < self.lease_until {
-            return;
-        }
-        let lapsed_at = std::mem::replace(&mut self.lease_until, now + LEASE_NS);
-        if self.mapping.header().lease.swap(self.clock.stamp(self.lease_until, cycles), Relaxed)
-            == 0
-        {
-            self.recording_since = clock::now();
-            sink.recorder.gap(self.stream(), self.pid, lapsed_at.min(now), self.recording_since);
-            sink.recorder.caveat(
-                "The recorder was held up for seconds, and the job stopped recording meanwhile.",
-            );
+        if clock::now() + LEASE_NS * 3 / 4 >= self.lease_until && self.extend_lease(cycles) {
+            let now = clock::now();
+            let lapsed =
+                self.clock.time(self.mapping.header().lapsed.load(Relaxed), cycles).min(now);
+            self.recording_since = now;
+            sink.recorder.gap(self.stream(), self.pid, lapsed, now);
+            let text =
+                "The recorder was held up for seconds, and the job stopped recording meanwhile.";
+            sink.recorder.omit(Omission::Pause, text);
         }
     }
 
@@ -200,108 +251,99 @@ impl Segment {
         if newest <= self.last_serial {
             return;
         }
-        let slots = header.queue_pairs.iter().take_while(|slot| slot.was_ever_used());
+        let slots = header.queue_pairs.iter().take_while(|slot| slot.was_ever_used()).enumerate();
         // What ended before this recorder came is of no interest.
         let is_history = self.last_serial == 0 && self.recording_since != 0;
-        let slots = slots.filter(|slot| !is_history || slot.retired.load(Relaxed) == 0);
-        let mut entries: Vec<_> = slots.filter_map(|slot| slot.read(self.last_serial)).collect();
-        entries.retain(|entry| entry.0 <= newest);
-        entries.sort_by_key(|entry| entry.0);
+        let slots = slots.filter(|(_, slot)| !is_history || slot.retired.load(Relaxed) == 0);
+        let entries = slots.filter_map(|(index, slot)| Some((slot.read(self.last_serial)?, index)));
+        let mut entries = Vec::from_iter(entries.filter(|(entry, _)| entry.0 <= newest));
+        entries.sort_by_key(|(entry, _)| entry.0);
         self.last_serial = newest;
-        for (_, stamp, declaration) in entries {
+        for ((serial, stamp, declaration), index) in entries {
             let is_marked = declaration.queue_pair.flags & flag::MARKED != 0;
             let probe = *self.probe.insert(if is_marked { Probe::Marks } else { Probe::Tap });
             let from_start = self.clock.time(stamp, cycles) >= self.recording_since;
-            sink.catalogue.declare(&mut sink.recorder, (self.pid, probe), &declaration, from_start);
+            let id = sink.catalogue.declare(
+                &mut sink.recorder,
+                (self.pid, probe),
+                &declaration,
+                from_start,
+            );
+            let is_lasting = sink.recorder.span == Span::Lasting;
+            self.declared.extend(id.filter(|_| is_lasting).map(|id| (id, (index, serial, false))));
         }
     }
 
-    fn drain_ring(&mut self, index: usize, sink: &mut Sink, cycles: &CycleClock) {
-        let written = self.mapping.header().cursors[index].written();
-        if written != self.readers[index].taken && !self.readers[index].is_forged {
-            // The records may name a queue pair that connected a moment ago.
-            self.read_queue_pairs(sink, cycles);
-            self.take_records(index, written, sink, cycles);
-        }
-        let (stream, reader) = (self.stream(), &mut self.readers[index]);
-        let dropped = self.mapping.header().cursors[index].dropped().load(Relaxed);
-        if dropped != reader.dropped {
-            sink.recorder.count_lost(stream, dropped.saturating_sub(reader.dropped));
-            sink.recorder.gap(stream, self.pid, reader.last_time + 1, clock::now());
-            reader.dropped = dropped;
-        }
+    pub fn take_destroyed(&mut self) -> Vec<(u32, QpId)> {
+        let slots = &self.mapping.header().queue_pairs;
+        let destroyed = self.declared.extract_if(|_, (index, serial, was_gone)| {
+            std::mem::replace(was_gone, !slots[*index].is_live_with(*serial))
+        });
+        destroyed.map(|(id, _)| (self.pid, id)).collect()
     }
 
-    fn take_records(&mut self, index: usize, written: u64, sink: &mut Sink, cycles: &CycleClock) {
-        let (cursor, ring) = (&self.mapping.header().cursors[index], self.mapping.ring(index));
-        let (stream, mut reader) = (self.stream(), self.readers[index]);
-        let own_tid = cursor.owner();
-        if own_tid != reader.tid.0 {
-            reader.tid = (own_tid, host_tid(self.pid, own_tid));
-            sink.catalogue.thread(&mut sink.recorder, self.pid, reader.tid.1);
+    /// Takes at most `most` records, and gives how many.
+    fn drain_ring(&mut self, index: usize, most: u64, sink: &mut Sink, cycles: &CycleClock) -> u64 {
+        self.readers.resize(self.readers.len().max(index + 1), Reader::default());
+        let (mut reader, cursor) = (self.readers[index], &self.mapping.header().cursors[index]);
+        let (has_ended, waiting) = (cursor.has_ended(), cursor.waiting());
+        let count = if reader.is_damaged { 0 } else { waiting.min(most) };
+        // The records may name a queue pair that connected a moment ago.
+        self.read_queue_pairs(sink, cycles);
+        let header = self.mapping.header();
+        let cursor = &header.cursors[index];
+        if count > 0 {
+            let tid = *reader.tid.get_or_insert_with(|| self.thread_ids.on_host(cursor.owner()));
+            sink.catalogue.thread(&mut sink.recorder, self.pid, tid);
+            let (from_start, probe) = (self.recording_since == 0, self.probe.unwrap_or(Probe::Tap));
+            let caller = Caller { pid: self.pid, tid, probe, from_start };
+            reader.take((&self.mapping, cursor), count, (self.clock, cycles), caller, sink);
         }
-        let caller = Caller {
-            pid: self.pid,
-            from_start: self.recording_since == 0,
-            tid: reader.tid.1,
-            probe: self.probe.unwrap_or(Probe::Tap),
-        };
-        let (waiting, latest) = (written.wrapping_sub(reader.taken), clock::now() + SECOND);
-        let mut waiting = waiting.min(RING_RECORDS as u64);
-        if !sink.recorder.has_room_for(waiting) {
-            sink.recorder.count_lost(stream, std::mem::take(&mut waiting));
-            sink.recorder.gap(stream, self.pid, reader.last_time + 1, clock::now());
+        reader.count_dropped(cursor, (self.pid, self.stream()), sink);
+        if has_ended && count == waiting && !reader.is_damaged {
+            header.pool.clear(cursor);
+            header.rings.release(index);
+            reader = Reader::default();
         }
-        for position in 0..waiting {
-            let call = ring.load(reader.taken.wrapping_add(position));
-            if call.kind == 0 {
-                reader.is_forged = true;
-                sink.recorder.count_lost(stream, waiting - position);
-                sink.recorder.caveat(format!(
-                    "Pid {} has damaged one of its rings, which is read no further.",
-                    self.pid
-                ));
-                break;
-            }
-            if call.time != reader.last_stamp {
-                let time = self.clock.time(call.time, cycles);
-                if time > latest {
-                    sink.recorder.count_lost(stream, 1);
-                    continue;
-                }
-                // A step in the conversion must not reorder a thread's records.
-                (reader.last_stamp, reader.last_time) = (call.time, time.max(reader.last_time));
-            }
-            let is_time =
-                call.since != 0 && !matches!(call.kind, kind::PROXY_OP | kind::COLLECTIVE);
-            let since = if is_time { self.clock.time(call.since, cycles) } else { call.since };
-            sink.call(caller, &Call { time: reader.last_time, since, ..call });
-        }
-        if sink.recorder.span == Span::Lasting
-            && reader.taken / MAPPED_RECORDS != written / MAPPED_RECORDS
-        {
-            self.mapping.unmap_pages(index);
-        }
-        reader.taken = written;
-        cursor.take_until(written);
         self.readers[index] = reader;
+        count
+    }
+
+    pub fn chunks_touched(&self) -> usize {
+        (self.mapping.header().chunks_touched.load(Relaxed) as usize).min(CHUNKS)
+    }
+
+    /// Besides one for each thread, which is less than its stack has taken.
+    pub fn allow(&self, chunks: u32) {
+        let (header, chunks) = (self.mapping.header(), chunks + self.readers.len() as u32);
+        if header.chunks_allowed.load(Relaxed) != chunks {
+            header.chunks_allowed.store(chunks, Relaxed);
+        }
+    }
+
+    /// Gives back what a burst took, and the job's rate no longer needs.
+    pub fn trim(&mut self) {
+        let header = self.mapping.header();
+        let needed =
+            std::mem::take(&mut self.most_waiting) as usize / CHUNK_RECORDS + self.readers.len();
+        let kept = (2 * needed).min(header.chunks_allowed.load(Relaxed) as usize).max(GROUP);
+        let groups = (kept.next_multiple_of(GROUP)..self.chunks_touched()).step_by(GROUP);
+        for first in groups.rev() {
+            let give_back = || {
+                self.mapping.give_back(first..first + GROUP);
+                let is_last = |touched| (touched as usize <= first + GROUP).then_some(first as u32);
+                let _ = header.chunks_touched.fetch_update(Relaxed, Relaxed, is_last);
+            };
+            header.pool.chunks.while_free(first, give_back);
+        }
     }
 }
 
 impl Drop for Segment {
     fn drop(&mut self) {
-        self.mapping.header().lease.store(0, Relaxed);
+        let header = self.mapping.header();
+        header.lease.store(0, Relaxed);
+        header.chunks_touched.store(0, Relaxed);
+        self.mapping.give_back(0..CHUNKS);
     }
-}
-
-/// The host's id of the thread that knows itself as `own_tid`.
-fn host_tid(pid: u32, own_tid: u32) -> u32 {
-    let Ok(process) = Process::new(pid as i32) else { return own_tid };
-    let innermost = |status: procfs::process::Status| status.nspid?.get(1..)?.last().copied();
-    if process.status().ok().and_then(innermost).is_none() {
-        return own_tid;
-    }
-    let mut tasks = process.tasks().into_iter().flatten().flatten();
-    let task = tasks.find(|task| task.status().ok().and_then(innermost) == Some(own_tid as i32));
-    task.map_or(UNTRANSLATED | pid.wrapping_add(own_tid), |task| task.tid as u32)
 }

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::fs::File;
 use std::ops::Range;
 
+use commprobe_abi::TAP_PREFIX;
 use object::Endianness;
 use object::elf::{DT_NEEDED, DT_SONAME, FileHeader64, PT_INTERP, PT_LOAD, SHT_DYNSYM};
 use object::read::elf::{Dyn, FileHeader, ProgramHeader, Sym};
@@ -11,7 +12,6 @@ use object::read::{ReadCache, ReadRef};
 
 use super::sites::{Function, Site};
 use crate::capture::code::Code;
-use crate::capture::tap;
 use crate::readers::untrusted;
 
 /// A sparse file can claim tables of any size. Real ones need some kilobytes.
@@ -111,7 +111,7 @@ pub fn links_libibverbs(pid: u32) -> Option<bool> {
 pub fn is_verbs_library(file: File) -> bool {
     let elf = Elf::new(file);
     elf.is_program() == Some(false)
-        && ["libibverbs", tap::FILE_PREFIX].iter().any(|name| elf.names(name) == Some(true))
+        && ["libibverbs", TAP_PREFIX].iter().any(|name| elf.names(name) == Some(true))
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
+use crate::readers::untrusted;
 use anyhow::{Context, Result, ensure};
 use procfs::process::Process;
 
@@ -61,7 +62,9 @@ fn return_probes_trip_seccomp(version: [u32; 3]) -> bool {
 
 fn is_filtered(pid: u32) -> Result<bool> {
     let mut tasks = Process::new(pid as i32)?.tasks()?.flatten();
-    Ok(tasks.any(|task| task.status().is_ok_and(|status| status.seccomp.unwrap_or(0) != 0)))
+    Ok(tasks.any(|task| {
+        untrusted::status(task.tid as u32).is_some_and(|status| status.seccomp.unwrap_or(0) != 0)
+    }))
 }
 
 impl Attacher {

@@ -35,7 +35,7 @@ use super::kernel::{self, Kernel};
 use super::recorder::Stream;
 use super::sink::Sink;
 use crate::helper;
-use crate::trace::{Event, Note, Probe, Source, State, UNKNOWN_CPU, What, Windows};
+use crate::trace::{Event, Note, Omission, Probe, Source, State, UNKNOWN_CPU, What, Windows};
 
 const ATTACH_TIMEOUT: Duration = Duration::from_secs(60);
 const STREAM: Stream = Stream::Calls(Probe::Uprobe);
@@ -190,7 +190,7 @@ impl Uprobes {
         }
         let from_start = was_covered && !was_connected && self.windows.is_none();
         if !from_start && !self.surveyed.is_empty() && self.windows.is_none() {
-            sink.recorder.caveat("Some queue pairs were traced only after they had connected, so their first transfers may be missing.");
+            sink.recorder.omit(Omission::FirstSteps, "Some queue pairs were traced only after they had connected, so their first transfers may be missing.");
         }
         declare(sink, pid, &queue_pair, from_start);
     }
@@ -237,7 +237,8 @@ impl Uprobes {
             }
             (Reply::Lapsed { from, until }, _) => {
                 sink.recorder.gap(STREAM, 0, from, until);
-                sink.recorder.caveat(
+                sink.recorder.omit(
+                    Omission::Pause,
                     "The recorder was held up for seconds, and its uprobes were off meanwhile.",
                 );
             }

@@ -6,13 +6,14 @@ use std::ffi::OsString;
 use std::io;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 pub use self::arguments::Arguments;
 use super::trace_name::{Instance, Pattern};
 use super::{conclude, say};
 use crate::bench::{self, Launch, Pairs, Plan, Ranks};
-use crate::capture::{self, Options, Output, ProbeChoice, Recorded, Target};
+use crate::capture::signals::{self, Scope};
+use crate::capture::{self, Options, Output, ProbeChoice, Target};
 use crate::views::progress::Progress;
 use crate::views::{self, json};
 
@@ -63,6 +64,7 @@ fn test_pairs(arguments: &Arguments, plan: &Plan, ranks: &Ranks) -> Result<u8> {
 
 /// Runs the same command again under the recorder.
 fn record(path: &Path, force: bool, plan: &Plan, ranks: &Ranks) -> Result<u8> {
+    signals::watch(Scope::All)?;
     let (pattern, instance) = (Pattern::new(path), Instance::this());
     let is_launched = matches!(ranks, Ranks::Launched(_));
     let is_one_of_many = is_launched || instance.is_one_of_many() && pattern.varies();
@@ -77,9 +79,9 @@ fn record(path: &Path, force: bool, plan: &Plan, ranks: &Ranks) -> Result<u8> {
         is_quiet: false,
     };
     let options = Options { target, duration: None, probe: ProbeChoice::Auto, budget: 1.0 };
-    let Recorded { write_error, job } = super::trace::record_to(&mut output, &options, || {})?;
+    let (written, job) = super::trace::record_to(&mut output, &options, || {})?;
     let code = job.map(capture::Job::wait).transpose()?.unwrap_or(0);
-    write_error.map_or(Ok(()), Err).with_context(|| super::trace::cannot_write(&output))?;
+    written?;
     match is_one_of_many {
         true => super::trace::point_to_report(&output, &pattern),
         false => say(&format!("the trace is in {}", output.path.display())),

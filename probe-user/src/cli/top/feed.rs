@@ -53,7 +53,7 @@ fn refreshes(mut reader: Reader<impl Read>, limits: Limits) -> impl Iterator<Ite
         let why =
             reader.damage().or((!recent.has_ended()).then_some("its recorder did not finish"));
         let text = why.map(|why| format!("The trace is incomplete: {why}."));
-        excerpt.closing.extend(text.map(|text| Note::Caveat { text }));
+        excerpt.closing.extend(text.map(|text| Note::Caveat { text, omits: None }));
         Ok((excerpt, true))
     };
     std::iter::from_fn(move || {
@@ -176,7 +176,7 @@ impl Recording {
         let has_left = Arc::clone(&watcher.has_left);
         let thread = spawn(move || {
             let file = OwnedFd::from(pipe_in).into();
-            capture::record_watched(&options, file, Some(&watcher), move || _ = announce.send(()))
+            capture::record_watched(&options, file, Some(&watcher), move |_| _ = announce.send(()))
         })?;
         let recording = Self { thread, has_left };
         // The first notes can be more than a pipe holds, so the reading starts at once.

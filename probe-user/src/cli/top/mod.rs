@@ -14,6 +14,7 @@ use anyhow::{Context, Result, bail};
 use self::feed::{Recording, Update};
 use super::targets::Targets;
 use super::{fail, say, values};
+use crate::capture::signals::{self, Scope};
 use crate::capture::{Job, Options, Output, ProbeChoice, Recorded, Target};
 use crate::trace::recent::Limits;
 use crate::views::top::{Origin, plain};
@@ -73,6 +74,11 @@ impl Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<u8> {
+    let launches = arguments.file.is_none() && arguments.targets.running().is_none();
+    // A replay into a pipe has nothing to put in order.
+    if arguments.file.is_none() || terminal::is_usable() {
+        signals::watch(if launches { Scope::AllButResizing } else { Scope::Stops })?;
+    }
     let limits = Limits {
         span_ns: arguments.last.as_nanos() as u64,
         silent_span_ns: SILENT_SPAN.as_nanos() as u64,
@@ -113,7 +119,7 @@ fn create_log() -> Result<Output> {
         .context("the command's output needs a file: run this in a folder that you may write to")
 }
 
-fn outwait(mut job: Job) -> io::Result<u8> {
+fn outwait(job: Job) -> io::Result<u8> {
     if !job.has_ended() {
         say("the view has ended, and the command is still running");
     }

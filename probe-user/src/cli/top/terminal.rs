@@ -18,7 +18,7 @@ use ratatui::crossterm::event::{self, Event};
 use ratatui::crossterm::{cursor, execute, terminal};
 
 use super::feed::Update;
-use crate::capture::Output;
+use crate::capture::{Output, signals};
 use crate::trace::recent::Excerpt;
 use crate::units::time;
 use crate::views::say;
@@ -30,6 +30,10 @@ const TICK_MS: u8 = 50;
 static IS_TAKEN: AtomicBool = AtomicBool::new(false);
 static MUST_LEAVE: AtomicBool = AtomicBool::new(false);
 
+fn must_leave() -> bool {
+    MUST_LEAVE.load(Relaxed) || signals::is_stop_requested()
+}
+
 pub fn is_usable() -> bool {
     io::stdin().is_terminal() && io::stdout().is_terminal() && !is_dumb()
 }
@@ -39,10 +43,8 @@ struct Taken;
 impl Taken {
     #[allow(unsafe_code)]
     fn new() -> io::Result<Self> {
-        for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT] {
-            // SAFETY: an atomic store is safe in a signal handler.
-            unsafe { signal_hook_registry::register(signal, || MUST_LEAVE.store(true, Relaxed)) }?;
-        }
+        // SAFETY: the function is safe in a signal handler.
+        unsafe { signal_hook_registry::register(libc::SIGQUIT, signals::request_stop) }?;
         let tell_of_panic = panic::take_hook();
         panic::set_hook(Box::new(move |panic| {
             give_back();
@@ -74,11 +76,11 @@ fn give_back() {
 /// So it has a thread of its own, and is asked only while the terminal is there.
 fn read_input(events: &Sender<Event>) -> Option<()> {
     let stdin = io::stdin();
-    while !MUST_LEAVE.load(Relaxed) {
+    while !must_leave() {
         let mut watched = [PollFd::new(stdin.as_fd(), PollFlags::POLLIN)];
         let _ = poll(&mut watched, TICK_MS);
         watched[0].revents().filter(|state| state.difference(PollFlags::POLLIN).is_empty())?;
-        while !MUST_LEAVE.load(Relaxed) && event::poll(Duration::from_millis(1)).ok()? {
+        while !must_leave() && event::poll(Duration::from_millis(1)).ok()? {
             events.send(event::read().ok()?).ok()?;
         }
     }
@@ -117,7 +119,7 @@ fn interact(
     thread::Builder::new().spawn(move || read_input(&sender))?;
     let mut screen = Screen::new(origin, has_styles());
     let (mut excerpt, mut waiting, mut is_stale) = (None, None::<Update>, true);
-    while !MUST_LEAVE.load(Relaxed) {
+    while !must_leave() {
         if (origin == Origin::Live || !screen.is_paused())
             && let Ok(update) = updates.try_recv()
         {
@@ -131,7 +133,7 @@ fn interact(
         }
         if std::mem::take(&mut is_stale) {
             let drawn = terminal.draw(|frame| screen.draw(frame)).map(drop);
-            drawn.or_else(|error| if MUST_LEAVE.load(Relaxed) { Ok(()) } else { Err(error) })?;
+            drawn.or_else(|error| if must_leave() { Ok(()) } else { Err(error) })?;
         }
         let first = match events.recv_timeout(Duration::from_millis(TICK_MS.into())) {
             Ok(event) => event,

@@ -113,7 +113,7 @@ fn verdict(case: &Case, findings: &[Finding]) -> Verdict {
         (!case.sees_scheduler).then_some("the scheduler"),
         (report.hops.is_empty() && has_network).then_some("the job's data path"),
         (report.hops.is_empty() && !has_network).then_some("any traffic outside verbs"),
-        (report.capture.truncated || report.capture.lost_events > 0).then_some("part of the trace"),
+        (report.capture.truncated || report.capture.has_losses()).then_some("part of the trace"),
         cluster::is_partly_unseen(report).then_some("some of the job's hosts"),
     ];
     let unseen: Vec<_> = unseen.into_iter().flatten().collect();

@@ -113,7 +113,7 @@ impl EarlierNotes {
             Note::Topology(_) => Subject::Topology,
             Note::Windows(_) => Subject::Windows,
             Note::Cost { probe, .. } => Subject::Cost(*probe as usize),
-            Note::Caveat { text } => Subject::Caveat(text.clone()),
+            Note::Caveat { text, .. } => Subject::Caveat(text.clone()),
             Note::Process(process) => Subject::Process(process.pid),
             Note::Surroundings(found) => Subject::Surroundings(found.pid),
             Note::Region(region) if self.regions < MOST_REGIONS => {
@@ -144,6 +144,10 @@ impl EarlierNotes {
         let kinds = released.collective_kinds.iter().map(|id| Subject::CollectiveKind(*id));
         for subject in kinds.chain(released.cpu_sets.iter().map(|id| Subject::CpuSet(*id))) {
             self.latest.remove(&subject);
+        }
+        for (_, id) in &released.queue_pairs {
+            self.latest.remove(&Subject::QueuePair(*id));
+            self.latest.remove(&Subject::QueueNodes(*id));
         }
         let pids: FxHashSet<_> = released.pids.iter().collect();
         let mut queue_pairs = FxHashSet::default();

@@ -30,6 +30,13 @@ impl<L: Lane> Job<L> {
 struct Member {
     job: usize,
     queue_pairs: usize,
+    destroyed: usize,
+}
+
+impl Member {
+    fn live_queue_pairs(&self) -> usize {
+        self.queue_pairs.saturating_sub(self.destroyed)
+    }
 }
 
 #[derive(Default)]
@@ -41,7 +48,7 @@ pub struct Split<L> {
     pids: FxHashMap<u32, u32>,
     /// The notes on the host, for jobs that are yet to come.
     shared: Vec<Note>,
-    /// The queue pairs of ended processes whose job goes on.
+    /// The queue pairs that have ended, of jobs that go on.
     stale_queue_pairs: usize,
     now: u64,
 }
@@ -65,7 +72,13 @@ impl<L: Lane> Split<L> {
             Note::QueuePair(QueuePair { pid, .. }) => {
                 self.members.entry(pid).and_modify(|member| member.queue_pairs += 1);
             }
-            Note::Released(ref released) => released.pids.iter().for_each(|pid| self.dismiss(*pid)),
+            Note::Released(ref released) => {
+                self.stale_queue_pairs += released.queue_pairs.len();
+                for (pid, _) in &released.queue_pairs {
+                    self.members.entry(*pid).and_modify(|it| it.destroyed += 1);
+                }
+                released.pids.iter().for_each(|pid| self.dismiss(*pid));
+            }
             _ => {}
         }
         match *note {
@@ -122,7 +135,7 @@ impl<L: Lane> Split<L> {
             return;
         }
         let job = self.place_of(process.job.clone().unwrap_or_default());
-        let before = self.members.insert(process.pid, Member { job, queue_pairs: 0 });
+        let before = self.members.insert(process.pid, Member { job, queue_pairs: 0, destroyed: 0 });
         if let Some(left) = before.map(|member| member.job).filter(|left| *left != job) {
             let what = What::Exit;
             let exit = Event { time: self.now, tid: process.pid, cpu: UNKNOWN_CPU, what };
@@ -151,7 +164,7 @@ impl<L: Lane> Split<L> {
         if let Some(member) = self.members.remove(&pid)
             && !self.end_if_empty(member.job)
         {
-            self.stale_queue_pairs += member.queue_pairs;
+            self.stale_queue_pairs += member.live_queue_pairs();
         }
     }
 
@@ -179,8 +192,8 @@ impl<L: Lane> Split<L> {
         self.shared.len()
     }
 
-    /// How many queue pairs its jobs hold for processes that have ended, and for the others.
+    /// How many queue pairs its jobs hold that have ended, and how many others.
     pub fn queue_pairs(&self) -> (usize, usize) {
-        (self.stale_queue_pairs, self.members.values().map(|member| member.queue_pairs).sum())
+        (self.stale_queue_pairs, self.members.values().map(Member::live_queue_pairs).sum())
     }
 }

@@ -14,9 +14,9 @@ use std::io::{self, Write};
 use super::table::Table;
 use super::units::{counted, percent, rate, time};
 use super::{inert, terminal};
-use crate::analysis::report::Report;
+use crate::analysis::report::{Capture, Report};
 use crate::diagnosis::Diagnosed;
-use crate::trace::{Source, State, placement_source};
+use crate::trace::{Omission, Source, State, placement_source};
 
 const FINDINGS_SHOWN: usize = 10;
 const PORTS_SHOWN: usize = 8;
@@ -72,6 +72,21 @@ fn wrapped(text: &str) -> String {
     lines.join("\n")
 }
 
+/// All that the trace lacks, whether it could be counted or not.
+pub(super) fn losses(capture: &Capture) -> String {
+    let named = capture.unrecorded.iter().map(|what| match what {
+        Omission::Pause => "steps missing from a pause",
+        Omission::FirstSteps => "first steps missing",
+        Omission::Calls => "some calls missing",
+        Omission::Processes => "processes missing",
+    });
+    let named =
+        Vec::from_iter(named.chain(capture.truncated.then_some("cut short")).map(str::to_owned));
+    let count = (capture.lost_events > 0 || named.is_empty())
+        .then(|| counted(capture.lost_events, "event") + " lost");
+    Vec::from_iter(count.into_iter().chain(named)).join(", ")
+}
+
 pub(super) fn headline(report: &Report) -> String {
     let capture = &report.capture;
     let ranks: BTreeSet<_> = report.threads.iter().filter_map(|thread| thread.rank).collect();
@@ -87,7 +102,7 @@ pub(super) fn headline(report: &Report) -> String {
         Some(counted(report.steps(), "step")),
         Some(sources.map(|source| source.name.as_str()).collect::<Vec<_>>().join(" + ")),
         capture.overhead_percent.map(|cost| format!("tracer cost {cost:.1} %")),
-        Some(format!("{} lost", counted(capture.lost_events, "event"))),
+        Some(losses(capture)),
     ];
     parts.into_iter().flatten().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(" · ")
 }

@@ -11,6 +11,7 @@ use super::snapshot::{Order, Snapshot, key};
 use super::{help, hop, hops, threads};
 use crate::analysis::live::HopKey;
 use crate::units::{counted, time};
+use crate::views::text;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Origin {
@@ -120,7 +121,7 @@ impl Screen {
             [
                 Some(clipped(&capture.subject, width / 4)),
                 Some(format!("last {}", time(capture.duration_ns))),
-                (capture.lost_events > 0).then(|| counted(capture.lost_events, "event") + " lost"),
+                capture.has_losses().then(|| text::losses(capture)),
                 Some(counted(report.hops.iter().map(|hop| hop.steps).sum(), "step")),
                 capture.overhead_percent.map(|cost| format!("tracer {cost:.1} %")),
                 Some(clipped(&capture.host, width / 4)),

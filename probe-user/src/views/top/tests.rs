@@ -20,7 +20,7 @@ fn snapshot(hops: u32) -> Snapshot {
         Note::Start(start),
         Note::Process(Process { pid: 1, rank: Some(0), ..Process::default() }),
         Note::Task { tid: 1, pid: 1, name: HOSTILE.into() },
-        Note::Caveat { text: HOSTILE.into() },
+        Note::Caveat { text: HOSTILE.into(), omits: None },
     ]);
     for qp in 0..hops {
         let (device, peer_number) = (Some(HOSTILE.to_owned()), Some(qp + 5000));

@@ -1,39 +1,33 @@
 //! Puts the tap where a job can load it, and gives the variables that make it do so.
 
+mod blank;
+
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use commprobe_abi::nccl::NEXT_PLUGIN_VARIABLE;
-use commprobe_abi::segment::SEGMENT_BYTES;
+use commprobe_abi::{PLATFORM_TOKEN, TAP_PREFIX};
 use commprobe_tap::LIBRARY;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::Uid;
-use procfs::process::{LimitValue, Process};
 
+use super::launch::Environment;
 use super::user::{Invoker, as_invoker};
-
-pub const FILE_PREFIX: &str = "libcommprobe-tap";
 
 const PRELOAD: &str = "LD_PRELOAD";
 const PLUGIN: &str = "NCCL_PROFILER_PLUGIN";
 
-/// Fails if the process may not make a file as large as the rings' sparse one.
-pub fn check_file_size_limit(pid: u32) -> Result<()> {
-    let limits = Process::new(pid as i32).and_then(|process| process.limits());
-    let is_too_low =
-        |limit| matches!(limit, LimitValue::Value(bytes) if bytes < SEGMENT_BYTES as u64);
-    ensure!(
-        !limits.is_ok_and(|limits| is_too_low(limits.max_file_size.soft_limit)),
-        "the file size limit is too low for the rings: run the job after `ulimit -f unlimited`"
-    );
-    Ok(())
-}
+/// What glibc may put for [`PLATFORM_TOKEN`], in programs that can load the tap and in 32-bit ones.
+const PLATFORMS: (&[&str], &[&str]) = match cfg!(target_arch = "x86_64") {
+    true => (&["x86_64", "haswell", "xeon_phi"], &["i686"]),
+    false => (&["aarch64"], &[]),
+};
 
 /// Writes the library to `folder`, or to the user's cache, and gives its path. The file stays,
 /// because a job starts new processes long after commprobe has gone.
@@ -63,13 +57,13 @@ pub fn install(folder: Option<&Path>) -> Result<PathBuf> {
 /// With an `owner`, the folder must be one that no other user could swap the library in.
 fn install_in(folder: &Path, owner: Option<Uid>) -> Result<PathBuf> {
     let folder = std::path::absolute(folder)?;
-    let path = folder.join(format!("{FILE_PREFIX}-{:08x}.so", crc32fast::hash(LIBRARY)));
+    let path = folder.join(format!("{TAP_PREFIX}-{:08x}.so", crc32fast::hash(LIBRARY)));
     ensure!(
         !path.as_os_str().as_bytes().iter().any(is_separator),
         "{PRELOAD} cannot hold a space or a colon"
     );
     let (metadata, flags) = as_invoker(|| {
-        DirBuilder::new().recursive(true).mode(0o755).create(&folder)?;
+        create_folder_of(&path)?;
         Ok((fs::symlink_metadata(&folder)?, statvfs(&folder)?.flags()))
     })?;
     let is_private = |uid: Uid| {
@@ -77,18 +71,34 @@ fn install_in(folder: &Path, owner: Option<Uid>) -> Result<PathBuf> {
     };
     ensure!(owner.is_none_or(is_private), "another user can write to it");
     ensure!(!flags.contains(FsFlags::ST_NOEXEC), "it is mounted noexec");
-    as_invoker(|| {
-        if fs::read(&path).is_ok_and(|bytes| bytes == LIBRARY) { Ok(()) } else { write(&path) }
-    })?;
+    as_invoker(|| write_for_platforms(&folder, path.file_name().unwrap_or_default()))?;
     Ok(path)
 }
 
+fn write_for_platforms(folder: &Path, name: &OsStr) -> io::Result<()> {
+    write(&folder.join(name), LIBRARY)?;
+    for path in PLATFORMS.0.iter().map(|it| folder.join(it).join(name)) {
+        create_folder_of(&path)?;
+        // As a link it is the same library that NCCL opens as its plugin. Some file systems have none.
+        symlink(Path::new("..").join(name), &path).or_else(|_| write(&path, LIBRARY))?;
+    }
+    PLATFORMS.1.iter().try_for_each(|it| write(&folder.join(it).join(name), &blank::library()))
+}
+
+fn create_folder_of(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o755).create(path.with_file_name(""))
+}
+
 /// A job must never load half a library, even while other hosts write the same file.
-fn write(path: &Path) -> io::Result<()> {
+fn write(path: &Path, contents: &[u8]) -> io::Result<()> {
+    if fs::read(path).is_ok_and(|bytes| bytes == contents) {
+        return Ok(());
+    }
+    create_folder_of(path)?;
     let host = nix::unistd::gethostname()?;
     let partial = path.with_extension(format!("{}-{}.part", host.display(), std::process::id()));
     let mut file = File::options().write(true).create_new(true).mode(0o644).open(&partial)?;
-    let written = file.write_all(LIBRARY).and_then(|()| fs::rename(&partial, path));
+    let written = file.write_all(contents).and_then(|()| fs::rename(&partial, path));
     written.inspect_err(|_| _ = fs::remove_file(&partial))
 }
 
@@ -99,34 +109,39 @@ fn is_separator(byte: &u8) -> bool {
 fn is_tap(path: &OsStr) -> bool {
     Path::new(path)
         .file_name()
-        .is_some_and(|name| name.as_bytes().starts_with(FILE_PREFIX.as_bytes()))
+        .is_some_and(|name| name.as_bytes().starts_with(TAP_PREFIX.as_bytes()))
+}
+
+fn preloaded(environment: &Environment) -> impl Iterator<Item = &OsStr> {
+    let entries = environment.get(PRELOAD).unwrap_or_default().as_bytes().split(is_separator);
+    entries.map(OsStr::from_bytes).filter(|entry| !entry.is_empty())
 }
 
 /// The user's own preloaded libraries.
+fn others_preloaded(environment: &Environment) -> OsString {
+    Vec::from_iter(preloaded(environment).filter(|entry| !is_tap(entry))).join(OsStr::new(":"))
+}
+
 pub fn preload_without_tap() -> (&'static str, OsString) {
-    let preload = env::var_os(PRELOAD).unwrap_or_default();
-    let entries = preload.as_bytes().split(is_separator).map(OsStr::from_bytes);
-    let others: Vec<_> = entries.filter(|entry| !entry.is_empty() && !is_tap(entry)).collect();
-    (PRELOAD, others.join(OsStr::new(":")))
+    (PRELOAD, others_preloaded(&Environment::own()))
 }
 
 pub fn is_preloaded() -> bool {
-    let preload = env::var_os(PRELOAD).unwrap_or_default();
-    preload.as_bytes().split(is_separator).map(OsStr::from_bytes).any(is_tap)
+    preloaded(&Environment::own()).any(is_tap)
 }
 
-/// The variables that load the tap, and keep what this process's own already load.
-pub fn environment(library: &Path) -> Vec<(&'static str, OsString)> {
+/// The variables that load the tap, and keep what the environment already loads.
+pub fn variables(library: &Path, environment: &Environment) -> Vec<(&'static str, OsString)> {
     // It goes last, since a sanitizer must go first.
-    let (_, mut preload) = preload_without_tap();
-    preload.extend(
-        (!preload.is_empty()).then_some(OsStr::new(":")).into_iter().chain([library.as_os_str()]),
-    );
+    let mut preload = others_preloaded(environment);
+    preload.extend((!preload.is_empty()).then_some(OsStr::new(":")));
+    preload
+        .push(library.with_file_name(PLATFORM_TOKEN).join(library.file_name().unwrap_or_default()));
     let mut variables = vec![(PRELOAD, preload)];
-    let theirs = env::var_os(PLUGIN).filter(|name| !name.is_empty() && !is_tap(name));
-    if !theirs.as_ref().is_some_and(|name| name.eq_ignore_ascii_case("none")) {
+    let theirs = environment.get(PLUGIN).filter(|name| !name.is_empty() && !is_tap(name));
+    if !theirs.is_some_and(|name| name.eq_ignore_ascii_case("none")) {
         variables.push((PLUGIN, library.into()));
-        variables.extend(theirs.map(|name| (NEXT_PLUGIN_VARIABLE, name)));
+        variables.extend(theirs.map(|name| (NEXT_PLUGIN_VARIABLE, name.to_owned())));
     }
     variables
 }
