@@ -32,7 +32,7 @@ pub const PACKAGES: &[&str] = &[
 const ON_EVERY_KERNEL: [&str; 2] =
     ["lab::scheduler::migrations", "lab::verbs::built_in_ring_by_uprobe"];
 /// These take long, and quicker tests of the same code remain, natively or with other programs.
-const ONLY_IF_THOROUGH: [&str; 26] = [
+const ONLY_IF_THOROUGH: [&str; 28] = [
     "lab::attach::",
     "lab::cluster_two_guests::the_cause_is_found_after",
     "lab::doctor_iommu::",
@@ -53,7 +53,9 @@ const ONLY_IF_THOROUGH: [&str; 26] = [
     "lab::verbs::pingpong_events",
     "lab::verbs::pingpong_new_api_by_tap",
     "lab::verbs::witness_classic",
+    "lab::whole_job::a_tracer_for_each_rank",
     "lab::whole_job::every_shape",
+    "lab::whole_job_verdicts::a_far_node",
     "native::hostile::a_fork_storm",
     "native::hostile::valgrind",
     "native::nccl::every_shape_by_uprobe_in_2.2",

@@ -40,8 +40,6 @@ pub enum Milestone {
     Begun,
     /// What it has by now would be worth keeping if commprobe were killed.
     UnderWay,
-    /// Only the writing is left.
-    Over,
 }
 
 /// Someone who reads the trace as it is written, and has the terminal.
@@ -101,7 +99,6 @@ pub fn record_watched(
                 || signals::is_stop_requested()
         };
         read_until_done(&mut sources, job.as_ref(), is_over, &doorbell).await;
-        tell(Milestone::Over);
         Ok(Recorded { write_error: sources.finish().err(), job })
     })
 }

@@ -98,7 +98,6 @@ pub fn record_to(
         capture::record(options, output.file.try_clone()?, |milestone| match milestone {
             Milestone::Begun => announce(),
             Milestone::UnderWay => _ = output.keep(),
-            Milestone::Over => signals::note_end_of_recording(),
         });
     let Recorded { write_error, job } = recorded.inspect_err(|_| output.discard())?;
     let written = write_error.map_or_else(|| output.commit(), Err).with_context(|| {
@@ -110,6 +109,7 @@ pub fn record_to(
         };
         what + ": make room, or choose another place with -o"
     });
+    signals::note_end_of_recording();
     Ok((written, job))
 }
 

@@ -6,7 +6,6 @@ use std::io::{BufRead, BufReader, Read};
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdout, Command, Stdio};
 
-use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use super::cluster::Merged;
@@ -74,7 +73,6 @@ impl Traced {
         let mut job = Waiting::start(scratch, "", words);
         let mut tracer = scratch.attach(&format!("-p {}", job.group.pid()));
         let truth = truth(&job.finish(scratch));
-        tracer.signal(Signal::SIGINT);
         assert!(tracer.0.wait().unwrap().success());
         Self { report: scratch.json(), truth }
     }

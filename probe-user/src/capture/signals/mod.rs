@@ -27,7 +27,7 @@ pub use self::witness::bear_witness;
 use super::launch::inheritance::{Descriptors, Inheritance, set_ignored, set_parent_death_signal};
 
 const STOPS: [Signal; 3] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP];
-/// From a signal that comes when there is nothing left to stop, for the trace to be ended properly.
+/// From a signal that comes when there is nothing left to stop, for a short report to be printed.
 const LAST_MOMENT: Duration = Duration::from_secs(1);
 /// After SIGTERM, this long with next to no work means that a disk or a reader does not answer.
 const STUCK_AFTER: Duration = Duration::from_secs(4);
@@ -114,7 +114,7 @@ pub async fn stop_requested() {
     STOP_REQUESTED.notified().await;
 }
 
-/// From now on, a signal that ends a recording ends this process, unless a command still runs.
+/// The trace is stored. From now on, a signal that ends a recording ends this process, unless a command still runs.
 pub fn note_end_of_recording() {
     state().is_recording_over = true;
 }
@@ -209,7 +209,7 @@ impl State {
             // `timeout` and a closing terminal each send theirs twice.
             let is_idle = match self.first_stop {
                 Some(first) => arrived > first + LAST_MOMENT,
-                None => self.is_recording_over || self.end.is_some(),
+                None => self.is_recording_over,
             };
             self.first_stop.get_or_insert(arrived);
             if self.relay.is_none() && is_idle {
@@ -217,7 +217,7 @@ impl State {
                     self.deadline.take().map(|it| it.time).unwrap_or(arrived + LAST_MOMENT);
                 let time = sooner.min(arrived + LAST_MOMENT);
                 self.deadline = Some(Deadline { signal: number, time, work: None });
-            } else if number == libc::SIGTERM && self.deadline.is_none() {
+            } else if (number == libc::SIGTERM || self.end.is_some()) && self.deadline.is_none() {
                 self.deadline = Some(Deadline::if_stuck(number));
             }
             request_stop();
