@@ -106,7 +106,7 @@ fn balancing_is_seen_to_scan_fault_and_migrate_pages() {
         assert!(is_positive(activity.pointer(path).unwrap()), "{path} in {activity}");
     }
     assert_eq!(activity["numa_moves"], 0);
-    assert!(text.contains("NUMA balancing: ") && text.contains("hint faults"), "{text}");
+    assert!(text.contains("NUMA balancing: ") && text.contains("hint fault"), "{text}");
 }
 
 fn balancing_is_seen_to_move_a_thread_to_its_memory() {
