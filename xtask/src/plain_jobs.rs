@@ -1,7 +1,6 @@
 //! Builds `tests/plain-jobs`, also inside root file systems of other C libraries, and installs torchrun.
 
 use std::fs;
-use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -93,8 +92,5 @@ pub fn build() -> Result<()> {
     let musl = debian_root("musl")?;
     build_into(&musl, "musl-gcc", &[])?;
     workloads::link("root-musl", musl)?;
-    let narrow = debian_root("libc6-i386")?;
-    // The C library is a program too, which prints its version.
-    let _ = symlink("lib32/libc.so.6", narrow.join("job"));
-    workloads::link("root-32-bit", narrow)
+    workloads::link("root-32-bit", debian_root("libc6-i386")?)
 }
