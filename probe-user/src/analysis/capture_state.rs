@@ -60,15 +60,16 @@ impl CaptureState {
         self.sources.iter().any(|source| source.name == name && source.state == State::On)
     }
 
+    pub fn has_failed_probe(&self) -> bool {
+        let mut failed = self.sources.iter().filter(|source| source.state == State::Failed);
+        failed.any(|source| Probe::ALL.iter().any(|probe| source.name == probe.name()))
+    }
+
     /// Whether any verbs call that the job made would have been seen.
     pub fn watched_verbs(&self) -> bool {
-        let has_failed = |source: &Source| {
-            source.state == State::Failed
-                && Probe::ALL.iter().any(|probe| source.name == probe.name())
-        };
         let was_ready = self.sources.iter().any(|source| source.detail == Source::NOT_NEEDED);
         (was_ready || self.is_on(Probe::Uprobe.name()) || self.is_on(Probe::Tap.name()))
-            && !self.sources.iter().any(has_failed)
+            && !self.has_failed_probe()
     }
 
     #[inline]

@@ -41,6 +41,7 @@ impl Reading {
 }
 
 /// Turns a job's cycle counts into the trace's time, along a line that follows NTP's slewing.
+#[derive(Clone)]
 pub struct CycleClock {
     anchor: Reading,
     /// The older end of the stretch that gives the slope.

@@ -19,6 +19,7 @@ use super::kernel::Kernel;
 use super::launch::{Job, Launch};
 use super::output::BackgroundFile;
 use super::sources::Sources;
+use super::uprobes::ATTACH_TIMEOUT;
 use super::{Options, ProbeChoice, Span, Target, signals, tap};
 use crate::helper;
 use crate::trace::{Note, Probe, Source, State};
@@ -90,11 +91,15 @@ pub fn record_watched(
         };
         tell(Milestone::Begun);
         let (start, mut is_under_way) = (Instant::now(), false);
-        let is_over = || {
+        let mut seeing_since = start;
+        let is_over = |sources: &Sources| {
+            if sources.is_attaching() && start.elapsed() < ATTACH_TIMEOUT {
+                seeing_since = Instant::now();
+            }
             if start.elapsed() >= UNDER_WAY && !std::mem::replace(&mut is_under_way, true) {
                 tell(Milestone::UnderWay);
             }
-            options.duration.is_some_and(|limit| start.elapsed() >= limit)
+            options.duration.is_some_and(|limit| seeing_since.elapsed() >= limit)
                 || watcher.is_some_and(|watcher| watcher.has_left.load(Relaxed))
                 || signals::is_stop_requested()
         };
@@ -166,10 +171,10 @@ impl Doorbell {
 async fn read_until_done(
     sources: &mut Sources,
     job: Option<&Job>,
-    mut is_over: impl FnMut() -> bool,
+    mut is_over: impl FnMut(&Sources) -> bool,
     doorbell: &Doorbell,
 ) {
-    while !is_over() && !sources.sink.recorder.has_failed() {
+    while !is_over(sources) && !sources.sink.recorder.has_failed() {
         let _ = tokio::time::timeout(DRAIN_EVERY, doorbell.rung()).await;
         sources.drain();
         let Sources { sink, .. } = sources;

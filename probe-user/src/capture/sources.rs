@@ -231,6 +231,10 @@ impl Sources {
         }
     }
 
+    pub fn is_attaching(&self) -> bool {
+        self.uprobes.as_ref().is_some_and(Uprobes::is_attaching)
+    }
+
     /// Whether any process's verbs calls are being read.
     pub fn sees_calls(&self) -> bool {
         self.rings.as_ref().is_some_and(Rings::reads_any)

@@ -9,6 +9,7 @@ trials! {
     a_job_in_its_own_namespaces_gives_its_hops [lab],
     a_pod_is_found_by_its_cgroup_and_its_ends_are_paired_again [lab],
     libfabrics_unsignalled_ping_pong_is_timed [lab],
+    ucxs_unsignalled_ping_pong_is_timed [lab],
 }
 
 /// Runs both ends in new namespaces, with a copy of libibverbs and its provider that only they see.
@@ -77,25 +78,37 @@ fn a_pod_is_found_by_its_cgroup_and_its_ends_are_paired_again() {
     );
     for selector in ["--pod 12-34", "--cgroup /sys/fs/cgroup/kubepods", "--all"] {
         let (report, _) =
-            scratch.record(&mut scratch.tracer(&format!("{selector} -d 8 --budget 100%")));
+            scratch.record(&mut scratch.tracer(&format!("{selector} -d 2 --budget 100%")));
         assert_both_directions(&report, "one-way");
     }
     stop(job, &scratch);
 }
 
 fn libfabrics_unsignalled_ping_pong_is_timed() {
-    let scratch = Scratch::new();
     let program = "fi_pingpong -p verbs -e msg -I 10000000 -S 64";
+    assert_mostly_timed(&format!("{program} -B 20480"), &format!("{program} -P 20480 10.77.0.1"));
+}
+
+fn ucxs_unsignalled_ping_pong_is_timed() {
+    let program = "ucx_perftest -t am_lat -d rxe0:1 -x rc_verbs -n 10000000 -f -p 20480";
+    assert_mostly_timed(program, &format!("{program} 10.77.0.1"));
+}
+
+/// The server listens on port 20480.
+fn assert_mostly_timed(server: &str, client: &str) {
+    let scratch = Scratch::new();
     let both_ends = format!(
-        "RANK=0 {program} -B 20480 &
+        "RANK=0 {server} &
          until grep -q ':5000 .* 0A ' /proc/net/tcp; do sleep 0.2; done
-         RANK=1 {program} -P 20480 10.77.0.1"
+         RANK=1 {client}"
     );
     let job = contained(&scratch, "", &both_ends);
     let (report, _) =
-        scratch.record(&mut scratch.tracer(&format!("-p {} -d 8 --budget 100%", job.pid())));
+        scratch.record(&mut scratch.tracer(&format!("-p {} -d 2 --budget 100%", job.pid())));
     assert_both_directions(&report, "one-way");
     let timed: u64 = report.hops.iter().map(|hop| hop.timed_steps).sum();
-    assert!(timed > report.hops.iter().map(|hop| hop.steps).sum::<u64>() / 2, "{:?}", report.hops);
+    let steps: u64 = report.hops.iter().map(|hop| hop.steps).sum();
+    eprint!("{timed} of {steps} timed ");
+    assert!(timed > steps / 2, "{:?}", report.hops);
     stop(job, &scratch);
 }

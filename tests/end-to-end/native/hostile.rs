@@ -9,7 +9,7 @@ use commprobe_abi::segment::{self as layout, Cursor, Header};
 use super::command_line::outcome;
 use super::harmless::is_recording;
 use crate::support::driver::{self, Endless, transport};
-use crate::support::{Scratch, commprobe, succeeded, wait_for};
+use crate::support::{Scratch, commprobe, succeeded};
 
 trials! {
     a_thousand_threads_and_ten_thousand_queue_pairs_are_counted [workloads],
@@ -47,10 +47,7 @@ fn a_running_job_is_followed_through_exec() {
     let job = Endless::with_dormant_tap(&scratch, "calls exec");
     let tracer = scratch.attach(&format!("-p {} -d 100", job.pid()));
     fs::write(scratch.path("go"), "").unwrap();
-    wait_for("the new program's steps", || {
-        std::thread::sleep(std::time::Duration::from_millis(200));
-        scratch.report().hops.first().filter(|hop| hop.steps > 0).map(drop)
-    });
+    scratch.wait_for_steps();
     assert_eq!(tracer.interrupt(), Some(0));
     job.finish();
 }

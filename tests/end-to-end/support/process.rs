@@ -127,6 +127,15 @@ impl Scratch {
         self.report_with("")
     }
 
+    /// Waits until the trace that is being written has a step.
+    #[track_caller]
+    pub fn wait_for_steps(&self) {
+        wait_for("a step", || {
+            std::thread::sleep(Duration::from_millis(200));
+            self.report().hops.first().filter(|hop| hop.steps > 0).map(drop)
+        });
+    }
+
     #[track_caller]
     pub fn text(&self) -> String {
         succeeded(self.command(&format!("report {}", Self::TRACE)).output().unwrap())

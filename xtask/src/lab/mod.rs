@@ -29,6 +29,7 @@ const PACKAGES: &[&str] = &[
     "pciutils",
     "numactl",
     "perftest",
+    "ucx-utils",
     "xz-utils",
 ];
 

@@ -106,9 +106,16 @@ fn why_no_hop(analyser: &Analyser) -> (&'static str, String) {
     let capture = &analyser.capture;
     let ends = &analyser.pairing.queues().qps;
     let connections = ends.iter().filter(|end| end.info.net.is_none()).count();
+    let unseen = || {
+        let text = "The job's data path is unseen, because its verbs calls were not traced. The \
+                    sources below say why.";
+        ("unseen", text.to_owned())
+    };
     if capture.exited_at_once {
         let text = "The command exited at once, without a transfer. To trace a job that it left running, use -p.";
         ("exited-at-once", text.to_owned())
+    } else if capture.has_failed_probe() {
+        unseen()
     } else if connections > 0 {
         let text = format!(
             "The job has {connections} queue pairs, but no transfer went through the verbs \
@@ -130,8 +137,6 @@ fn why_no_hop(analyser: &Analyser) -> (&'static str, String) {
             format!("{text}{}", if analyser.names.has_rdma_device_open() { direct } else { "" }),
         )
     } else {
-        let text = "The job's data path is unseen, because its verbs calls were not traced. The \
-                    sources below say why.";
-        ("unseen", text.to_owned())
+        unseen()
     }
 }

@@ -48,6 +48,11 @@ pub struct Mapping {
     bytes: usize,
 }
 
+// SAFETY: the memory is all atomics, and is shared with another process anyway.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
 impl Mapping {
     /// The file must be sealed against shrinking.
     pub fn of(file: &File, pid: u32) -> Result<Self> {

@@ -2,6 +2,7 @@
 
 mod allowance;
 mod doorway;
+mod lease;
 pub(super) mod memory;
 mod reader;
 pub(super) mod segment;
@@ -22,6 +23,7 @@ use commprobe_abi::{Plain, TAP_PREFIX};
 use commprobe_tap::clock::stamp;
 
 use self::doorway::Doorway;
+use self::lease::Keeper;
 use self::segment::{Adoption, Segment};
 use super::clock::{self, CycleClock, SECOND};
 use super::code::Code;
@@ -52,6 +54,7 @@ struct Candidate {
 
 pub struct Rings {
     clock: CycleClock,
+    keeper: Keeper,
     doorway: Option<Doorway>,
     /// More processes may be waiting at the doorway.
     has_backlog: bool,
@@ -69,8 +72,10 @@ pub struct Rings {
 
 impl Rings {
     pub fn new() -> Self {
+        let clock = CycleClock::calibrate();
         Self {
-            clock: CycleClock::calibrate(),
+            keeper: Keeper::start(clock.clone()),
+            clock,
             doorway: None,
             has_backlog: false,
             segments: BTreeMap::new(),
@@ -164,6 +169,7 @@ impl Rings {
                     self.announced = Default::default();
                 }
                 segment.found_at = candidate.found_at;
+                self.keeper.add(&segment.lease);
                 (self.adoptions, self.has_newcomers) = (self.adoptions + 1, true);
                 self.segments.insert((pid, self.adoptions), *segment);
             }

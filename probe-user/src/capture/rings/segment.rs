@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
@@ -13,19 +14,18 @@ use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use rustc_hash::FxHashMap;
 
 use super::allowance;
+use super::lease::{LEASE_NS, Lease};
 use super::memory::{self, Mapping, OTHER_VERSION};
 use super::reader::{self, JobClock, Reader};
 use super::thread_ids::ThreadIds;
 use crate::capture::Span;
-use crate::capture::clock::{self, CycleClock, MILLISECOND, SECOND};
+use crate::capture::clock::{self, CycleClock, MILLISECOND};
 use crate::capture::headroom::MemoryLimits;
 use crate::capture::recorder::Stream;
 use crate::capture::sink::{Caller, Sink};
 use crate::trace::{Omission, Probe, QpId};
 use crate::units;
 
-/// A recorder that is stopped or killed costs the job nothing after this long.
-const LEASE_NS: u64 = 2 * SECOND;
 /// For the agent to let go of rings that another recorder has asked for.
 const HANDOVER_NS: u64 = 500 * MILLISECOND;
 const MOST_WAITING_RECORDS: u64 = (CHUNKS * CHUNK_RECORDS) as u64;
@@ -49,7 +49,8 @@ pub struct Segment {
     /// Known from the first queue pair on.
     probe: Option<Probe>,
     file: File,
-    mapping: Mapping,
+    mapping: Arc<Mapping>,
+    pub lease: Arc<Lease>,
     clock: JobClock,
     readers: Vec<Reader>,
     thread_ids: ThreadIds,
@@ -59,7 +60,6 @@ pub struct Segment {
     members_read: u32,
     /// The job has recorded without a break since this time.
     recording_since: u64,
-    lease_until: u64,
     /// The most records that one drain has found since memory was last given back.
     most_waiting: u64,
 }
@@ -98,7 +98,7 @@ impl Segment {
         if !seals.contains(SealFlag::F_SEAL_SHRINK) {
             return Ok(Adoption::TooEarly);
         }
-        let mapping = Mapping::of(file, pid)?;
+        let mapping = Arc::new(Mapping::of(file, pid)?);
         let header = mapping.header();
         match header.magic.load(Acquire) {
             0 => return Ok(Adoption::TooEarly),
@@ -111,6 +111,7 @@ impl Segment {
         let rank = Some(header.rank.load(Relaxed)).filter(|rank| *rank != layout::NO_RANK);
         sink.catalogue.process(&mut sink.recorder, pid, rank);
         let counts_cycles = header.counts_cycles.load(Relaxed) != 0;
+        let clock = JobClock { counts_cycles, offset_ns: header.clock_offset_ns.load(Relaxed) };
         let mut segment = Self {
             pid,
             found_at: None,
@@ -118,7 +119,8 @@ impl Segment {
             limits: MemoryLimits::of(pid),
             probe: None,
             file: file.try_clone()?,
-            clock: JobClock { counts_cycles, offset_ns: header.clock_offset_ns.load(Relaxed) },
+            clock,
+            lease: Lease::new(mapping.clone(), clock),
             mapping,
             readers: Vec::new(),
             thread_ids: ThreadIds::of(pid),
@@ -126,7 +128,6 @@ impl Segment {
             declared: FxHashMap::default(),
             members_read: 0,
             recording_since: 0,
-            lease_until: 0,
             most_waiting: 0,
         };
         segment.switch_on(sink, cycles);
@@ -150,7 +151,7 @@ impl Segment {
         header.dropped.store(0, Relaxed);
         header.unrecorded_children.store(0, Relaxed);
         self.allow(allowance::first(&self.limits));
-        self.extend_lease(cycles);
+        self.lease.renew(cycles);
         self.recording_since = clock::now();
         if is_new && sink.recorder.span == Span::Limited {
             let (pid, late) = (self.pid, units::time(self.recording_since.saturating_sub(created)));
@@ -225,15 +226,8 @@ impl Segment {
         self.renew_lease(sink, cycles);
     }
 
-    /// Gives whether it had run out.
-    fn extend_lease(&mut self, cycles: &CycleClock) -> bool {
-        self.lease_until = clock::now() + LEASE_NS;
-        self.mapping.header().lease.swap(self.clock.stamp(self.lease_until, cycles), Acquire) == 0
-    }
-
-    /// Seldom, since each renewal takes the lease's cache line from the job's threads.
     fn renew_lease(&mut self, sink: &mut Sink, cycles: &CycleClock) {
-        if clock::now() + LEASE_NS * 3 / 4 >= self.lease_until && self.extend_lease(cycles) {
+        if self.lease.is_due() && self.lease.renew(cycles) {
             let now = clock::now();
             let lapsed =
                 self.clock.time(self.mapping.header().lapsed.load(Relaxed), cycles).min(now);
@@ -289,7 +283,9 @@ impl Segment {
         let (has_ended, waiting) = (cursor.has_ended(), cursor.waiting());
         let count = if reader.is_damaged { 0 } else { waiting.min(most) };
         // The records may name a queue pair that connected a moment ago.
-        self.read_queue_pairs(sink, cycles);
+        if count > 0 {
+            self.read_queue_pairs(sink, cycles);
+        }
         let header = self.mapping.header();
         let cursor = &header.cursors[index];
         if count > 0 {

@@ -13,7 +13,7 @@ mod survey;
 mod tables;
 mod windows;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::process::{Child, ChildStdin, Stdio};
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
@@ -37,7 +37,7 @@ use super::sink::Sink;
 use crate::helper;
 use crate::trace::{Event, Note, Omission, Probe, Source, State, UNKNOWN_CPU, What, Windows};
 
-const ATTACH_TIMEOUT: Duration = Duration::from_secs(60);
+pub const ATTACH_TIMEOUT: Duration = Duration::from_secs(60);
 const STREAM: Stream = Stream::Calls(Probe::Uprobe);
 
 pub struct Uprobes {
@@ -51,6 +51,10 @@ pub struct Uprobes {
     scanned: HashSet<u32>,
     windows: Option<Windows>,
     is_announced: bool,
+    /// For each request that the holder has yet to answer, whether it is for a data path.
+    unanswered: VecDeque<bool>,
+    /// The first probes on a data path have been put in place.
+    is_ready: bool,
 }
 
 pub fn state(state: State, detail: impl Into<String>) -> Note {
@@ -83,6 +87,8 @@ impl Uprobes {
             windows: (budget < 1.0)
                 .then(|| Windows { budget_percent: budget * 100.0, ..Windows::default() }),
             is_announced: false,
+            unanswered: VecDeque::new(),
+            is_ready: false,
         };
         uprobes.send(&Request::Start { object: kernel.shared(), budget });
         Ok(uprobes)
@@ -100,9 +106,8 @@ impl Uprobes {
     fn request(&mut self, sink: &mut Sink, pid: u32, mut sites: Vec<Site>) -> bool {
         let requested = self.requested.entry(pid).or_default();
         sites.retain(|site| requested.insert(site.identity()));
-        if sites.iter().any(|site| site.function.is_on_data_path())
-            && !std::mem::replace(&mut self.is_announced, true)
-        {
+        let is_data_path = sites.iter().any(|site| site.function.is_on_data_path());
+        if is_data_path && !std::mem::replace(&mut self.is_announced, true) {
             let when =
                 if self.windows.is_some() { "posts and polls" } else { "every post and poll" };
             let how = if self.windows.is_some() { ", in windows" } else { "" };
@@ -111,9 +116,16 @@ impl Uprobes {
         }
         let any = !sites.is_empty();
         if any {
+            self.unanswered.push_back(is_data_path);
             self.send(&Request::Attach { pid, sites });
         }
         any
+    }
+
+    /// Whether the first probes on a data path have been asked for, and are not in place yet.
+    /// Verifying their programs can take seconds on a slow or busy host.
+    pub fn is_attaching(&self) -> bool {
+        !self.is_ready && self.unanswered.contains(&true)
     }
 
     /// Probes the host's providers in a command that has not begun, and waits until that is done.
@@ -217,6 +229,10 @@ impl Uprobes {
     fn take(&mut self, sink: &mut Sink, reply: Reply) {
         let window =
             |time, open| Event { time, tid: 0, cpu: UNKNOWN_CPU, what: What::Window { open } };
+        if let Reply::Attached { .. } = reply {
+            let was_data_path = self.unanswered.pop_front() == Some(true);
+            self.is_ready |= was_data_path && !self.is_attaching();
+        }
         match (reply, &mut self.windows) {
             // It may have asked for its devices before the probe on that call was in place.
             (Reply::Attached { pid }, _)
@@ -227,6 +243,7 @@ impl Uprobes {
                 self.cover(sink, pid);
             }
             (Reply::Failed { pid: 0, reason }, _) => {
+                self.is_ready = true;
                 sink.recorder.note(&state(State::Failed, reason))
             }
             (Reply::Failed { pid, reason }, _) => {
@@ -257,6 +274,10 @@ impl Uprobes {
 
     /// Returns once every probe is gone.
     pub fn stop(mut self, sink: &mut Sink) {
+        if self.is_attaching() {
+            let why = "the recording ended before they were all in place";
+            sink.recorder.note(&state(State::Failed, why));
+        }
         self.requests = None;
         while let Ok(reply) = self.replies.recv_timeout(ATTACH_TIMEOUT) {
             self.take(sink, reply);

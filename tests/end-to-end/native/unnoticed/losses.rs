@@ -2,7 +2,10 @@
 
 use std::fs;
 
+use nix::sys::ptrace;
 use nix::sys::signal::Signal;
+use nix::sys::wait::waitpid;
+use nix::unistd::Pid;
 
 use crate::native::command_line::outcome;
 use crate::support::driver::{self, Endless, traced};
@@ -12,6 +15,7 @@ trials! {
     a_job_in_its_own_network_namespace_is_recorded_from_its_start [workloads, root],
     a_child_that_no_fork_handler_ran_in_is_recorded [workloads],
     a_pause_of_the_recorder_is_in_the_headline [workloads],
+    a_blocked_recording_thread_loses_no_step [workloads, root],
     a_process_that_was_found_late_is_in_the_headline [workloads],
     a_name_that_is_cut_inside_a_character_is_still_a_process [workloads],
     a_full_disk_keeps_the_old_trace [root],
@@ -54,15 +58,30 @@ fn a_pause_of_the_recorder_is_in_the_headline() {
     );
 }
 
+/// ptrace holds that one thread, as a job's locked memory map would, for two leases.
+fn a_blocked_recording_thread_loses_no_step() {
+    let scratch = Scratch::new();
+    let mut tracer = scratch.tracer("--probe tap --");
+    let job = Endless::start(driver::add_to(&mut tracer, "", "calls flood --rate 1000"));
+    scratch.wait_for_steps();
+    let thread = Pid::from_raw(job.pid() as i32);
+    ptrace::seize(thread, ptrace::Options::empty()).unwrap();
+    ptrace::interrupt(thread).unwrap();
+    waitpid(thread, None).unwrap();
+    std::thread::sleep(std::time::Duration::from_secs(4));
+    ptrace::detach(thread, None).unwrap();
+    let made: u64 = job.finish().lines().next().unwrap().parse().unwrap();
+    let report = scratch.report();
+    report.assert_whole();
+    assert_eq!(report.hops[0].steps, made);
+}
+
 fn a_process_that_was_found_late_is_in_the_headline() {
     let scratch = Scratch::new();
     let job = Endless::with_dormant_tap(&scratch, "calls late");
     let tracer = scratch.attach(&format!("-p {} -d 600", job.pid()));
     fs::write(scratch.path("go"), "").unwrap();
-    wait_for("its steps", || {
-        std::thread::sleep(std::time::Duration::from_millis(200));
-        scratch.report().hops.first().map(drop)
-    });
+    scratch.wait_for_steps();
     assert_eq!(tracer.interrupt(), Some(0));
     assert!(headline(&scratch).ends_with("first steps missing"), "{}", headline(&scratch));
     job.finish();
