@@ -155,6 +155,9 @@ fn in_the_workspace(options: &Options) -> Result<Option<PathBuf>> {
     if !options.runs_the_product() {
         return Ok(None);
     }
+    if options.begins(Stage::Native, "The pinned views of stored traces") {
+        cargo().args(["test", "--test=snapshots", "--", &options.filter]).run()?;
+    }
     workloads::build("dev", "debug")?;
     let suite = ["test", "--no-run", "--test=end-to-end"];
     built_executable(cargo().args(suite), "end-to-end").map(Some)
