@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use crate::setup::{self, LLVM_PREFIX};
 use crate::shell::{Run, cargo, root, target};
 
-#[path = "../../probe-user/ebpf/fingerprint.rs"]
+#[path = "../../crates/capture/ebpf/fingerprint.rs"]
 mod fingerprint;
 
 const ARCHITECTURES: [&str; 2] = ["x86_64", "aarch64"];
@@ -72,7 +72,7 @@ fn build_folder(architecture: &str) -> PathBuf {
 }
 
 fn committed(name: &str) -> PathBuf {
-    root().join("probe-user/ebpf").join(name)
+    root().join("crates/capture/ebpf").join(name)
 }
 
 pub fn update() -> Result<()> {

@@ -1,4 +1,4 @@
-//! `cargo xtask fuzz`: builds the library with coverage counters, and runs it under libFuzzer.
+//! `cargo xtask fuzz`: builds the fuzz targets with coverage counters, and runs them under libFuzzer.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use crate::setup;
 use crate::shell::{Run, cargo, root, target};
 
-/// Each target of `probe-user/src/fuzzing`, its longest input, and its folders of public samples.
+/// Each target of `tests/fuzz`, its longest input, and its folders of public samples.
 const TARGETS: [(&str, u32, &str); 7] = [
     ("trace", 32_768, ""),
     ("cluster", 32_768, ""),
@@ -21,8 +21,7 @@ const TARGETS: [(&str, u32, &str); 7] = [
     ("values", 512, ""),
 ];
 
-const COVERAGE: [&str; 6] = [
-    "--cfg=fuzzing",
+const COVERAGE: [&str; 5] = [
     "-Cpasses=sancov-module",
     "-Cllvm-args=-sanitizer-coverage-level=3",
     "-Cllvm-args=-sanitizer-coverage-inline-8bit-counters",
@@ -42,12 +41,17 @@ pub struct Options {
 
 fn build() -> Result<PathBuf> {
     setup::packages(&["clang-14", "libclang-rt-14-dev"])?;
+    // With a target named, cargo leaves the counters out of build scripts and macros.
+    let host = Command::new("rustc").args(["--print", "host-tuple"]).text()?;
+    let folder = target().join("fuzz/build");
     cargo()
-        .args(["rustc", "--package=commprobe", "--lib", "--crate-type=staticlib"])
-        .args(["--config=profile.dev.package.commprobe.opt-level=1", "--"])
-        .args(COVERAGE)
+        .args(["build", "--package=commprobe-fuzz", "--config=profile.dev.opt-level=1"])
+        .args(["--target", host.trim()])
+        .env("CARGO_TARGET_DIR", &folder)
+        .env("CARGO_ENCODED_RUSTFLAGS", COVERAGE.join("\x1f"))
         .run()?;
-    let (built, fuzzer) = (target().join("debug/libcommprobe.a"), target().join("fuzz/fuzzer"));
+    let built = folder.join(host.trim()).join("debug/libcommprobe_fuzz.a");
+    let fuzzer = target().join("fuzz/fuzzer");
     fs::create_dir_all(target().join("fuzz"))?;
     // One that is running cannot be overwritten.
     let _ = fs::remove_file(&fuzzer);

@@ -10,7 +10,6 @@ use serde_json::Value;
 use crate::shell::{Run, cargo, root, target};
 use crate::workloads;
 
-const CRATES: [&str; 3] = ["commprobe-abi", "commprobe-tap", "commprobe"];
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Unoptimised, since this checks what is in the sources and not how fast they are.
@@ -22,6 +21,14 @@ fn install(outside: &Path, name: &str) -> Command {
     install
 }
 
+fn published() -> Result<Vec<String>> {
+    let mut names = Vec::from(["commprobe", "commprobe-abi", "commprobe-tap"].map(String::from));
+    for entry in fs::read_dir(root().join("crates"))? {
+        names.push(format!("commprobe-{}", entry?.file_name().display()));
+    }
+    Ok(names)
+}
+
 pub fn run() -> Result<()> {
     let outside = tempfile::tempdir()?;
     let outside = outside.path();
@@ -30,13 +37,14 @@ pub fn run() -> Result<()> {
     install(outside, "git").args(["--locked", "--git", &url, "commprobe"]).run()?;
     runs_the_main_job(&outside.join("git/bin/commprobe"))?;
 
-    let packages = CRATES.map(|name| format!("--package={name}"));
+    let crates = published()?;
+    let packages = crates.iter().map(|name| format!("--package={name}"));
     cargo().args(["package", "--quiet", "--no-verify"]).args(packages).run()?;
     let mut from_crates = install(outside, "crates");
-    for name in CRATES {
+    for name in &crates {
         let archive = target().join(format!("package/{name}-{VERSION}.crate"));
         Command::new("tar").arg("-xf").arg(archive).current_dir(outside).run()?;
-        from_crates.arg(match name {
+        from_crates.arg(match name.as_str() {
             "commprobe" => format!("--path={name}-{VERSION}"),
             _ => format!("--config=patch.crates-io.{name}.path='{name}-{VERSION}'"),
         });

@@ -14,7 +14,8 @@ pub fn workspace() -> Result<()> {
         cargo().current_dir(root().join(workspace)).args(["fmt", "--all", "--check"]).run()?;
     }
     cargo()
-        .args(["clippy", "--quiet", "--workspace", "--all-targets", "--", "-Dwarnings"])
+        .args(["clippy", "--quiet", "--workspace", "--all-targets", "--test=end-to-end"])
+        .args(["--", "-Dwarnings"])
         .run()?;
     licences::check()?;
     ebpf::check()

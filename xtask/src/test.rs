@@ -63,8 +63,6 @@ const ONLY_IF_THOROUGH: [&str; 28] = [
     "native::findings::the_cost_is_the_rings",
 ];
 const THOROUGH: &str = "COMMPROBE_THOROUGH=1";
-/// The unit tests take less time unoptimised than optimising them would.
-const UNOPTIMISED: &str = "--config=profile.dev.package.commprobe.opt-level=0";
 
 /// Lab tests in a module whose name ends so get a guest of their own, which has an IOMMU.
 const WITH_IOMMU: &str = "_iommu::";
@@ -149,14 +147,11 @@ fn in_the_workspace(options: &Options) -> Result<Option<PathBuf>> {
     if options.begins(Stage::Lint, "Linters") {
         lint::workspace()?;
     }
-    if options.begins(Stage::Unit, "Unit and property tests") {
-        cargo().args(["test", UNOPTIMISED, "--lib", "--", &options.filter]).run()?;
+    if options.begins(Stage::Unit, "Unit, property and snapshot tests") {
+        cargo().args(["test", "--quiet", "--tests", "--", &options.filter]).run()?;
     }
     if !options.runs_the_product() {
         return Ok(None);
-    }
-    if options.begins(Stage::Native, "The pinned views of stored traces") {
-        cargo().args(["test", "--test=snapshots", "--", &options.filter]).run()?;
     }
     workloads::build("dev", "debug")?;
     let suite = ["test", "--no-run", "--test=end-to-end"];

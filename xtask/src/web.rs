@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use crate::setup;
 use crate::shell::{Run, find_program, root};
 
-const FOLDER: &str = "probe-user/src/views/html";
+const FOLDER: &str = "crates/views/src/html";
 
 /// A browser or a Node.js from elsewhere serves as well as Debian's, and may conflict with it.
 fn install_unless_found(program: &str) -> Result<()> {

@@ -7,11 +7,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
-
-use crate::diagnosis::{Cause, Severity};
-use crate::trace::JobId;
-use crate::trace::recent::MOST_JOBS;
-use crate::views::metrics::{JobMetrics, Metrics};
+use commprobe_diagnosis::{Cause, Severity};
+use commprobe_trace::JobId;
+use commprobe_trace::recent::MOST_JOBS;
+use commprobe_views::metrics::{JobMetrics, Metrics};
 
 /// The recorder writes at least once a second.
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
@@ -113,7 +112,7 @@ mod tests {
         for (age, expected) in [(ENDED_JOBS_STAY - SECOND, true), (ENDED_JOBS_STAY, false)] {
             roll.active(&mut metrics, &named(2), start + age).steps.count += 1;
             roll.expire(&mut metrics, start + age);
-            let page = crate::views::metrics::text(&metrics, None).unwrap();
+            let page = commprobe_views::metrics::text(&metrics, None).unwrap();
             assert_eq!(page.contains("slurm_job=\"1\""), expected);
         }
         assert_eq!(metrics.jobs[&named(2)].steps.count, 2);

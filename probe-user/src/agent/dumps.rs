@@ -5,13 +5,13 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use commprobe_capture::as_invoker;
+use commprobe_trace::recent::{Excerpt, Recent};
 
 use super::Settings;
 use super::board::Board;
 use super::log::{Entry, Log};
 use super::store::{Store, StoreError};
-use crate::capture::{self, as_invoker};
-use crate::trace::recent::{Excerpt, Recent};
 
 /// Others may remove or move a dump.
 const RECOUNT_EVERY: Duration = Duration::from_secs(10);
@@ -153,7 +153,7 @@ fn write(
     trigger: Trigger,
     mut excerpt: Excerpt,
 ) -> Result<(String, u64), StoreError> {
-    excerpt.closing.extend(capture::standings(excerpt.pids()));
+    excerpt.closing.extend(commprobe_capture::standings(excerpt.pids()));
     let mut trace = Vec::new();
     excerpt.write(&mut trace)?;
     drop(excerpt);

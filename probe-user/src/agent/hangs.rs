@@ -4,12 +4,13 @@
 use std::collections::BTreeMap;
 use std::io;
 
+use commprobe_analysis::jobs;
+use commprobe_analysis::jobs::Look;
+use commprobe_diagnosis::{Finding, diagnose};
+use commprobe_trace::JobId;
+use commprobe_trace::recent::Recent;
+
 use super::losses::is_hang;
-use crate::analysis::jobs::{self, Look};
-use crate::capture;
-use crate::diagnosis::{Finding, diagnose};
-use crate::trace::JobId;
-use crate::trace::recent::Recent;
 
 /// The diagnosis wants half a second of silence, and for a rank on another host, half the trace.
 const FIRST_CHECK_NS: u64 = 600_000_000;
@@ -67,7 +68,9 @@ impl Hangs {
             return Ok(());
         }
         let mut excerpt = recent.excerpt();
-        excerpt.closing.extend(capture::standings(due.iter().flat_map(|job| job.1.clone())));
+        excerpt
+            .closing
+            .extend(commprobe_capture::standings(due.iter().flat_map(|job| job.1.clone())));
         for (id, look) in jobs::look_back(&excerpt)? {
             if let Some(silence) = self.silences.get_mut(&id)
                 && due.iter().any(|job| *job.0 == id)

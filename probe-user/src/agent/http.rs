@@ -6,6 +6,7 @@ use std::future;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use commprobe_views::metrics;
 use http_body_util::Full;
 use hyper::body::Bytes;
 use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue};
@@ -18,7 +19,6 @@ use tokio::task::JoinHandle;
 
 use super::board::Board;
 use super::own_cost;
-use crate::views::metrics;
 
 /// The oldest makes way for a new one, so that idle connections cannot lock a scraper out.
 const MOST_CONNECTIONS: usize = 64;

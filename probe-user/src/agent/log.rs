@@ -6,12 +6,11 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use std::time::SystemTime;
 
 use anyhow::Result;
+use commprobe_diagnosis::Finding;
+use commprobe_text::escape::inert;
+use commprobe_trace::{JobId, Source};
 use serde::Serialize;
 use tokio::sync::oneshot;
-
-use crate::diagnosis::Finding;
-use crate::trace::{JobId, Source};
-use crate::views::inert;
 
 const LINES_WAITING: usize = 1024;
 

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use crate::diagnosis::{Cause, Finding, Severity};
+use commprobe_diagnosis::{Cause, Finding, Severity};
 
 /// A job that only keeps polling may be waiting for its GPU.
 pub fn is_hang(finding: &Finding) -> bool {

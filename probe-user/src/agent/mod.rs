@@ -23,6 +23,8 @@ use std::time::Duration;
 use std::{future, io};
 
 use anyhow::{Context, Result, anyhow};
+use commprobe_capture::signals::Scope;
+use commprobe_capture::{Options, signals};
 use nix::fcntl::{FcntlArg, fcntl};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -32,8 +34,6 @@ use self::board::Board;
 use self::dumps::Dumps;
 use self::log::{Entry, Log};
 use self::watch::Watch;
-use crate::capture::signals::{self, Scope};
-use crate::capture::{self, Options};
 
 /// Some hundred thousand events, by which the analysis may lag before the recorder has to wait.
 const PIPE_BYTES: i32 = 1 << 20;
@@ -77,7 +77,7 @@ pub fn run(options: Options, settings: &Settings) -> Result<()> {
         let watch = Watch::new(settings, Arc::clone(&board), log.clone(), dumps);
         let recorder = spawn(move || {
             let (pid, version) = (std::process::id(), env!("CARGO_PKG_VERSION"));
-            capture::record_until_stopped(&options, pipe_in, move || {
+            commprobe_capture::record_until_stopped(&options, pipe_in, move || {
                 log.write(&Entry::Listening { address, pid, version });
                 let _ = announce.send(());
             })

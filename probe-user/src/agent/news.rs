@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::diagnosis::{Cause, Finding, Severity};
-use crate::trace::JobId;
+use commprobe_diagnosis::{Cause, Finding, Severity};
+use commprobe_trace::JobId;
 
 /// A finding that comes back within this time is the same one.
 const OVER_AFTER: Duration = Duration::from_secs(60);

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
+use commprobe_views::metrics::OwnCost;
 use nix::time::ClockId;
 use procfs::process::Process;
-
-use crate::views::metrics::OwnCost;
 
 pub fn measure() -> Option<OwnCost> {
     let own = Process::myself().ok()?;

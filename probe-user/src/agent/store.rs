@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use crate::units;
+use commprobe_text::units;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -38,7 +38,7 @@ impl Store {
         fs::create_dir_all(folder)?;
         tempfile::tempfile_in(folder)?;
         let is_odd = |c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '.';
-        let host = crate::capture::host::name().replace(is_odd, "_");
+        let host = commprobe_capture::host::name().replace(is_odd, "_");
         let (folder, prefix) = (std::path::absolute(folder)?, format!("commprobe-{host}-"));
         Ok(Self { folder, prefix, quota })
     }

@@ -6,6 +6,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
+use commprobe_analysis::jobs::{Jobs, Look};
+use commprobe_diagnosis::{Cause, Finding, Severity, diagnose};
+use commprobe_trace::recent::{Limits, Recent};
+use commprobe_trace::{Block, JobId, Note, Reader, Source, State};
 
 use super::board::{Board, Roll};
 use super::dumps::{Dumps, Trigger};
@@ -13,11 +17,6 @@ use super::hangs::Hangs;
 use super::log::{Entry, Log};
 use super::news::{News, Novelty};
 use super::{Settings, losses, own_cost};
-use crate::analysis::jobs::{Jobs, Look};
-use crate::capture;
-use crate::diagnosis::{Cause, Finding, Severity, diagnose};
-use crate::trace::recent::{Limits, Recent};
-use crate::trace::{Block, JobId, Note, Reader, Source, State};
 
 /// The recorder ends a block each quarter of a second, so a look covers about one.
 const LOOK_AFTER_NS: u64 = 850_000_000;
@@ -115,8 +114,9 @@ impl Watch {
     fn look(&mut self) -> io::Result<()> {
         let (now, elapsed_ns) = (Instant::now(), self.recent.elapsed_ns());
         let passed_ns = elapsed_ns - std::mem::replace(&mut self.looked_until_ns, elapsed_ns);
-        let stopped = self.jobs.ranks().into_iter().filter(|pid| capture::is_stopped(*pid));
-        let standings: Vec<_> = capture::standings(stopped).collect();
+        let stopped =
+            self.jobs.ranks().into_iter().filter(|pid| commprobe_capture::is_stopped(*pid));
+        let standings: Vec<_> = commprobe_capture::standings(stopped).collect();
         let (looks, steps) = self.jobs.look(self.recent.now(), &standings);
         self.hangs.follow(&looks, &self.recent)?;
 

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use commprobe_capture::{Options, ProbeChoice, Selector, Target};
 
 use super::targets::Targets;
 use super::values;
 use crate::agent::{self, Settings};
-use crate::capture::{self, Options, ProbeChoice, Selector, Target};
 
 /// Watch jobs as they come and go: Prometheus metrics, findings as JSON lines, and a flight recorder
 #[derive(clap::Args)]
@@ -82,7 +82,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         budget.is_none() || matches!(probe, ProbeChoice::Auto | ProbeChoice::Uprobe),
         "--budget is for uprobes, which this --probe leaves off: drop one of the two"
     );
-    host.into_iter().for_each(capture::host::rename);
+    host.into_iter().for_each(commprobe_capture::host::rename);
     let every_job = Target::Running { pids: Vec::new(), selectors: vec![Selector::All] };
     let target = targets.running().unwrap_or(every_job);
     let options = Options {

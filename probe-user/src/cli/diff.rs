@@ -5,12 +5,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use commprobe_analysis::series;
+use commprobe_analysis::series::Series;
+use commprobe_diagnosis::comparison::Comparison;
+use commprobe_diagnosis::diagnose;
+use commprobe_views::{diff, html, json};
 
 use super::page;
-use crate::analysis::series::{self, Series};
-use crate::comparison::Comparison;
-use crate::diagnosis::diagnose;
-use crate::views::{diff, html, json};
 
 /// Compare two traces by hop, phase and cause: did the change help? Needs no root
 #[derive(clap::Args)]

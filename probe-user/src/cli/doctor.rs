@@ -4,17 +4,18 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use commprobe_capture::{Target, target};
+use commprobe_diagnosis::Severity;
+use commprobe_diagnosis::configuration::{Ignore, Machine, diagnose};
+use commprobe_formats::nccl_log::Log;
+use commprobe_formats::{host_file, nccl_log, text};
+use commprobe_host::{facts, ranks};
+use commprobe_topology::Topology;
+use commprobe_topology::rank::Rank;
+use commprobe_views::doctor::Examination;
+use commprobe_views::json;
 
 use super::targets::Targets;
-use crate::capture::{self, Target, target};
-use crate::diagnosis::Severity;
-use crate::diagnosis::configuration::{Ignore, Machine, diagnose};
-use crate::readers::nccl_log::{self, Log};
-use crate::readers::ranks::{self, Rank};
-use crate::readers::{self, host_facts, host_file, text};
-use crate::topology::{self, Topology};
-use crate::views::doctor::Examination;
-use crate::views::json;
 
 /// Check a host, a running job or an NCCL log for misconfiguration. Needs no root
 #[derive(clap::Args)]
@@ -52,7 +53,7 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     let machine = machine(arguments, log.as_ref())?;
     let diagnosis = diagnose(machine.as_ref(), log.as_ref(), &arguments.ignores);
     let is_live = machine.as_ref().is_some_and(|machine| machine.is_live);
-    let sources = if is_live { capture::available_sources() } else { Vec::new() };
+    let sources = if is_live { commprobe_capture::available_sources() } else { Vec::new() };
     let examination = Examination::new(diagnosis, machine.as_ref(), log, sources);
 
     let mut findings = examination.diagnosis.findings.iter();
@@ -91,8 +92,8 @@ fn machine(arguments: &Arguments, log: Option<&Log>) -> Result<Option<Machine>> 
         None if log.is_some() && running.is_none() && arguments.sysroot.is_none() => {
             return Ok(None);
         }
-        None if is_live => (topology::live(), None),
-        None => (readers::sysroot(root)?, None),
+        None if is_live => (commprobe_host::topology(), None),
+        None => (commprobe_host::sysfs::read_copy(root)?, None),
     };
     if let Some(excess) = topology.excess() {
         bail!("cannot check this host: {excess}");
@@ -107,11 +108,10 @@ fn machine(arguments: &Arguments, log: Option<&Log>) -> Result<Option<Machine>> 
             settings.variables.remove("NCCL_PROXY_CPUSET");
             planned(settings)
         }
-        (None, None) => {
-            stored_settings.map_or_else(|| vec![Rank::from_this_shell(root, &topology)], planned)
-        }
+        (None, None) => stored_settings
+            .map_or_else(|| vec![commprobe_host::ranks::from_this_shell(root, &topology)], planned),
     };
-    let facts = arguments.from.is_none().then(|| host_facts::read(root, &topology));
+    let facts = arguments.from.is_none().then(|| facts::read(root, &topology));
     Ok(Some(Machine { topology, facts, ranks, is_live }))
 }
 

@@ -4,8 +4,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-
-use crate::capture::{Environment, tap};
+use commprobe_capture::{Environment, tap};
 
 /// Print shell lines that load the tap into a job, dormant until `trace collective -p` wakes it
 #[derive(clap::Args)]

@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use commprobe_capture::Output;
+use commprobe_export::{Format, Source, Written};
+use commprobe_text::escape::say;
+use commprobe_text::units;
 
 use super::report::is_trace;
 use super::values;
-use crate::capture::Output;
-use crate::units;
-use crate::views::export::{self, Format, Source, Written};
-use crate::views::say;
 
 /// A step makes about ten slices, and a browser holds some millions.
 const MANY_FOR_PERFETTO: u64 = 500_000;
@@ -75,7 +75,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             format.is_text() || !io::stdout().is_terminal(),
             "this format is binary, and would garble the terminal: give -o the name of a file"
         );
-        export::write(format, &sources, io::stdout())?.remarks.iter().for_each(|text| say(text));
+        commprobe_export::write(format, &sources, io::stdout())?
+            .remarks
+            .iter()
+            .for_each(|text| say(text));
         return Ok(());
     }
     ensure!(
@@ -84,7 +87,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         path.display()
     );
     let mut output = Output::create_with_folders(path, arguments.force)?;
-    let written = export::write(format, &sources, &output.file)
+    let written = commprobe_export::write(format, &sources, &output.file)
         .and_then(|written| Ok(output.commit().map(|()| written)?))
         .inspect_err(|_| output.discard())
         .with_context(|| format!("{} was not written", path.display()))?;

@@ -5,10 +5,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-
-use crate::trace::{Block, Reader};
-use crate::views::json;
-use crate::{bench, capture, simulation};
+use commprobe_trace::{Block, Reader};
 
 #[derive(clap::Subcommand)]
 pub enum Job {
@@ -23,12 +20,6 @@ pub enum Job {
         #[arg(last = true)]
         _command: Vec<std::ffi::OsString>,
     },
-    /// Writes the traces of a simulated cluster, and prints the truth about it.
-    Simulate {
-        folder: PathBuf,
-        #[command(flatten)]
-        plan: simulation::Plan,
-    },
     /// Prints a trace's notes and events, for debugging.
     Dump {
         file: PathBuf,
@@ -37,22 +28,15 @@ pub enum Job {
 
 pub fn run(job: Job) -> Result<()> {
     match job {
-        Job::Rank => bench::run_rank(),
+        Job::Rank => commprobe_bench::run_rank(),
         Job::Cubin { capability } => {
-            Ok(io::stdout().write_all(&bench::compile_kernels(capability)?)?)
+            Ok(io::stdout().write_all(&commprobe_bench::compile_kernels(capability)?)?)
         }
-        Job::Survey => capture::survey_providers(),
-        Job::HoldProbes => capture::hold_probes(),
-        Job::Witness { .. } => capture::signals::bear_witness(),
-        Job::Simulate { folder, plan } => simulate(&folder, &plan),
+        Job::Survey => commprobe_capture::survey_providers(),
+        Job::HoldProbes => commprobe_capture::hold_probes(),
+        Job::Witness { .. } => commprobe_capture::signals::bear_witness(),
         Job::Dump { file } => dump(&file),
     }
-}
-
-fn simulate(folder: &Path, plan: &simulation::Plan) -> Result<()> {
-    std::fs::create_dir_all(folder)?;
-    let create = |host: &str| File::create_new(folder.join(format!("{host}.trace")));
-    Ok(json::write(&mut io::stdout().lock(), &simulation::run(plan, create)?.0)?)
 }
 
 fn dump(file: &Path) -> Result<()> {

@@ -6,11 +6,9 @@ mod diff;
 mod doctor;
 mod env;
 mod export;
-#[cfg(any(fuzzing, clippy))]
-pub mod fuzzing;
 mod internal;
 mod manual;
-mod model;
+pub mod model;
 mod page;
 mod pin;
 mod report;
@@ -20,17 +18,16 @@ mod tests;
 mod top;
 mod topo;
 mod trace;
-mod trace_name;
-mod values;
+pub mod trace_name;
+pub mod values;
 
 use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
-
-use crate::capture::{self, LaunchError};
-use crate::views::say;
+use commprobe_capture::LaunchError;
+use commprobe_text::escape::say;
 
 /// The exit code of a check that ran, and found what it looks for.
 const FOUND_A_FAULT: u8 = 3;
@@ -42,7 +39,7 @@ const FOUND_A_FAULT: u8 = 3;
     version,
     after_help = "Start with:\n  sudo commprobe trace collective"
 )]
-struct Cli {
+pub struct Cli {
     /// Log what commprobe and its eBPF programs do
     #[arg(short, long, global = true)]
     verbose: bool,
@@ -75,19 +72,20 @@ enum Command {
 /// Runs the command that this process was started with.
 pub fn run() -> ExitCode {
     let cli = Cli::parse();
-    crate::helper::name_thread("commprobe");
-    capture::lift_file_size_limit();
+    commprobe_host::helper::name_thread("commprobe");
+    commprobe_capture::lift_file_size_limit();
     if cli.verbose {
         env_logger::Builder::new()
             .filter_module("commprobe", log::LevelFilter::Debug)
             .format_timestamp(None)
             .init();
     }
-    ExitCode::from(perform(cli.command).unwrap_or_else(|error| fail(&error)))
+    ExitCode::from(perform(cli).unwrap_or_else(|error| fail(&error)))
 }
 
-fn perform(command: Command) -> Result<u8> {
-    match command {
+/// Gives the exit code.
+pub fn perform(cli: Cli) -> Result<u8> {
+    match cli.command {
         Command::Trace(trace::Subject::Collective(arguments)) => trace::run(arguments),
         Command::Report(arguments) => report::run(&arguments),
         Command::Top(arguments) => top::run(&arguments),

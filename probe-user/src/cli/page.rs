@@ -6,11 +6,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use commprobe_capture::as_invoker;
+use commprobe_views::html::SIGNATURE;
 use tempfile::NamedTempFile;
 
 use super::say;
-use crate::capture::as_invoker;
-use crate::views::html::SIGNATURE;
 
 fn is_page_or_empty(path: &Path) -> io::Result<bool> {
     let mut start = Vec::new();

@@ -4,17 +4,18 @@ use std::io::{self, Seek};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use commprobe_analysis::series;
+use commprobe_analysis::series::Series;
+use commprobe_capture::{Options, ProbeChoice, signals, target};
+use commprobe_diagnosis::comparison::Comparison;
+use commprobe_trace::Reader;
+use commprobe_views::json;
 
 use super::targets::Targets;
 use super::{conclude, say, values};
-use crate::analysis::series::{self, Series};
-use crate::capture::{self, Options, ProbeChoice, signals, target};
-use crate::comparison::Comparison;
 use crate::pin::change::Stores;
+use crate::pin::view::{Outcome, Pinning};
 use crate::pin::{plan, survey};
-use crate::trace::Reader;
-use crate::views::json;
-use crate::views::pin::{Outcome, Pinning};
 
 /// A starved proxy may miss a short window, so the search has long ones, and few.
 const SEARCH: (Duration, f64) = (Duration::from_secs(1), 0.2);
@@ -83,7 +84,8 @@ fn record(targets: &Targets, (duration, budget): (Duration, f64)) -> Result<Seri
     let target = targets.running().context("no job was named")?;
     let options = Options { target, duration: Some(duration), probe: ProbeChoice::Auto, budget };
     let mut file = tempfile::tempfile().context("cannot create a trace in the temporary folder")?;
-    if let Some(error) = capture::record(&options, file.try_clone()?, |_| ())?.write_error {
+    if let Some(error) = commprobe_capture::record(&options, file.try_clone()?, |_| ())?.write_error
+    {
         return Err(error).context("cannot write a trace to the temporary folder");
     }
     go_on()?;

@@ -1,8 +1,7 @@
 //! The flags that choose a running job.
 
 use clap::builder::NonEmptyStringValueParser;
-
-use crate::capture::{Selector, Target};
+use commprobe_capture::{Selector, Target};
 
 #[derive(clap::Args)]
 #[group(id = "running", multiple = true)]

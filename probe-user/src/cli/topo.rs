@@ -4,15 +4,15 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use commprobe_formats::host_file;
+use commprobe_host::job::Job;
+use commprobe_topology::description::{Description, PathEntry};
+use commprobe_topology::nccl::Settings;
+use commprobe_topology::{BusId, Device, Topology, comparison};
+use commprobe_views::topo::diff::Comparison;
+use commprobe_views::{json, topo};
 
 use super::conclude;
-use crate::readers::job::Job;
-use crate::readers::{self, host_file};
-use crate::topology::description::{Description, PathEntry};
-use crate::topology::nccl::Settings;
-use crate::topology::{self, BusId, Device, Topology, comparison};
-use crate::views::topo::diff::Comparison;
-use crate::views::{json, topo};
 
 /// Show GPUs, NICs, switches and NUMA nodes, and what NCCL would make of them. Needs no root
 #[derive(clap::Args)]
@@ -77,9 +77,9 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
 fn one_host(arguments: &Arguments) -> Result<(Topology, Settings)> {
     let (host, job) = match (&arguments.from[..], &arguments.sysroot[..], arguments.pid) {
         ([file], [], _) => return host_file::read(file),
-        ([], [root], _) => (readers::sysroot(root)?, Job::from_this_shell(root)),
-        ([], [], Some(pid)) => (topology::live(), Job::running(pid)?),
-        ([], [], None) => (topology::live(), Job::from_this_shell(Path::new("/"))),
+        ([], [root], _) => (commprobe_host::sysfs::read_copy(root)?, Job::from_this_shell(root)),
+        ([], [], Some(pid)) => (commprobe_host::topology(), Job::running(pid)?),
+        ([], [], None) => (commprobe_host::topology(), Job::from_this_shell(Path::new("/"))),
         _ => anyhow::bail!("give one --from or one --sysroot. `topo diff` compares several hosts"),
     };
     Ok((job.view_of(&host)?, job.settings))
@@ -121,15 +121,18 @@ fn find<'a>(topology: &'a Topology, wanted: &str) -> Result<&'a Device> {
 
 fn diff(arguments: &Arguments, hosts: &[PathBuf], expect: Option<&Path>) -> Result<u8> {
     let read = |path: &Path| -> Result<_> {
-        let topology =
-            if path.is_dir() { readers::sysroot(path)? } else { host_file::read(path)?.0 };
+        let topology = if path.is_dir() {
+            commprobe_host::sysfs::read_copy(path)?
+        } else {
+            host_file::read(path)?.0
+        };
         Ok((path.display().to_string(), topology))
     };
     let paths = hosts.iter().chain(&arguments.from).chain(&arguments.sysroot);
     let mut hosts = paths.map(|path| read(path)).collect::<Result<Vec<_>>>()?;
     let expected = expect.map(read).transpose()?;
     if expected.is_some() && hosts.is_empty() {
-        hosts.push(("this host".to_owned(), topology::live()));
+        hosts.push(("this host".to_owned(), commprobe_host::topology()));
     }
     ensure!(
         expected.is_some() || hosts.len() > 1,

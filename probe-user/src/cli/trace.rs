@@ -6,16 +6,16 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use commprobe_capture::signals::Scope;
+use commprobe_capture::{
+    Job, Launch, LaunchError, Milestone, Options, Output, ProbeChoice, Recorded, Target, signals,
+};
+use commprobe_text::terminal;
 
 use super::report::{self, Format};
 use super::targets::Targets;
 use super::trace_name::{Instance, Pattern};
 use super::{fail, say, values};
-use crate::capture::signals::{self, Scope};
-use crate::capture::{
-    self, Job, Launch, LaunchError, Milestone, Options, Output, ProbeChoice, Recorded, Target,
-};
-use crate::views::terminal;
 
 const BUILT_IN_DURATION: Duration = Duration::from_secs(2);
 const DEFAULT_BUDGET: f64 = 0.01;
@@ -95,7 +95,7 @@ pub fn record_to(
     mut announce: impl FnMut(),
 ) -> Result<(Result<()>, Option<Job>)> {
     let recorded =
-        capture::record(options, output.file.try_clone()?, |milestone| match milestone {
+        commprobe_capture::record(options, output.file.try_clone()?, |milestone| match milestone {
             Milestone::Begun => announce(),
             Milestone::UnderWay => _ = output.keep(),
         });
@@ -176,7 +176,11 @@ fn trace(
     let (written, job) = record_to(&mut output, &options, || {
         *has_begun = true;
         if is_launched {
-            capture::leave_pipes_to_command(if arguments.format.json { &[0] } else { &[0, 1] });
+            commprobe_capture::leave_pipes_to_command(if arguments.format.json {
+                &[0]
+            } else {
+                &[0, 1]
+            });
         }
         if let (Target::Running { .. }, Some(duration)) = (&options.target, options.duration)
             && !is_one_of_many

@@ -5,8 +5,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use commprobe_abi::RANK_VARIABLES;
-
-use crate::readers::launcher::Task;
+use commprobe_host::launcher::Task;
 
 /// This process, among those that a launcher may have started with the same command line.
 pub struct Instance {

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use commprobe_capture::target;
+use commprobe_host::affinity;
 use nix::errno::Errno;
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::geteuid;
@@ -11,8 +13,6 @@ use super::plan::Move;
 use super::record::Record;
 use super::store::Store;
 use super::task::{self, Task, ticks_to_ns};
-use crate::affinity;
-use crate::capture::target;
 
 /// The stores of the users who own a job's processes.
 pub struct Stores(BTreeMap<u32, Store>);

@@ -1,8 +1,8 @@
 //! The CPUs that a process's cgroup allows, in both versions of cgroups.
 
-use crate::cpu_list::CpuSet;
-use crate::readers::cgroup::Cgroup;
-use crate::topology::sysfs::Folder;
+use commprobe_host::cgroup::Cgroup;
+use commprobe_host::sysfs::Folder;
+use commprobe_topology::cpu_list::CpuSet;
 
 /// Absent if the process may have a cpuset that cannot be read from here.
 pub fn allowed(pid: u32) -> Option<CpuSet> {
@@ -23,8 +23,9 @@ fn effective(group: &Cgroup, online: &CpuSet) -> Option<CpuSet> {
 mod tests {
     use std::path::Path;
 
+    use commprobe_testing::sysroot::Sysroot;
+
     use super::*;
-    use crate::topology::testing::Sysroot;
 
     #[test]
     fn both_versions_are_read_and_a_group_out_of_view_is_unknown() {

@@ -5,9 +5,10 @@ use std::fs;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use commprobe_host::affinity;
+
 use super::plan::{CpuLoad, Thread};
 use super::task::{Task, ticks_to_ns};
-use crate::affinity;
 
 const LOOKS: u32 = 10;
 const BETWEEN_LOOKS: Duration = Duration::from_millis(50);

@@ -10,3 +10,4 @@ pub mod record;
 pub mod store;
 pub mod survey;
 mod task;
+pub mod view;

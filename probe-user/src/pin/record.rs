@@ -1,12 +1,12 @@
 //! The masks that one process had before it was pinned. Later releases must read every version.
 
 use anyhow::{Result, ensure};
+use commprobe_host::sysfs::Folder;
+use commprobe_topology::cpu_list::CpuSet;
 use serde::{Deserialize, Serialize};
 
 use super::plan::Move;
 use super::task::Task;
-use crate::cpu_list::CpuSet;
-use crate::topology::sysfs::Folder;
 
 const VERSION: u32 = 1;
 

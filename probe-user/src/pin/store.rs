@@ -12,11 +12,11 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use commprobe_host::affinity;
 use nix::unistd::geteuid;
 
 use super::record::Record;
 use super::task::Task;
-use crate::affinity;
 
 const PLACE_VARIABLE: &str = "COMMPROBE_STATE_DIR";
 const LONGEST_RECORD: u64 = 16 << 20;

@@ -4,14 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use commprobe_abi::RANK_VARIABLES;
+use commprobe_analysis::report::Report;
+use commprobe_capture::target;
+use commprobe_host::ranks;
+use commprobe_host::sysfs::Folder;
+use commprobe_topology::rank::Rank;
+use commprobe_topology::{Device, Topology};
 
 use super::plan::{FoundBy, Home, Proxy, Situation, Thread};
 use super::{cpuset, load};
-use crate::analysis::report::Report;
-use crate::capture::target;
-use crate::readers::ranks::{self, Rank};
-use crate::topology::sysfs::Folder;
-use crate::topology::{self, Device, Topology};
 
 const NCCL_PROXY_NAMES: [&str; 4] = ["NCCL Progress", "NCCL GIN P", "NCCL RMA P", "RCCL Progress"];
 /// A thread that wants a CPU for less of the time is not polling.
@@ -19,7 +20,7 @@ const LEAST_DEMAND: f64 = 0.2;
 
 /// `recording` is a short trace of the job, where one could be taken.
 pub fn situation(roots: &[u32], recording: Option<&Report>) -> Situation {
-    let (family, topology) = (target::family(roots.iter().copied()), topology::live());
+    let (family, topology) = (target::family(roots.iter().copied()), commprobe_host::topology());
     let ranks = ranks::read(roots, &family, &topology);
     let load = load::watch(&family);
     let traced = recording.iter().flat_map(|report| &report.threads);

@@ -2,9 +2,8 @@
 
 use std::fs;
 
+use commprobe_host::untrusted;
 use procfs::process::Process;
-
-use crate::readers::untrusted;
 
 #[derive(Clone, Debug)]
 pub struct Task {

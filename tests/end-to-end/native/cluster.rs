@@ -86,7 +86,7 @@ fn a_stopped_rank_is_named_once() {
 
 fn simulated(words: &str) -> Scratch {
     let scratch = Scratch::new();
-    succeeded(scratch.command(&format!("internal simulate run {words}")).output().unwrap());
+    scratch.simulate("run", words);
     scratch
 }
 

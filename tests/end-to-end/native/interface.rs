@@ -50,7 +50,7 @@ fn no_released_json_key_is_gone() {
     host.set(&Sysroot::nic_at(0), "current_link_width", "4");
     symlink(&fixtures, scratch.path("given")).unwrap();
     symlink(host.path(), scratch.path("host")).unwrap();
-    succeeded(scratch.command("internal simulate run --starved 5 --plugin").output().unwrap());
+    scratch.simulate("run", "--starved 5 --plugin");
     let rows = (3..24).map(|power| (1u64 << power, 9.0 + f64::from(1 << power) / 1e4));
     let rows = rows.map(|(bytes, us)| {
         let gb_s = bytes as f64 / us / 1e3;

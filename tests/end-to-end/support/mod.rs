@@ -7,11 +7,10 @@ pub mod driver;
 pub mod needs;
 mod process;
 mod report;
-#[path = "../../../probe-user/src/topology/testing.rs"]
-pub mod sysroot;
 pub mod topo;
 pub mod whole_job;
 
+pub use commprobe_testing::sysroot;
 pub use needs::sample;
 pub use process::{Background, NOBODY, Scratch, commprobe, pin, succeeded, wait_for};
 pub use report::{Report, median};

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
+use commprobe_simulator::Plan;
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
@@ -100,6 +101,11 @@ impl Scratch {
             .arg(printed.split('`').next().unwrap())
             .env("PATH", format!("{folder}:{}", std::env::var("PATH").unwrap()));
         shell
+    }
+
+    /// Writes the traces of a simulated cluster into a new folder.
+    pub fn simulate(&self, folder: &str, flags: &str) {
+        commprobe_simulator::write(&self.path(folder), &Plan::of(flags)).unwrap();
     }
 
     pub fn tracer(&self, words: &str) -> Command {

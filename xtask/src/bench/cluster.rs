@@ -4,6 +4,7 @@ use std::fs;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use commprobe_simulator::Plan;
 use serde_json::Value;
 
 use super::jobs::{Bench, JOB_CPU, TRACER_CPU, numbers, quietly};
@@ -22,12 +23,10 @@ struct Measured {
 
 fn measure(bench: &Bench, collectives: u32) -> Result<Measured> {
     let on_two_cores = || bench.on_cpu(&format!("{TRACER_CPU},{JOB_CPU}"));
-    let plan = format!(
-        "internal simulate cluster --hosts 128 --rails 8 --steps 254 --collectives {collectives} --starved {STARVED_RANK}"
-    );
-    let truth: Value = serde_json::from_str(&quietly(
-        on_two_cores().arg(&bench.commprobe).args(plan.split(' ')),
-    )?)?;
+    let plan = Plan::of(&format!(
+        "--hosts 128 --rails 8 --steps 254 --collectives {collectives} --starved {STARVED_RANK}"
+    ));
+    let truth = commprobe_simulator::write(&bench.scratch.join("cluster"), &plan)?;
     let (start, mut command) = (Instant::now(), on_two_cores());
     command.args(["time", "--format=%M", "--output=memory"]).arg(&bench.commprobe);
     let json = quietly(command.args(["report", "cluster", "--json"]))?;
@@ -38,7 +37,7 @@ fn measure(bench: &Bench, collectives: u32) -> Result<Measured> {
     let findings = report["findings"].as_array().context("no findings")?;
     let named = findings.iter().chain([&report["cluster"]["critical_path"][0]]);
     Ok(Measured {
-        events: truth["events"].as_f64().context("no count of events")?,
+        events: truth.events as f64,
         seconds,
         megabytes: memory.first().context("no size")? / 1000.0,
         is_found: named

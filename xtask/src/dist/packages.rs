@@ -25,7 +25,7 @@ const DOCUMENTS: [&str; 7] = [
     "docs",
     "deploy",
     "probe-ebpf/LICENSE-GPL-2.0",
-    "probe-user/src/views/html/vendor/echarts-LICENSE.txt",
+    "crates/views/src/html/vendor/echarts-LICENSE.txt",
 ];
 
 fn write(path: PathBuf, contents: impl AsRef<[u8]>) -> Result<()> {

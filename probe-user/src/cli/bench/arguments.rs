@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::value_parser;
-
-use crate::bench::{
-    self, Delay, DeviceKind, ELEMENT_BYTES, Launch, Length, MAX_BYTES, MAX_CHANNELS,
-    MAX_LOCAL_RANKS, Overrides, Plan, Proxy, Ranks, Transport,
+use commprobe_bench::{
+    Delay, DeviceKind, ELEMENT_BYTES, Launch, Length, MAX_BYTES, MAX_CHANNELS, MAX_LOCAL_RANKS,
+    Overrides, Plan, Proxy, Ranks, Transport,
 };
+use commprobe_model::{Algorithm, Operation};
+use commprobe_topology::cpu_list;
+
 use crate::cli::values;
-use crate::cpu_list;
-use crate::model::{Algorithm, Operation};
 
 const DEFAULT_SIZES: [u64; 2] = [8, 16 << 20];
 const DEFAULT_DURATION: Duration = Duration::from_secs(2);
@@ -161,7 +161,7 @@ impl Arguments {
         }
         let operation = self.operation.unwrap_or(Operation::PingPong);
         let suitable =
-            || if operation == Operation::PingPong { 2 } else { bench::suitable_ranks() };
+            || if operation == Operation::PingPong { 2 } else { commprobe_bench::suitable_ranks() };
         let count = count.or(self.ranks).unwrap_or_else(suitable);
         self.check_combination(operation, count)?;
         let sizes = self.sizes()?;

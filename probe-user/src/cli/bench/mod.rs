@@ -1,21 +1,22 @@
 //! `commprobe bench`.
 
 mod arguments;
+mod views;
 
 use std::ffi::OsString;
 use std::io;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use commprobe_bench::{Launch, Pairs, Plan, Ranks};
+use commprobe_capture::signals::Scope;
+use commprobe_capture::{Options, Output, ProbeChoice, Target, signals};
+use commprobe_text::progress::Progress;
+use commprobe_views::json;
 
 pub use self::arguments::Arguments;
 use super::trace_name::{Instance, Pattern};
 use super::{conclude, say};
-use crate::bench::{self, Launch, Pairs, Plan, Ranks};
-use crate::capture::signals::{self, Scope};
-use crate::capture::{self, Options, Output, ProbeChoice, Target};
-use crate::views::progress::Progress;
-use crate::views::{self, json};
 
 pub fn run(arguments: &Arguments) -> Result<u8> {
     let variable = |name: &str| std::env::var(name).ok().filter(|_| !arguments.local);
@@ -30,16 +31,16 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
 
 fn sweep(arguments: &Arguments, plan: &Plan, ranks: &Ranks) -> Result<u8> {
     let mut result = None;
-    let ran = bench::run(plan, ranks, |conductor| {
-        let progress = Progress::new();
-        bench::sweep::run(conductor, &mut result, |text| progress.show(text))
+    let ran = commprobe_bench::run(plan, ranks, |conductor| {
+        let progress = Progress::default();
+        commprobe_bench::sweep::run(conductor, &mut result, |text| progress.show(text))
     });
     let Some(sweep) = result.filter(|sweep| ran.is_ok() || !sweep.rows.is_empty()) else {
         return ran.map(|()| 0);
     };
     conclude(io::stdout().lock(), false, |out| match arguments.json {
         true => json::write(out, &sweep),
-        false => out.write_all(views::bench::sweep(&sweep).as_bytes()),
+        false => out.write_all(crate::cli::bench::views::sweep(&sweep).as_bytes()),
     })?;
     let wrong: u64 = sweep.rows.iter().map(|row| row.wrong).sum();
     ensure!(wrong == 0, "{wrong} elements came out wrong");
@@ -48,16 +49,16 @@ fn sweep(arguments: &Arguments, plan: &Plan, ranks: &Ranks) -> Result<u8> {
 
 fn test_pairs(arguments: &Arguments, plan: &Plan, ranks: &Ranks) -> Result<u8> {
     let mut pairs = Pairs { threshold_gb_s: arguments.min_bandwidth, ..Pairs::default() };
-    let ran = bench::run(plan, ranks, |conductor| {
-        let progress = Progress::new();
-        bench::pairs::run(conductor, &mut pairs, |text| progress.show(text))
+    let ran = commprobe_bench::run(plan, ranks, |conductor| {
+        let progress = Progress::default();
+        commprobe_bench::pairs::run(conductor, &mut pairs, |text| progress.show(text))
     });
     if ran.is_err() && pairs.tests.is_empty() {
         return ran.map(|()| 0);
     }
     let code = conclude(io::stdout().lock(), pairs.has_fault(), |out| match arguments.json {
         true => json::write(out, &pairs),
-        false => out.write_all(views::bench::pairs(&pairs).as_bytes()),
+        false => out.write_all(crate::cli::bench::views::pairs(&pairs).as_bytes()),
     })?;
     ran.map(|()| code)
 }
@@ -80,7 +81,7 @@ fn record(path: &Path, force: bool, plan: &Plan, ranks: &Ranks) -> Result<u8> {
     };
     let options = Options { target, duration: None, probe: ProbeChoice::Auto, budget: 1.0 };
     let (written, job) = super::trace::record_to(&mut output, &options, || {})?;
-    let code = job.map(capture::Job::wait).transpose()?.unwrap_or(0);
+    let code = job.map(commprobe_capture::Job::wait).transpose()?.unwrap_or(0);
     written?;
     match is_one_of_many {
         true => super::trace::point_to_report(&output, &pattern),

@@ -3,12 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use commprobe_model::assessment::{Assessments, Hints};
+use commprobe_model::healthy::Link;
+use commprobe_model::{Algorithm, Operation, benchmarks};
 
 use super::values;
-use crate::model::assessment::{Assessments, Hints};
-use crate::model::benchmarks;
-use crate::model::healthy::Link;
-use crate::model::{Algorithm, Operation};
 
 /// Give α and β, with 95 % intervals, from a benchmark's output or a trace
 #[derive(clap::Args)]

@@ -10,10 +10,9 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
-
-use crate::readers::{self, host_file};
-use crate::topology::Topology;
-use crate::views::json;
+use commprobe_formats::host_file;
+use commprobe_topology::Topology;
+use commprobe_views::json;
 
 /// Fit α and β to measurements, and predict from them. Needs no root
 #[derive(clap::Args)]
@@ -55,14 +54,14 @@ impl Host {
     fn read(&self) -> Result<Option<Topology>> {
         match (&self.from, &self.sysroot) {
             (Some(file), _) => Ok(Some(host_file::read(file)?.0)),
-            (_, Some(root)) if root.as_os_str() == "/" => Ok(Some(crate::topology::live())),
-            (_, root) => root.as_deref().map(readers::sysroot).transpose(),
+            (_, Some(root)) if root.as_os_str() == "/" => Ok(Some(commprobe_host::topology())),
+            (_, root) => root.as_deref().map(commprobe_host::sysfs::read_copy).transpose(),
         }
     }
 }
 
 pub fn run(arguments: &Arguments) -> Result<u8> {
-    use crate::views::model as text;
+    use commprobe_views::model as text;
     match &arguments.task {
         Task::Fit(task) => arguments.print(&task.assess()?, text::fit::write),
         Task::Record(task) => arguments.print(&task.record()?, text::record::write_receipt),

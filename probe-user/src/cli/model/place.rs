@@ -1,12 +1,12 @@
 //! `commprobe model place`.
 
 use anyhow::{Context, Result, ensure};
+use commprobe_model::Operation;
+use commprobe_model::place::Placement;
+use commprobe_topology::Topology;
+use commprobe_topology::cpu_list::CpuSet;
 
 use super::{Host, values};
-use crate::cpu_list::CpuSet;
-use crate::model::Operation;
-use crate::model::place::Placement;
-use crate::topology::{self, Topology};
 
 const MOST_GROUPS: usize = 256;
 const MOST_BYTES: u64 = 1 << 44;
@@ -42,7 +42,7 @@ impl Arguments {
     pub fn place(&self) -> Result<Placement> {
         ensure!((1..=MOST_BYTES).contains(&self.bytes), "give --bytes from 1 B to 16 TiB");
         ensure!(self.groups.len() <= MOST_GROUPS, "give at most {MOST_GROUPS} groups");
-        let topology = self.host.read()?.unwrap_or_else(topology::live);
+        let topology = self.host.read()?.unwrap_or_else(commprobe_host::topology);
         let all: Vec<_> = (0..topology.gpus.len()).collect();
         ensure!(
             all.len() > 1,

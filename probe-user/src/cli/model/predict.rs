@@ -3,14 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use commprobe_model::assessment::{Assessments, Hints, Scope};
+use commprobe_model::benchmarks::Content;
+use commprobe_model::figures::{Figures, Fitted};
+use commprobe_model::predict::{Fabric, Prediction, flow_share};
+use commprobe_model::{Algorithm, Collective, Operation, Sides, benchmarks, figures};
+use commprobe_topology::Topology;
 
 use super::{Host, values};
-use crate::model::assessment::{Assessments, Hints, Scope};
-use crate::model::benchmarks::{self, Content};
-use crate::model::figures::{self, Figures, Fitted};
-use crate::model::predict::{Fabric, Prediction, flow_share};
-use crate::model::{Algorithm, Collective, Operation, Sides};
-use crate::topology::Topology;
 
 /// Give a collective's time, its two terms, and the sizes at which something else takes over
 #[derive(clap::Args)]

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use anyhow::{Result, bail, ensure};
+use commprobe_model::medians::Medians;
+use commprobe_model::store;
+use commprobe_model::store::{Measurement, Occasion};
+use commprobe_views::model::fit::title;
+use commprobe_views::model::record::{Receipt, Skipped};
 
 use super::fit::Runs;
-use crate::model::medians::Medians;
-use crate::model::store::{self, Measurement, Occasion};
-use crate::views::model::fit::title;
-use crate::views::model::record::{Receipt, Skipped};
 
 /// Fit measurements, and keep their α and β for `model export`
 #[derive(clap::Args)]

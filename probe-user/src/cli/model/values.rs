@@ -1,8 +1,7 @@
 //! Latencies, rates and ratios as people type them.
 
 use clap::builder::RangedI64ValueParser;
-
-use crate::model::healthy::Link;
+use commprobe_model::healthy::Link;
 
 const MOST_RANKS: i64 = 1 << 24;
 

@@ -6,15 +6,14 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, bail, ensure};
+use commprobe_analysis::report::LeftOut;
+use commprobe_cluster::{Gathered, Store, Traced, parallel};
+use commprobe_diagnosis::diagnose_cluster;
+use commprobe_text::progress::Progress;
+use commprobe_trace::Reader;
+use commprobe_views::html;
 
 use super::{Format, StepVisitor, is_trace, page};
-use crate::analysis::cluster::{self, Gathered, Store, Traced};
-use crate::analysis::report::LeftOut;
-use crate::diagnosis::diagnose_cluster;
-use crate::trace::Reader;
-use crate::views::html;
-use crate::views::progress::Progress;
-use crate::{analysis, parallel};
 
 pub fn run(paths: &[PathBuf], format: &Format) -> Result<u8> {
     let mut files = Vec::new();
@@ -35,10 +34,13 @@ pub fn run(paths: &[PathBuf], format: &Format) -> Result<u8> {
     let each_step = |visit: &mut StepVisitor| {
         sources.iter().try_for_each(|((path, host), names)| {
             let file = File::open(path.ok_or(io::ErrorKind::NotFound)?)?;
-            analysis::each_step(Reader::open(file).map_err(io::Error::other)?, |mut step| {
-                step.name_for_cluster(host, names);
-                visit(step)
-            })
+            commprobe_analysis::each_step(
+                Reader::open(file).map_err(io::Error::other)?,
+                |mut step| {
+                    commprobe_cluster::name_step(&mut step, host, names);
+                    visit(step)
+                },
+            )
         })
     };
     let report = diagnose_cluster(reports, cluster);
@@ -68,11 +70,15 @@ fn traces_at(path: &Path) -> Result<Vec<PathBuf>> {
 }
 
 fn gather(files: &[PathBuf]) -> Result<Gathered> {
-    let (store, progress, begun) = (Store::default(), Progress::new(), AtomicUsize::new(0));
+    let (store, progress, begun) = (Store::default(), Progress::default(), AtomicUsize::new(0));
     let read = |path: &PathBuf| -> Result<Traced> {
         let number = begun.fetch_add(1, Ordering::Relaxed) + 1;
         progress.show(&format!("reading trace {number} of {}", files.len()));
-        Ok(cluster::read(path.display().to_string(), Reader::open(File::open(path)?)?, &store)?)
+        Ok(commprobe_cluster::read(
+            path.display().to_string(),
+            Reader::open(File::open(path)?)?,
+            &store,
+        )?)
     };
     let (mut traces, mut left_out) = (Vec::new(), Vec::new());
     for (path, read) in files.iter().zip(parallel::map(files, read)) {
@@ -92,7 +98,7 @@ fn gather(files: &[PathBuf]) -> Result<Gathered> {
         bail!("none of the files can be read, such as {file}: {reason}");
     }
     progress.show("joining the traces");
-    let gathered = cluster::gather(traces, left_out, &store);
+    let gathered = commprobe_cluster::gather(traces, left_out, &store);
     store.check().context("the temporary folder cannot hold the transfers' times: set TMPDIR")?;
     Ok(gathered)
 }

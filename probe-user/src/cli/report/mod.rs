@@ -7,13 +7,14 @@ use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf, absolute};
 
 use anyhow::{Context, Result, ensure};
+use commprobe_analysis::detail;
+use commprobe_analysis::report::StepEntry;
+use commprobe_diagnosis::{Diagnosed, Severity, diagnose};
+use commprobe_text::progress::Watched;
+use commprobe_trace::{Reader, SIGNATURE};
+use commprobe_views::{html, json, steps, text};
 
 use super::page;
-use crate::analysis::{self, detail, report::StepEntry};
-use crate::diagnosis::{Diagnosed, Severity, diagnose};
-use crate::trace::{Reader, SIGNATURE};
-use crate::views::progress::Watched;
-use crate::views::{html, json, steps, text};
 
 type StepVisitor<'a> = dyn FnMut(StepEntry) -> io::Result<()> + 'a;
 
@@ -110,7 +111,7 @@ pub fn print(mut file: &File, format: &Format, out: &mut dyn Write) -> Result<u8
         file.rewind().context("--html reads the trace twice, so it needs a file and not a pipe")?;
         detail::survey(open(file)?)?
     } else {
-        (analysis::report(open(file)?)?, detail::Layout::default())
+        (commprobe_analysis::report(open(file)?)?, detail::Layout::default())
     };
     let report = diagnose(report);
     if format.steps {
@@ -119,7 +120,7 @@ pub fn print(mut file: &File, format: &Format, out: &mut dyn Write) -> Result<u8
             .context("--steps reads the trace twice, so it needs a file and not a pipe")?;
     }
     let code = format.write(out, &report, |visit| {
-        analysis::each_step(Reader::open(file).map_err(io::Error::other)?, visit)
+        commprobe_analysis::each_step(Reader::open(file).map_err(io::Error::other)?, visit)
     })?;
     if let Some(path) = &format.html {
         file.rewind()?;

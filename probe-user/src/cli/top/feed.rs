@@ -13,14 +13,13 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
+use commprobe_analysis::live::{Live, Look};
+use commprobe_capture::{Options, Recorded, Target, Watcher};
+use commprobe_diagnosis::diagnose;
+use commprobe_trace::recent::{Excerpt, Limits, Recent};
+use commprobe_trace::{Block, Note, Reader};
+use commprobe_views::top::Snapshot;
 use nix::time::ClockId;
-
-use crate::analysis::live::{Live, Look};
-use crate::capture::{self, Options, Recorded, Target, Watcher};
-use crate::diagnosis::diagnose;
-use crate::trace::recent::{Excerpt, Limits, Recent};
-use crate::trace::{Block, Note, Reader};
-use crate::views::top::Snapshot;
 
 /// A refresh follows the recorder's count of lost events, which comes each second.
 const SOONEST_NS: u64 = 500_000_000;
@@ -152,7 +151,7 @@ fn latest<T: Send + 'static>(
 fn with_standings(refresh: Refresh) -> Refresh {
     let (mut excerpt, is_last) = refresh?;
     if !is_last {
-        excerpt.closing.extend(capture::standings(excerpt.pids()));
+        excerpt.closing.extend(commprobe_capture::standings(excerpt.pids()));
     }
     Ok((excerpt, is_last))
 }
@@ -176,7 +175,9 @@ impl Recording {
         let has_left = Arc::clone(&watcher.has_left);
         let thread = spawn(move || {
             let file = OwnedFd::from(pipe_in).into();
-            capture::record_watched(&options, file, Some(&watcher), move |_| _ = announce.send(()))
+            commprobe_capture::record_watched(&options, file, Some(&watcher), move |_| {
+                _ = announce.send(())
+            })
         })?;
         let recording = Self { thread, has_left };
         // The first notes can be more than a pipe holds, so the reading starts at once.

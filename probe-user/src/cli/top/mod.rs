@@ -10,14 +10,14 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use commprobe_capture::signals::Scope;
+use commprobe_capture::{Job, Options, Output, ProbeChoice, Recorded, Target, signals};
+use commprobe_trace::recent::Limits;
+use commprobe_views::top::{Origin, plain};
 
 use self::feed::{Recording, Update};
 use super::targets::Targets;
 use super::{fail, say, values};
-use crate::capture::signals::{self, Scope};
-use crate::capture::{Job, Options, Output, ProbeChoice, Recorded, Target};
-use crate::trace::recent::Limits;
-use crate::views::top::{Origin, plain};
 
 /// Bounds the time that a refresh takes, and the memory.
 const MOST_EVENTS: usize = 3_000_000;

@@ -11,6 +11,12 @@ use std::time::Duration;
 use std::{panic, thread};
 
 use anyhow::{Context, Result, ensure};
+use commprobe_capture::{Output, signals};
+use commprobe_text::escape::say;
+use commprobe_text::terminal::{has_styles, is_dumb};
+use commprobe_text::units::time;
+use commprobe_trace::recent::Excerpt;
+use commprobe_views::top::{Origin, Request, Screen};
 use nix::poll::{PollFd, PollFlags, poll};
 use ratatui::Terminal;
 use ratatui::backend::CrosstermBackend;
@@ -18,12 +24,6 @@ use ratatui::crossterm::event::{self, Event};
 use ratatui::crossterm::{cursor, execute, terminal};
 
 use super::feed::Update;
-use crate::capture::{Output, signals};
-use crate::trace::recent::Excerpt;
-use crate::units::time;
-use crate::views::say;
-use crate::views::terminal::{has_styles, is_dumb};
-use crate::views::top::{Origin, Request, Screen};
 
 const TICK_MS: u8 = 50;
 

@@ -7,11 +7,11 @@ mod tests;
 
 use std::collections::BTreeMap;
 
+use commprobe_topology::cpu_list::CpuSet;
 use serde::Serialize;
 
 use self::rating::{NOTICEABLE, Rater};
 pub use self::situation::{CpuLoad, FoundBy, Home, Proxy, Situation, Thread};
-use crate::cpu_list::CpuSet;
 
 #[derive(Default, Serialize)]
 pub struct Plan {
@@ -151,7 +151,7 @@ fn make_way(rater: &Rater, plan: &mut Plan) {
     }
 }
 
-fn launch(topology: &crate::topology::Topology, process: &[&Placement]) -> Option<Launch> {
+fn launch(topology: &commprobe_topology::Topology, process: &[&Placement]) -> Option<Launch> {
     let (first, cpus) =
         (process.first()?, process.iter().map(|it| it.cpu).collect::<Option<CpuSet>>()?);
     let allowed = first.cpuset.as_ref().unwrap_or(&first.mask);

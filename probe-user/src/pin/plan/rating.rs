@@ -1,7 +1,8 @@
 //! How good one CPU is for one proxy.
 
+use commprobe_topology::cpu_list::CpuSet;
+
 use super::{Proxy, Situation, Thread};
-use crate::cpu_list::CpuSet;
 
 const CONTENDED: f64 = 0.3;
 /// The kernel counts a CPU's time in ticks, so less than this is noise.

@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use commprobe_topology::Topology;
+use commprobe_topology::cpu_list::CpuSet;
 use serde::Serialize;
-
-use crate::cpu_list::CpuSet;
-use crate::topology::Topology;
 
 #[derive(Default)]
 pub struct Situation {

@@ -1,7 +1,8 @@
 //! A host with two nodes of four cores. CPUs N and N + 8 are siblings.
 
+use commprobe_topology::NumaNode;
+
 use super::*;
-use crate::topology::NumaNode;
 
 fn set(list: &str) -> CpuSet {
     CpuSet::from_list(list).unwrap()

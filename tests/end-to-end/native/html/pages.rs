@@ -41,7 +41,7 @@ fn assert_time(text: &str, ns: f64) {
 
 fn a_clusters_page_leads_with_its_finding_and_path() {
     let (mut browser, scratch) = (Browser::start(), Scratch::new());
-    succeeded(scratch.command("internal simulate run --starved 5 --plugin").output().unwrap());
+    scratch.simulate("run", "--starved 5 --plugin");
     let report = show(&mut browser, &scratch, "report run", "page.html");
     assert!(browser.texts(".finding")[0].contains("rank 5's proxy (node002"));
     assert_eq!(browser.texts("nav a")[..3], ["Verdict", "Critical path", "Slow collectives"]);

@@ -1,0 +1,234 @@
+//! The one loop that every view of a trace runs.
+
+use std::io::{self, Read};
+
+use commprobe_abi::nccl::state::RECV_FLUSH_WAIT;
+use commprobe_trace::{Block, Completion, Event, Note, Probe, Reader, What};
+
+use crate::capture_state::CaptureState;
+use crate::hops::Hops;
+use crate::impact::Impact;
+use crate::ledger::Ledger;
+use crate::names::Names;
+use crate::nccl::Nccl;
+use crate::pairing::{Pairing, Queues};
+use crate::placement::Placement;
+use crate::ranks::Ranks;
+use crate::report::Report;
+use crate::scheduler::{self, Scheduler};
+use crate::threads::{LONG_LOSSES_KEPT, Threads};
+use crate::{Observer, Stall, summary};
+
+#[derive(Default)]
+pub struct Analyser {
+    pub(crate) capture: CaptureState,
+    pub(crate) names: Names,
+    pub(crate) ranks: Ranks,
+    pub(crate) threads: Threads,
+    pub(crate) scheduler: Scheduler,
+    pub(crate) nccl: Nccl,
+    pub(crate) pairing: Pairing,
+    pub(crate) ledger: Ledger,
+    pub(crate) hops: Hops,
+    pub(crate) placement: Placement,
+    pub(crate) impact: Impact,
+}
+
+/// Reads a whole trace. The analyser comes back for what the report does not hold.
+pub fn analyse(
+    mut reader: Reader<impl Read + Send>,
+    observer: &mut impl Observer,
+) -> io::Result<(Report, Analyser)> {
+    let mut analyser = Analyser::default();
+    reader.each_block(|block| analyser.feed(block, observer))?;
+    analyser.close(observer);
+    observer.trace_end(&analyser)?;
+    Ok((analyser.report(reader.damage()), analyser))
+}
+
+pub fn report(reader: Reader<impl Read + Send>) -> io::Result<Report> {
+    Ok(analyse(reader, &mut ())?.0)
+}
+
+impl Analyser {
+    /// One whose histograms take at most this much memory.
+    pub fn with_histograms_of(bytes: usize) -> Self {
+        Self { hops: Hops::with_histograms_of(bytes), ..Self::default() }
+    }
+
+    /// When the trace began, on its host's monotonic clock.
+    pub fn start(&self) -> u64 {
+        self.capture.start.time
+    }
+
+    pub fn queues(&self) -> &Queues {
+        self.pairing.queues()
+    }
+
+    pub fn names(&self) -> &Names {
+        &self.names
+    }
+
+    pub fn nccl(&self) -> &Nccl {
+        &self.nccl
+    }
+
+    /// Of all that has been fed. `damage` is why the trace could not be read to its end.
+    pub fn report(&self, damage: Option<&str>) -> Report {
+        summary::report(self, damage)
+    }
+
+    pub fn feed(&mut self, block: &Block, observer: &mut impl Observer) -> io::Result<()> {
+        block.notes.iter().for_each(|note| self.note(note));
+        for events in block.events.chunks(LONG_LOSSES_KEPT) {
+            for event in events {
+                observer.event(self, event);
+                self.event(event, observer);
+            }
+            self.tell_stalls(observer);
+        }
+        observer.block_end(self)
+    }
+
+    /// Ends the trace: books the transfers and stalls that are still open.
+    pub fn close(&mut self, observer: &mut dyn Observer) {
+        let end = self.capture.end();
+        self.scheduler.close(end, &mut self.threads, &self.names);
+        self.threads.iter_mut().for_each(|thread| thread.losses.close(end));
+        self.pairing.close();
+        self.book_transfers(observer);
+        self.tell_stalls(observer);
+    }
+
+    pub fn note(&mut self, note: &Note) {
+        self.capture.note(note);
+        self.names.note(note);
+        self.ranks.note(note);
+        self.nccl.note(note);
+        if let Note::QueuePair(queue_pair) = note {
+            self.pairing.declare(queue_pair, self.capture.start.time);
+        }
+        self.impact.note(note, self.pairing.queues());
+        self.placement.note(note, self.pairing.queues().qps.len());
+    }
+
+    /// It names every kind of event, so that a new one cannot be taken for a proxy's call.
+    pub(crate) fn event(&mut self, event: &Event, observer: &mut dyn Observer) {
+        self.capture.last_event = self.capture.last_event.max(event.time);
+        match event.what {
+            What::Post(_)
+            | What::PostRecv { .. }
+            | What::Completion(_)
+            | What::BareCompletion { .. }
+            | What::EmptyPolls { .. }
+            | What::Ready { .. }
+            | What::Flush { .. }
+            | What::Handoff { .. }
+            | What::Message(_)
+            | What::Label { .. } => {
+                if !self.is_outside_window(event) {
+                    self.call(event);
+                    self.book_transfers(observer);
+                }
+            }
+            What::Switch { .. }
+            | What::Wake { .. }
+            | What::Migrate { .. }
+            | What::Irq { .. }
+            | What::Hiccup { .. }
+            | What::Exit
+            | What::Found { .. }
+            | What::SchedGap { .. } => self.scheduler.event(event, &mut self.threads, &self.names),
+            What::Setup { since } => {
+                self.threads.get_or_add(event.tid, &self.names).set_up(since, event.time)
+            }
+            What::Spawn => {
+                self.impact.spawned(event);
+                self.scheduler.event(event, &mut self.threads, &self.names);
+            }
+            What::Collective(_) | What::ProxyOp(_) | What::StepState { .. } => {
+                let pid = self.threads.count_callback(event, &self.names);
+                self.nccl.event(event, pid, &mut self.ranks);
+                if let What::StepState { op, step, state: RECV_FLUSH_WAIT, bytes } = event.what {
+                    self.pairing.tell_size(event.tid, (op, step), bytes);
+                    self.book_transfers(observer);
+                }
+            }
+            What::Allowed { .. }
+            | What::NumaScan { .. }
+            | What::NumaMove { .. }
+            | What::Registration { .. }
+            | What::Sum { .. } => self.placement.event(event, &mut self.threads, &self.names),
+            What::Window { open } => {
+                let opened =
+                    std::mem::replace(&mut self.capture.window_opened, open.then_some(event.time));
+                self.impact.forget_debts();
+                self.pairing.forget_uprobes(event.time);
+                self.book_transfers(observer);
+                self.threads.pause_probed(self.pairing.queues(), opened);
+                observer.gap(self, event.time);
+            }
+            What::VerbsGap { .. } => {
+                self.impact.forget_debts();
+                self.pairing.event(event, &mut self.nccl);
+                self.book_transfers(observer);
+                observer.gap(self, event.time);
+            }
+        }
+    }
+
+    /// Takes something that a proxy or a compute thread did on a connection.
+    #[inline(always)]
+    fn call(&mut self, event: &Event) {
+        let Self { threads, impact, pairing, ledger, .. } = self;
+        let thread = threads.get_or_add(event.tid, &self.names);
+        scheduler::seen_running(thread, event.time);
+        if thread.losses.has_unjudged() {
+            impact.resume(event, thread, pairing.queues(), ledger);
+        }
+        thread.count_call(event, &self.names);
+        self.placement.count_call(event);
+        pairing.event(event, &mut self.nccl);
+        impact.call(event, threads, pairing.queues());
+    }
+
+    /// While probes are being attached or detached, only some of a transfer's calls are seen.
+    #[inline]
+    fn is_outside_window(&self, event: &Event) -> bool {
+        let (qp, since) = match event.what {
+            _ if self.capture.windows.is_none() => return false,
+            What::Post(post) => (post.qp, post.since),
+            What::PostRecv { qp, .. } | What::Completion(Completion { qp, .. }) => (qp, event.time),
+            _ => return false,
+        };
+        let qp = self.pairing.queues().qps.get(qp as usize);
+        qp.is_some_and(|qp| qp.info.probe == Probe::Uprobe)
+            && self.capture.window_opened.is_none_or(|opened| since < opened)
+    }
+
+    #[inline]
+    fn book_transfers(&mut self, observer: &mut dyn Observer) {
+        while let Some(transfer) = self.pairing.next_transfer() {
+            let queues = self.pairing.queues();
+            let hop = self.hops.index(transfer.qp, transfer.basis);
+            let mut step =
+                self.ledger.step(hop, &transfer, queues, &mut self.threads, &self.capture);
+            step.origin =
+                transfer.label.and_then(|label| self.nccl.book(label, &step, transfer.basis));
+            self.impact.step(&step, &transfer, &mut self.threads, queues);
+            self.hops.add(&step, self.placement.side(&transfer, queues));
+            observer.step(self, &step, &transfer);
+        }
+    }
+
+    fn tell_stalls(&mut self, observer: &mut dyn Observer) {
+        if !observer.wants_stalls() {
+            return;
+        }
+        let stalls = self.threads.iter_mut().flat_map(|thread| {
+            let (pid, tid) = (thread.pid, thread.tid);
+            thread.long_losses.drain(..).map(move |stretch| Stall { pid, tid, stretch })
+        });
+        Vec::from_iter(stalls).iter().for_each(|stall| observer.stall(self, stall));
+    }
+}

@@ -1,0 +1,141 @@
+//! Each hop's totals and histograms, and the slowest steps of all.
+
+use commprobe_trace::QpId;
+
+use super::histogram::{Latencies, MemoryUsed};
+use super::ledger::Step;
+use super::nccl::Origin;
+use super::placement::sides::{Side, Sides};
+use super::terms::add;
+use super::threads::Culprits;
+use super::{Basis, Cause, Phase};
+
+pub const SLOWEST_KEPT: usize = 10;
+
+pub struct Hop {
+    pub qp: QpId,
+    pub basis: Basis,
+    pub totals: Totals,
+    pub last_complete: Option<Step>,
+}
+
+#[derive(Default)]
+pub struct Totals {
+    pub steps: u64,
+    pub bytes: u64,
+    pub empty_steps: u64,
+    pub unsized_steps: u64,
+    pub estimated_steps: u64,
+    pub perturbed_steps: u64,
+    pub first: Option<u64>,
+    pub last: u64,
+    pub size_ns: u64,
+    pub queued_ns: u64,
+    /// Of complete steps only.
+    pub alpha: Latencies,
+    pub sides: Sides,
+    pub phases: [Latencies; Phase::COUNT],
+    pub causes: Option<[u64; Cause::COUNT]>,
+    pub culprits: Culprits,
+    /// Of its first step that NCCL's profiler named.
+    pub origin: Option<Origin>,
+    /// It carried the data of several ranks, as under PXN.
+    pub has_many_origins: bool,
+    pub named_steps: u64,
+}
+
+#[derive(Default)]
+pub struct Hops {
+    pub all: Vec<Hop>,
+    pub slowest: Slowest<SLOWEST_KEPT>,
+    by_qp: Vec<[Option<u32>; Basis::COUNT]>,
+    memory: MemoryUsed,
+}
+
+impl Hops {
+    pub fn with_histograms_of(bytes: usize) -> Self {
+        Self { memory: MemoryUsed::leaving(bytes), ..Self::default() }
+    }
+
+    #[inline]
+    pub fn index(&mut self, qp: QpId, basis: Basis) -> usize {
+        if qp as usize >= self.by_qp.len() {
+            self.by_qp.resize(qp as usize + 1, [None; Basis::COUNT]);
+        }
+        *self.by_qp[qp as usize][basis as usize].get_or_insert_with(|| {
+            self.all.push(Hop { qp, basis, totals: Totals::default(), last_complete: None });
+            self.all.len() as u32 - 1
+        }) as usize
+    }
+
+    pub fn has(&self, qp: QpId) -> bool {
+        self.by_qp.get(qp as usize).is_some_and(|bases| bases.iter().any(Option::is_some))
+    }
+
+    #[inline]
+    pub fn add(&mut self, step: &Step, side: Side) {
+        let Hop { totals, last_complete, .. } = &mut self.all[step.hop];
+        totals.steps += 1;
+        if let Some(origin) = step.origin {
+            let first = totals.origin.get_or_insert(origin);
+            totals.has_many_origins |=
+                first.communicator == origin.communicator && first.rank != origin.rank;
+            totals.named_steps += 1;
+        }
+        add(&mut totals.bytes, step.bytes.unwrap_or(0));
+        totals.empty_steps += u64::from(step.bytes == Some(0));
+        totals.unsized_steps += u64::from(step.bytes.is_none());
+        if step.end != 0 {
+            let start = step.start.unwrap_or(step.end);
+            totals.first = Some(totals.first.map_or(start, |first| first.min(start)));
+            totals.last = totals.last.max(step.end);
+        }
+        if step.start.is_none() {
+            return;
+        }
+        totals.estimated_steps += u64::from(step.estimated);
+        totals.perturbed_steps += u64::from(step.perturbed);
+        add(&mut totals.size_ns, step.size_ns);
+        add(&mut totals.queued_ns, step.queued_ns);
+        for (latencies, ns) in totals.phases.iter_mut().zip(step.phases) {
+            ns.into_iter().for_each(|ns| latencies.add(ns, &mut self.memory));
+        }
+        if let Some(causes) = step.causes {
+            let sums = totals.causes.get_or_insert_default();
+            sums.iter_mut().zip(causes).for_each(|(sum, ns)| add(sum, ns));
+        }
+        if let Some((culprit, cause, ns)) = step.culprit {
+            totals.culprits.add(culprit, cause, ns);
+        }
+        let alpha = step.alpha();
+        if step.complete {
+            *last_complete = Some(*step);
+            totals.sides.add(side, alpha, &totals.alpha, &mut self.memory);
+            totals.alpha.add(alpha, &mut self.memory);
+        }
+        self.slowest.add(step, alpha);
+    }
+}
+
+/// The steps with the most α, the slowest first.
+#[derive(Default)]
+pub struct Slowest<const COUNT: usize> {
+    steps: Vec<Step>,
+    /// A step must have more than this to get in.
+    threshold: u64,
+}
+
+impl<const COUNT: usize> Slowest<COUNT> {
+    #[inline]
+    pub fn add(&mut self, step: &Step, alpha: u64) {
+        if alpha > self.threshold {
+            self.steps.truncate(COUNT - 1);
+            self.steps.insert(self.steps.partition_point(|slower| slower.alpha() >= alpha), *step);
+            self.threshold = self.steps.get(COUNT - 1).map_or(0, Step::alpha);
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Step> {
+        self.steps.iter()
+    }
+}

@@ -1,0 +1,39 @@
+//! From events to a report, in one pass and bounded memory. `docs/ledger.md` gives the rules.
+//!
+//! `pairing` turns calls into transfers, `scheduler` turns the scheduler's events into each thread's
+//! timeline, and `ledger` joins the two into steps. `placement` adds where each thing was, and
+//! `impact` what each delay cost. The `analyser` feeds them all, and tells an [`Observer`] of each
+//! step. Nothing here touches the system.
+
+mod analyser;
+mod capture_state;
+pub mod detail;
+mod flight;
+pub mod histogram;
+pub mod hops;
+pub mod impact;
+pub mod jobs;
+mod latest;
+pub mod ledger;
+pub mod live;
+pub mod names;
+pub mod nccl;
+mod observer;
+pub mod pairing;
+mod placement;
+mod port_use;
+mod ranks;
+pub mod replay;
+pub mod report;
+mod scheduler;
+pub mod series;
+pub mod summary;
+pub mod terms;
+mod threads;
+mod timeline;
+
+pub use self::analyser::{Analyser, analyse, report};
+pub use self::histogram::{LONGEST_NS, SIGNIFICANT_DIGITS};
+pub use self::observer::{Observer, Stall, each_step};
+pub use self::scheduler::TICK;
+pub use self::terms::{Basis, Cause, Phase};

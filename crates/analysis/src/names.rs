@@ -1,0 +1,100 @@
+//! Who is who: processes, tasks and interrupts.
+
+use commprobe_trace::{Note, Process};
+use rustc_hash::FxHashMap;
+
+use super::Cause;
+
+/// Past this many entries, a table takes no new one.
+const LIMIT: usize = 1 << 18;
+
+/// A task or an interrupt that took time from a thread, under the name that it had then.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Culprit {
+    pub name: String,
+    /// Absent for an interrupt.
+    pub pid: Option<u32>,
+}
+
+pub type CulpritId = u32;
+
+#[derive(Default)]
+pub struct Names {
+    processes: FxHashMap<u32, Process>,
+    tasks: FxHashMap<u32, CulpritId>,
+    irqs: FxHashMap<u32, CulpritId>,
+    culprits: Vec<Culprit>,
+    ids: FxHashMap<Culprit, CulpritId>,
+    tracer_pids: Vec<u32>,
+}
+
+impl Names {
+    pub fn note(&mut self, note: &Note) {
+        match note {
+            Note::Start(start) => self.tracer_pids = start.tracer_pids.clone(),
+            Note::Process(process) if self.processes.len() < LIMIT => {
+                self.processes.insert(process.pid, process.clone());
+            }
+            Note::Task { tid, pid, name } if self.tasks.len() < LIMIT => {
+                let id = self.intern(name, Some(*pid));
+                self.tasks.extend(id.map(|id| (*tid, id)));
+            }
+            Note::Irq { irq, name } if self.irqs.len() < LIMIT => {
+                let id = self.intern(name, None);
+                self.irqs.extend(id.map(|id| (*irq, id)));
+            }
+            _ => {}
+        }
+    }
+
+    fn intern(&mut self, name: &str, pid: Option<u32>) -> Option<CulpritId> {
+        let culprit = Culprit { name: name.chars().take(64).collect(), pid };
+        if !self.ids.contains_key(&culprit) && self.culprits.len() < LIMIT {
+            self.ids.insert(culprit.clone(), self.culprits.len() as CulpritId);
+            self.culprits.push(culprit.clone());
+        }
+        self.ids.get(&culprit).copied()
+    }
+
+    pub fn culprit(&self, id: CulpritId) -> &Culprit {
+        &self.culprits[id as usize]
+    }
+
+    pub fn task(&self, tid: u32) -> Option<&Culprit> {
+        self.tasks.get(&tid).map(|id| self.culprit(*id))
+    }
+
+    pub fn irq(&self, irq: u32) -> Option<CulpritId> {
+        self.irqs.get(&irq).copied()
+    }
+
+    /// The traced process with this pid.
+    pub fn process(&self, pid: u32) -> Option<&Process> {
+        self.processes.get(&pid)
+    }
+
+    pub fn processes(&self) -> impl Iterator<Item = &Process> {
+        self.processes.values()
+    }
+
+    pub fn has_rdma_device_open(&self) -> bool {
+        self.processes.values().any(|process| process.has_rdma_device_open)
+    }
+
+    pub fn is_traced(&self, tid: u32) -> bool {
+        self.task(tid).and_then(|task| self.process(task.pid?)).is_some()
+    }
+
+    /// What it means for a runnable thread that the task `tid` has its CPU.
+    pub fn blame(&self, tid: u32) -> (Cause, Option<CulpritId>) {
+        let cause = match self.task(tid) {
+            Some(task) if task.pid.is_some_and(|pid| self.tracer_pids.contains(&pid)) => {
+                Cause::Tracer
+            }
+            // The kernel moves a running thread by putting this one on its CPU.
+            Some(task) if task.name.starts_with("migration/") => Cause::Migration,
+            _ => Cause::Preempted,
+        };
+        (cause, self.tasks.get(&tid).copied())
+    }
+}

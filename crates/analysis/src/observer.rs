@@ -1,0 +1,78 @@
+//! What a view hears of a trace while it is analysed, beyond the totals in its report.
+
+use std::io::{self, Read};
+
+use commprobe_trace::{Event, Reader};
+
+use crate::ledger::Step;
+use crate::pairing::Transfer;
+use crate::report::StepEntry;
+use crate::timeline::Stretch;
+use crate::{Analyser, analyse, summary};
+
+/// A time in which a proxy or a compute thread could not run, long enough for a peer to notice.
+pub struct Stall {
+    pub pid: Option<u32>,
+    pub tid: u32,
+    pub stretch: Stretch,
+}
+
+pub trait Observer {
+    /// Comes before the analyser takes the event in.
+    #[inline(always)]
+    fn event(&mut self, _: &Analyser, _: &Event) {}
+
+    /// Steps come in the order in which they ended.
+    fn step(&mut self, _: &Analyser, _: &Step, _: &Transfer) {}
+
+    /// The calls on some connections ceased or began to be seen.
+    fn gap(&mut self, _: &Analyser, _time: u64) {}
+
+    /// Gathering them takes a pass over all threads, so only those who ask are told.
+    fn wants_stalls(&self) -> bool {
+        false
+    }
+
+    fn stall(&mut self, _: &Analyser, _: &Stall) {}
+
+    /// An error ends the analysis.
+    fn block_end(&mut self, _: &Analyser) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn trace_end(&mut self, analyser: &Analyser) -> io::Result<()> {
+        self.block_end(analyser)
+    }
+}
+
+impl Observer for () {}
+
+impl Observer for Vec<Step> {
+    fn step(&mut self, _: &Analyser, step: &Step, _: &Transfer) {
+        self.push(*step);
+    }
+}
+
+/// Names each block's steps at its end, when more is known of their ranks.
+struct Lister<F> {
+    steps: Vec<Step>,
+    visit: F,
+}
+
+impl<F: FnMut(StepEntry) -> io::Result<()>> Observer for Lister<F> {
+    fn step(&mut self, _: &Analyser, step: &Step, _: &Transfer) {
+        self.steps.push(*step);
+    }
+
+    fn block_end(&mut self, analyser: &Analyser) -> io::Result<()> {
+        self.steps.drain(..).try_for_each(|step| (self.visit)(summary::step(analyser, &step)))
+    }
+}
+
+/// Gives every step to `visit`, in the order in which they ended.
+pub fn each_step(
+    reader: Reader<impl Read + Send>,
+    visit: impl FnMut(StepEntry) -> io::Result<()>,
+) -> io::Result<()> {
+    analyse(reader, &mut Lister { steps: Vec::new(), visit }).map(drop)
+}

@@ -1,0 +1,237 @@
+//! Turns verbs calls, step marks and the messages of NCCL's other transports into transfers.
+//!
+//! A reliable connection completes in order, so posts pair with completions, and senders with
+//! receivers, by their place in each queue. Request ids serve only as a check.
+
+mod bare;
+mod join;
+mod messages;
+mod pieces;
+mod queues;
+mod receives;
+mod reuse;
+mod sends;
+mod sizes;
+mod told_sizes;
+
+use std::collections::VecDeque;
+
+use commprobe_abi::verbs::WC_RECV;
+use commprobe_trace::{Event, Probe, QpId, QueuePair, What};
+
+use self::pieces::Pieces;
+use self::queues::{Failure, LeftOver};
+pub use self::queues::{Qp, Queues, may_reach};
+use self::told_sizes::ToldSizes;
+use super::Basis;
+use super::nccl::Nccl;
+
+/// The longest queue kept for one queue pair. Older entries are given up on.
+const QUEUE_LIMIT: usize = 8192;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer {
+    /// Stands for the hop: the sender's first queue pair, or the receiver's if only it was seen.
+    pub qp: QpId,
+    pub basis: Basis,
+    pub bytes: Option<u64>,
+    pub posted: Option<Posted>,
+    pub seen: Option<Seen>,
+    /// Its ends were paired after a late start or a gap, with nothing to confirm it.
+    pub guessed: bool,
+    /// It completes at the receiver too.
+    pub notifies: bool,
+    pub wr_id: u64,
+    pub label: Option<Label>,
+}
+
+/// One of NCCL's steps.
+#[derive(Clone, Copy, Debug)]
+pub struct Label {
+    pub op: u32,
+    pub step: u32,
+    /// A bit for each of the step's receives that the transfer took, while its size may yet be told.
+    parts: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Posted {
+    pub ready: Option<u64>,
+    pub call: Span,
+    pub cpu: u16,
+    pub load: Load,
+    /// When a message had left the sender, or 0.
+    pub left: u64,
+}
+
+/// What the port had outstanding when a transfer was posted.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Load {
+    Idle,
+    /// A few small transfers, whose completions can all be seen.
+    Light,
+    Heavy,
+}
+
+/// A completion, which arrived between `drained` and `time`, and what followed it.
+#[derive(Clone, Copy, Debug)]
+pub struct Seen {
+    pub tid: u32,
+    pub cpu: u16,
+    pub drained: u64,
+    pub time: u64,
+    /// When its receive was posted, or 0.
+    pub expected: u64,
+    pub flush: Option<Span>,
+    pub handoff: Option<Span>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    pub tid: u32,
+    pub start: u64,
+    pub end: u64,
+}
+
+impl Seen {
+    fn new(event: &Event, drained: u64) -> Self {
+        let Event { time, tid, cpu, .. } = *event;
+        Self { tid, cpu, drained, time, expected: 0, flush: None, handoff: None }
+    }
+}
+
+#[derive(Default)]
+pub struct Pairing {
+    queues: Queues,
+    pieces: Pieces,
+    told: ToldSizes,
+    done: VecDeque<Transfer>,
+}
+
+impl Pairing {
+    pub fn declare(&mut self, queue_pair: &QueuePair, trace_start: u64) {
+        self.queues.declare(queue_pair, trace_start);
+    }
+
+    pub fn queues(&self) -> &Queues {
+        &self.queues
+    }
+
+    #[inline]
+    pub fn next_transfer(&mut self) -> Option<Transfer> {
+        loop {
+            let transfer = self.done.pop_front()?;
+            if transfer.bytes.is_some() || transfer.basis != Basis::ReceiverOnly {
+                return Some(transfer);
+            }
+            if let Some(transfer) = self.told.size_or_hold(transfer) {
+                return Some(transfer);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn tell_size(&mut self, tid: u32, step: (u32, u32), bytes: Option<u32>) {
+        self.told.tell(tid, step, bytes, &mut self.done);
+    }
+
+    #[inline]
+    pub fn event(&mut self, event: &Event, nccl: &mut Nccl) {
+        let known = |qp: QpId| (qp as usize) < self.queues.qps.len();
+        match event.what {
+            What::Post(post) if known(post.qp) => {
+                self.note_requester(self.queues[post.qp].send_cq, post.qp, post.wr_id);
+                self.post(event, &post);
+            }
+            What::PostRecv { qp, wr_id, buffers } if known(qp) => {
+                self.note_requester(self.queues[qp].recv_cq, qp, wr_id);
+                self.post_recv(qp, event.time, wr_id, buffers);
+            }
+            What::Completion(done) if known(done.qp) => {
+                let seen = Seen::new(event, done.drained);
+                if done.status != 0 {
+                    self.fail(done.qp, done.status, seen);
+                } else if u32::from(done.opcode) & WC_RECV != 0 {
+                    self.receive(done.qp, done.wr_id, Some(&done), seen);
+                } else {
+                    self.acknowledge(done.qp, done.wr_id, seen);
+                }
+            }
+            What::BareCompletion { cq, drained, wr_id, status } => {
+                self.bare_completion(cq, wr_id, status, Seen::new(event, drained));
+            }
+            What::Ready { qp, since } if known(qp) => self.queues[qp].sends.ready = Some(since),
+            What::Flush { qp, since } if known(qp) => {
+                self.flush_posted(qp, event.tid, since);
+                self.flush_done(qp, event.time);
+            }
+            What::Handoff { qp } if known(qp) => self.hand_off(qp, event),
+            What::Label { qp, op, step } if known(qp) => {
+                self.queues[qp].label = Some(Label { op, step, parts: 0 });
+                self.queues[qp].is_low_latency = nccl.is_low_latency(op);
+            }
+            What::Message(message)
+                if known(message.end) && self.queues[message.end].info.net.is_some() =>
+            {
+                self.message(event, &message, nccl.tag(message.op));
+            }
+            What::VerbsGap { pid, until } => self.gap(pid, until),
+            _ => {}
+        }
+    }
+
+    /// A failed queue pair completes nothing more, so all that it has outstanding is given up.
+    fn fail(&mut self, qp: QpId, status: u8, Seen { time, tid, .. }: Seen) {
+        self.queues[qp].failure.get_or_insert(Failure { status, time, tid, count: 0 }).count += 1;
+        self.give_up(qp);
+    }
+
+    fn gap(&mut self, pid: u32, until: u64) {
+        for id in 0..self.queues.qps.len() as QpId {
+            let affected = |qp: &Qp| pid == 0 || qp.info.pid == pid;
+            let qp = &self.queues[id];
+            if affected(qp) || qp.peer.is_some_and(|peer| affected(&self.queues[peer])) {
+                self.give_up(id);
+                let qp = &mut self.queues[id];
+                qp.blind_until = qp.blind_until.max(until);
+            }
+        }
+    }
+
+    /// A window has opened or closed, and no call outside it was seen.
+    pub fn forget_uprobes(&mut self, time: u64) {
+        for id in 0..self.queues.qps.len() as QpId {
+            if self.queues[id].info.probe == Probe::Uprobe {
+                self.give_up(id);
+                self.queues[id].blind_until = self.queues[id].blind_until.max(time);
+            }
+        }
+    }
+
+    /// Books what the queue pair has outstanding as it stands, and forgets its place in the order.
+    fn give_up(&mut self, qp: QpId) {
+        self.release_all_held(qp);
+        self.give_up_sends(qp);
+        self.give_up_joins(qp);
+        self.give_up_messages(qp);
+        self.queues[qp].receives.forget();
+        let cq = self.queues[qp].recv_cq;
+        self.queues.cqs[cq].last_receiver = None;
+        self.end_runs(self.queues[qp].send_cq);
+    }
+
+    pub fn close(&mut self) {
+        let ids = 0..self.queues.qps.len() as QpId;
+        ids.clone().for_each(|qp| self.release_all_held(qp));
+        ids.clone().for_each(|qp| self.drop_all_early(qp));
+        for qp in &mut self.queues.qps {
+            qp.left_over = LeftOver {
+                unacknowledged: qp.sends.awaited() + qp.messages.not_left(),
+                unreceived: qp.join.awaited() + qp.peer.map_or(0, |_| qp.messages.awaited()),
+            };
+        }
+        ids.for_each(|qp| self.give_up(qp));
+        self.pieces.give_up(&mut self.done);
+        self.told.close(&mut self.done);
+    }
+}

@@ -1,0 +1,151 @@
+//! Puts together a transfer that NCCL split over several queue pairs.
+//!
+//! Its pieces are posted one after another, on one CQ, with one request id. Separate transfers
+//! differ in id, because NCCL reuses one only after polling its completion.
+
+use std::collections::VecDeque;
+use std::num::NonZeroU64;
+
+use commprobe_trace::{Post, QpId};
+use rustc_hash::FxHashMap;
+
+use super::sizes::Size;
+use super::{Pairing, Transfer};
+
+const OPEN_LIMIT: usize = 1 << 14;
+
+/// The split transfer that something is a piece of, if any.
+pub type PieceOf = Option<NonZeroU64>;
+
+/// The requests being posted on a CQ that look like pieces of one transfer.
+#[derive(Clone, Copy)]
+pub struct Run {
+    whole: NonZeroU64,
+    first_qp: QpId,
+    wr_id: u64,
+    immediate: u32,
+}
+
+struct Whole {
+    missing: u32,
+    still_posting: bool,
+    so_far: Option<(Transfer, Size)>,
+}
+
+#[derive(Default)]
+pub struct Pieces {
+    open: FxHashMap<NonZeroU64, Whole>,
+    started: u64,
+}
+
+fn merge(one: Transfer, other: Transfer) -> Transfer {
+    let end = |transfer: &Transfer| transfer.seen.map_or(u64::MAX, |seen| seen.time);
+    let mut last = if end(&one) > end(&other) { one } else { other };
+    let parts = |transfer: &Transfer| transfer.label.map_or(0, |label| label.parts);
+    last.label.iter_mut().for_each(|label| label.parts = parts(&one) | parts(&other));
+    last.guessed = one.guessed || other.guessed;
+    last.posted = one.posted.zip(other.posted).map(|(one, other)| {
+        let mut first = if one.call.start <= other.call.start { one } else { other };
+        first.call.end = one.call.end.max(other.call.end);
+        first
+    });
+    last
+}
+
+impl Pieces {
+    fn extend(
+        &mut self,
+        slot: &mut Option<Run>,
+        next: Run,
+        done: &mut VecDeque<Transfer>,
+    ) -> PieceOf {
+        let continues = |run: &Run| {
+            (run.wr_id, run.immediate) == (next.wr_id, next.immediate)
+                && run.first_qp != next.first_qp
+        };
+        if !slot.as_ref().is_some_and(continues) {
+            self.end(slot, done);
+            if self.open.len() >= OPEN_LIMIT {
+                self.give_up(done);
+            }
+            self.started += 1;
+            *slot = Some(Run { whole: NonZeroU64::new(self.started)?, ..next });
+        }
+        let id = slot.as_ref()?.whole;
+        let new = Whole { missing: 0, still_posting: true, so_far: None };
+        self.open.entry(id).or_insert(new).missing += 1;
+        Some(id)
+    }
+
+    #[inline]
+    fn end(&mut self, slot: &mut Option<Run>, done: &mut VecDeque<Transfer>) {
+        if let Some(run) = slot.take()
+            && let Some(whole) = self.open.get_mut(&run.whole)
+        {
+            whole.still_posting = false;
+            self.finish_if_whole(run.whole, done);
+        }
+    }
+
+    #[inline]
+    pub fn add(&mut self, of: PieceOf, piece: Transfer, size: Size, done: &mut VecDeque<Transfer>) {
+        let Some((id, whole)) = of.and_then(|id| Some((id, self.open.get_mut(&id)?))) else {
+            return done.push_back(Transfer { bytes: size.bytes(), ..piece });
+        };
+        whole.missing = whole.missing.saturating_sub(1);
+        whole.so_far = Some(match whole.so_far {
+            Some((so_far, earlier_size)) => (merge(so_far, piece), earlier_size.plus(size)),
+            None => (piece, size),
+        });
+        self.finish_if_whole(id, done);
+    }
+
+    fn finish_if_whole(&mut self, id: NonZeroU64, done: &mut VecDeque<Transfer>) {
+        if self.open.get(&id).is_some_and(|whole| whole.missing == 0 && !whole.still_posting) {
+            done.extend(self.open.remove(&id).and_then(Whole::into_transfer));
+        }
+    }
+
+    pub fn give_up(&mut self, done: &mut VecDeque<Transfer>) {
+        done.extend(self.open.drain().filter_map(|(_, whole)| whole.into_transfer()));
+    }
+}
+
+impl Whole {
+    fn into_transfer(self) -> Option<Transfer> {
+        self.so_far.map(|(transfer, size)| Transfer { bytes: size.bytes(), ..transfer })
+    }
+}
+
+impl Pairing {
+    #[inline]
+    pub(super) fn send_piece(&mut self, cq: usize, post: &Post) -> PieceOf {
+        let cq = Some(&mut self.queues.cqs[cq]).filter(|cq| cq.has_siblings)?;
+        let Post { qp: first_qp, wr_id, immediate, .. } = *post;
+        let next = Run { whole: NonZeroU64::MIN, first_qp, wr_id, immediate };
+        self.pieces.extend(&mut cq.send_run, next, &mut self.done)
+    }
+
+    #[inline]
+    pub(super) fn receive_piece(&mut self, cq: usize, first_qp: QpId, wr_id: u64) -> PieceOf {
+        // Receives that are posted ahead of any transfer all have an id of all ones.
+        let cq =
+            Some(&mut self.queues.cqs[cq]).filter(|cq| cq.has_siblings && wr_id != u64::MAX)?;
+        let next = Run { whole: NonZeroU64::MIN, first_qp, wr_id, immediate: 0 };
+        self.pieces.extend(&mut cq.recv_run, next, &mut self.done)
+    }
+
+    /// Anything else that happens on a CQ means that the last transfer has been posted in full.
+    #[inline]
+    pub(super) fn end_runs(&mut self, cq: usize) {
+        let cq = &mut self.queues.cqs[cq];
+        self.pieces.end(&mut cq.send_run, &mut self.done);
+        self.pieces.end(&mut cq.recv_run, &mut self.done);
+    }
+
+    #[inline]
+    pub(super) fn emit(&mut self, of: PieceOf, transfer: Transfer) {
+        let size = transfer.bytes.map_or(Size::Unknown, Size::Piece);
+        self.pieces.add(of, transfer, size, &mut self.done);
+    }
+}

@@ -1,0 +1,62 @@
+//! The CPUs that a thread was allowed, over time.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use commprobe_topology::cpu_list::CpuSet;
+use rustc_hash::FxHashMap;
+
+use crate::report::AllowedCpus;
+
+const CHANGES_KEPT: usize = 64;
+/// Summed over all sets.
+const MAX_CPUS_HELD: usize = 1 << 21;
+
+#[derive(Default)]
+pub struct CpuSets {
+    by_id: FxHashMap<u32, Arc<CpuSet>>,
+    cpus_held: usize,
+}
+
+impl CpuSets {
+    pub fn add(&mut self, id: u32, list: &str) {
+        if self.cpus_held < MAX_CPUS_HELD
+            && let Some(cpus) = CpuSet::from_list(list)
+        {
+            self.cpus_held += cpus.len() + 16;
+            self.by_id.insert(id, cpus.into());
+        }
+    }
+
+    pub fn get(&self, id: u32) -> Option<&Arc<CpuSet>> {
+        self.by_id.get(&id)
+    }
+}
+
+#[derive(Default)]
+pub struct Allowed {
+    /// The latest sets, each with the time from which it held, on the trace's clock.
+    latest: VecDeque<AllowedCpus>,
+    pub changes: u64,
+}
+
+impl Allowed {
+    pub fn change(&mut self, time: u64, cpus: &Arc<CpuSet>, exact: bool) {
+        match self.latest.back() {
+            Some(last) if Arc::ptr_eq(&last.cpus, cpus) => return,
+            last => self.changes += u64::from(last.is_some()),
+        }
+        if self.latest.len() == CHANGES_KEPT {
+            self.latest.pop_front();
+        }
+        self.latest.push_back(AllowedCpus { from_ns: time, cpus: cpus.clone(), exact });
+    }
+
+    pub fn since(&self, start: u64) -> Vec<AllowedCpus> {
+        let shifted = |set: &AllowedCpus| AllowedCpus {
+            from_ns: set.from_ns.saturating_sub(start),
+            ..set.clone()
+        };
+        self.latest.iter().map(shifted).collect()
+    }
+}

@@ -1,0 +1,108 @@
+//! Counts each thread's posts and polls on each queue pair by the node that they were made from.
+//!
+//! They are judged only at the end, because a queue or a buffer may be located after its first use.
+
+use commprobe_abi::verbs::WC_RECV;
+use commprobe_trace::{Event, QpId, What};
+use rustc_hash::FxHashMap;
+
+use super::CpuNodes;
+
+const MAX_SITES: usize = 1 << 18;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Site {
+    pub tid: u32,
+    pub qp: QpId,
+    pub node: u32,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Calls {
+    pub posts: u64,
+    pub doorbells: u64,
+    /// Of the send queue's CQ, and of the receive queue's.
+    pub polls: [u64; 2],
+}
+
+/// A queue pair's calls since its thread or that thread's CPU last changed.
+#[derive(Clone, Copy, Default)]
+struct Run {
+    thread: (u32, u16),
+    calls: Calls,
+}
+
+#[derive(Default)]
+pub struct Sites {
+    runs: Vec<Run>,
+    earlier: FxHashMap<Site, Calls>,
+    /// One poll's completions share their time and thread.
+    last_poll: (u64, u32),
+}
+
+impl Run {
+    fn site(&self, qp: QpId, nodes: &CpuNodes) -> Option<Site> {
+        let (tid, cpu) = self.thread;
+        Some(Site { tid, qp, node: nodes.get(cpu).filter(|_| self.calls != Calls::default())? })
+    }
+}
+
+impl Sites {
+    pub fn make_room(&mut self, queue_pairs: usize) {
+        self.runs.resize(queue_pairs, Run::default());
+    }
+
+    #[inline(always)]
+    pub fn count(&mut self, event: &Event, cq_users: &FxHashMap<u32, QpId>, nodes: &CpuNodes) {
+        let (qp, is_receive) = match event.what {
+            What::Post(post) => {
+                if let Some(calls) = self.calls(post.qp, event, nodes) {
+                    calls.posts += 1;
+                    calls.doorbells += u64::from(!post.chained);
+                }
+                return;
+            }
+            What::Completion(done) => (done.qp, u32::from(done.opcode) & WC_RECV != 0),
+            What::BareCompletion { cq, .. } => match cq_users.get(&cq) {
+                Some(qp) => (*qp, false),
+                None => return,
+            },
+            _ => return,
+        };
+        let poll = (event.time, event.tid);
+        if std::mem::replace(&mut self.last_poll, poll) != poll
+            && let Some(calls) = self.calls(qp, event, nodes)
+        {
+            calls.polls[usize::from(is_receive)] += 1;
+        }
+    }
+
+    #[inline(always)]
+    fn calls(&mut self, qp: QpId, event: &Event, nodes: &CpuNodes) -> Option<&mut Calls> {
+        let thread = (event.tid, event.cpu);
+        if self.runs.get(qp as usize)?.thread != thread {
+            self.begin_run(qp, thread, nodes);
+        }
+        Some(&mut self.runs[qp as usize].calls)
+    }
+
+    #[cold]
+    fn begin_run(&mut self, qp: QpId, thread: (u32, u16), nodes: &CpuNodes) {
+        let run = std::mem::replace(&mut self.runs[qp as usize], Run { thread, ..Run::default() });
+        if let Some(site) = run.site(qp, nodes)
+            && (self.earlier.len() < MAX_SITES || self.earlier.contains_key(&site))
+        {
+            let sum = self.earlier.entry(site).or_default();
+            sum.posts += run.calls.posts;
+            sum.doorbells += run.calls.doorbells;
+            sum.polls = [0, 1].map(|queue| sum.polls[queue] + run.calls.polls[queue]);
+        }
+    }
+
+    /// A site may come twice.
+    pub fn iter(&self, nodes: &CpuNodes) -> impl Iterator<Item = (Site, Calls)> {
+        let open =
+            (0..).zip(&self.runs).filter_map(|(qp, run)| Some((run.site(qp, nodes)?, run.calls)));
+        self.earlier.iter().map(|(site, calls)| (*site, *calls)).chain(open)
+    }
+}

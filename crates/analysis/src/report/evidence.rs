@@ -1,0 +1,187 @@
+//! What the diagnosis needs beyond the report. It is no part of the JSON. Times count from the
+//! trace's start.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use commprobe_topology::cpu_list::CpuSet;
+use commprobe_trace::{Quota, Standing, Surroundings};
+
+use super::{End, StepEntry};
+use crate::Cause;
+use crate::terms::add;
+
+#[derive(Debug, Default)]
+pub struct Evidence {
+    /// The threads on which the job waits.
+    pub workers: Vec<Worker>,
+    /// Their processes, and those with queue pairs or ranks.
+    pub members: BTreeMap<u32, Member>,
+    pub throttlings: Vec<Throttling>,
+    pub failures: Vec<Failure>,
+    /// The slowest of each hop, for each cause that took most of a step.
+    pub slow_steps: Vec<SlowStep>,
+    /// Each node's CPUs, for those that have any.
+    pub nodes: BTreeMap<u32, CpuSet>,
+    /// Soft-RoCE's flight is a kernel thread's work, and says nothing of a link.
+    pub software_devices: BTreeSet<String>,
+    pub ports: Vec<PortLoad>,
+    /// The most that a hypervisor took from one CPU.
+    pub stolen_ns: u64,
+    /// CPUs stood still again and again, whether or not the hypervisor owned up to it.
+    pub is_unsteady: bool,
+    /// Over all the job's traces: the median flight without uprobes, and with.
+    pub usual_flights: [Option<u64>; 2],
+}
+
+impl Evidence {
+    /// When the trace ended. One whose calls were not being recorded may have been moving data.
+    pub fn is_polling(&self, pid: u32) -> bool {
+        let member = self.members.get(&pid).filter(|member| !member.is_unseen_at_end);
+        let mut standings = member.into_iter().flat_map(|it| &it.standings);
+        standings.any(|it| it.state == 'R' && self.workers.iter().any(|one| one.tid == it.tid))
+    }
+}
+
+/// What a port sent, to all its peers.
+#[derive(Debug)]
+pub struct PortLoad {
+    pub device: String,
+    pub nominal_bytes_per_second: Option<u64>,
+    pub bytes: u64,
+    pub large_steps: u64,
+    /// It was sending for at least this long.
+    pub busy_ns: u64,
+}
+
+#[derive(Debug)]
+pub struct Worker {
+    pub pid: u32,
+    pub tid: u32,
+    pub rank: Option<u32>,
+    /// `proxy`, `compute thread` or `thread`.
+    pub kind: &'static str,
+    pub name: Option<String>,
+    /// For how long it was traced.
+    pub span_ns: u64,
+    pub on_cpu_ns: u64,
+    /// Otherwise it is not known which of its stalls held anything up.
+    pub calls_are_seen: bool,
+    /// The costliest first.
+    pub takers: Vec<Taker>,
+    /// The mask that held longest.
+    pub allowed: Option<CpuSet>,
+    pub on_cpu_by_node: BTreeMap<u32, u64>,
+    pub sibling: Option<Sibling>,
+    /// What is left of its sleeps where another rank slept too.
+    pub lone_sleeps: Delays,
+    pub asleep_since: Option<u64>,
+}
+
+/// The tasks or interrupts of one name that took time from a thread.
+#[derive(Clone, Debug)]
+pub struct Taker {
+    pub cause: Cause,
+    pub name: Option<String>,
+    /// The one that took most first.
+    pub pids: Vec<u32>,
+    pub count: u64,
+    pub cost_ns: u64,
+    pub at_least_ns: u64,
+    pub longest_ns: u64,
+    pub longest_at: u64,
+    pub cpu: Option<u16>,
+}
+
+/// A traced thread on the same physical core.
+#[derive(Debug)]
+pub struct Sibling {
+    pub name: Option<String>,
+    pub pid: Option<u32>,
+    pub cpus: [u16; 2],
+    /// Both ran at once for at least this long.
+    pub together_ns: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Delays {
+    pub count: u64,
+    pub total_ns: u64,
+    pub longest_ns: u64,
+    pub longest_at: u64,
+}
+
+impl Delays {
+    /// Counts one that lasted `ns` until `end`.
+    pub fn add(&mut self, end: u64, ns: u64) {
+        self.count += u64::from(ns > 0);
+        add(&mut self.total_ns, ns);
+        if ns > self.longest_ns {
+            (self.longest_ns, self.longest_at) = (ns, end.saturating_sub(ns));
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Member {
+    pub is_unseen_at_end: bool,
+    pub name: String,
+    pub rank: Option<u32>,
+    pub slurm_job: Option<u32>,
+    pub surroundings: Surroundings,
+    /// The traced processes that it has connections to.
+    pub peers: BTreeSet<u32>,
+    /// Those in the job's other traces, by the trace's place and the pid.
+    pub remote_peers: BTreeSet<(usize, u32)>,
+    pub has_polling_remote_peer: bool,
+    /// Its lateness was checked against the critical path across the traces.
+    pub is_on_a_path: bool,
+    pub has_untraced_peer: bool,
+    /// Its threads that want a CPU for a fifth of the time or more, and their masks.
+    pub busy_threads: Vec<(u32, Option<CpuSet>)>,
+    pub main_thread_allowed: Option<CpuSet>,
+    pub main_thread_stalled_ns: u64,
+    pub has_run: bool,
+    /// Since when all its threads had been asleep or stopped at the end.
+    pub idle_since: Option<u64>,
+    /// Its unusually slow answers, less its stalls.
+    pub late: Delays,
+    pub owing_since: Option<u64>,
+    pub last_transfer: Option<u64>,
+    pub last_step: Option<StepEntry>,
+    /// Its transfers that had not completed when the trace ended.
+    pub unacknowledged: u64,
+    /// What traced peers had sent to it, and it had not taken.
+    pub unclaimed: u64,
+    /// The addresses that the first kind were for, where those were not traced.
+    pub awaited: BTreeSet<String>,
+    /// When it ended, and its status as `wait` gives it.
+    pub ending: Option<(u64, u32)>,
+    pub standings: Vec<Standing>,
+}
+
+#[derive(Debug)]
+pub struct Throttling {
+    pub quota: Option<Quota>,
+    pub tids: Vec<u32>,
+    /// The time for which any of them was throttled.
+    pub union_ns: u64,
+}
+
+/// A queue pair's first failed completion.
+#[derive(Debug)]
+pub struct Failure {
+    pub status: u8,
+    pub count: u64,
+    pub at: u64,
+    pub tid: u32,
+    pub near: End,
+    pub far: End,
+}
+
+#[derive(Debug)]
+pub struct SlowStep {
+    pub cause: Cause,
+    /// The sender's and the receiver's.
+    pub pids: [Option<u32>; 2],
+    pub entry: StepEntry,
+}

@@ -1,0 +1,220 @@
+//! Gathers what the diagnosis needs of each process and connection.
+
+use std::collections::BTreeMap;
+
+use commprobe_topology::cpu_list::CpuSet;
+
+use super::{hops, workers};
+use crate::Analyser;
+use crate::impact::NOTICEABLE_NS;
+use crate::port_use::PortUse;
+use crate::report::{Delays, Evidence, Failure, Member, PortLoad, SlowStep};
+use crate::threads::Thread;
+
+/// An answer is late if it takes this many times as long as the job's usual one.
+const UNUSUAL: u64 = 8;
+/// This many frozen ticks, and one a second.
+const UNSTEADY_TICKS: u64 = 3;
+const MOST_FAILURES: usize = 256;
+
+pub fn gather(analyser: &Analyser) -> Evidence {
+    let picked = workers::pick(analyser);
+    let topology = analyser.placement.topology.iter();
+    let nodes = analyser
+        .capture
+        .start
+        .nodes
+        .iter()
+        .filter_map(|(node, cpus)| Some((*node, CpuSet::from_list(cpus)?)));
+    Evidence {
+        workers: workers::all(analyser, &picked),
+        members: members(analyser, &picked),
+        throttlings: workers::throttlings(analyser, &picked),
+        failures: failures(analyser),
+        slow_steps: slow_steps(analyser),
+        nodes: nodes.filter(|node| !node.1.is_empty()).take(1024).collect(),
+        software_devices: topology
+            .flat_map(|host| &host.nics)
+            .filter(|nic| nic.is_software)
+            .map(|nic| nic.device.name.clone())
+            .collect(),
+        ports: ports(analyser),
+        stolen_ns: analyser.impact.stolen_ns,
+        usual_flights: [None; 2],
+        is_unsteady: analyser.scheduler.frozen_ticks
+            >= UNSTEADY_TICKS.max(analyser.capture.duration() / 1_000_000_000),
+    }
+}
+
+fn ports(analyser: &Analyser) -> Vec<PortLoad> {
+    let users: BTreeMap<_, _> =
+        analyser.pairing.queues().qps.iter().map(|qp| (qp.port, &qp.info)).collect();
+    let each = users.into_iter().filter_map(|(port, user)| {
+        let PortUse { bytes, large_steps, busy_ns, .. } = *analyser.ledger.port_uses.get(port)?;
+        let (device, nominal_bytes_per_second) = (user.device.clone()?, user.bytes_per_second);
+        Some(PortLoad { device, nominal_bytes_per_second, bytes, large_steps, busy_ns })
+    });
+    each.collect()
+}
+
+fn since_start(analyser: &Analyser, time: u64) -> u64 {
+    time.saturating_sub(analyser.capture.start.time)
+}
+
+/// The ranks, and whatever else works or connects. A rank's number passes to its helpers, so of
+/// those that only have one, the oldest counts.
+fn member_pids(analyser: &Analyser, picked: &[&Thread]) -> Vec<u32> {
+    let exchanges = analyser.impact.exchanges.iter().map(|exchange| exchange.pid);
+    let mut pids: Vec<_> = picked.iter().filter_map(|thread| thread.pid).chain(exchanges).collect();
+    let mut by_rank = BTreeMap::new();
+    for (rank, pid) in analyser
+        .names
+        .processes()
+        .filter_map(|it| Some((analyser.ranks.of_process(it.pid)?, it.pid)))
+    {
+        by_rank.entry(rank).and_modify(|oldest| *oldest = pid.min(*oldest)).or_insert(pid);
+    }
+    for rank in pids.iter().filter_map(|pid| analyser.ranks.of_process(*pid)) {
+        by_rank.remove(&rank);
+    }
+    pids.extend(by_rank.into_values().take(1024));
+    pids
+}
+
+fn members(analyser: &Analyser, picked: &[&Thread]) -> BTreeMap<u32, Member> {
+    let impact = &analyser.impact;
+    let member = |pid: u32| {
+        let process = analyser.names.process(pid);
+        let member = Member {
+            name: process.map(|process| process.name.clone()).unwrap_or_default(),
+            rank: analyser.ranks.of_process(pid),
+            slurm_job: process.and_then(|process| process.job.as_ref()?.slurm_job),
+            surroundings: impact.surroundings.get(&pid).cloned().unwrap_or_default(),
+            ending: impact
+                .endings
+                .get(&pid)
+                .map(|ending| (since_start(analyser, ending.time), ending.status)),
+            idle_since: analyser.capture.sees_scheduler.then_some(0),
+            ..Member::default()
+        };
+        (pid, member)
+    };
+    let mut members: BTreeMap<_, _> =
+        member_pids(analyser, picked).into_iter().map(member).collect();
+    for standing in &impact.standings {
+        members.entry(standing.pid).and_modify(|member| member.standings.push(standing.clone()));
+    }
+    for qp in
+        analyser.pairing.queues().qps.iter().filter(|qp| qp.blind_until > analyser.capture.end())
+    {
+        members.entry(qp.info.pid).and_modify(|member| member.is_unseen_at_end = true);
+    }
+    add_threads(analyser, &mut members);
+    add_lateness(analyser, &mut members);
+    add_connections(analyser, &mut members);
+    members
+}
+
+fn add_threads(analyser: &Analyser, members: &mut BTreeMap<u32, Member>) {
+    for thread in analyser.threads.iter() {
+        let Some(member) = thread.pid.and_then(|pid| members.get_mut(&pid)) else { continue };
+        if workers::is_busy(analyser, thread) {
+            member.busy_threads.push((thread.tid, workers::longest_mask(analyser, thread)));
+        }
+        if thread.pid == Some(thread.tid) {
+            member.main_thread_allowed = workers::longest_mask(analyser, thread);
+            member.main_thread_stalled_ns = thread.stalls.total_ns;
+        }
+        member.has_run |= thread.on_cpu_ns > 0 || thread.calls.first != 0;
+        if thread.ended.is_none() {
+            member.idle_since = member
+                .idle_since
+                .zip(workers::asleep_since(analyser, thread))
+                .map(|(others, own)| own.max(others));
+        }
+        let last = Some(thread.calls.last_transfer).filter(|time| *time != 0);
+        member.last_transfer =
+            member.last_transfer.max(last.map(|time| since_start(analyser, time)));
+    }
+}
+
+fn add_lateness(analyser: &Analyser, members: &mut BTreeMap<u32, Member>) {
+    let exchanges = &analyser.impact.exchanges;
+    // In a pipeline every stage takes long to answer. The slower half may be the fault.
+    let mut usual: Vec<_> =
+        exchanges.iter().filter_map(|exchange| exchange.responses.median()).collect();
+    usual.sort_unstable();
+    let usual = usual.get(usual.len().saturating_sub(1) / 2).copied().unwrap_or(0);
+    let floor = NOTICEABLE_NS.max(usual.saturating_mul(UNUSUAL));
+    for exchange in exchanges.iter().filter(|exchange| !exchange.is_lopsided) {
+        let Some(member) = members.get_mut(&exchange.pid) else { continue };
+        let [responses, absences] =
+            [&exchange.responses, &exchange.absences].map(|lengths| lengths.from(floor));
+        member.late = Delays {
+            count: responses.0 + absences.0,
+            total_ns: responses.1.saturating_add(absences.1),
+            longest_ns: exchange.longest.1,
+            longest_at: since_start(analyser, exchange.longest.0),
+        };
+        member.owing_since = exchange.owing_since.map(|time| since_start(analyser, time));
+    }
+}
+
+fn add_connections(analyser: &Analyser, members: &mut BTreeMap<u32, Member>) {
+    let queues = analyser.pairing.queues();
+    for qp in &queues.qps {
+        let peer = qp.peer.map(|peer| queues[peer].info.pid);
+        if let Some(member) = members.get_mut(&qp.info.pid) {
+            member.peers.extend(peer.filter(|peer| *peer != qp.info.pid));
+            member.has_untraced_peer |= peer.is_none() && !qp.is_looped();
+            member.unacknowledged += qp.left_over.unacknowledged;
+            let address = qp.info.peer_address.clone();
+            member
+                .awaited
+                .extend(address.filter(|_| peer.is_none() && qp.left_over.unacknowledged > 0));
+        }
+        if let Some(receiver) = peer.and_then(|pid| members.get_mut(&pid)) {
+            receiver.unclaimed += qp.left_over.unreceived;
+        }
+    }
+    let mut last_steps = BTreeMap::new();
+    for hop in &analyser.hops.all {
+        let (qp, Some(step)) = (&queues[hop.qp], &hop.last_complete) else { continue };
+        for pid in
+            [Some(qp.info.pid), qp.peer.map(|peer| queues[peer].info.pid)].into_iter().flatten()
+        {
+            let last = last_steps.entry(pid).or_insert(step);
+            *last = if step.end > last.end { step } else { last };
+        }
+    }
+    for (pid, step) in last_steps {
+        members.entry(pid).and_modify(|member| member.last_step = Some(hops::step(analyser, step)));
+    }
+}
+
+fn failures(analyser: &Analyser) -> Vec<Failure> {
+    let qps = analyser.pairing.queues().qps.iter();
+    let mut failed: Vec<_> = qps.filter_map(|qp| Some((qp, qp.failure?))).collect();
+    failed.sort_by_key(|(_, failure)| failure.time);
+    let failures = failed.into_iter().take(MOST_FAILURES).map(|(qp, failure)| {
+        let (near, far) = hops::both_ends(analyser, qp, &[qp]);
+        let at = since_start(analyser, failure.time);
+        Failure { status: failure.status, count: failure.count, at, tid: failure.tid, near, far }
+    });
+    failures.collect()
+}
+
+fn slow_steps(analyser: &Analyser) -> Vec<SlowStep> {
+    let kept = analyser.impact.slow_steps.iter();
+    let steps = kept.flat_map(|((hop, cause), steps)| {
+        let (sender, receiver) = hops::ends(analyser, &analyser.hops.all[*hop]);
+        steps.iter().map(move |step| SlowStep {
+            cause: *cause,
+            pids: [sender.pid, receiver.pid],
+            entry: hops::step(analyser, step),
+        })
+    });
+    let mut steps: Vec<_> = steps.collect();
+    steps.sort_by_key(|step| (std::cmp::Reverse(step.entry.alpha_ns), step.entry.start_ns));
+    steps
+}

@@ -1,0 +1,143 @@
+//! What the trace could not see. An unseen data path must never read as a healthy one.
+
+use commprobe_trace::Probe;
+
+use crate::Analyser;
+use crate::nccl::Kind;
+use crate::report::{Notice, Report, Windows};
+
+const FAILURES_LISTED: usize = 8;
+
+pub fn all(analyser: &Analyser, report: &Report, damage: Option<&str>) -> Vec<Notice> {
+    let mut notices = Vec::new();
+    let mut add = |kind, text: String| notices.push(Notice { kind, text });
+    if report.capture.truncated {
+        let why = damage.unwrap_or("the recorder did not finish it");
+        add("truncated", format!("The trace is incomplete: {why}. This covers the part before."));
+    }
+    if report.capture.lost_events > 0 {
+        let text = "Events were lost, so counts are lower bounds, and steps near a loss have no α.";
+        add("lost-events", text.to_owned());
+    }
+    match &report.capture.windows {
+        Some(Windows { count: 0, .. }) => {
+            add("windows", "The trace ended before the first uprobe window, so the job's data path is unseen. Record for longer.".to_owned());
+        }
+        Some(Windows { count, budget_percent, coverage_percent }) => add(
+            "windows",
+            format!(
+                "To stay within their budget of {budget_percent} %, uprobes saw {coverage_percent} % of the time, in {count} window{}. \
+                 Steps and bytes are those of the windows. --budget 100% traces every call.",
+                if *count == 1 { "" } else { "s" },
+            ),
+        ),
+        None => {}
+    }
+    let hidden = hidden_collectives(analyser);
+    hidden.iter().for_each(|text| add("hidden-collectives", text.clone()));
+    analyser.capture.caveats.iter().for_each(|text| add("caveat", text.clone()));
+    if let count @ 1.. = analyser.threads.left_out {
+        add(
+            "caveat",
+            format!(
+                "The {count} least busy threads are left out of the threads' figures. Their steps count."
+            ),
+        );
+    }
+    let had_no_window = report.capture.windows.as_ref().is_some_and(|windows| windows.count == 0);
+    if report.hops.is_empty() && !report.capture.truncated && !had_no_window && hidden.is_empty() {
+        let (kind, text) = why_no_hop(analyser);
+        add(kind, text);
+    }
+    let qps = analyser.pairing.queues().qps.iter();
+    for (qp, failure) in qps.filter_map(|qp| Some((&qp.info, qp.failure?))).take(FAILURES_LISTED) {
+        let (number, pid, status, count) = (qp.number, qp.pid, failure.status, failure.count);
+        add(
+            "completion-error",
+            format!(
+                "Queue pair {number} of pid {pid} had {count} failed completions, the first with status {status}."
+            ),
+        );
+    }
+    notices
+}
+
+fn hidden_collectives(analyser: &Analyser) -> Vec<String> {
+    let (hops, kinds) = (&analyser.hops.all, &analyser.nccl.kinds);
+    let unnamed: u64 = hops.iter().map(|hop| hop.totals.steps - hop.totals.named_steps).sum();
+    let unnamed = if analyser.capture.is_on(Probe::Plugin.name()) { unnamed } else { 0 };
+    let calls = |is_it: &dyn Fn(&Kind) -> bool| {
+        kinds.iter().filter(|kind| is_it(kind)).map(|kind| kind.calls).sum::<u64>()
+    };
+    let broadcasts = match calls(&|kind| kind.description.function.as_deref() == Some("Broadcast"))
+    {
+        0 => calls(&|kind| kind.is_broadcast_call() && (kind.spans_hosts || !hops.is_empty())),
+        _ => 0,
+    };
+    let stepless = calls(&|kind| {
+        let is_suspect = kind.is_replayed || kind.spans_hosts && hops.is_empty();
+        is_suspect && kind.totals.steps == 0 && !kind.is_broadcast_call()
+    });
+    let of_graphs = match (unnamed, stepless) {
+        (0, 0) => None,
+        (0, _) => Some(format!(
+            "NCCL's profiler showed no step of {stepless} collectives. It hides the steps of those that were captured in \
+             a CUDA graph before the recording began, so their traffic may be unseen. Start the job under commprobe to see it."
+        )),
+        _ if broadcasts > 0 => None,
+        _ => Some(format!(
+            "{unnamed} steps are counted but belong to no collective that NCCL's profiler showed. It hides collectives \
+             that were captured in a CUDA graph, or enqueued, before the recording began."
+        )),
+    };
+    let fate = match unnamed {
+        0 => "any steps that they made are unseen".to_owned(),
+        _ => format!("{unnamed} steps are counted but belong to no collective"),
+    };
+    let of_broadcasts = (broadcasts > 0).then(|| {
+        format!(
+            "This NCCL hides its {broadcasts} broadcasts from every profiler, so {fate}. With NCCL_ALLGATHERV_ENABLE=0 \
+             it shows them, and no longer fuses broadcasts from several roots."
+        )
+    });
+    of_graphs.into_iter().chain(of_broadcasts).collect()
+}
+
+fn why_no_hop(analyser: &Analyser) -> (&'static str, String) {
+    let capture = &analyser.capture;
+    let ends = &analyser.pairing.queues().qps;
+    let connections = ends.iter().filter(|end| end.info.net.is_none()).count();
+    let unseen = || {
+        let text = "The job's data path is unseen, because its verbs calls were not traced. The \
+                    sources below say why.";
+        ("unseen", text.to_owned())
+    };
+    if capture.exited_at_once {
+        let text = "The command exited at once, without a transfer. To trace a job that it left running, use -p.";
+        ("exited-at-once", text.to_owned())
+    } else if capture.has_failed_probe() {
+        unseen()
+    } else if connections > 0 {
+        let text = format!(
+            "The job has {connections} queue pairs, but no transfer went through the verbs \
+             provider. Either it was idle, or it bypasses the provider (UCX direct verbs, EFA \
+             direct, doorbells rung by the GPU). Its data path is unseen."
+        );
+        ("no-posts", text)
+    } else if !ends.is_empty() {
+        (
+            "no-posts",
+            "NCCL asked its transport for data, and none came while the job was traced.".to_owned(),
+        )
+    } else if capture.watched_verbs() {
+        let text = "No network hop: the job used no RDMA connection while it was traced. Traffic \
+                    over NVLink, shared memory or TCP does not pass through verbs, and is unseen.";
+        let direct = " It has an RDMA device open, so it may also drive the NIC directly, as UCX and GPU-rung doorbells can.";
+        (
+            "no-network-hop",
+            format!("{text}{}", if analyser.names.has_rdma_device_open() { direct } else { "" }),
+        )
+    } else {
+        unseen()
+    }
+}

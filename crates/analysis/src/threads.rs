@@ -1,0 +1,325 @@
+//! What is known about each traced thread.
+
+use std::collections::BTreeSet;
+
+use commprobe_trace::{Event, Leave, Probe, Stage, UNKNOWN_CPU, What};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Cause;
+use super::impact::losses::Losses;
+use super::names::{CulpritId, Names};
+use super::pairing::Queues;
+use super::placement::ThreadPlacement;
+use super::scheduler::RunState;
+use super::terms::add;
+use super::timeline::{Stretch, Timeline};
+
+/// A step that outlasts this many stretches of its thread is partly `unexplained`.
+const STRETCHES_KEPT: usize = 2048;
+/// A thread with no role needs only enough to explain its first call.
+const STRETCHES_KEPT_IN_CASE: usize = 16;
+pub const LONG_LOSSES_KEPT: usize = 1024;
+/// A shorter loss is nothing that another host would notice.
+const LONG_LOSS_NS: u64 = 8000;
+const MAX_THREADS: usize = 1 << 15;
+const MAX_CULPRITS: usize = 256;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    #[default]
+    Other,
+    /// Takes data from a proxy.
+    Compute,
+    /// Posts or polls.
+    Proxy,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub count: u64,
+    pub total_ns: u64,
+    pub max_ns: u64,
+}
+
+impl Tally {
+    pub fn add(&mut self, ns: u64) {
+        self.count += 1;
+        add(&mut self.total_ns, ns);
+        self.max_ns = self.max_ns.max(ns);
+    }
+}
+
+/// Time taken, by who took it.
+#[derive(Default)]
+pub struct Culprits(pub FxHashMap<(CulpritId, Cause), Tally>);
+
+impl Culprits {
+    pub fn add(&mut self, culprit: CulpritId, cause: Cause, ns: u64) {
+        if self.0.len() >= MAX_CULPRITS {
+            let least = self.0.iter().min_by_key(|(_, tally)| tally.total_ns).map(|(key, _)| *key);
+            self.0.retain(|key, _| Some(*key) != least);
+        }
+        self.0.entry((culprit, cause)).or_default().add(ns);
+    }
+}
+
+/// How the wall time of a proxy's steps divides. Time in which steps overlap counts once.
+#[derive(Clone, Copy, Default)]
+pub struct Occupancy {
+    pub first: Option<u64>,
+    pub frontier: u64,
+    /// The length of the stretches before `first`, each in a window of its own.
+    pub earlier_ns: u64,
+    pub alpha_ns: u64,
+    pub bytes_ns: u64,
+}
+
+impl Occupancy {
+    pub fn span_ns(&self) -> u64 {
+        self.earlier_ns
+            .saturating_add(self.first.map_or(0, |first| self.frontier.saturating_sub(first)))
+    }
+}
+
+#[derive(Default)]
+pub struct Calls {
+    pub posts: u64,
+    /// Calls stamped once: receives and profiler callbacks.
+    pub points: u64,
+    pub completions: u64,
+    pub empty_polls: u64,
+    /// Calls stamped at both ends: posts of a chain, and polls that found something.
+    pub bracketed: u64,
+    pub first: u64,
+    pub last: u64,
+    /// Its last post or completion.
+    pub last_transfer: u64,
+    /// The windows in which it had one.
+    pub busy_windows: u64,
+    /// What the tap took to set itself up before its first call.
+    pub setup_before_ns: u64,
+}
+
+#[derive(Default)]
+pub struct Thread {
+    pub tid: u32,
+    pub pid: Option<u32>,
+    pub role: Role,
+    pub state: RunState,
+    pub timeline: Timeline,
+    pub calls: Calls,
+    pub occupancy: Occupancy,
+    pub cpus: BTreeSet<u16>,
+    last_cpu: Option<u16>,
+    pub on_cpu_ns: u64,
+    pub on_cpu_by_cpu: FxHashMap<u16, u64>,
+    pub asleep_ns: u64,
+    pub last_sleep: Option<(u64, u64)>,
+    pub ended: Option<u64>,
+    pub losses: Losses,
+    /// Since they were last taken.
+    pub long_losses: Vec<Stretch>,
+    pub last_woken: u64,
+    pub stalls: Tally,
+    pub lost_ns: [u64; Cause::COUNT],
+    pub culprits: Culprits,
+    pub switches: [u64; Leave::ALL.len()],
+    /// Counts by the CPUs left and entered.
+    pub migrations: FxHashMap<(u16, u16), u64>,
+    pub placement: Option<Box<ThreadPlacement>>,
+}
+
+impl Thread {
+    #[inline]
+    pub fn seen_on(&mut self, cpu: u16) {
+        if self.last_cpu != Some(cpu) && cpu != UNKNOWN_CPU {
+            self.last_cpu = Some(cpu);
+            self.cpus.insert(cpu);
+        }
+    }
+
+    /// Puts `stretch` on the timeline, and gives how much of it was new.
+    pub fn mark(&mut self, stretch: Stretch) -> u64 {
+        let capacity =
+            if self.role == Role::Other { STRETCHES_KEPT_IN_CASE } else { STRETCHES_KEPT };
+        self.timeline.fill(stretch, capacity)
+    }
+
+    /// Books time in which the thread had work to do, and could not.
+    pub fn lose(&mut self, stretch: Stretch) {
+        let ns = self.mark(stretch);
+        add(&mut self.lost_ns[stretch.cause as usize], ns);
+        let is_long = ns >= LONG_LOSS_NS && self.role != Role::Other;
+        if is_long && self.long_losses.len() < LONG_LOSSES_KEPT {
+            self.long_losses.push(Stretch { start: stretch.end - ns, ..stretch });
+        }
+        if ns > 0 {
+            self.losses.add(stretch, ns, self.last_cpu, self.on_cpu_ns);
+            stretch
+                .culprit
+                .into_iter()
+                .for_each(|culprit| self.culprits.add(culprit, stretch.cause, ns));
+        }
+    }
+
+    pub fn set_up(&mut self, start: u64, end: u64) {
+        let stretch = Stretch { start, end, cause: Cause::Tracer, culprit: None };
+        if self.calls.first == 0 {
+            let ns = self.mark(stretch);
+            add(&mut self.calls.setup_before_ns, ns);
+        } else {
+            self.lose(stretch);
+        }
+    }
+
+    pub fn ran(&mut self, ns: u64) {
+        add(&mut self.on_cpu_ns, ns);
+        self.last_cpu
+            .into_iter()
+            .for_each(|cpu| add(self.on_cpu_by_cpu.entry(cpu).or_default(), ns));
+    }
+
+    pub fn slept(&mut self, start: u64, end: u64) {
+        let ns = self.mark(Stretch { start, end, cause: Cause::Wakeup, culprit: None });
+        add(&mut self.asleep_ns, ns);
+        self.losses.slept(start, end, self.on_cpu_ns);
+        self.last_sleep = Some((start, end));
+    }
+
+    /// How much of `start..end` was taken from it. Sleeping is its own doing.
+    pub fn stalled_between(&self, start: u64, end: u64) -> u64 {
+        let mut ns = 0;
+        self.timeline.overlaps(start, end, |stretch| {
+            ns += if stretch.cause == Cause::Wakeup { 0 } else { stretch.end - stretch.start };
+        });
+        ns
+    }
+
+    #[inline]
+    pub fn count_call(&mut self, event: &Event, names: &Names) {
+        self.seen_on(event.cpu);
+        let calls = &mut self.calls;
+        let mut role = Role::Proxy;
+        match event.what {
+            What::Post(post) => {
+                calls.posts += 1;
+                calls.bracketed += u64::from(!post.chained);
+            }
+            What::Completion(_) | What::BareCompletion { .. } => {
+                calls.completions += 1;
+                calls.bracketed += u64::from(event.time != calls.last);
+            }
+            What::EmptyPolls { count } => add(&mut calls.empty_polls, count),
+            // Programs post their first receives from whichever thread sets the connection up.
+            What::PostRecv { .. } => {
+                calls.points += 1;
+                role = Role::Other;
+            }
+            // Their cost is that of the profiler's callbacks, which are counted already.
+            What::Message(message) => match message.stage {
+                Stage::Sent => calls.posts += 1,
+                Stage::Left | Stage::Received => calls.completions += 1,
+                Stage::Expected => {}
+            },
+            What::Label { .. } => role = Role::Other,
+            What::Handoff { .. } => role = Role::Compute,
+            _ => {}
+        }
+        match event.what {
+            What::Message(message) if message.stage == Stage::Expected => {}
+            What::Post(_)
+            | What::Completion(_)
+            | What::BareCompletion { .. }
+            | What::Message(_) => {
+                calls.last_transfer = event.time;
+            }
+            _ => {}
+        }
+        self.role = self.role.max(role);
+        if calls.first == 0 {
+            calls.first = event.time;
+            // Its CPU mask may have been read before it had a name.
+            self.pid = self.pid.or_else(|| names.task(event.tid)?.pid);
+        }
+        calls.last = calls.last.max(event.time);
+    }
+}
+
+#[derive(Default)]
+pub struct Threads {
+    all: Vec<Thread>,
+    by_tid: FxHashMap<u32, usize>,
+    /// Guesses at the index of a tid. Each step needs several look-ups, and hashing dominated them.
+    guesses: [u16; 32],
+    pub left_out: usize,
+}
+
+impl Threads {
+    pub fn iter(&self) -> impl Iterator<Item = &Thread> {
+        self.all.iter()
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Thread> {
+        self.all.iter_mut()
+    }
+
+    #[inline]
+    pub fn get(&mut self, tid: u32) -> Option<&mut Thread> {
+        self.index_of(tid).map(|index| &mut self.all[index])
+    }
+
+    #[inline(always)]
+    fn index_of(&mut self, tid: u32) -> Option<usize> {
+        let guess = &mut self.guesses[tid as usize % 32];
+        if self.all.get(usize::from(*guess)).is_none_or(|thread| thread.tid != tid) {
+            *guess = *self.by_tid.get(&tid)? as u16;
+        }
+        Some(usize::from(*guess))
+    }
+
+    #[inline]
+    pub fn get_or_add(&mut self, tid: u32, names: &Names) -> &mut Thread {
+        match self.index_of(tid) {
+            Some(index) => &mut self.all[index],
+            None => self.add(tid, names),
+        }
+    }
+
+    #[cold]
+    fn add(&mut self, tid: u32, names: &Names) -> &mut Thread {
+        if self.all.len() == MAX_THREADS {
+            // Short-lived helpers make way, the least busy first.
+            self.all.sort_by_key(|thread| {
+                std::cmp::Reverse((thread.role, thread.state != RunState::Gone, thread.on_cpu_ns))
+            });
+            self.all.truncate(MAX_THREADS / 2);
+            self.left_out += MAX_THREADS / 2;
+            self.by_tid =
+                self.all.iter().enumerate().map(|(at, thread)| (thread.tid, at)).collect();
+        }
+        self.by_tid.insert(tid, self.all.len());
+        let pid = names.task(tid).and_then(|task| task.pid);
+        self.all.push_mut(Thread { tid, pid, ..Thread::default() })
+    }
+
+    /// The time between two windows is not the proxies' waiting: nothing is known about it.
+    pub fn pause_probed(&mut self, queues: &Queues, opened: Option<u64>) {
+        let probed = queues.qps.iter().filter(|qp| qp.info.probe == Probe::Uprobe);
+        let probed: FxHashSet<_> = probed.map(|qp| Some(qp.info.pid)).collect();
+        for thread in self.all.iter_mut().filter(|thread| probed.contains(&thread.pid)) {
+            let was_busy = opened.is_some_and(|opened| thread.calls.last_transfer >= opened);
+            thread.calls.busy_windows += u64::from(was_busy);
+            let span = thread.occupancy.span_ns();
+            (thread.occupancy.earlier_ns, thread.occupancy.first) = (span, None);
+        }
+    }
+
+    /// Gives the thread's process.
+    #[inline]
+    pub fn count_callback(&mut self, event: &Event, names: &Names) -> Option<u32> {
+        let thread = self.get_or_add(event.tid, names);
+        thread.calls.points += 1;
+        thread.pid = thread.pid.or_else(|| names.task(event.tid)?.pid);
+        thread.pid
+    }
+}

@@ -1,0 +1,132 @@
+//! Puts the ranks' latest marks through the ledger, host by host, as only those share a clock.
+
+use std::collections::BTreeMap;
+
+use commprobe_abi::call::{flag, kind};
+use commprobe_abi::verbs::{WC_RECV_RDMA_WITH_IMM, WR_RDMA_WRITE_WITH_IMM};
+use commprobe_analysis::ledger::Step;
+use commprobe_analysis::pairing::Transfer;
+use commprobe_analysis::{Analyser, Basis, Observer, Phase};
+use commprobe_trace::{Block, Completion, Event, Note, Post, Probe, QueuePair, UNKNOWN_CPU, What};
+use serde::Serialize;
+
+use crate::meeting::protocol::{End, Mark, Measured, Session};
+
+/// The median of each phase, in nanoseconds.
+pub type Phases = BTreeMap<Phase, u64>;
+
+#[derive(Debug, Default, Serialize)]
+pub struct Explanation {
+    pub within_hosts: Phases,
+    /// Its flight runs to the sender's completion, and TCP has none.
+    pub between_hosts: Phases,
+}
+
+pub fn explain(sessions: &[Session], measured: &[Measured], rates: &[Option<f64>]) -> Explanation {
+    let Some(Session { members, within_host, between_hosts, .. }) = sessions.first() else {
+        return Explanation::default();
+    };
+    // The hops that leave a host are kept apart from those inside it.
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for (end, marks) in measured.iter().flat_map(|rank| &rank.marks) {
+        let hosts =
+            [*end, end.opposite()].map(|end| members.get(end.position()).map(|member| member.host));
+        groups.entry((hosts[0] != hosts[1], hosts[0])).or_default().push((*end, marks));
+    }
+    let mut samples = <[Samples; 2]>::default();
+    for ((is_remote, _), ends) in groups {
+        let numbers: BTreeMap<End, u32> = ends.iter().map(|(end, _)| *end).zip(0..).collect();
+        let mut block = Block::default();
+        for ((end, marks), id) in ends.iter().zip(0..) {
+            let (position, transport) =
+                (end.position(), if is_remote { between_hosts } else { within_host });
+            block.notes.push(Note::QueuePair(QueuePair {
+                id,
+                pid: position as u32 + 1,
+                probe: Probe::Marks,
+                number: id,
+                peer_number: Some(numbers.get(&end.opposite()).copied().unwrap_or(u32::MAX)),
+                in_memory: transport.is_in_memory(),
+                bytes_per_second: rates
+                    .get(position)
+                    .copied()
+                    .flatten()
+                    .map(|gb_s| (gb_s * 1e9) as u64),
+                // Ranks on one NIC queue behind one another.
+                port: sessions
+                    .iter()
+                    .position(|other| {
+                        sessions.get(position).is_some_and(|own| own.seat.nic == other.seat.nic)
+                    })
+                    .map(|first| first as u8),
+                ..QueuePair::default()
+            }));
+            block.events.extend(marks.iter().filter_map(|mark| event(*mark, *end, id)));
+        }
+        block.events.sort_by_key(|event| event.time);
+        let (mut analyser, observer) = (Analyser::default(), &mut samples[usize::from(is_remote)]);
+        if analyser.feed(&block, observer).is_ok() {
+            analyser.close(observer);
+        }
+    }
+    let [within_hosts, between_hosts] = samples.map(Samples::medians);
+    Explanation { within_hosts, between_hosts }
+}
+
+#[derive(Default)]
+struct Samples(BTreeMap<Phase, Vec<u64>>);
+
+impl Observer for Samples {
+    fn step(&mut self, _: &Analyser, step: &Step, transfer: &Transfer) {
+        for (phase, ns) in Phase::ALL.into_iter().zip(step.phases) {
+            // A sender's wait for its acknowledgement delays no data.
+            if let Some(ns) =
+                ns.filter(|_| (transfer.basis, phase) != (Basis::SenderAck, Phase::Poll))
+            {
+                self.0.entry(phase).or_default().push(ns);
+            }
+        }
+    }
+}
+
+impl Samples {
+    fn medians(self) -> Phases {
+        let each = self.0.into_iter().map(|(phase, mut times)| {
+            let middle = times.len() / 2;
+            (phase, *times.select_nth_unstable(middle).1)
+        });
+        each.collect()
+    }
+}
+
+fn event(Mark(kind, wr_id, since, time, bytes, flags): Mark, end: End, qp: u32) -> Option<Event> {
+    let what = match kind {
+        kind::READY => What::Ready { qp, since },
+        kind::POST => What::Post(Post {
+            qp,
+            since,
+            wr_id,
+            bytes,
+            immediate: 0,
+            opcode: WR_RDMA_WRITE_WITH_IMM as u8,
+            signalled: flags & flag::SIGNALLED != 0,
+            chained: false,
+        }),
+        kind::COMPLETION => {
+            let opcode = if end.sends { 0 } else { WC_RECV_RDMA_WITH_IMM as u8 };
+            What::Completion(Completion {
+                qp,
+                drained: since,
+                wr_id,
+                bytes,
+                immediate: 0,
+                opcode,
+                status: 0,
+            })
+        }
+        kind::FLUSH => What::Flush { qp, since },
+        kind::HANDOFF => What::Handoff { qp },
+        _ => return None,
+    };
+    Some(Event { time, tid: end.position() as u32 + 1, cpu: UNKNOWN_CPU, what })
+}

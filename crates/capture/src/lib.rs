@@ -1,0 +1,73 @@
+//! Recording: the only part of commprobe that knows aya or needs root.
+//!
+//! The sources (`kernel`, `uprobes`, `rings`, `placement`) hand events to the `recorder`, which puts them in
+//! order and writes the trace. `session` drives them.
+
+mod availability;
+mod catalogue;
+pub mod clock;
+mod code;
+mod headroom;
+mod heap;
+pub mod host;
+mod job;
+pub mod kernel;
+mod lasting;
+mod launch;
+mod lookout;
+mod nccl;
+mod output;
+mod placement;
+mod port;
+pub mod recorder;
+pub mod rings;
+mod sequencer;
+mod session;
+pub mod signals;
+pub mod sink;
+mod sources;
+pub mod tap;
+pub mod target;
+mod uprobes;
+mod user;
+
+use std::time::Duration;
+
+pub use self::availability::available_sources;
+pub use self::job::{is_stopped, standings};
+pub use self::lasting::record_until_stopped;
+pub use self::launch::inheritance::lift_file_size_limit;
+pub use self::launch::{Environment, Job, Launch, LaunchError, leave_pipes_to_command};
+pub use self::output::Output;
+pub use self::session::{Milestone, Recorded, Watcher, record, record_watched};
+pub use self::target::{Selector, Target};
+pub use self::uprobes::{hold_probes, survey_providers};
+pub use self::user::as_invoker;
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum ProbeChoice {
+    /// The tap where a process has it, and uprobes elsewhere
+    Auto,
+    /// Only the tap, which must have been loaded at launch
+    Tap,
+    /// eBPF uprobes on the verbs provider
+    Uprobe,
+    /// Only the scheduler, which costs a running thread nothing
+    Sched,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Span {
+    /// It ends with its job, or at a time limit.
+    Limited,
+    /// It outlasts its jobs, so it lets go of what has ended, and spares memory and idle CPUs.
+    Lasting,
+}
+
+pub struct Options {
+    pub target: Target,
+    pub duration: Option<Duration>,
+    pub probe: ProbeChoice,
+    /// The share of time for which uprobes may be on, up to 1.
+    pub budget: f64,
+}

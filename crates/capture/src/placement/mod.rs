@@ -1,0 +1,130 @@
+//! Records where the job's threads and memory are, and the state of the host's devices.
+//!
+//! Whatever can block, in a driver or on a job's memory map, runs on a thread of its own.
+
+mod affinity;
+mod ethtool;
+mod gpus;
+mod memory;
+mod nic_counters;
+mod pages;
+mod registered;
+mod survey;
+mod worker;
+
+use std::io;
+
+use commprobe_abi::kernel::kind;
+use commprobe_abi::placement::{MaskEvent, RegionEvent};
+use commprobe_trace::{Event, Note, RegionKind, Released, State, What, placement_source as source};
+
+use self::affinity::Affinity;
+use self::memory::Memory;
+pub use self::survey::Survey;
+use self::survey::Surveyed;
+use self::worker::{Finding, Reports};
+use super::catalogue::Catalogue;
+use super::recorder::{Recorder, Stream};
+use super::sink::Sink;
+
+pub struct Placement {
+    affinity: Affinity,
+    memory: Memory,
+    devices: survey::Watch,
+    reports: Reports,
+}
+
+fn is_on(states: &[Note], name: &str) -> bool {
+    states
+        .iter()
+        .any(|note| matches!(note, Note::Source(it) if it.name == name && it.state == State::On))
+}
+
+impl Placement {
+    pub fn start(
+        surveyed: Surveyed,
+        kernel_states: &[Note],
+        recorder: &mut Recorder,
+    ) -> io::Result<Self> {
+        let Surveyed { notes, devices, reports, outbox } = surveyed;
+        notes.iter().for_each(|note| recorder.note(note));
+        Ok(Self {
+            affinity: Affinity::start(is_on(kernel_states, source::AFFINITY), recorder),
+            memory: Memory::start(is_on(kernel_states, source::REGISTRATION), outbox, recorder)?,
+            devices,
+            reports,
+        })
+    }
+
+    /// Takes up a process that was not born traced.
+    pub fn cover(&mut self, sink: &mut Sink, pid: u32) {
+        self.affinity.read(&mut sink.recorder, pid);
+    }
+
+    pub fn masked(&mut self, sink: &mut Sink, event: &MaskEvent) {
+        self.affinity.changed(&mut sink.recorder, event);
+    }
+
+    pub fn pinned(&mut self, sink: &mut Sink, event: &RegionEvent) {
+        let RegionEvent { time, since, address, bytes, task, cpu, .. } = *event;
+        let (is_buffer, failed) = (event.kind == kind::REGISTRATION, event.failed != 0);
+        if is_buffer {
+            sink.catalogue.task(&mut sink.recorder, task.pid, task.tid, task.name);
+            let what = What::Registration { since, bytes, failed };
+            sink.recorder.event(Stream::Placement, Event { time, tid: task.tid, cpu, what });
+        }
+        if !failed && bytes > 0 {
+            let kind = if is_buffer { RegionKind::Buffer } else { RegionKind::Queue };
+            self.memory.locate_region(&mut sink.recorder, (task.pid, kind), address, bytes);
+        }
+    }
+
+    pub fn drain(&mut self, sink: &mut Sink) {
+        for declared in sink.catalogue.unlocated.drain(..) {
+            self.memory.locate_queues(&declared);
+            self.affinity.expect_new_threads();
+        }
+        for finding in self.reports.ready() {
+            match finding {
+                Finding::Registered { pid, address, bytes } => {
+                    let owner = (pid, RegionKind::Buffer);
+                    self.memory.locate_region(&mut sink.recorder, owner, address, bytes);
+                }
+                other => record(sink, other),
+            }
+        }
+    }
+
+    pub fn upkeep(&mut self, sink: &mut Sink) {
+        self.affinity.poll(sink);
+        self.memory.search_due();
+    }
+
+    pub fn release(&mut self, catalogue: &Catalogue, released: &mut Released) {
+        self.affinity.release(catalogue, released);
+        self.memory.release(&released.pids);
+    }
+
+    /// Asks for the devices' last readings.
+    pub fn close(self) -> Closing {
+        drop((self.devices, self.memory));
+        Closing(self.reports)
+    }
+}
+
+pub struct Closing(Reports);
+
+impl Closing {
+    pub fn wait(self, sink: &mut Sink) {
+        self.0.remaining().for_each(|finding| record(sink, finding));
+    }
+}
+
+fn record(sink: &mut Sink, finding: Finding) {
+    match finding {
+        Finding::Note(note) => sink.recorder.note(&note),
+        Finding::Uses { pid, gpu } => sink.catalogue.note_gpu(&mut sink.recorder, pid, gpu),
+        // The recording is over, and the job may be too.
+        Finding::Registered { .. } => {}
+    }
+}

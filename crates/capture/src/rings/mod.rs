@@ -1,0 +1,333 @@
+//! Reads the shared-memory rings that the tap and the built-in collective write to.
+
+mod allowance;
+mod doorway;
+mod lease;
+pub mod memory;
+mod reader;
+pub mod segment;
+mod thread_ids;
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::hint::black_box;
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+use std::time::Instant;
+
+use anyhow::Result;
+use commprobe_abi::call::Call;
+use commprobe_abi::{Plain, TAP_PREFIX};
+use commprobe_host::descriptors;
+use commprobe_tap::clock::stamp;
+use commprobe_trace::{Cost, Note, Omission, Probe, QpId, Source, State};
+
+use self::doorway::Doorway;
+use self::lease::Keeper;
+use self::segment::{Adoption, Segment};
+use super::clock::{self, CycleClock, SECOND};
+use super::code::Code;
+use super::headroom::MemoryLimits;
+use super::recorder::Stream;
+use super::sink::Sink;
+use super::{Span, target};
+
+/// Each exec makes a new set. Beyond this, the oldest goes.
+const MOST_SEGMENTS_OF_A_PROCESS: usize = 4;
+/// A storm that goes on must not keep the recording from ending.
+const MOST_LAST_ROUNDS: usize = 64;
+/// Rings that grew and shrank all the time would cost the job page faults.
+const TRIM_EVERY_NS: u64 = 5 * SECOND;
+
+/// Each holds a descriptor.
+static MOST_SEGMENTS: LazyLock<usize> =
+    LazyLock::new(|| (descriptors::raise_limit() / 2).min(8192) as usize);
+
+/// A process's rings that have yet to be taken up.
+struct Candidate {
+    pid: u32,
+    file: File,
+    found_at: Option<PathBuf>,
+}
+
+pub struct Rings {
+    clock: CycleClock,
+    keeper: Keeper,
+    doorway: Option<Doorway>,
+    /// More processes may be waiting at the doorway.
+    has_backlog: bool,
+    /// By pid, and then from the oldest on.
+    segments: BTreeMap<(u32, u64), Segment>,
+    adoptions: u64,
+    /// Those that another recorder has, by pid and inode.
+    elsewhere: BTreeMap<(u32, u64), Candidate>,
+    /// Some have come since the memory was last divided.
+    has_newcomers: bool,
+    last_trim: u64,
+    /// Which probes have been noted as on.
+    announced: [bool; Probe::ALL.len()],
+}
+
+impl Rings {
+    pub(crate) fn new() -> Self {
+        let clock = CycleClock::calibrate();
+        Self {
+            keeper: Keeper::start(clock.clone()),
+            clock,
+            doorway: None,
+            has_backlog: false,
+            segments: BTreeMap::new(),
+            adoptions: 0,
+            elsewhere: BTreeMap::new(),
+            has_newcomers: false,
+            last_trim: clock::now(),
+            announced: Default::default(),
+        }
+    }
+
+    /// Lets launched processes hand in their rings, and gives the setting that tells them how.
+    pub fn open_doorway(&mut self, taps_folder: Option<&Path>) -> Result<String> {
+        let chunks = allowance::first(&MemoryLimits::of(std::process::id()));
+        Ok(self.doorway.insert(Doorway::open(taps_folder)?).invitation(chunks))
+    }
+
+    fn of(&self, pid: u32) -> impl Iterator<Item = (&(u32, u64), &Segment)> {
+        self.segments.range((pid, 0)..=(pid, u64::MAX))
+    }
+
+    pub fn reads(&self, pid: u32) -> bool {
+        self.of(pid).next().is_some()
+    }
+
+    /// Whether looking through the process's descriptors could find nothing new.
+    pub fn is_up_to_date(&self, pid: u32) -> bool {
+        self.of(pid).any(|(_, segment)| segment.is_still_held())
+    }
+
+    /// The queue pairs that had already been destroyed at the last call, each after its pid.
+    pub fn take_destroyed(&mut self) -> Vec<(u32, QpId)> {
+        self.segments.values_mut().flat_map(Segment::take_destroyed).collect()
+    }
+
+    pub fn reads_any(&self) -> bool {
+        !self.segments.is_empty()
+    }
+
+    /// Notes that a process has the tap, even if it never connects a queue pair.
+    pub fn announce_tap(&self, sink: &mut Sink, code: &Code) {
+        if code.library(TAP_PREFIX).is_some() {
+            sink.recorder.note(&Source::note(Probe::Tap.name(), State::On, detail(Probe::Tap)));
+        }
+    }
+
+    /// Looks for rings among the descriptors of a running process.
+    pub fn search(&mut self, sink: &mut Sink, pid: u32) {
+        let entries = fs::read_dir(format!("/proc/{pid}/fd"));
+        // The descriptors of a process that is ending are closed to all but root.
+        let is_refused = entries.as_ref().is_err_and(|it| it.kind() == ErrorKind::PermissionDenied);
+        if is_refused && fs::read_link(format!("/proc/{pid}/exe")).is_ok() && self.doorway.is_none()
+        {
+            fail(sink, pid, "its descriptors cannot be listed without CAP_DAC_READ_SEARCH");
+        }
+        let links = entries.into_iter().flatten().flatten().map(|entry| entry.path());
+        for link in links.filter(|link| memory::is_named_so(link)).take(MOST_SEGMENTS_OF_A_PROCESS)
+        {
+            if let Ok(file) = memory::reopen(&link) {
+                self.adopt(sink, Candidate { pid, file, found_at: Some(link) });
+            }
+        }
+    }
+
+    fn adopt(&mut self, sink: &mut Sink, candidate: Candidate) {
+        let (pid, inode) = (candidate.pid, candidate.file.metadata().map_or(0, |it| it.ino()));
+        // A child that no fork handler ran in still has its parent's.
+        let owners = [Some(pid), candidate.found_at.as_ref().and_then(|_| target::parent_of(pid))];
+        if owners.into_iter().flatten().flat_map(|pid| self.of(pid)).any(|it| it.1.inode == inode) {
+            return;
+        }
+        let own = Vec::from_iter(self.of(pid).map(|(key, _)| *key));
+        if own.len() >= MOST_SEGMENTS_OF_A_PROCESS
+            && let Some(mut oldest) = self.segments.remove(&own[0])
+        {
+            oldest.drain(sink, &self.clock);
+        }
+        let was_elsewhere = self.elsewhere.remove(&(pid, inode)).is_some();
+        if self.segments.len() + self.elsewhere.len() >= *MOST_SEGMENTS {
+            let most = *MOST_SEGMENTS;
+            let text = format!(
+                "Only {most} processes' rings can be read at once, so others' calls are missing."
+            );
+            return sink.recorder.omit(Omission::Processes, text);
+        }
+        let may_wait = !was_elsewhere && self.elsewhere.is_empty();
+        match Segment::adopt((pid, &candidate.file), may_wait, sink, &self.clock) {
+            Ok(Adoption::Done(mut segment)) => {
+                if sink.recorder.span == Span::Lasting {
+                    // One job's failure is not the state of the source for months.
+                    self.announced = Default::default();
+                }
+                segment.found_at = candidate.found_at;
+                self.keeper.add(&segment.lease);
+                (self.adoptions, self.has_newcomers) = (self.adoptions + 1, true);
+                self.segments.insert((pid, self.adoptions), *segment);
+            }
+            Ok(Adoption::TooEarly) => {}
+            Ok(Adoption::Taken) => {
+                if sink.recorder.span == Span::Limited && !was_elsewhere {
+                    fail(sink, pid, "another commprobe is recording them");
+                }
+                self.elsewhere.insert((pid, inode), candidate);
+            }
+            Err(error) => fail(sink, pid, &format!("{error:#}")),
+        }
+    }
+
+    fn take_offers(&mut self, sink: &mut Sink) {
+        let Some(doorway) = &mut self.doorway else { return };
+        let room = MOST_SEGMENTS.saturating_sub(self.segments.len() + self.elsewhere.len());
+        let offers = doorway.receive(room);
+        self.has_backlog = offers.len() == room;
+        if doorway.may_have_turned_away() {
+            let text = "More processes waited for the recorder than net.core.somaxconn allows, so the calls of some may be missing.";
+            sink.recorder.omit(Omission::Processes, text);
+        }
+        for (pid, file) in offers {
+            match file {
+                Some(file) => self.adopt(sink, Candidate { pid, file, found_at: None }),
+                None => fail(
+                    sink,
+                    pid,
+                    "it could not make or send them, for a limit or a seccomp filter",
+                ),
+            }
+        }
+    }
+
+    pub fn drain(&mut self, sink: &mut Sink) {
+        if self.doorway.is_some() || self.reads_any() {
+            self.clock.follow();
+        }
+        self.take_offers(sink);
+        if std::mem::take(&mut self.has_newcomers) {
+            allowance::update(self.segments.values(), sink.recorder.span);
+        }
+        // A sender's first message must find its receiver known.
+        self.segments.values_mut().for_each(|segment| segment.read_members(sink));
+        for segment in self.segments.values_mut() {
+            segment.drain(sink, &self.clock);
+            for probe in segment.probes() {
+                if !std::mem::replace(&mut self.announced[probe as usize], true) {
+                    sink.recorder.note(&Source::note(probe.name(), State::On, detail(probe)));
+                    sink.recorder.note(&Note::Cost { probe, cost: measure_cost() });
+                }
+            }
+        }
+        if sink.recorder.span == Span::Lasting {
+            self.lend_what_is_wanted(sink);
+        }
+    }
+
+    fn lend_what_is_wanted(&mut self, sink: &mut Sink) {
+        for (_, mut segment) in self.segments.extract_if(.., |_, segment| segment.is_wanted()) {
+            let (pid, inode, found_at) = (segment.pid, segment.inode, segment.found_at.take());
+            let lent = segment.lend().map(|file| ((pid, inode), Candidate { pid, file, found_at }));
+            self.elsewhere.extend(lent);
+            let why = format!("pid {pid}: its rings are lent to another commprobe");
+            sink.recorder.note(&Source::note(Probe::Tap.name(), State::Failed, why));
+            note_blindness(sink, pid);
+        }
+    }
+
+    /// Reads the rings that still wait at the doorway, as far as the descriptors allow.
+    pub fn finish(mut self, sink: &mut Sink) {
+        for _ in 0..MOST_LAST_ROUNDS {
+            if self.has_backlog {
+                self.drop_ended(sink);
+                self.drain(sink);
+            }
+        }
+        if self.has_backlog {
+            let text = "Some processes' rings were never read: raise `ulimit -Hn`.";
+            sink.recorder.omit(Omission::Processes, text);
+        }
+    }
+
+    pub fn upkeep(&mut self, sink: &mut Sink) {
+        self.drop_ended(sink);
+        let held_elsewhere = self.elsewhere.values().filter_map(|it| {
+            Some(Candidate {
+                pid: it.pid,
+                file: it.file.try_clone().ok()?,
+                found_at: it.found_at.clone(),
+            })
+        });
+        for candidate in Vec::from_iter(held_elsewhere) {
+            self.adopt(sink, candidate);
+        }
+        self.elsewhere.keys().for_each(|(pid, _)| note_blindness(sink, *pid));
+        allowance::update(self.segments.values(), sink.recorder.span);
+        if clock::now() >= self.last_trim + TRIM_EVERY_NS {
+            self.last_trim = clock::now();
+            self.segments.values_mut().for_each(Segment::trim);
+        }
+    }
+
+    /// Lets go of the rings of processes that have ended, after reading them one last time.
+    fn drop_ended(&mut self, sink: &mut Sink) {
+        self.elsewhere.retain(|(pid, _), _| target::is_alive(*pid));
+        for (_, mut ended) in self.segments.extract_if(.., |(pid, _), _| !target::is_alive(*pid)) {
+            ended.drain(sink, &self.clock);
+        }
+    }
+}
+
+/// Until well after the next upkeep, so that nobody takes the silence for a hang.
+fn note_blindness(sink: &mut Sink, pid: u32) {
+    let now = clock::now();
+    sink.recorder.gap(Stream::Calls(Probe::Tap), pid, now, now + SECOND / 2);
+}
+
+fn fail(sink: &mut Sink, pid: u32, why: &str) {
+    sink.recorder.note(&Source::note(
+        Probe::Tap.name(),
+        State::Failed,
+        format!("pid {pid}: {why}"),
+    ));
+    sink.recorder
+        .omit(Omission::Processes, format!("The rings of pid {pid} cannot be read: {why}."));
+}
+
+fn detail(probe: Probe) -> &'static str {
+    match probe {
+        Probe::Marks => "every phase of the built-in collective",
+        Probe::Plugin => "NCCL's collectives, channels and step states",
+        Probe::Tap | Probe::Uprobe => "every post and poll of the verbs provider",
+    }
+}
+
+/// Times what a job's thread does for one record, on this host.
+fn measure_cost() -> Cost {
+    const CALLS: usize = 256;
+    commprobe_tap::clock::choose();
+    let mut records = [Call::zeroed(); CALLS];
+    let mut fastest = |work: fn(&mut Call)| {
+        let rounds = (0..8).map(|_| {
+            let start = Instant::now();
+            records.iter_mut().for_each(|record| work(black_box(record)));
+            start.elapsed().as_nanos() as u64 / CALLS as u64
+        });
+        rounds.min().unwrap_or(0)
+    };
+    fn record(slot: &mut Call, since: u64) {
+        let cpu = nix::sched::sched_getcpu().unwrap_or(0) as u16;
+        *slot = Call { cpu, ..Call::new(0, 0, since, stamp()) };
+    }
+    let bare = fastest(|_| ());
+    Cost {
+        call_ns: fastest(|slot| record(slot, stamp())).saturating_sub(bare),
+        point_ns: fastest(|slot| record(slot, 0)).saturating_sub(bare),
+        empty_poll_ns: fastest(|slot| slot.time = stamp()).saturating_sub(bare),
+    }
+}

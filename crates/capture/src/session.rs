@@ -1,0 +1,188 @@
+//! One recording, from starting the job to its end, a time limit or Ctrl-C.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+use std::{future, io};
+
+use anyhow::{Context, Result};
+use commprobe_abi::segment::RECORDER_VARIABLE;
+use commprobe_host::helper;
+use commprobe_trace::{Note, Probe, Source, State};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::kernel::Kernel;
+use super::launch::{Job, Launch};
+use super::output::BackgroundFile;
+use super::sources::Sources;
+use super::uprobes::ATTACH_TIMEOUT;
+use super::{Options, ProbeChoice, Span, Target, signals, tap};
+
+pub(super) const DRAIN_EVERY: Duration = Duration::from_millis(5);
+/// A command that ends sooner than this did no real work.
+const AT_ONCE: Duration = Duration::from_millis(200);
+const UNDER_WAY: Duration = Duration::from_secs(2);
+
+pub struct Recorded {
+    /// Why the trace could not be written to its end, if it could not.
+    pub write_error: Option<io::Error>,
+    pub job: Option<Job>,
+}
+
+/// How far a recording has come.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Milestone {
+    Begun,
+    /// What it has by now would be worth keeping if commprobe were killed.
+    UnderWay,
+}
+
+/// Someone who reads the trace as it is written, and has the terminal.
+#[derive(Default)]
+pub struct Watcher {
+    /// Ends the recording.
+    pub has_left: Arc<AtomicBool>,
+    /// Takes the place of a launched command's terminal.
+    pub job_output: Option<File>,
+}
+
+impl Watcher {
+    fn keep_off_terminal(&self, command: &mut Command, target: &Target) -> io::Result<()> {
+        if let Some(file) = &self.job_output {
+            command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file.try_clone()?);
+        } else if matches!(target, Target::BuiltIn { .. }) {
+            command.stderr(Stdio::null());
+        }
+        Ok(())
+    }
+}
+
+/// To launch a command, [`signals::watch`] must have been called for that.
+pub fn record(options: &Options, file: File, tell: impl FnMut(Milestone)) -> Result<Recorded> {
+    record_watched(options, file, None, tell)
+}
+
+pub fn record_watched(
+    options: &Options,
+    file: File,
+    watcher: Option<&Watcher>,
+    mut tell: impl FnMut(Milestone),
+) -> Result<Recorded> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(async {
+        let roots = options.target.roots()?;
+        let (subject, output) = (options.target.subject(&roots), BackgroundFile::new(file)?);
+        let mut sources = Sources::start(options, subject, Box::new(output), Span::Limited)?;
+        let doorbell = Doorbell::of(sources.kernel.as_ref())?;
+        let job = match launch_of(&options.target) {
+            Some(mut launch) => {
+                if let Some(watcher) = watcher {
+                    watcher.keep_off_terminal(&mut launch.command, &options.target)?;
+                }
+                Some(start(launch, &mut sources, options)?)
+            }
+            None => sources.cover_running(&roots).map(|()| None)?,
+        };
+        tell(Milestone::Begun);
+        let (start, mut is_under_way) = (Instant::now(), false);
+        let mut seeing_since = start;
+        let is_over = |sources: &Sources| {
+            if sources.is_attaching() && start.elapsed() < ATTACH_TIMEOUT {
+                seeing_since = Instant::now();
+            }
+            if start.elapsed() >= UNDER_WAY && !std::mem::replace(&mut is_under_way, true) {
+                tell(Milestone::UnderWay);
+            }
+            options.duration.is_some_and(|limit| seeing_since.elapsed() >= limit)
+                || watcher.is_some_and(|watcher| watcher.has_left.load(Relaxed))
+                || signals::is_stop_requested()
+        };
+        read_until_done(&mut sources, job.as_ref(), is_over, &doorbell).await;
+        Ok(Recorded { write_error: sources.finish().err(), job })
+    })
+}
+
+fn launch_of(target: &Target) -> Option<Launch> {
+    match target {
+        Target::BuiltIn { arguments, is_quiet, .. } => {
+            let mut command = helper::itself();
+            command.args(arguments).stdin(Stdio::null());
+            command.stdout(if *is_quiet { Stdio::null() } else { Stdio::inherit() });
+            Some(Launch::of_helper(command))
+        }
+        Target::Command(words) => Some(Launch::of_user(words)),
+        Target::Running { .. } => None,
+    }
+}
+
+fn start(mut launch: Launch, sources: &mut Sources, options: &Options) -> Result<Job> {
+    let environment = &mut launch.environment;
+    environment.remove(RECORDER_VARIABLE);
+    if let Some(rings) = &mut sources.rings {
+        let mut note = |state, detail: &str| {
+            sources.sink.recorder.note(&Source::note(Probe::Tap.name(), state, detail))
+        };
+        let library = match matches!(options.target, Target::Command(_)).then(|| tap::install(None))
+        {
+            Some(Err(error)) if options.probe == ProbeChoice::Tap => return Err(error),
+            library => library.and_then(|it| {
+                it.inspect_err(|error| note(State::Failed, &format!("{error:#}"))).ok()
+            }),
+        };
+        if let Some(library) = &library {
+            tap::variables(library, environment)
+                .into_iter()
+                .for_each(|(name, value)| environment.set(name, value));
+            note(State::On, "preloaded into the command");
+        }
+        let invitation = rings.open_doorway(library.as_deref().and_then(Path::parent));
+        environment.set(RECORDER_VARIABLE, invitation.context("cannot open a socket")?);
+    }
+    let held = launch.hold()?;
+    sources.cover_launched(held.pid);
+    Ok(held.release()?)
+}
+
+/// Rings when the kernel has an event that must not wait for the next drain.
+pub(super) struct Doorbell(Option<AsyncFd<OwnedFd>>);
+
+impl Doorbell {
+    #[allow(unsafe_code)]
+    pub fn of(kernel: Option<&Kernel>) -> io::Result<Self> {
+        let Some(bell) = kernel.map(Kernel::doorbell).transpose()? else { return Ok(Self(None)) };
+        // SAFETY: the descriptor is owned, so it stays the same and open for as long as it is watched.
+        Ok(Self(Some(unsafe { AsyncFd::register_with_interest(bell, Interest::READABLE) }?)))
+    }
+
+    pub async fn rung(&self) {
+        match &self.0 {
+            Some(bell) if let Ok(mut ready) = bell.readable().await => ready.clear_ready(),
+            _ => future::pending().await,
+        }
+    }
+}
+
+async fn read_until_done(
+    sources: &mut Sources,
+    job: Option<&Job>,
+    mut is_over: impl FnMut(&Sources) -> bool,
+    doorbell: &Doorbell,
+) {
+    while !is_over(sources) && !sources.sink.recorder.has_failed() {
+        let _ = tokio::time::timeout(DRAIN_EVERY, doorbell.rung()).await;
+        sources.drain();
+        let Sources { sink, .. } = sources;
+        if job.map_or_else(|| sink.catalogue.pids().next().is_none(), Job::has_ended) {
+            if job.is_some_and(|job| job.launched.elapsed() < AT_ONCE) {
+                sink.recorder.note(&Note::ExitedAtOnce);
+            }
+            break;
+        }
+    }
+}

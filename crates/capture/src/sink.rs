@@ -1,0 +1,169 @@
+//! Turns a job's records into the trace's events, whichever probe wrote them.
+
+use commprobe_abi::call::{Call, flag, kind};
+use commprobe_trace::{Completion, Event, Post, Probe, QpId, Released, What};
+use rustc_hash::FxHashMap;
+
+use super::catalogue::Catalogue;
+use super::nccl::Nccl;
+use super::recorder::{Recorder, Stream};
+
+const STAGED_LIMIT: usize = 1 << 16;
+
+/// Who made a call, and how it was seen.
+#[derive(Clone, Copy)]
+pub struct Caller {
+    pub pid: u32,
+    pub tid: u32,
+    pub probe: Probe,
+    /// The process has been recorded since it started.
+    pub from_start: bool,
+}
+
+/// Where the sources put what they read.
+pub struct Sink {
+    pub recorder: Recorder,
+    pub catalogue: Catalogue,
+    /// Requests of the `ibv_wr_*` API that have not been posted yet.
+    staged: FxHashMap<QpId, Vec<Call>>,
+    staged_count: usize,
+    pub(super) nccl: Nccl,
+}
+
+#[inline(always)]
+fn post(qp: QpId, request: &Call, since: u64, chained: bool) -> What {
+    let Call { id: wr_id, bytes, immediate, opcode, flags, .. } = *request;
+    let signalled = flags & flag::SIGNALLED != 0;
+    What::Post(Post { qp, since, wr_id, bytes, immediate, opcode, signalled, chained })
+}
+
+impl Sink {
+    pub fn new(recorder: Recorder) -> Self {
+        Self {
+            recorder,
+            catalogue: Catalogue::default(),
+            staged: FxHashMap::default(),
+            staged_count: 0,
+            nccl: Nccl::default(),
+        }
+    }
+
+    /// Forgets the processes and tasks that had already ended at the last call.
+    pub fn release(
+        &mut self,
+        has_rings: impl Fn(u32) -> bool,
+        destroyed: Vec<(u32, QpId)>,
+    ) -> Released {
+        let (mut released, queue_pairs) = self.catalogue.release(has_rings, destroyed);
+        for staged in queue_pairs.iter().filter_map(|id| self.staged.remove(id)) {
+            self.staged_count -= staged.len();
+        }
+        self.nccl.release(&mut released);
+        released
+    }
+
+    /// Takes a record whose times are already on the trace's clock.
+    #[inline(always)]
+    pub fn call(&mut self, caller: Caller, call: &Call) {
+        if self.translate(caller, call).is_none() {
+            self.recorder.count_lost(Stream::Calls(caller.probe), 1);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn emit(&mut self, caller: Caller, call: &Call, what: What) {
+        let event = Event { time: call.time, tid: caller.tid, cpu: call.cpu, what };
+        self.recorder.event(Stream::Calls(caller.probe), event);
+    }
+
+    #[inline(always)]
+    fn translate(&mut self, caller: Caller, call: &Call) -> Option<()> {
+        let Call { since, id: wr_id, bytes, immediate, opcode, flags, .. } = *call;
+        let mut qp = || {
+            self.catalogue.queue_pair(&mut self.recorder, (caller.pid, caller.probe), call.queue)
+        };
+        let what = match call.kind {
+            kind::POST => post(qp()?, call, since, flags & flag::CHAINED != 0),
+            kind::POST_RECV => What::PostRecv { qp: qp()?, wr_id, buffers: bytes },
+            kind::COMPLETION => {
+                let (drained, status) = (since, flags);
+                What::Completion(Completion {
+                    qp: qp()?,
+                    drained,
+                    wr_id,
+                    bytes,
+                    immediate,
+                    opcode,
+                    status,
+                })
+            }
+            kind::BARE_COMPLETION => {
+                // No queue pair of this CQ has posted yet, so the request was not traced either.
+                let Some(cq) = self.catalogue.cq_number(caller.pid, call.queue) else {
+                    return Some(());
+                };
+                What::BareCompletion { cq, drained: since, wr_id, status: flags }
+            }
+            kind::EMPTY_POLLS => What::EmptyPolls { count: call.id },
+            kind::READY => What::Ready { qp: qp()?, since },
+            kind::FLUSH => What::Flush { qp: qp()?, since },
+            kind::HANDOFF => What::Handoff { qp: qp()? },
+            kind::HICCUP => What::Hiccup { since },
+            kind::SETUP => What::Setup { since },
+            kind::GAP => {
+                self.recorder.gap(
+                    Stream::Calls(caller.probe),
+                    caller.pid,
+                    since.min(call.time),
+                    call.time,
+                );
+                return Some(());
+            }
+            kind::STAGE | kind::STAGE_BYTES | kind::COMMIT | kind::ABORT => {
+                let qp = qp()?;
+                return self.stage(caller, qp, call);
+            }
+            kind::LABEL => {
+                let qp = qp()?;
+                self.label(caller, qp, call);
+                return Some(());
+            }
+            kind::COLLECTIVE | kind::PROXY_OP | kind::PROXY_OP_END | kind::STEP_STATE => {
+                return self.profiler_event(caller, call);
+            }
+            _ => return None,
+        };
+        self.emit(caller, call, what);
+        Some(())
+    }
+
+    fn stage(&mut self, caller: Caller, qp: QpId, call: &Call) -> Option<()> {
+        let staged = self.staged.entry(qp).or_default();
+        match call.kind {
+            kind::STAGE if self.staged_count == STAGED_LIMIT => return None,
+            kind::STAGE => {
+                staged.push(*call);
+                self.staged_count += 1;
+            }
+            kind::STAGE_BYTES => {
+                staged.last_mut().into_iter().for_each(|last| last.bytes = call.bytes)
+            }
+            _ => {
+                let mut requests = std::mem::take(staged);
+                self.staged_count -= requests.len();
+                for (index, request) in
+                    requests.iter().enumerate().filter(|_| call.kind == kind::COMMIT)
+                {
+                    self.emit(
+                        caller,
+                        call,
+                        post(qp, request, call.since, index + 1 < requests.len()),
+                    );
+                }
+                requests.clear();
+                self.staged.insert(qp, requests);
+            }
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,301 @@
+//! The sources of one recording, and which process each of them covers.
+
+use std::io::Write;
+
+use anyhow::{Result, bail};
+use commprobe_trace::{Event, Note, Probe, Released, Source, State, What};
+use procfs::process::Process;
+
+use super::clock::{self, MILLISECOND};
+use super::code::Code;
+use super::job::JobNotes;
+use super::kernel::{Happening, Kernel, requirements};
+use super::lookout::Lookout;
+use super::placement::{Placement, Survey};
+use super::recorder::{Recorder, Stream};
+use super::rings::Rings;
+use super::sink::{Caller, Sink};
+use super::uprobes::{self, Uprobes};
+use super::{Options, ProbeChoice, Selector, Span, Target, host, target};
+
+const UPKEEP_NS: u64 = 250 * MILLISECOND;
+/// Reading a process's maps briefly locks them, so those without a source are looked at seldom.
+const INSPECT_EVERY_UPKEEPS: u64 = 4;
+/// Far longer than the recorder holds an event back.
+const RELEASE_EVERY_UPKEEPS: u64 = 8;
+
+pub struct Sources {
+    pub sink: Sink,
+    pub kernel: Option<Kernel>,
+    pub rings: Option<Rings>,
+    uprobes: Option<Uprobes>,
+    placement: Placement,
+    job: JobNotes,
+    choice: ProbeChoice,
+    selectors: Vec<Selector>,
+    /// For the traced processes, and for the others. A limited recording looks at all, each time.
+    lookouts: Option<[Lookout; 2]>,
+    has_seen_tap: bool,
+    last_upkeep: u64,
+    upkeeps: u64,
+}
+
+impl Sources {
+    pub fn start(
+        options: &Options,
+        subject: String,
+        output: Box<dyn Write>,
+        span: Span,
+    ) -> Result<Self> {
+        let survey = Survey::begin()?;
+        let (kernel, kernel_states) = Kernel::start(span);
+        let off = |why| Err(uprobes::state(State::Off, why).into());
+        let uprobes = match (options.probe, &options.target) {
+            (ProbeChoice::Sched | ProbeChoice::Tap, _) => off("another --probe was chosen"),
+            (ProbeChoice::Auto, Target::BuiltIn { .. }) => off("not needed with marks"),
+            _ => Uprobes::start(kernel.as_ref(), options.budget),
+        };
+        let rings = matches!(options.probe, ProbeChoice::Auto | ProbeChoice::Tap).then(Rings::new);
+
+        let surveyed = survey.wait();
+        let mut start = host::start_note(clock::now(), subject);
+        start.tracer_pids.extend(uprobes.as_ref().map(Uprobes::holder_pid));
+        let mut recorder = Recorder::new(output, start.time, span)?;
+        recorder.note(&Note::Start(start));
+        let unused = uprobes::state(State::Off, Source::NOT_NEEDED);
+        let uprobe_state = uprobes.as_ref().err().map_or(&unused, |why| why);
+        kernel_states.iter().chain([uprobe_state]).for_each(|state| recorder.note(state));
+        let placement = Placement::start(surveyed, &kernel_states, &mut recorder)?;
+        Ok(Self {
+            sink: Sink::new(recorder),
+            placement,
+            job: JobNotes::new(),
+            kernel,
+            rings,
+            uprobes: uprobes.ok(),
+            choice: options.probe,
+            selectors: options.target.selectors().to_vec(),
+            lookouts: (span == Span::Lasting).then(Default::default),
+            has_seen_tap: false,
+            last_upkeep: 0,
+            upkeeps: 0,
+        })
+    }
+
+    /// Traces a command that is held before its first instruction.
+    pub fn cover_launched(&mut self, pid: u32) {
+        self.sink.catalogue.process(&mut self.sink.recorder, pid, None);
+        if let Some(uprobes) = self.uprobes.as_mut().filter(|_| self.choice == ProbeChoice::Uprobe)
+        {
+            uprobes.cover_launched(&mut self.sink, pid);
+        }
+        self.kernel.iter().for_each(|kernel| kernel.follow(pid));
+        self.placement.cover(&mut self.sink, pid);
+    }
+
+    /// Traces running processes and their descendants.
+    pub fn cover_running(&mut self, roots: &[u32]) -> Result<()> {
+        let how = "start the job after eval \"$(commprobe env)\"";
+        if self.rings.is_some() {
+            self.sink.recorder.note(&Source::note(
+                Probe::Tap.name(),
+                State::Off,
+                format!("not in this job: {how}"),
+            ));
+        }
+        self.cover_families(roots);
+        if self.sink.recorder.span == Span::Lasting && self.rings.is_some() {
+            // A job with the tap may yet come.
+            return Ok(());
+        }
+        if self.choice == ProbeChoice::Tap && !self.has_seen_tap {
+            bail!("the job does not have the tap: {how}, or leave out --probe tap");
+        }
+        if self.kernel.is_none() && !self.has_seen_tap {
+            let obstacle = requirements::tracepoint_obstacle()
+                .unwrap_or("failed to load its eBPF programs (-v says why)");
+            bail!("tracing a running job {obstacle}. To need no privileges, {how}");
+        }
+        Ok(())
+    }
+
+    fn cover_families(&mut self, roots: &[u32]) {
+        // Children born from now on are followed by the kernel, and the scan finds the others.
+        self.kernel.iter().for_each(|kernel| roots.iter().for_each(|pid| kernel.follow(*pid)));
+        for pid in target::family(roots.iter().copied()) {
+            let sink = &mut self.sink;
+            if !sink.catalogue.is_traced(pid) && target::is_alive(pid) {
+                sink.catalogue.process(&mut sink.recorder, pid, None);
+                if let Some(kernel) = &self.kernel {
+                    kernel.follow(pid);
+                    note_threads(sink, pid);
+                }
+                self.placement.cover(sink, pid);
+                self.inspect(pid);
+            }
+        }
+    }
+
+    /// Gives a process the best source for its verbs calls, if it may make any.
+    fn inspect(&mut self, pid: u32) {
+        let Some(code) = Code::of(pid) else { return };
+        let sink = &mut self.sink;
+        if code.has_rdma_device_open {
+            sink.catalogue.note_open_device(&mut sink.recorder, pid);
+        }
+        match (&mut self.rings, &mut self.uprobes) {
+            (Some(rings), _) if code.may_have_rings() => {
+                if !std::mem::replace(&mut self.has_seen_tap, true) {
+                    rings.announce_tap(sink, &code);
+                }
+                rings.search(sink, pid);
+            }
+            (_, Some(uprobes)) if code.has_libibverbs() => uprobes.discover(pid, &code),
+            _ => {}
+        }
+    }
+
+    /// Reads every source once.
+    pub fn drain(&mut self) {
+        let began = clock::now();
+        let Self { sink, kernel, rings, uprobes, placement, .. } = self;
+        rings.iter_mut().for_each(|rings| rings.drain(sink));
+        if let Some(kernel) = kernel {
+            kernel
+                .drain(sink, |sink, happening| react(sink, uprobes.as_mut(), placement, happening));
+        }
+        uprobes.iter_mut().for_each(|uprobes| uprobes.drain(sink));
+        placement.drain(sink);
+        if began >= self.last_upkeep + UPKEEP_NS {
+            self.last_upkeep = began;
+            self.upkeep();
+        }
+        self.sink.recorder.advance(began);
+    }
+
+    fn upkeep(&mut self) {
+        let sink = &mut self.sink;
+        self.uprobes.iter_mut().for_each(Uprobes::renew);
+        self.rings.iter_mut().for_each(|rings| rings.upkeep(sink));
+        self.kernel.iter_mut().for_each(|kernel| kernel.read_tallies(sink));
+        self.placement.upkeep(sink);
+        self.job.upkeep(sink);
+        self.upkeeps += 1;
+        if self.lookouts.is_some() && sink.catalogue.pids().next().is_none() {
+            // An idle recorder wakes only as often as it has to look for jobs.
+            self.upkeeps = self.upkeeps.next_multiple_of(INSPECT_EVERY_UPKEEPS);
+        }
+        if !self.upkeeps.is_multiple_of(INSPECT_EVERY_UPKEEPS) {
+            return;
+        }
+        let (alive, ended): (Vec<_>, Vec<_>) =
+            sink.catalogue.pids().partition(|pid| target::is_alive(*pid));
+        ended.into_iter().for_each(|pid| sink.catalogue.forget_process(pid));
+        let mut new = match &mut self.lookouts {
+            Some([_, others]) => others.select(&self.selectors),
+            None => target::select(&self.selectors),
+        };
+        new.retain(|pid| !self.sink.catalogue.is_traced(*pid));
+        // Without the kernel's events, only looking finds new children.
+        new.extend(alive.iter().filter(|_| self.kernel.is_none()));
+        if !new.is_empty() {
+            self.cover_families(&new);
+        }
+        let due = match &mut self.lookouts {
+            Some([traced, _]) => traced.due(alive),
+            None => alive,
+        };
+        for pid in due {
+            self.job.look_at(&mut self.sink, pid);
+            if !self.rings.as_ref().is_some_and(|rings| rings.is_up_to_date(pid)) {
+                self.inspect(pid);
+            }
+        }
+        if self.sink.recorder.span == Span::Lasting
+            && self.upkeeps.is_multiple_of(RELEASE_EVERY_UPKEEPS)
+        {
+            self.release();
+        }
+    }
+
+    /// Forgets what had already ended the last time, and tells the trace's reader to do the same.
+    fn release(&mut self) {
+        let Self { sink, rings, uprobes, placement, .. } = self;
+        let destroyed = rings.as_mut().map(Rings::take_destroyed).unwrap_or_default();
+        let mut released =
+            sink.release(|pid| rings.as_ref().is_some_and(|rings| rings.reads(pid)), destroyed);
+        placement.release(&sink.catalogue, &mut released);
+        uprobes.iter_mut().for_each(|uprobes| uprobes.release(&released.pids));
+        if released != Released::default() {
+            sink.recorder.note(&Note::Released(released));
+        }
+    }
+
+    pub fn is_attaching(&self) -> bool {
+        self.uprobes.as_ref().is_some_and(Uprobes::is_attaching)
+    }
+
+    /// Whether any process's verbs calls are being read.
+    pub fn sees_calls(&self) -> bool {
+        self.rings.as_ref().is_some_and(Rings::reads_any)
+            || self.uprobes.as_ref().is_some_and(Uprobes::probes_any)
+    }
+
+    /// Takes every probe away, and ends the trace.
+    pub fn finish(mut self) -> std::io::Result<()> {
+        self.drain();
+        self.kernel.iter_mut().for_each(|kernel| kernel.read_tallies(&mut self.sink));
+        let end = clock::now();
+        let closing = self.placement.close();
+        self.rings.into_iter().for_each(|rings| rings.finish(&mut self.sink));
+        drop(self.kernel);
+        self.uprobes.into_iter().for_each(|uprobes| uprobes.stop(&mut self.sink));
+        self.job.finish(&mut self.sink);
+        closing.wait(&mut self.sink);
+        self.sink.recorder.finish(end)
+    }
+}
+
+#[inline]
+fn react(
+    sink: &mut Sink,
+    uprobes: Option<&mut Uprobes>,
+    placement: &mut Placement,
+    happening: Happening,
+) {
+    match (happening, uprobes) {
+        // The holder's calibration makes calls too.
+        (Happening::Called(event), _) if sink.catalogue.is_traced(event.pid) => {
+            sink.catalogue.thread(&mut sink.recorder, event.pid, event.tid);
+            let caller =
+                Caller { pid: event.pid, tid: event.tid, probe: Probe::Uprobe, from_start: false };
+            sink.call(caller, &event.call);
+        }
+        (Happening::Connected(event), Some(uprobes)) => uprobes.connected(sink, &event),
+        (Happening::Masked(event), _) => placement.masked(sink, &event),
+        (Happening::Pinned(event), _) => placement.pinned(sink, &event),
+        (Happening::UsesVerbs(pid), Some(uprobes)) => _ = uprobes.cover(sink, pid),
+        (Happening::Started(pid), uprobes) => {
+            sink.catalogue.process(&mut sink.recorder, pid, None);
+            uprobes.into_iter().for_each(|uprobes| uprobes.watch(sink, pid));
+        }
+        (Happening::Exited(pid), uprobes) => {
+            sink.catalogue.forget_process(pid);
+            uprobes.into_iter().for_each(|uprobes| uprobes.forget(pid));
+        }
+        _ => {}
+    }
+}
+
+/// A thread that spins, or sleeps, for the whole trace causes no event of its own.
+fn note_threads(sink: &mut Sink, pid: u32) {
+    let tasks = Process::new(pid as i32).and_then(|process| process.tasks());
+    for task in tasks.into_iter().flatten().flatten() {
+        let (time, tid) = (clock::now(), task.tid as u32);
+        let Ok(stat) = task.stat() else { continue };
+        sink.catalogue.thread(&mut sink.recorder, pid, tid);
+        let (cpu, what) =
+            (stat.processor.unwrap_or(-1) as u16, What::Found { runnable: stat.state == 'R' });
+        sink.recorder.event(Stream::Sched, Event { time, tid, cpu, what });
+    }
+}

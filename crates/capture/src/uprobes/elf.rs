@@ -1,0 +1,151 @@
+//! What a job's own files say: where libibverbs' functions are, and who links it.
+
+use std::cell::Cell;
+use std::fs::File;
+use std::ops::Range;
+
+use commprobe_abi::TAP_PREFIX;
+use commprobe_host::untrusted;
+use object::Endianness;
+use object::elf::{DT_NEEDED, DT_SONAME, FileHeader64, PT_INTERP, PT_LOAD, SHT_DYNSYM};
+use object::read::elf::{Dyn, FileHeader, ProgramHeader, Sym};
+use object::read::{ReadCache, ReadRef};
+
+use super::sites::{Function, Site};
+use crate::code::Code;
+
+/// A sparse file can claim tables of any size. Real ones need some kilobytes.
+const MOST_BYTES_READ: u64 = 4 << 20;
+
+struct Elf {
+    cache: ReadCache<File>,
+    allowance: Cell<u64>,
+}
+
+impl Elf {
+    fn new(file: File) -> Self {
+        Self { cache: ReadCache::new(file), allowance: Cell::new(MOST_BYTES_READ) }
+    }
+
+    fn spend(&self, bytes: u64) -> Result<(), ()> {
+        self.allowance.get().checked_sub(bytes).map(|left| self.allowance.set(left)).ok_or(())
+    }
+
+    fn header(&self) -> Option<(&FileHeader64<Endianness>, Endianness)> {
+        let header = FileHeader64::<Endianness>::parse(self).ok()?;
+        Some((header, header.endian().ok()?))
+    }
+
+    /// Whether its own name, or that of a library that it needs, starts so.
+    fn names(&self, prefix: &str) -> Option<bool> {
+        let (header, endian) = self.header()?;
+        let sections = header.sections(endian, self).ok()?;
+        let (entries, link) = sections.dynamic(endian, self).ok()??;
+        let strings = sections.strings(endian, self, link).ok()?;
+        let mut names =
+            entries.iter().filter(|it| [DT_NEEDED, DT_SONAME].contains(&it.d_tag(endian)));
+        Some(names.any(|entry| {
+            entry.string(endian, strings).is_ok_and(|name| name.starts_with(prefix.as_bytes()))
+        }))
+    }
+
+    fn is_program(&self) -> Option<bool> {
+        let (header, endian) = self.header()?;
+        let mut segments = header.program_headers(endian, self).ok()?.iter();
+        Some(segments.any(|segment| segment.p_type(endian) == PT_INTERP))
+    }
+
+    /// Older functions also exist in a version 1.0 that nothing calls, so this finds the default one.
+    fn offset_of(&self, name: &str) -> Option<u64> {
+        let (header, endian) = self.header()?;
+        let sections = header.sections(endian, self).ok()?;
+        let symbols = sections.symbols(endian, self, SHT_DYNSYM).ok()?;
+        let versions = sections.versions(endian, self).ok()?;
+        let (_, symbol) = symbols.enumerate().find(|(index, symbol)| {
+            symbols.symbol_name(endian, symbol) == Ok(name.as_bytes())
+                && !versions
+                    .as_ref()
+                    .is_some_and(|all| all.version_index(endian, *index).is_hidden())
+        })?;
+        let segments = header.program_headers(endian, self).ok()?.iter();
+        segments.filter(|segment| segment.p_type(endian) == PT_LOAD).find_map(|segment| {
+            let (start, length) = segment.file_range(endian);
+            let inside = symbol.st_value(endian).checked_sub(segment.p_vaddr(endian))?;
+            start.checked_add(inside).filter(|_| inside < length)
+        })
+    }
+}
+
+impl<'a> ReadRef<'a> for &'a Elf {
+    fn len(self) -> Result<u64, ()> {
+        (&self.cache).len()
+    }
+
+    fn read_bytes_at(self, offset: u64, size: u64) -> Result<&'a [u8], ()> {
+        self.spend(size).and_then(|()| (&self.cache).read_bytes_at(offset, size))
+    }
+
+    fn read_bytes_at_until(self, range: Range<u64>, delimiter: u8) -> Result<&'a [u8], ()> {
+        // The cache reads a string in pieces of this size.
+        self.spend(256)?;
+        let string = (&self.cache).read_bytes_at_until(range, delimiter)?;
+        self.spend(string.len() as u64).map(|()| string)
+    }
+}
+
+/// The site of a function of the process's own libibverbs.
+pub fn libibverbs_site(code: &Code, function: Function, name: &str) -> Option<Site> {
+    let map = code.library("libibverbs")?;
+    let offset = Elf::new(code.open(map)?).offset_of(name)?;
+    code.site(function, code.address_of(map.inode, offset)?)
+}
+
+/// Whether the program that the process has just executed is going to load libibverbs.
+pub fn links_libibverbs(pid: u32) -> Option<bool> {
+    let program = untrusted::pin(format!("/proc/{pid}/exe").as_ref())?;
+    Elf::new(untrusted::open(&program)?).names("libibverbs")
+}
+
+/// Whether it is libibverbs, a provider or the tap. A job chooses the addresses that are probed, and
+/// a breakpoint inside an instruction of libc or of a setuid program could change what that does.
+pub fn is_verbs_library(file: File) -> bool {
+    let elf = Elf::new(file);
+    elf.is_program() == Some(false)
+        && ["libibverbs", TAP_PREFIX].iter().any(|name| elf.names(name) == Some(true))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::unix::fs::FileExt;
+
+    use super::*;
+
+    fn tap() -> File {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(commprobe_tap::LIBRARY).unwrap();
+        file
+    }
+
+    #[test]
+    fn a_job_gets_no_probe_in_libc_or_in_a_program() {
+        let code = Code::of(std::process::id()).unwrap();
+        let libc = code.library("libc.so").or(code.library("libc-")).unwrap();
+        assert!(code.site(Function::PostSend, libc.address.0).is_none());
+        assert!(!is_verbs_library(File::open("/proc/self/exe").unwrap()));
+        assert!(is_verbs_library(tap()));
+    }
+
+    #[test]
+    fn a_sparse_file_cannot_claim_huge_tables() {
+        let (file, bytes) = (tap(), commprobe_tap::LIBRARY);
+        assert!(Elf::new(tap()).offset_of("ibv_cmd_modify_qp").is_some());
+        let header = FileHeader64::<Endianness>::parse(bytes).unwrap();
+        let sections = header.e_shoff(Endianness::Little);
+        file.set_len(1 << 41).unwrap();
+        for index in 0..u64::from(header.e_shnum(Endianness::Little)) {
+            file.write_all_at(&(24u64 << 35).to_le_bytes(), sections + 64 * index + 32).unwrap();
+        }
+        assert_eq!(Elf::new(file).offset_of("ibv_cmd_modify_qp"), None);
+    }
+}

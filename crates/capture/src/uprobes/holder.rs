@@ -1,0 +1,244 @@
+//! The process that owns the uprobes, and opens and closes their windows.
+//!
+//! Attaching and detaching block for long, and a probe lasts as long as its descriptor. In a
+//! process of their own, they neither hold up the recorder nor outlive a recorder that has stopped.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::mpsc::RecvTimeoutError;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use commprobe_abi::Memory;
+
+use super::calibration;
+use super::links::{Attacher, Links};
+use super::protocol::{self, Reply, Request};
+use super::sites::{Function, Site};
+use super::windows::Schedule;
+use crate::clock::SECOND;
+use crate::code::Code;
+use crate::heap::ProcessMemory;
+use crate::{clock, target};
+
+const LEASE_NS: u64 = 2 * SECOND;
+/// Detaching makes other attaches wait, and a process that has ended does not mind its probes.
+const STALE_LINKS_LIMIT: usize = 512;
+
+#[derive(Default)]
+struct Probed {
+    /// Those that stay on, and those that are on only in windows.
+    steady: Vec<Site>,
+    windowed: Vec<Site>,
+    links: Links,
+    /// Where the windowed probes are in the process, and the byte that each replaces.
+    breakpoints: Vec<(u64, u8)>,
+}
+
+enum Window {
+    /// Nothing needs one.
+    None,
+    Due {
+        at: u64,
+        length: u64,
+    },
+    Open {
+        began: u64,
+        opened: u64,
+        until: u64,
+        links: Links,
+    },
+}
+
+struct Holder {
+    attacher: Attacher,
+    processes: BTreeMap<u32, Probed>,
+    schedule: Option<Schedule>,
+    window: Window,
+    stale: Links,
+    is_calibrated: bool,
+    renewed: u64,
+    lapsed_at: Option<u64>,
+}
+
+fn reply(reply: Reply) {
+    protocol::send(&mut io::stdout(), &reply);
+}
+
+fn report_failure(pid: u32, error: &anyhow::Error) {
+    if pid == 0 || target::is_alive(pid) {
+        reply(Reply::Failed { pid, reason: format!("{error:#}") });
+    }
+}
+
+#[allow(unsafe_code)]
+pub fn hold_probes() -> Result<()> {
+    // Ctrl-C and Ctrl-Z are for the recorder.
+    nix::unistd::setsid()?;
+    // SAFETY: the call takes integers. On a busy host a window would otherwise close late.
+    unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -20) };
+    let requests = protocol::listen(io::stdin())?;
+    let Ok(Request::Start { object, budget }) = requests.recv() else {
+        bail!("no object was named")
+    };
+    let mut holder = Holder {
+        attacher: Attacher::new(&object).inspect_err(|error| report_failure(0, error))?,
+        processes: BTreeMap::new(),
+        schedule: (budget < 1.0).then(|| Schedule::new(budget)),
+        window: Window::None,
+        stale: Links::default(),
+        is_calibrated: false,
+        renewed: clock::now(),
+        lapsed_at: None,
+    };
+    loop {
+        match requests.recv_timeout(holder.time_to_act()) {
+            Ok(request) => holder.serve(request),
+            Err(RecvTimeoutError::Timeout) if holder.has_lapsed() => {
+                holder.lapsed_at.get_or_insert_with(clock::now);
+                holder.detach_all();
+            }
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => break,
+        }
+        holder.turn_window();
+    }
+    holder.detach_all();
+    Ok(())
+}
+
+impl Holder {
+    /// The recorder starts renewing only once it is recording.
+    fn has_lapsed(&self) -> bool {
+        !self.processes.is_empty() && clock::now() > self.renewed + LEASE_NS
+    }
+
+    fn time_to_act(&self) -> Duration {
+        let limit = match self.window {
+            Window::None => LEASE_NS,
+            Window::Due { at, .. } | Window::Open { until: at, .. } => {
+                at.saturating_sub(clock::now())
+            }
+        };
+        Duration::from_nanos(limit.min(LEASE_NS / 4))
+    }
+
+    fn serve(&mut self, request: Request) {
+        if let Some(from) = self.lapsed_at.take() {
+            for (pid, probed) in std::mem::take(&mut self.processes) {
+                self.add(pid, [probed.steady, probed.windowed].concat());
+            }
+            reply(Reply::Lapsed { from, until: clock::now() });
+        }
+        match request {
+            Request::Attach { pid, sites } => {
+                // The budget is charged for all the time that a window is open, so work ends it.
+                self.close_window();
+                let poll = sites.iter().find(|site| site.function == Function::PollCq).cloned();
+                self.add(pid, sites);
+                if let Some(poll) =
+                    poll.filter(|_| !std::mem::replace(&mut self.is_calibrated, true))
+                    && let Ok(cost) =
+                        calibration::measure(&mut self.attacher, poll.emulated, &mut self.stale)
+                {
+                    reply(Reply::Calibrated(cost));
+                }
+                reply(Reply::Attached { pid });
+            }
+            Request::Forget { pid } => {
+                self.stale.take_from(&mut self.processes.remove(&pid).unwrap_or_default().links);
+                if self.stale.len() > STALE_LINKS_LIMIT {
+                    self.stale.close();
+                }
+            }
+            Request::Tidy => _ = self.stale.close(),
+            Request::Start { .. } | Request::Renew => {}
+        }
+        self.renewed = clock::now();
+    }
+
+    fn add(&mut self, pid: u32, sites: Vec<Site>) {
+        let probed = self.processes.entry(pid).or_default();
+        let (windowed, steady): (Vec<_>, Vec<_>) = sites
+            .into_iter()
+            .partition(|site| self.schedule.is_some() && site.function.is_on_data_path());
+        let attached = self
+            .attacher
+            .prepare(&windowed)
+            .and_then(|()| self.attacher.attach(pid, &steady, &mut probed.links));
+        if let Err(error) = attached {
+            return report_failure(pid, &error);
+        }
+        if let Some(code) = Some(pid).filter(|_| !windowed.is_empty()).and_then(Code::of) {
+            let places = windowed.iter().filter_map(|site| {
+                Some((code.address_of(site.inode, site.offset)?, site.first_byte))
+            });
+            probed.breakpoints.extend(places);
+        }
+        probed.steady.extend(steady);
+        probed.windowed.extend(windowed);
+    }
+
+    fn turn_window(&mut self) {
+        match self.window {
+            Window::Due { at, length } if clock::now() >= at => self.open_window(length),
+            Window::Open { until, .. } if clock::now() >= until => self.close_window(),
+            _ => {}
+        }
+        if let (Window::None, Some(schedule), None) = (&self.window, &self.schedule, self.lapsed_at)
+            && self.processes.values().any(|probed| !probed.windowed.is_empty())
+        {
+            let unix_ns = clock::unix_ns();
+            let (start, length) = schedule.next(unix_ns);
+            self.window = Window::Due { at: clock::now() + (start - unix_ns), length };
+        }
+    }
+
+    fn open_window(&mut self, length: u64) {
+        let (began, mut links) = (clock::now(), Links::default());
+        for (pid, probed) in
+            self.processes.iter_mut().filter(|(_, probed)| !probed.windowed.is_empty())
+        {
+            if let Err(error) = self.attacher.attach(*pid, &probed.windowed, &mut links) {
+                report_failure(*pid, &error);
+                probed.windowed.clear();
+            }
+        }
+        let opened = clock::now();
+        reply(Reply::WindowOpened { time: opened });
+        self.window = Window::Open { began, opened, until: opened + length, links };
+    }
+
+    fn close_window(&mut self) {
+        let Window::Open { began, opened, links, .. } = &mut self.window else { return };
+        let (began, time) = (*began, clock::now());
+        let open_ns = time - *opened;
+        reply(Reply::WindowClosing { time, open_ns });
+        let closers = links.close();
+        self.window = Window::None;
+        // The job pays until its own code is back, which is long before the links have closed.
+        for (pid, probed) in &self.processes {
+            let Some(memory) = ProcessMemory::open(*pid) else { continue };
+            let is_set = |(address, byte): &(u64, u8)| {
+                memory.read::<u8>(*address).is_some_and(|found| found != *byte)
+            };
+            while probed.breakpoints.iter().any(is_set)
+                && !closers.iter().all(|closer| closer.is_finished())
+            {
+                std::thread::sleep(Duration::from_micros(100));
+            }
+        }
+        let ns = clock::now() - began;
+        self.schedule.iter_mut().for_each(|schedule| schedule.learn(open_ns, ns));
+        reply(Reply::Charged { ns });
+    }
+
+    fn detach_all(&mut self) {
+        self.close_window();
+        self.window = Window::None;
+        let mut all = Links::default();
+        self.processes.values_mut().for_each(|probed| all.take_from(&mut probed.links));
+        all.take_from(&mut self.stale);
+        all.close().into_iter().for_each(|closer| _ = closer.join());
+    }
+}

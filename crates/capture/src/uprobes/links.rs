@@ -1,0 +1,148 @@
+//! Attaches programs to sites, in one process only.
+
+use std::collections::{BTreeMap, HashMap};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+
+use anyhow::{Context, Result, ensure};
+use commprobe_host::untrusted;
+use procfs::process::Process;
+
+use super::bpf::{self, Edge, Loader};
+use super::sites::Site;
+use crate::host;
+use crate::kernel::Shared;
+
+const CLOSING_THREADS: usize = 256;
+
+/// A probe lasts until its descriptor is closed.
+#[derive(Default)]
+pub struct Links(Vec<OwnedFd>);
+
+impl Links {
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn take_from(&mut self, other: &mut Self) {
+        self.0.append(&mut other.0);
+    }
+
+    /// Closing a link removes its breakpoints and then waits out grace periods. With a thread for
+    /// each, no breakpoint stays for another link's wait.
+    pub fn close(&mut self) -> Vec<JoinHandle<()>> {
+        let threads = self.len().min(CLOSING_THREADS);
+        let links = Arc::new(Mutex::new(std::mem::take(&mut self.0).into_iter()));
+        let closer = |_| {
+            let links = links.clone();
+            let next = move || links.lock().ok()?.next();
+            thread::Builder::new()
+                .stack_size(64 << 10)
+                .spawn(move || while next().is_some() {})
+                .ok()
+        };
+        (0..threads).filter_map(closer).collect()
+    }
+}
+
+pub struct Attacher {
+    loader: Loader,
+    /// Links that take several sites, and detach in microseconds, exist from Linux 6.6 on.
+    is_multi: bool,
+    programs: HashMap<&'static str, OwnedFd>,
+}
+
+/// These kernels return from a probed function through a system call that seccomp filters do not
+/// know, which kills the process (CVE-2025-21834).
+fn return_probes_trip_seccomp(version: [u32; 3]) -> bool {
+    let affected = [[6, 11, 0]..=[6, 12, 13], [6, 13, 0]..=[6, 13, 2]];
+    cfg!(target_arch = "x86_64") && affected.iter().any(|range| range.contains(&version))
+}
+
+fn is_filtered(pid: u32) -> Result<bool> {
+    let mut tasks = Process::new(pid as i32)?.tasks()?.flatten();
+    Ok(tasks.any(|task| {
+        untrusted::status(task.tid as u32).is_some_and(|status| status.seccomp.unwrap_or(0) != 0)
+    }))
+}
+
+impl Attacher {
+    pub fn new(object: &Shared) -> Result<Self> {
+        let loader = Loader::new(object)?;
+        let is_multi = loader
+            .load("get_device_list", true)
+            .is_ok_and(|program| bpf::has_multi_links(&program));
+        Ok(Self { loader, is_multi, programs: HashMap::new() })
+    }
+
+    /// Takes the verifier's time now, and not inside a window.
+    pub fn prepare(&mut self, sites: &[Site]) -> Result<()> {
+        let names = sites.iter().map(|site| site.function.programs());
+        names
+            .flat_map(|(entry, exit)| exit.into_iter().chain([entry]))
+            .try_for_each(|name| self.program(name).map(drop))
+    }
+
+    fn program(&mut self, name: &'static str) -> Result<&OwnedFd> {
+        if !self.programs.contains_key(name) {
+            self.programs.insert(name, self.loader.load(name, self.is_multi).context(name)?);
+        }
+        self.programs.get(name).context(name)
+    }
+
+    /// The sites must be in one file.
+    pub fn attach_program(
+        &mut self,
+        pid: u32,
+        name: &'static str,
+        edge: Edge,
+        sites: &[&Site],
+        links: &mut Links,
+    ) -> Result<()> {
+        let (is_multi, program) = (self.is_multi, self.program(name)?);
+        if is_multi {
+            links.0.push(bpf::multi_link(program, pid, edge, sites).context(name)?);
+        } else {
+            for site in sites {
+                links.0.push(bpf::perf_link(program, pid, edge, site).context(name)?);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn attach(&mut self, pid: u32, sites: &[Site], links: &mut Links) -> Result<()> {
+        ensure!(
+            !(return_probes_trip_seccomp(host::kernel_version(&host::kernel_release()))
+                && is_filtered(pid)?),
+            "on this kernel a return probe would kill a process that has a seccomp filter. Upgrade to 6.12.14 or 6.13.3"
+        );
+        // The probes on connecting come last, so that a connection seen is one whose calls all are.
+        let mut groups = BTreeMap::<_, Vec<&Site>>::new();
+        for site in sites {
+            let ((entry, exit), is_last) =
+                (site.function.programs(), !site.function.is_on_data_path());
+            for (edge, name) in
+                exit.map(|exit| (Edge::Return, exit)).into_iter().chain([(Edge::Entry, entry)])
+            {
+                groups.entry((is_last, edge, name, site.inode)).or_default().push(site);
+            }
+        }
+        groups.iter().try_for_each(|((_, edge, name, _), sites)| {
+            self.attach_program(pid, name, *edge, sites, links)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn the_kernels_with_fatal_return_probes_are_known() {
+        let fatal = |release| return_probes_trip_seccomp(host::kernel_version(release));
+        assert!(["6.11.0-9-generic", "6.12.13", "6.13.2-arch1"].into_iter().all(fatal));
+        assert!(!["5.15.0-91", "6.10.14", "6.12.14", "6.13.3", "7.0"].into_iter().any(fatal));
+    }
+}

@@ -1,0 +1,295 @@
+//! Decides which uprobes each traced process needs, and has the holder attach them.
+
+mod bpf;
+mod calibration;
+mod elf;
+mod holder;
+mod links;
+mod peers;
+mod protocol;
+mod scan;
+mod sites;
+mod survey;
+mod tables;
+mod windows;
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::process::{Child, ChildStdin, Stdio};
+use std::sync::mpsc::Receiver;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use commprobe_abi::Plain;
+use commprobe_abi::kernel::QueuePairEvent;
+use commprobe_abi::queue_pair::{QueuePair, flag};
+use commprobe_abi::segment::Declaration;
+use commprobe_host::helper;
+use commprobe_trace::{Event, Note, Omission, Probe, Source, State, UNKNOWN_CPU, What, Windows};
+
+pub use self::holder::hold_probes;
+use self::protocol::{Reply, Request};
+use self::scan::Scanner;
+use self::sites::{Function, Site};
+pub use self::survey::survey_providers;
+use super::code::Code;
+use super::heap::ProcessMemory;
+use super::kernel::{self, Kernel};
+use super::recorder::Stream;
+use super::sink::Sink;
+
+pub const ATTACH_TIMEOUT: Duration = Duration::from_secs(60);
+const STREAM: Stream = Stream::Calls(Probe::Uprobe);
+
+pub struct Uprobes {
+    holder: Child,
+    requests: Option<ChildStdin>,
+    replies: Receiver<Reply>,
+    scanner: Scanner,
+    /// The host's own providers, known only for a launch that is probed from its start.
+    surveyed: Vec<Site>,
+    requested: HashMap<u32, HashSet<(Function, u64, u64)>>,
+    scanned: HashSet<u32>,
+    windows: Option<Windows>,
+    is_announced: bool,
+    /// For each request that the holder has yet to answer, whether it is for a data path.
+    unanswered: VecDeque<bool>,
+    /// The first probes on a data path have been put in place.
+    is_ready: bool,
+}
+
+pub fn state(state: State, detail: impl Into<String>) -> Note {
+    Source::note(Probe::Uprobe.name(), state, detail)
+}
+
+impl Uprobes {
+    /// Gives the note that says why, if there can be none.
+    pub fn start(kernel: Option<&Kernel>, budget: f64) -> Result<Self, Box<Note>> {
+        let obstacle = kernel::requirements::uprobe_obstacle();
+        let Some(kernel) = kernel.filter(|_| obstacle.is_none()) else {
+            return Err(state(State::Off, obstacle.unwrap_or("needs sched")).into());
+        };
+        Self::start_holder(kernel, budget)
+            .map_err(|error| state(State::Failed, kernel::explain(&error)).into())
+    }
+
+    fn start_holder(kernel: &Kernel, budget: f64) -> Result<Self> {
+        let mut command = helper::command("hold-probes");
+        let mut holder =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+        let mut uprobes = Self {
+            requests: holder.stdin.take(),
+            replies: protocol::listen(holder.stdout.take().context("no pipe")?)?,
+            holder,
+            scanner: Scanner::start()?,
+            surveyed: Vec::new(),
+            requested: HashMap::new(),
+            scanned: HashSet::new(),
+            windows: (budget < 1.0)
+                .then(|| Windows { budget_percent: budget * 100.0, ..Windows::default() }),
+            is_announced: false,
+            unanswered: VecDeque::new(),
+            is_ready: false,
+        };
+        uprobes.send(&Request::Start { object: kernel.shared(), budget });
+        Ok(uprobes)
+    }
+
+    pub fn holder_pid(&self) -> u32 {
+        self.holder.id()
+    }
+
+    fn send(&mut self, request: &Request) {
+        self.requests.iter_mut().for_each(|pipe| protocol::send(pipe, request));
+    }
+
+    /// Asks for the sites that the process does not have yet, and tells whether there were any.
+    fn request(&mut self, sink: &mut Sink, pid: u32, mut sites: Vec<Site>) -> bool {
+        let requested = self.requested.entry(pid).or_default();
+        sites.retain(|site| requested.insert(site.identity()));
+        let is_data_path = sites.iter().any(|site| site.function.is_on_data_path());
+        if is_data_path && !std::mem::replace(&mut self.is_announced, true) {
+            let when =
+                if self.windows.is_some() { "posts and polls" } else { "every post and poll" };
+            let how = if self.windows.is_some() { ", in windows" } else { "" };
+            sink.recorder.note(&state(State::On, format!("{when} of the verbs provider{how}")));
+            self.windows.inspect(|windows| sink.recorder.note(&Note::Windows(*windows)));
+        }
+        let any = !sites.is_empty();
+        if any {
+            self.unanswered.push_back(is_data_path);
+            self.send(&Request::Attach { pid, sites });
+        }
+        any
+    }
+
+    /// Whether the first probes on a data path have been asked for, and are not in place yet.
+    /// Verifying their programs can take seconds on a slow or busy host.
+    pub fn is_attaching(&self) -> bool {
+        !self.is_ready && self.unanswered.contains(&true)
+    }
+
+    /// Probes the host's providers in a command that has not begun, and waits until that is done.
+    pub fn cover_launched(&mut self, sink: &mut Sink, pid: u32) {
+        self.surveyed = survey::run();
+        // Fewer probes make for cheaper windows, and a connection shows whether it needs the rest.
+        self.surveyed.retain(|site| self.windows.is_none() || !site.function.is_extended());
+        let mut is_pending = self.cover(sink, pid);
+        while is_pending && let Ok(reply) = self.replies.recv_timeout(ATTACH_TIMEOUT) {
+            is_pending = !matches!(reply, Reply::Attached { .. });
+            self.take(sink, reply);
+        }
+    }
+
+    pub fn cover(&mut self, sink: &mut Sink, pid: u32) -> bool {
+        self.request(sink, pid, self.surveyed.clone())
+    }
+
+    /// Deals with a launched command's new process or program. Most never use verbs, so each gets
+    /// just one probe until it does.
+    pub fn watch(&mut self, sink: &mut Sink, pid: u32) {
+        let trigger = self.surveyed.iter().filter(|site| site.function == Function::GetDeviceList);
+        let trigger: Vec<_> = trigger.cloned().collect();
+        if !trigger.is_empty() && elf::links_libibverbs(pid) == Some(true) {
+            self.cover(sink, pid);
+        }
+        self.request(sink, pid, trigger);
+    }
+
+    /// Finds the functions and queue pairs of a process that has libibverbs, once.
+    pub fn discover(&mut self, pid: u32, code: &Code) {
+        let is_surveyed = |site: &Site| {
+            site.function == Function::ModifyQp
+                && code.address_of(site.inode, site.offset).is_some()
+        };
+        if !self.surveyed.iter().any(is_surveyed) && self.scanned.insert(pid) {
+            self.scanner.scan(pid);
+        }
+    }
+
+    pub fn forget(&mut self, pid: u32) {
+        self.scanned.remove(&pid);
+        if self.requested.remove(&pid).is_some() {
+            self.send(&Request::Forget { pid });
+        }
+    }
+
+    /// Also takes away the probes of all that have ended, which otherwise wait for many more.
+    pub fn release(&mut self, pids: &[u32]) {
+        if !pids.is_empty() {
+            pids.iter().for_each(|pid| self.forget(*pid));
+            self.send(&Request::Tidy);
+        }
+    }
+
+    pub fn probes_any(&self) -> bool {
+        self.requested.values().any(|sites| !sites.is_empty())
+    }
+
+    /// Declares a queue pair that a probe met, and probes those of its functions that are new.
+    pub fn connected(&mut self, sink: &mut Sink, event: &QueuePairEvent) {
+        let QueuePairEvent { pid, mut queue_pair, .. } = *event;
+        let was_connected = queue_pair.flags & flag::WAS_CONNECTED != 0;
+        if was_connected && sink.catalogue.knows_peer_of(pid, &queue_pair) {
+            return;
+        }
+        let mut was_covered = true;
+        if let Some((memory, code)) = ProcessMemory::open(pid).zip(Code::of(pid)) {
+            let sites = tables::queue_pair_sites(&memory, &code, queue_pair.address);
+            was_covered = !self.request(sink, pid, sites.unwrap_or_default());
+            if was_connected {
+                peers::fill_in_peer(pid, &memory, &mut queue_pair);
+            }
+        }
+        let from_start = was_covered && !was_connected && self.windows.is_none();
+        if !from_start && !self.surveyed.is_empty() && self.windows.is_none() {
+            sink.recorder.omit(Omission::FirstSteps, "Some queue pairs were traced only after they had connected, so their first transfers may be missing.");
+        }
+        declare(sink, pid, &queue_pair, from_start);
+    }
+
+    pub fn renew(&mut self) {
+        self.send(&Request::Renew);
+    }
+
+    /// Takes what the scanner and the holder have to say.
+    pub fn drain(&mut self, sink: &mut Sink) {
+        while let Ok(found) = self.scanner.found.try_recv() {
+            for queue_pair in &found.queue_pairs {
+                if !sink.catalogue.knows_peer_of(found.pid, queue_pair) {
+                    declare(sink, found.pid, queue_pair, false);
+                }
+            }
+            self.request(sink, found.pid, found.sites);
+        }
+        while let Ok(reply) = self.replies.try_recv() {
+            self.take(sink, reply);
+        }
+    }
+
+    fn take(&mut self, sink: &mut Sink, reply: Reply) {
+        let window =
+            |time, open| Event { time, tid: 0, cpu: UNKNOWN_CPU, what: What::Window { open } };
+        if let Reply::Attached { .. } = reply {
+            let was_data_path = self.unanswered.pop_front() == Some(true);
+            self.is_ready |= was_data_path && !self.is_attaching();
+        }
+        match (reply, &mut self.windows) {
+            // It may have asked for its devices before the probe on that call was in place.
+            (Reply::Attached { pid }, _)
+                if !self.surveyed.is_empty()
+                    && self.requested.contains_key(&pid)
+                    && Code::of(pid).is_some_and(|code| code.has_libibverbs()) =>
+            {
+                self.cover(sink, pid);
+            }
+            (Reply::Failed { pid: 0, reason }, _) => {
+                self.is_ready = true;
+                sink.recorder.note(&state(State::Failed, reason))
+            }
+            (Reply::Failed { pid, reason }, _) => {
+                sink.recorder.note(&state(State::Failed, format!("pid {pid}: {reason}")))
+            }
+            (Reply::Calibrated(cost), _) => {
+                sink.recorder.note(&Note::Cost { probe: Probe::Uprobe, cost })
+            }
+            (Reply::Lapsed { from, until }, _) => {
+                sink.recorder.gap(STREAM, 0, from, until);
+                sink.recorder.omit(
+                    Omission::Pause,
+                    "The recorder was held up for seconds, and its uprobes were off meanwhile.",
+                );
+            }
+            (Reply::WindowOpened { time }, _) => sink.recorder.event(STREAM, window(time, true)),
+            (Reply::WindowClosing { time, open_ns }, Some(windows)) => {
+                sink.recorder.event(STREAM, window(time, false));
+                (windows.count, windows.open_ns) = (windows.count + 1, windows.open_ns + open_ns);
+            }
+            (Reply::Charged { ns }, Some(windows)) => {
+                windows.charged_ns += ns;
+                sink.recorder.note(&Note::Windows(*windows));
+            }
+            _ => {}
+        }
+    }
+
+    /// Returns once every probe is gone.
+    pub fn stop(mut self, sink: &mut Sink) {
+        if self.is_attaching() {
+            let why = "the recording ended before they were all in place";
+            sink.recorder.note(&state(State::Failed, why));
+        }
+        self.requests = None;
+        while let Ok(reply) = self.replies.recv_timeout(ATTACH_TIMEOUT) {
+            self.take(sink, reply);
+        }
+        let _ = self.holder.wait();
+    }
+}
+
+fn declare(sink: &mut Sink, pid: u32, queue_pair: &QueuePair, from_start: bool) {
+    if sink.catalogue.is_traced(pid) {
+        sink.catalogue.process(&mut sink.recorder, pid, None);
+    }
+    let declaration = Declaration { queue_pair: *queue_pair, ..Declaration::zeroed() };
+    sink.catalogue.declare(&mut sink.recorder, (pid, Probe::Uprobe), &declaration, from_start);
+}

@@ -1,0 +1,145 @@
+//! Where a uprobe goes, and which programs run there.
+
+use std::fs::File;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
+
+use commprobe_abi::verbs::Address;
+use commprobe_host::untrusted;
+use serde::{Deserialize, Serialize};
+
+use super::elf;
+use crate::code::Code;
+
+const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
+
+/// In the order of attaching: a connection is seen only once all its calls will be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Function {
+    PollCq,
+    PollExtended,
+    PostSend,
+    PostRecv,
+    WrComplete,
+    WrAbort,
+    WrSetSge,
+    WrSetInline,
+    WrSetList,
+    /// Begins a request with this opcode.
+    WrBegin(u32),
+    ModifyQp,
+    GetDeviceList,
+}
+
+impl Function {
+    /// Whether the job calls it for each transfer, and not only as it connects.
+    pub fn is_on_data_path(self) -> bool {
+        self < Self::ModifyQp
+    }
+
+    pub fn is_extended(self) -> bool {
+        self.is_on_data_path() && !matches!(self, Self::PollCq | Self::PostSend | Self::PostRecv)
+    }
+
+    /// The programs for its entry and for its return.
+    pub fn programs(self) -> (&'static str, Option<&'static str>) {
+        match self {
+            Self::PollCq => ("call_entry", Some("poll_cq")),
+            Self::PollExtended => ("call_entry", Some("poll_extended")),
+            Self::PostSend => ("call_entry", Some("post_send")),
+            Self::WrComplete => ("call_entry", Some("wr_complete")),
+            Self::PostRecv => ("post_recv", None),
+            Self::WrAbort => ("wr_abort", None),
+            Self::WrSetSge => ("wr_set_sge", None),
+            Self::WrSetInline => ("wr_set_inline", None),
+            Self::WrSetList => ("wr_set_list", None),
+            Self::WrBegin(_) => ("wr_begin", None),
+            Self::ModifyQp => ("modify_qp", None),
+            Self::GetDeviceList => ("get_device_list", None),
+        }
+    }
+
+    pub fn cookie(self) -> u64 {
+        if let Self::WrBegin(opcode) = self { opcode.into() } else { 0 }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Site {
+    pub function: Function,
+    path: PathBuf,
+    /// The device and inode that the path led to.
+    file: (u64, u64),
+    /// As the process's maps give it, which differs on an overlay.
+    pub inode: u64,
+    pub offset: u64,
+    /// What the probe replaces.
+    pub first_byte: u8,
+    /// The kernel emulates the probed instruction, which is several times cheaper than stepping it.
+    pub emulated: bool,
+}
+
+impl Site {
+    /// The same for every path that leads to the file.
+    pub fn identity(&self) -> (Function, u64, u64) {
+        (self.function, self.inode, self.offset)
+    }
+
+    /// Its file, unless the job has since mapped another in its place.
+    pub fn pin_file(&self) -> Option<File> {
+        untrusted::pin(&self.path).filter(|file| file_id(file) == Some(self.file))
+    }
+}
+
+fn file_id(file: &File) -> Option<(u64, u64)> {
+    file.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()))
+}
+
+impl Code {
+    /// The site for the verbs function that starts at `address`.
+    pub fn site(&self, function: Function, address: Address) -> Option<Site> {
+        let (site, file) = self.site_in_any_file(function, address)?;
+        elf::is_verbs_library(file).then_some(site)
+    }
+
+    pub fn site_in_any_file(&self, function: Function, address: Address) -> Option<(Site, File)> {
+        let map = self.mapping(address)?;
+        let start = address - map.address.0 + map.offset;
+        let (file, mut code) = (self.open(map)?, [0; 8]);
+        file.read_at(&mut code, start).ok()?;
+        let (skipped, emulated) = cheapest_place(&code);
+        let (offset, first_byte) = (start + skipped as u64, code[skipped]);
+        let (path, inode) = (self.path(map), map.inode);
+        let site =
+            Site { function, path, file: file_id(&file)?, inode, offset, first_byte, emulated };
+        Some((site, file))
+    }
+}
+
+fn is_emulated(code: &[u8]) -> bool {
+    // A push, a nop, a jump or a call.
+    cfg!(target_arch = "x86_64")
+        && matches!(code, [0x50..=0x57 | 0x90 | 0xe8 | 0xe9 | 0xeb, ..] | [0x41, 0x50..=0x57, ..])
+}
+
+/// How far into a function to put its probe, and whether the kernel emulates what is there.
+/// `endbr64` changes no register, so after it the arguments and the stack are still as on entry.
+fn cheapest_place(code: &[u8]) -> (usize, bool) {
+    match code.strip_prefix(&ENDBR64) {
+        Some(rest) if is_emulated(rest) => (ENDBR64.len(), true),
+        _ => (0, is_emulated(code)),
+    }
+}
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_probe_moves_only_past_endbr64_and_only_to_something_emulated() {
+        let after_endbr64 = |rest: &[u8]| cheapest_place(&[&ENDBR64, rest].concat());
+        assert_eq!(after_endbr64(&[0x41, 0x57]), (4, true), "push r15");
+        assert_eq!(after_endbr64(&[0x48, 0x83, 0xec, 0x08, 0x55]), (0, false), "sub rsp, 8");
+        assert_eq!(cheapest_place(&[0x55, 0x55]), (0, true), "push rbp");
+    }
+}

@@ -1,0 +1,156 @@
+//! Compares two traces. `docs/pin-and-diff.md` gives the method. Nothing here touches the system.
+
+mod estimate;
+mod hops;
+mod matching;
+mod measure;
+mod threads;
+
+use commprobe_analysis::report::Capture;
+use commprobe_analysis::series::{MOST_HOPS, Series, Totals};
+use commprobe_trace::{Probe, Source, State};
+use serde::Serialize;
+
+use self::estimate::{Batch, Estimate};
+pub use self::hops::HopChange;
+pub use self::measure::{Measure, Unit, Verdict};
+pub use self::threads::ThreadChange;
+
+/// That all the intervals of one comparison hold at once.
+const CONFIDENCE: f64 = 0.95;
+
+#[derive(Serialize)]
+pub struct Comparison {
+    pub schema: u32,
+    pub verdict: Verdict,
+    pub confidence: f64,
+    pub before: Trace,
+    pub after: Trace,
+    pub warnings: Vec<String>,
+    pub steps_per_second: Option<Measure>,
+    pub hops: Vec<HopChange>,
+    pub threads: Vec<ThreadChange>,
+}
+
+#[derive(Serialize)]
+pub struct Trace {
+    pub subject: String,
+    pub host: String,
+    pub duration_ns: u64,
+    pub probes: String,
+    /// The hops and threads that the other trace lacks.
+    pub unmatched: Vec<String>,
+}
+
+/// How much a total grew between the two ends of a batch.
+fn gain(ends: &[Totals], total: impl Fn(&Totals) -> f64) -> f64 {
+    total(&ends[1]) - total(&ends[0])
+}
+
+fn all_steps(totals: &Totals) -> f64 {
+    totals.hops.iter().map(|hop| hop.steps as f64).sum()
+}
+
+/// Per second, without a job's start-up and ending. Windows see too few steps to give one.
+fn rate(series: &Series, total: impl Fn(&Totals) -> f64) -> Option<Estimate> {
+    let batches: Vec<_> = series.totals.windows(2).collect();
+    let has_steps = |ends: &&[Totals]| gain(ends, all_steps) > 0.0;
+    let (first, last) = (batches.iter().position(has_steps)?, batches.iter().rposition(has_steps)?);
+    let whole = batches.get(first + 1..last)?.iter().map(|ends| Batch {
+        amount: gain(ends, &total),
+        of: gain(ends, |totals| totals.elapsed_ns as f64 / 1e9),
+    });
+    let was_seen = total(series.totals.last()?) > 0.0 && series.report.capture.windows.is_none();
+    Estimate::of(whole).filter(|_| was_seen)
+}
+
+fn probes(capture: &Capture) -> String {
+    let is_on = |name: &&str| {
+        capture.sources.iter().any(|source| source.name == *name && source.state == State::On)
+    };
+    let names = Probe::ALL.map(Probe::name).into_iter().chain([Source::SCHED]).filter(is_on);
+    let windows = capture.windows.as_ref().map(|it| format!(" in {} % windows", it.budget_percent));
+    let described = names.map(|name| match &windows {
+        Some(windows) if name == Probe::Uprobe.name() => format!("{name}{windows}"),
+        _ => name.to_owned(),
+    });
+    described.collect::<Vec<_>>().join(" + ")
+}
+
+fn warnings(traces: [&Series; 2]) -> Vec<String> {
+    let [before, after] = traces.map(|series| &series.report.capture);
+    let mut warnings = Vec::new();
+    if probes(before) != probes(after) {
+        warnings.push("The traces were taken with different probes, whose cost is part of α: record both in the same way.".to_owned());
+    }
+    if before.host != after.host {
+        warnings.push("The traces are from different hosts.".to_owned());
+    }
+    for (which, series) in ["first", "second"].into_iter().zip(traces) {
+        let (capture, has_excess) = (&series.report.capture, series.report.hops.len() > MOST_HOPS);
+        let flaws = [
+            (capture.truncated, "is cut short".to_owned()),
+            (capture.has_losses(), "lost events, so its rates may be too low".to_owned()),
+            (has_excess, format!("has more hops than the {MOST_HOPS} that are compared")),
+        ];
+        let found = flaws.into_iter().filter(|flaw| flaw.0);
+        warnings.extend(found.map(|flaw| format!("The {which} trace {}.", flaw.1)));
+    }
+    warnings
+}
+
+impl Comparison {
+    pub fn of(before: &Series, after: &Series) -> Self {
+        let traces = [before, after];
+        let (hops, lone_hops) = matching::pair(traces.map(hops::subjects));
+        let (threads, lone_threads) =
+            matching::pair([threads::subjects(before, after), threads::subjects(after, before)]);
+        let trace = |side: usize| {
+            let capture = &traces[side].report.capture;
+            let lone = lone_hops[side].iter().chain(&lone_threads[side]);
+            Trace {
+                subject: capture.subject.clone(),
+                host: capture.host.clone(),
+                duration_ns: capture.duration_ns,
+                probes: probes(capture),
+                unmatched: lone.map(|subject| subject.name.clone()).collect(),
+            }
+        };
+        let rates = traces.map(|series| rate(series, all_steps).filter(|_| !hops.is_empty()));
+        let mut comparison = Self {
+            schema: 1,
+            verdict: Verdict::TooLittleData,
+            confidence: CONFIDENCE,
+            before: trace(0),
+            after: trace(1),
+            warnings: warnings(traces),
+            steps_per_second: Measure::new(Unit::PerSecond, rates),
+            hops: hops.iter().map(|sides| hops::compare(traces, sides)).collect(),
+            threads: threads.iter().map(|sides| threads::compare(traces, sides)).collect(),
+        };
+        comparison.judge();
+        comparison
+    }
+
+    /// The risk is shared among all measures. Phases and causes explain a verdict, and give none.
+    fn judge(&mut self) {
+        let (mut deciding, mut parts) = (Vec::from_iter(&mut self.steps_per_second), Vec::new());
+        for hop in &mut self.hops {
+            deciding.extend(hop.mean_alpha_ns.iter_mut().chain(&mut hop.steps_per_second));
+            parts.extend(hop.phases.values_mut().chain(hop.causes.values_mut()));
+        }
+        for thread in &mut self.threads {
+            deciding.extend(thread.stalled_share.iter_mut().chain(&mut thread.calls_per_second));
+        }
+        let risk = (1.0 - CONFIDENCE) / (deciding.len() + parts.len()).max(1) as f64;
+        deciding.iter_mut().chain(&mut parts).for_each(|measure| measure.judge(risk));
+        self.verdict = Verdict::of_all(deciding.iter().map(|measure| measure.verdict));
+    }
+
+    /// Something got worse, and the job as a whole was not seen to gain by it.
+    pub fn shows_harm(&self) -> bool {
+        let is_faster =
+            self.steps_per_second.as_ref().is_some_and(|it| it.verdict == Verdict::Better);
+        matches!(self.verdict, Verdict::Worse | Verdict::Mixed) && !is_faster
+    }
+}

@@ -1,0 +1,104 @@
+//! What one check saw of one subject, before alike ones are made one finding.
+
+use std::str::FromStr;
+
+use clap::ValueEnum;
+use commprobe_topology::{BusId, Device};
+
+use crate::{Cause, Severity, Subject};
+
+/// In a fix, it stands for the [`Symptom::operands`] of every subject. Plain text cannot hold it.
+pub const OPERANDS: &str = "\0";
+
+/// Symptoms that differ only in their subject and operands are alike.
+pub struct Symptom {
+    pub cause: Cause,
+    pub severity: Severity,
+    pub subject: Subject,
+    /// Reads on from a list of subjects and a colon.
+    pub evidence: String,
+    pub fix: Vec<String>,
+    pub risk: Option<&'static str>,
+    /// Ready for the shell.
+    pub operands: Vec<String>,
+    /// Further names by which `--ignore` knows it.
+    aliases: Vec<String>,
+}
+
+impl Symptom {
+    pub fn new(
+        cause: Cause,
+        severity: Severity,
+        subject: Subject,
+        evidence: impl Into<String>,
+    ) -> Self {
+        let (evidence, [fix, operands, aliases]) = (evidence.into(), Default::default());
+        Self { cause, severity, subject, evidence, fix, risk: None, operands, aliases }
+    }
+
+    pub fn detail(mut self, detail: impl Into<String>) -> Self {
+        self.subject.detail = Some(detail.into());
+        self
+    }
+
+    pub fn fix(mut self, when: &str, what: impl AsRef<str>) -> Self {
+        self.fix.push(format!("{when}: {}", what.as_ref()));
+        self
+    }
+
+    pub fn risk(self, risk: &'static str) -> Self {
+        Self { risk: Some(risk), ..self }
+    }
+
+    pub fn operand(mut self, operand: impl ToString) -> Self {
+        self.operands.push(operand.to_string());
+        self
+    }
+
+    pub fn alias(mut self, name: impl ToString) -> Self {
+        self.aliases.push(name.to_string());
+        self
+    }
+
+    pub fn involving(mut self, device: &Device) -> Self {
+        self.aliases.extend(device.bus_id.map(String::from));
+        self.alias(&device.name)
+    }
+}
+
+/// `CAUSE` or `CAUSE:DEVICE`.
+#[derive(Clone, Debug)]
+pub struct Ignore {
+    cause: Cause,
+    device: Option<String>,
+}
+
+impl Ignore {
+    pub(super) fn covers(&self, symptom: &Symptom) -> bool {
+        let mut names = symptom.subject.device.iter().chain(&symptom.aliases);
+        self.cause == symptom.cause
+            && self.device.as_ref().is_none_or(|wanted| names.any(|name| name == wanted))
+    }
+}
+
+impl FromStr for Ignore {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (cause, device) =
+            text.split_once(':').map_or((text, None), |(cause, device)| (cause, Some(device)));
+        let known = Cause::value_variants().iter().filter(|cause| cause.is_configuration());
+        let cause = *known
+            .clone()
+            .find(|known| known.to_string().eq_ignore_ascii_case(cause))
+            .ok_or_else(|| {
+                let all: Vec<_> = known.map(Cause::to_string).collect();
+                format!("the causes are {}", all.join(", "))
+            })?;
+        if device == Some("") {
+            return Err("give a device after the colon, such as mlx5_2, or leave it out".to_owned());
+        }
+        let spelled = |name: &str| BusId::parse(name).map_or_else(|| name.to_owned(), String::from);
+        Ok(Self { cause, device: device.map(spelled) })
+    }
+}

@@ -1,0 +1,294 @@
+//! One trace under diagnosis, and the words that all its findings share.
+
+use std::collections::BTreeSet;
+
+use commprobe_analysis::report::{
+    End, Evidence, Member, Report, SlowStep, StepEntry, Thread, Worker,
+};
+use commprobe_text::units::{percent, time};
+
+use crate::finding::{Basis, Price, StepReference};
+use crate::wording::{listed, plain};
+use crate::{Cause, Finding, Severity};
+
+/// Shares of a thread's time.
+pub const LISTED_SHARE: f64 = 0.02;
+pub const WARNING_SHARE: f64 = 0.05;
+const CRITICAL_SHARE: f64 = 0.25;
+/// Starting a process takes this much, and says nothing about a job.
+const SMALLEST_COST_NS: u64 = 5_000_000;
+const STEPS_CITED: usize = 3;
+
+pub struct Case<'a> {
+    pub report: &'a Report,
+    pub evidence: &'a Evidence,
+    pub sees_scheduler: bool,
+    nobody: Member,
+}
+
+/// What something cost, out of the time in which it could have.
+#[derive(Clone, Copy)]
+pub struct Cost {
+    pub ns: u64,
+    pub at_least_ns: Option<u64>,
+    pub basis: Basis,
+    pub of_ns: u64,
+}
+
+impl Cost {
+    /// It is measured where the pipeline stood empty for most of it.
+    pub fn between(at_least_ns: u64, ns: u64, of_ns: u64) -> Self {
+        let basis = if at_least_ns >= ns / 5 * 4 { Basis::Measured } else { Basis::UpperBound };
+        Self { ns, at_least_ns: Some(at_least_ns.min(ns)).filter(|ns| *ns > 0), basis, of_ns }
+    }
+
+    pub fn estimate(ns: u64, of_ns: u64) -> Self {
+        Self { ns: ns.min(of_ns), at_least_ns: None, basis: Basis::Estimate, of_ns }
+    }
+
+    pub fn share(self) -> f64 {
+        self.ns as f64 / self.of_ns.max(1) as f64
+    }
+
+    /// Absent if it is too small to list.
+    pub fn severity(self) -> Option<Severity> {
+        let levels = [
+            (CRITICAL_SHARE, Severity::Critical),
+            (WARNING_SHARE, Severity::Warning),
+            (LISTED_SHARE, Severity::Info),
+        ];
+        levels
+            .iter()
+            .find(|level| self.share() >= level.0 && self.ns >= SMALLEST_COST_NS)
+            .map(|level| level.1)
+    }
+
+    fn sentence(self) -> String {
+        let (how, floor) = match (self.basis, self.at_least_ns) {
+            (Basis::Measured, _) => ("", String::new()),
+            (Basis::UpperBound, Some(ns)) => ("up to ", format!(", and at least {}", time(ns))),
+            (Basis::UpperBound, None) => ("up to ", String::new()),
+            (Basis::Estimate, _) => ("an estimated ", String::new()),
+        };
+        format!(
+            "Cost {how}{} of {} ({}){floor}.",
+            time(self.ns),
+            time(self.of_ns),
+            percent(self.ns, self.of_ns)
+        )
+    }
+}
+
+/// A moment, as the table of slowest steps shows it.
+pub fn moment(ns: u64) -> String {
+    format!("{:.6} s", ns as f64 / 1e9)
+}
+
+pub fn times(count: u64) -> String {
+    if count == 1 {
+        "once".to_owned()
+    } else {
+        format!("{} times", commprobe_text::units::count(count))
+    }
+}
+
+pub fn step_name(step: &StepEntry) -> String {
+    let [from, to] = [&step.from, &step.to].map(|end| plain(end.as_deref().unwrap_or("?")));
+    format!(
+        "{from} → {to}{}",
+        step.start_ns.map(|ns| format!(" at {}", moment(ns))).unwrap_or_default()
+    )
+}
+
+/// Such as "Ranks 0, 1 and 3".
+pub fn ranks(ranks: &[u32]) -> String {
+    let names: Vec<_> = ranks.iter().map(u32::to_string).collect();
+    match names.split_last() {
+        Some((only, [])) => format!("Rank {only}"),
+        Some((last, rest)) if rest.len() < 8 => format!("Ranks {} and {last}", rest.join(", ")),
+        _ => format!("Ranks {}", listed(&names)),
+    }
+}
+
+impl Finding {
+    pub(super) fn say(mut self, sentence: impl AsRef<str>) -> Self {
+        self.evidence.extend([" ", sentence.as_ref()]);
+        self
+    }
+
+    pub(super) fn say_if(self, sentence: Option<String>) -> Self {
+        sentence.into_iter().fold(self, Self::say)
+    }
+
+    pub(super) fn priced(mut self, cost: Cost) -> Self {
+        self.cost_ns = Some(cost.ns);
+        let price = self.price.get_or_insert_default();
+        (price.cost_basis, price.cost_at_least_ns) = (Some(cost.basis), cost.at_least_ns);
+        self.say(cost.sentence())
+    }
+
+    pub(super) fn fixed(mut self, now: impl AsRef<str>, at_launch: impl AsRef<str>) -> Self {
+        self.fix = format!("Fix now: {}\nAt launch: {}", now.as_ref(), at_launch.as_ref());
+        self
+    }
+
+    pub(super) fn citing<'a>(mut self, steps: impl Iterator<Item = &'a StepEntry>) -> Self {
+        let steps: Vec<_> = steps.take(STEPS_CITED).collect();
+        let cited = |step: &&StepEntry| StepReference {
+            hop: step.hop.clone(),
+            start_ns: step.start_ns,
+            alpha_ns: step.alpha_ns,
+        };
+        self.price.get_or_insert_default().steps = steps.iter().map(cited).collect();
+        let shown = |step: &&StepEntry| {
+            format!("{} (α {})", step_name(step), time(step.alpha_ns.unwrap_or(0)))
+        };
+        let shown: Vec<_> = steps.iter().map(shown).collect();
+        self.say_if((!shown.is_empty()).then(|| format!("Steps: {}.", shown.join(", "))))
+    }
+}
+
+impl<'a> Case<'a> {
+    pub fn new(report: &'a Report) -> Self {
+        Self {
+            report,
+            evidence: &report.evidence,
+            sees_scheduler: report.capture.sees_scheduler(),
+            nobody: Member::default(),
+        }
+    }
+
+    pub fn duration(&self) -> u64 {
+        self.report.capture.duration_ns
+    }
+
+    pub fn member(&self, pid: u32) -> &Member {
+        self.evidence.members.get(&pid).unwrap_or(&self.nobody)
+    }
+
+    pub fn thread(&self, tid: u32) -> Option<&Thread> {
+        self.report.threads.iter().find(|thread| thread.tid == tid)
+    }
+
+    /// Its proxies first.
+    pub fn workers_of(&self, pid: u32) -> Vec<&Worker> {
+        let mut own: Vec<_> =
+            self.evidence.workers.iter().filter(|worker| worker.pid == pid).collect();
+        own.sort_by_key(|worker| (worker.kind != "proxy", std::cmp::Reverse(worker.on_cpu_ns)));
+        own
+    }
+
+    /// Such as "rank 2", or "python (pid 41)".
+    pub fn process_name(&self, pid: u32) -> String {
+        let member = self.member(pid);
+        member.rank.map_or_else(
+            || format!("{} (pid {pid})", plain(&member.name)),
+            |rank| format!("rank {rank}"),
+        )
+    }
+
+    /// Such as "rank 2's proxy (node07, tid 4171)".
+    pub fn worker_name(&self, worker: &Worker) -> String {
+        let member = self.member(worker.pid);
+        let owner = worker.rank.map_or_else(|| plain(&member.name), |rank| format!("rank {rank}"));
+        let own_name =
+            worker.name.as_ref().filter(|name| worker.kind == "thread" && **name != member.name);
+        let own_name = own_name.map(|name| format!(" {}", plain(name))).unwrap_or_default();
+        format!(
+            "{owner}'s {}{own_name} ({}, tid {})",
+            worker.kind,
+            plain(&self.report.capture.host),
+            worker.tid
+        )
+    }
+
+    pub fn end_name(&self, end: &End) -> String {
+        let number = end.queue_pairs.first().map(|number| format!("queue pair {number}"));
+        let details = [end.device.as_deref().map(plain), end.address.as_deref().map(plain), number];
+        let who = match (end.pid, &end.host, end.rank) {
+            (None, ..) => "a peer that was not traced".to_owned(),
+            (Some(_), None, Some(rank)) => format!("rank {rank}"),
+            (Some(pid), None, None) => self.process_name(pid),
+            (_, Some(host), Some(rank)) => format!("rank {rank} on {}", plain(host)),
+            (Some(pid), Some(host), None) => format!("pid {pid} on {}", plain(host)),
+        };
+        format!("{who} ({})", details.into_iter().flatten().collect::<Vec<_>>().join(", "))
+    }
+
+    /// A finding on this host, and on a process if there is one to name.
+    pub fn finding(
+        &self,
+        cause: Cause,
+        severity: Severity,
+        pid: Option<u32>,
+        evidence: String,
+    ) -> Finding {
+        Finding {
+            host: Some(self.report.capture.host.clone()),
+            rank: pid.and_then(|pid| self.member(pid).rank),
+            pid,
+            tid: pid.and_then(|pid| Some(self.workers_of(pid).first()?.tid)),
+            price: Some(Price::default()),
+            ..Finding::new(cause, severity, evidence, String::new())
+        }
+    }
+
+    pub fn on_worker(
+        &self,
+        cause: Cause,
+        severity: Severity,
+        worker: &Worker,
+        what: &str,
+    ) -> Finding {
+        let evidence = format!("{} {what}", self.worker_name(worker));
+        Finding {
+            tid: Some(worker.tid),
+            rank: worker.rank,
+            ..self.finding(cause, severity, Some(worker.pid), evidence)
+        }
+    }
+
+    /// The slowest steps with this process at one end.
+    pub fn steps_of(
+        &self,
+        pid: u32,
+        is_wanted: impl Fn(&SlowStep) -> bool,
+    ) -> impl Iterator<Item = &StepEntry> {
+        let own = self
+            .evidence
+            .slow_steps
+            .iter()
+            .filter(move |step| step.pids.contains(&Some(pid)) && is_wanted(step));
+        own.map(|step| &step.entry)
+    }
+
+    /// The processes that traced connections lead to from this one, near or far.
+    pub fn connected_to(&self, pid: u32) -> BTreeSet<u32> {
+        let (mut reached, mut pending) = (BTreeSet::new(), vec![pid]);
+        while let Some(next) = pending.pop() {
+            pending.extend(self.member(next).peers.iter().filter(|peer| reached.insert(**peer)));
+        }
+        reached.remove(&pid);
+        reached
+    }
+
+    /// A rank with no finding of its own only waited.
+    pub fn name_victims(&self, findings: &mut [Finding]) {
+        let serious = findings.iter().filter(|finding| finding.severity >= Severity::Warning);
+        let blamed: BTreeSet<_> = serious
+            .flat_map(|finding| finding.affected.iter().map(|one| one.pid).chain([finding.pid]))
+            .flatten()
+            .collect();
+        for finding in findings.iter_mut().filter(|finding| finding.cost_ns.is_some()) {
+            let waiting = finding.pid.map(|pid| self.connected_to(pid)).unwrap_or_default();
+            let victims = waiting.difference(&blamed).filter_map(|pid| self.member(*pid).rank);
+            let victims = Vec::from_iter(
+                victims.filter(|rank| Some(*rank) != finding.rank).collect::<BTreeSet<_>>(),
+            );
+            if !victims.is_empty() {
+                finding.evidence += &format!(" {} only waited for it.", ranks(&victims));
+            }
+            finding.price.get_or_insert_default().victims = victims;
+        }
+    }
+}

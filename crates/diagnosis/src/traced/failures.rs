@@ -1,0 +1,122 @@
+//! Completions that failed, and errors on PCIe.
+
+use commprobe_analysis::report::{DeviceEvents, Failure};
+use commprobe_text::names::status_name;
+use commprobe_text::units::counted;
+
+use super::case::{Case, Cost, moment, times};
+use crate::wording::{listed, plain, word};
+use crate::{Cause, Finding, Severity};
+
+/// Follows any other error on a queue pair, and its orderly end too.
+const FLUSHED: u8 = 5;
+const MOST_LISTED: usize = 8;
+
+pub fn find(case: &Case) -> Vec<Finding> {
+    let failures = &case.evidence.failures;
+    let mut causes: Vec<_> = failures.iter().filter(|failure| failure.status != FLUSHED).collect();
+    if causes.is_empty() {
+        causes.extend(failures.first());
+    }
+    let pcie =
+        case.report.placement.device_events.iter().filter(|events| events.kind == "pcie-error");
+    let completions = causes.into_iter().take(MOST_LISTED).map(|failure| completion(case, failure));
+    completions.chain(pcie.take(MOST_LISTED).map(|events| pcie_errors(case, events))).collect()
+}
+
+/// What it means, and what to do at the next launch.
+fn meaning(status: u8) -> (&'static str, &'static str) {
+    const MEMORY: &str = "keep buffers registered for as long as they are in use. With GPUDirect, check ACS and the IOMMU with `commprobe doctor`";
+    match status {
+        1 => (
+            "a message was larger than its buffer",
+            "give both ends the same sizes, NCCL version and NCCL_* variables",
+        ),
+        4 | 8 => ("the NIC may not use the local buffer", MEMORY),
+        FLUSHED => {
+            ("the queue pair was already closed or broken", "nothing, if the job was ending")
+        }
+        9 | 11 => (
+            "the other end could not carry out the request",
+            "give both ends the same sizes, NCCL version and NCCL_* variables",
+        ),
+        10 => ("the other end refused access to its buffer", MEMORY),
+        12 | 20 => (
+            "the other end never answered: it is gone, or the path to it is",
+            "check the GID index and the fabric. `NCCL_IB_TIMEOUT=22` rides out short outages",
+        ),
+        13 => (
+            "the other end had posted no receive",
+            "post receives earlier, or allow more retries for them",
+        ),
+        _ => (
+            "the NIC could not carry out the request",
+            "check the NIC's firmware and its driver's log",
+        ),
+    }
+}
+
+fn completion(case: &Case, failure: &Failure) -> Finding {
+    let Failure { status, count, at, tid, ref near, ref far } = *failure;
+    let name = status_name(status);
+    let (meaning, at_launch) = meaning(status);
+    let evidence = format!(
+        "{} had {} on its connection to {}. The first, at {}, has {name}: {meaning}.",
+        case.end_name(near),
+        counted(count, "failed completion"),
+        case.end_name(far),
+        moment(at),
+    );
+    let severity = if status == FLUSHED { Severity::Info } else { Severity::Critical };
+    let mut finding = Finding {
+        tid: Some(tid),
+        device: near.device.clone(),
+        ..case.finding(Cause::CompletionError, severity, near.pid, evidence)
+    };
+    if status != FLUSHED {
+        finding =
+            finding.priced(Cost::between(0, case.duration().saturating_sub(at), case.duration()));
+    }
+    finding.fixed("the connection cannot recover, so restart the job. First run `commprobe doctor` and `sudo dmesg` on both hosts", at_launch)
+}
+
+fn pcie_errors(case: &Case, events: &DeviceEvents) -> Finding {
+    let mut used = case
+        .report
+        .placement
+        .processes
+        .iter()
+        .flat_map(|process| process.nics.iter().chain(&process.gpu));
+    let is_used = used.any(|device| events.affects.contains(&device.name));
+    let kind = events.severity.unwrap_or("unclassified");
+    let severity = match (is_used, kind == "corrected") {
+        (true, false) => Severity::Critical,
+        (true, true) | (false, false) => Severity::Warning,
+        (false, true) => Severity::Info,
+    };
+    let leads_to = if events.affects.is_empty() {
+        String::new()
+    } else {
+        format!(" ({})", listed(&events.affects))
+    };
+    let evidence = format!(
+        "{}{leads_to} reported a {kind} PCIe error {}, first at {}: {}. {}",
+        plain(&events.device),
+        times(events.count),
+        moment(events.first_ns),
+        plain(&events.detail),
+        if is_used {
+            "The job's traffic crosses that link."
+        } else {
+            "The job was not seen to use it."
+        },
+    );
+    let finding = Finding {
+        device: Some(events.device.clone()),
+        ..case.finding(Cause::PcieErrors, severity, None, evidence)
+    };
+    finding.fixed(
+        format!("check the link: `sudo lspci -vvs {}`", word(&events.device)),
+        "leave this host out until the card or its riser has been reseated or replaced",
+    )
+}

@@ -1,0 +1,205 @@
+//! What kept a thread off its CPU: other tasks, a narrow mask, interrupts, wake-ups and moves.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use commprobe_analysis::report::{Hop, Taker, Worker};
+use commprobe_analysis::{Cause as Booked, TICK};
+use commprobe_text::units::{count, percent, time};
+
+use super::case::{Case, Cost, WARNING_SHARE, moment, times};
+use super::launch::{self, pin_command};
+use crate::wording::{cpus, listed, plain};
+use crate::{Cause, Finding, Severity};
+
+/// Kernel threads that do an interrupt's work.
+const IRQ_THREADS: [&str; 2] = ["ksoftirqd/", "irq/"];
+/// More soft interrupts than this for each hard one were not raised by those.
+const SOFT_PER_HARD: u64 = 4;
+/// Even a CPU that is ready takes about this long to run a thread that was woken.
+const PROMPT_WAKEUP_NS: u64 = 4000;
+
+/// A move also costs cold caches, which no event shows. One this often is listed whatever it waited.
+const RESTLESS_NS: u64 = 5_000_000;
+const RESTLESS_MOVES: u64 = 100;
+
+pub fn find(case: &Case) -> Vec<Finding> {
+    let (mut findings, mut narrow) = (Vec::new(), BTreeSet::new());
+    for worker in case.evidence.members.keys().flat_map(|pid| case.workers_of(*pid)) {
+        let mut by_cause: BTreeMap<_, Vec<&Taker>> = BTreeMap::new();
+        for (cause, taker) in
+            worker.takers.iter().filter_map(|taker| Some((cause_of(case, worker, taker)?, taker)))
+        {
+            by_cause.entry(cause).or_default().push(taker);
+        }
+        by_cause.entry(Cause::IrqInterference).and_modify(|takers| put_soft_irq_first(takers));
+        let own =
+            by_cause.iter().filter_map(|(cause, takers)| finding(case, worker, *cause, takers));
+        // Threads that share too few CPUs all lose time to one another, which is one fault.
+        findings.extend(
+            own.filter(|finding| {
+                finding.cause != Cause::NarrowBinding || narrow.insert(worker.pid)
+            }),
+        );
+        findings.extend(shared_core(case, worker));
+    }
+    findings
+}
+
+/// ksoftirqd only finishes what a soft interrupt began, and that one's name says more.
+fn put_soft_irq_first(takers: &mut [&Taker]) {
+    let is_named =
+        |taker: &Taker, prefix| taker.name.as_ref().is_some_and(|name| name.starts_with(prefix));
+    if takers.first().is_some_and(|first| is_named(first, IRQ_THREADS[0]))
+        && let Some(soft) = takers.iter().position(|taker| is_named(taker, "soft "))
+    {
+        takers[..=soft].rotate_right(1);
+    }
+}
+
+/// Whether its process has more busy threads than CPUs, on a host that has more.
+fn is_confined(case: &Case, worker: &Worker) -> bool {
+    let Some(allowed) = &worker.allowed else { return false };
+    let busy = case.member(worker.pid).busy_threads.iter();
+    let inside = busy.filter(|(_, mask)| mask.as_ref().is_some_and(|mask| mask.is_subset(allowed)));
+    let host_cpus: usize = case.evidence.nodes.values().map(|cpus| cpus.len()).sum();
+    allowed.len() < host_cpus && (allowed.len() == 1 || inside.count() > allowed.len())
+}
+
+/// A socket's own sends run the network's soft interrupts too, and those follow the thread to any
+/// CPU. Others' traffic comes with hard interrupts.
+fn is_own_traffic(case: &Case, worker: &Worker, soft: &Taker) -> bool {
+    let is_hard = |taker: &&Taker| {
+        let name = taker.name.as_deref().unwrap_or_default();
+        taker.cause == Booked::Irq && name != TICK && !name.starts_with("soft ")
+    };
+    let hard: u64 = worker.takers.iter().filter(is_hard).map(|taker| taker.count).sum();
+    soft.name.as_ref().is_some_and(|name| name.starts_with("soft NET_"))
+        && hard < soft.count / SOFT_PER_HARD
+        && case.report.hops.iter().all(Hop::is_outside_verbs)
+}
+
+fn cause_of(case: &Case, worker: &Worker, taker: &Taker) -> Option<Cause> {
+    let name = taker.name.as_deref().unwrap_or_default();
+    Some(match taker.cause {
+        Booked::Preempted if IRQ_THREADS.iter().any(|prefix| name.starts_with(prefix)) => {
+            Cause::IrqInterference
+        }
+        Booked::Preempted
+            if taker.pids.first() == Some(&worker.pid) && is_confined(case, worker) =>
+        {
+            Cause::NarrowBinding
+        }
+        Booked::Preempted => Cause::CpuContention,
+        // Every running thread pays for the timer's tick.
+        Booked::Irq
+            if name == TICK && (taker.cost_ns as f64) < worker.span_ns as f64 * WARNING_SHARE =>
+        {
+            return None;
+        }
+        Booked::Irq if is_own_traffic(case, worker, taker) => return None,
+        Booked::Irq => Cause::IrqInterference,
+        Booked::Wakeup if taker.cost_ns / taker.count.max(1) < PROMPT_WAKEUP_NS => return None,
+        Booked::Wakeup => Cause::WakeupLatency,
+        Booked::Migration => Cause::Migration,
+        Booked::Running | Booked::Throttled | Booked::Tracer | Booked::Unexplained => return None,
+    })
+}
+
+fn taker_name(taker: &Taker) -> String {
+    let name = taker.name.as_deref().map_or("tasks that were not recorded".to_owned(), plain);
+    match taker.pids[..] {
+        [] => name,
+        [pid] => format!("{name} (pid {pid})"),
+        [pid, ref more @ ..] => format!("{name} (pid {pid} and {} more)", more.len()),
+    }
+}
+
+fn finding(case: &Case, worker: &Worker, cause: Cause, takers: &[&Taker]) -> Option<Finding> {
+    let sum = |pick: fn(&Taker) -> u64| {
+        takers.iter().map(|taker| pick(taker)).fold(0, u64::saturating_add)
+    };
+    let cost =
+        Cost::between(sum(|taker| taker.at_least_ns), sum(|taker| taker.cost_ns), worker.span_ns);
+    let (first, others) = takers.split_first()?;
+    let moves = case.thread(worker.tid).and_then(|thread| thread.migrations).unwrap_or(0);
+    let is_restless =
+        cause == Cause::Migration && moves >= (worker.span_ns / RESTLESS_NS).max(RESTLESS_MOVES);
+    let severity = cost.severity().or(is_restless.then_some(Severity::Info))?;
+    let (around, pin) = (&case.member(worker.pid).surroundings, pin_command(worker.pid));
+    let cpu = first.cpu.map_or("its CPU".to_owned(), |cpu| format!("CPU {cpu}"));
+    let longest = format!("for up to {} (at {})", time(first.longest_ns), moment(first.longest_at));
+    let (who, how_often) = (taker_name(first), times(first.count));
+    let (what, now, at_launch) = match cause {
+        Cause::NarrowBinding => {
+            let cpus = cpus(worker.allowed.as_ref()?);
+            let name = first.name.as_deref().map_or("another".to_owned(), plain);
+            let what = format!("may run only on {cpus}, and had to make way for its process's own thread {name} {how_often}, {longest}.");
+            (what, pin, launch::more_cpus(around))
+        }
+        Cause::IrqInterference => {
+            let (now, at_launch) = irq_fix(first, pin);
+            (format!("was interrupted on {cpu} by {who} {how_often}, {longest}."), now, at_launch)
+        }
+        Cause::WakeupLatency => (
+            format!("was woken {how_often}, and took {} on average to run, {longest}.", time(first.cost_ns / first.count.max(1))),
+            "keep the CPUs out of deep idle states, at a cost in power: `sudo cpupower idle-set -D 2`".to_owned(),
+            "boot with `intel_idle.max_cstate=1 processor.max_cstate=1`, or in a virtual machine with `cpuidle_haltpoll.force=Y`".to_owned(),
+        ),
+        Cause::Migration => {
+            let thread = case.thread(worker.tid);
+            let crossings = thread.and_then(|thread| thread.cross_node_migrations).filter(|crossings| *crossings > 0);
+            let crossings = crossings.map(|crossings| format!(" ({} between nodes)", count(crossings))).unwrap_or_default();
+            let moves = times(moves);
+            (format!("was moved to another CPU {moves}{crossings}, and waited {longest}."), pin, launch::own_core(around, worker.pid))
+        }
+        _ => (format!("lost {cpu} to {who} {how_often}, {longest}."), pin, launch::own_core(around, worker.pid)),
+    };
+    let has_culprit = !matches!(cause, Cause::WakeupLatency | Cause::Migration);
+    let notable = others.iter().filter(|other| has_culprit && other.cost_ns >= cost.ns / 10);
+    let notable: Vec<_> = notable
+        .map(|other| format!("{} took {}", taker_name(other), time(other.cost_ns)))
+        .collect();
+    let steps = case.steps_of(worker.pid, |step| {
+        step.cause == first.cause && (!has_culprit || step.entry.culprit == first.name)
+    });
+    let finding = Finding {
+        culprit: first.name.clone().filter(|_| has_culprit),
+        ..case.on_worker(cause, severity, worker, &what)
+    };
+    let finding =
+        finding.say_if((!notable.is_empty()).then(|| format!("Besides, {}.", listed(&notable))));
+    Some(finding.priced(cost).citing(steps).fixed(now, at_launch))
+}
+
+/// A device's interrupt is named by its number first.
+fn irq_fix(taker: &Taker, pin: String) -> (String, String) {
+    let number = taker.name.as_deref().and_then(|name| {
+        name.trim_start_matches("irq/").split([' ', '-']).next()?.parse::<u32>().ok()
+    });
+    let steer = number
+        .map(|number| format!(", or write other CPUs to /proc/irq/{number}/smp_affinity_list"));
+    let at_launch = "keep interrupts off the proxies' CPUs with `IRQBALANCE_BANNED_CPULIST` or the kernel's `irqaffinity=`, and leave them out of each `rps_cpus`";
+    (pin + &steer.unwrap_or_default(), at_launch.to_owned())
+}
+
+/// Two threads on one core slow each other without any stall, so there is no price.
+fn shared_core(case: &Case, worker: &Worker) -> Option<Finding> {
+    let sibling = worker
+        .sibling
+        .as_ref()
+        .filter(|sibling| worker.kind == "proxy" && sibling.together_ns >= worker.span_ns / 2)?;
+    let ([own, other], share) = (sibling.cpus, percent(sibling.together_ns, worker.span_ns));
+    let name = plain(sibling.name.as_deref().unwrap_or("another thread"));
+    let pid = sibling.pid.map(|pid| format!(" (pid {pid})")).unwrap_or_default();
+    let what = format!(
+        "ran on CPU {own} while {name}{pid} ran on its SMT sibling, CPU {other}, for at least {share} of the time. The cost cannot be measured."
+    );
+    let finding = Finding {
+        culprit: sibling.name.clone(),
+        ..case.on_worker(Cause::CpuContention, Severity::Info, worker, &what)
+    };
+    Some(finding.fixed(
+        pin_command(worker.pid),
+        launch::own_core(&case.member(worker.pid).surroundings, worker.pid),
+    ))
+}

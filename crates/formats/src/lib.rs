@@ -1,0 +1,41 @@
+//! Readers of what other programs write.
+
+pub mod host_file;
+pub mod nccl_log;
+pub mod nccl_xml;
+mod smi_matrix;
+pub mod text;
+
+use anyhow::{Result, bail};
+use commprobe_topology::Topology;
+
+pub const TOPOLOGY_LIMIT_MIB: u64 = 16;
+
+/// Reads NCCL's XML or `nvidia-smi`'s matrix, whichever the text holds.
+pub fn topology(text: &str) -> Result<Topology> {
+    if nccl_xml::find_element(text, "system").is_some() {
+        return nccl_xml::read(text);
+    }
+    if let Some(topology) = smi_matrix::read(text) {
+        return topology;
+    }
+    let wanted =
+        "NCCL's topology XML (NCCL_TOPO_DUMP_FILE), the output of `nvidia-smi topo -m`, or a trace";
+    let others = [
+        ("<graphs", "an NCCL graph file (NCCL_GRAPH_FILE), which is no topology"),
+        ("<topology", "hwloc's XML"),
+        ("NCCL INFO", "an NCCL log, which `commprobe doctor --log` reads"),
+        ("NVIDIA-SMI", "nvidia-smi's status page"),
+        ("<cpu ", "a part of NCCL's XML without its <system>"),
+        ("CPU Affinity", "the header of a matrix without its first row"),
+    ];
+    for (mark, kind) in others {
+        if let Some(at) = text.lines().position(|line| line.contains(mark)) {
+            bail!("line {}: this is {kind}. Give {wanted}", at + 1);
+        }
+    }
+    match text.lines().position(|line| !line.trim().is_empty()) {
+        Some(at) => bail!("line {}: no topology begins here or later. Give {wanted}", at + 1),
+        None => bail!("it is empty. Give {wanted}"),
+    }
+}

@@ -1,0 +1,230 @@
+//! The messages that matter, in the spellings of NCCL 2.3 and later.
+
+use commprobe_topology::BusId;
+use commprobe_topology::cpu_list::CpuSet;
+
+use super::Affinity;
+
+const LONGEST_NAME: usize = 64;
+const LONGEST_VALUE: usize = 2048;
+
+pub enum Message<'a> {
+    Network(&'a str),
+    /// By NCCL's index, the ports of each device. A merged device has several.
+    Devices(Vec<(u32, Vec<String>)>),
+    /// One more of them.
+    Device(u32, Vec<String>),
+    /// A device that stands for the named ones.
+    Merged(u32, Vec<String>),
+    Affinity(u32, Mask),
+    Communicator(Communicator),
+    Channel(Channel<'a>),
+    Variable(&'a str, &'a str),
+    /// A channel inside the host, which comes after the affinity.
+    LocalChannel,
+    /// It begins like one of the others, and does not end like it.
+    Torn,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Mask {
+    Read(Affinity),
+    /// Digits that are a hexadecimal mask up to 2.26, and a list of CPUs from 2.27.
+    Ambiguous(String),
+}
+
+pub struct Communicator {
+    pub rank: u32,
+    pub nranks: u32,
+    pub nvml: Option<u32>,
+    pub bus_id: Option<BusId>,
+    pub is_complete: bool,
+}
+
+pub struct Channel<'a> {
+    pub network: &'a str,
+    pub device: u32,
+    pub is_send: bool,
+    pub is_relayed: bool,
+    pub has_gdr: bool,
+}
+
+pub fn parse(text: &str) -> Option<Message<'_>> {
+    let after = |start: &str| text.strip_prefix(start);
+    let whole = if text.contains("via NET/") {
+        channel(text).map(Message::Channel)
+    } else if text.contains(" via P2P") || text.contains(" via SHM") {
+        Some(Message::LocalChannel)
+    } else if let Some(rest) = after("Setting affinity for GPU ") {
+        old_affinity(rest)
+    } else if let Some((_, rest)) = text.split_once("Affinity for GPU ") {
+        new_affinity(rest)
+    } else if let Some(name) = after("Using network ") {
+        (name.len() <= LONGEST_NAME).then_some(Message::Network(name))
+    } else if let Some(rest) =
+        after("NET/IB : Using").filter(|rest| !rest.starts_with(" interface"))
+    {
+        rest.split_once(';').and_then(|(list, _)| devices(list)).map(Message::Devices)
+    } else if let Some(rest) = after("NET/IB: [") {
+        let (index, port) = rest.split_once("] ")?;
+        Some(Message::Device(index.parse().ok()?, vec![port_of(port)?]))
+    } else if let Some(rest) = after("NET/IB : Made virtual device [") {
+        let (index, rest) = rest.split_once("] name=")?;
+        let names = rest.split_once(" speed=")?.0;
+        let names =
+            (names.len() <= 4 * LONGEST_NAME).then(|| names.split('+').map(str::to_owned))?;
+        Some(Message::Merged(index.parse().ok()?, names.collect()))
+    } else if text.contains("comm 0x") && text.contains(" nranks ") {
+        communicator(text).map(Message::Communicator)
+    } else {
+        return variable(text);
+    };
+    Some(whole.filter(is_plausible).unwrap_or(Message::Torn))
+}
+
+/// NCCL's sets of CPUs have a fixed size, which also bounds the memory that a log can take.
+fn is_plausible(message: &Message) -> bool {
+    let Message::Affinity(_, Mask::Read(Affinity { cpus, near_gpu, allowed })) = message else {
+        return true;
+    };
+    [cpus]
+        .into_iter()
+        .chain(near_gpu)
+        .chain(allowed)
+        .all(|set| set.len() <= libc::CPU_SETSIZE as usize)
+}
+
+/// Such as `2.19.3+cuda12.3`, from a line with or without a prefix.
+pub fn version(text: &str) -> Option<&str> {
+    let rest = text.split_once("NCCL version ")?.1;
+    let word =
+        rest.split(|c: char| !c.is_ascii_alphanumeric() && !matches!(c, '.' | '+' | '-')).next()?;
+    (release(word).is_some() && word.len() <= LONGEST_NAME).then_some(word)
+}
+
+/// A version's major and minor number.
+pub fn release(version: &str) -> Option<(u32, u32)> {
+    let mut numbers = version.split('.').map(|part| part.parse().ok());
+    let release = (numbers.next()??, numbers.next()??);
+    numbers.next().map(|_| release)
+}
+
+/// `… [send] via NET/IB/0(1)/GDRDMA/Shared`. Suffixes that a later version adds are let through,
+/// but only after GDRDMA can they be told from another program's output.
+fn channel(text: &str) -> Option<Channel<'_>> {
+    let (ends, route) = text.split_once("via NET/")?;
+    let mut parts = route.split('/');
+    let (network, device) = (parts.next()?, parts.next()?);
+    let (device, relay) =
+        device.split_once('(').map_or((device, None), |(own, relay)| (own, Some(relay)));
+    let is_relay_whole = relay.is_none_or(|relay| {
+        relay.strip_suffix(')').is_some_and(|rank| rank.parse::<u32>().is_ok())
+    });
+    let has_gdr = route.contains("/GDRDMA");
+    let is_whole =
+        (ends.starts_with("Channel ") || ends.starts_with("Ring ") || ends.starts_with("CollNet "))
+            && network.len() <= LONGEST_NAME
+            && is_relay_whole
+            && (has_gdr || parts.all(|part| part == "Shared" || part.starts_with("flush=")));
+    let (is_send, is_relayed) = (ends.contains("[send]"), relay.is_some());
+    is_whole.then_some(Channel {
+        network,
+        device: device.parse().ok()?,
+        is_send,
+        is_relayed,
+        has_gdr,
+    })
+}
+
+/// NCCL prints whole bytes, in groups of four.
+pub fn hexadecimal_mask(text: &str) -> Option<CpuSet> {
+    let mut groups = text.split(',');
+    let is_whole = groups.next()?.len().is_multiple_of(2) && groups.all(|group| group.len() == 8);
+    CpuSet::from_mask(text).filter(|cpus| is_whole && !cpus.is_empty())
+}
+
+fn old_affinity(text: &str) -> Option<Message<'_>> {
+    let (gpu, value) = text.split_once(" to ")?;
+    let has_leading_zero = value
+        .split(',')
+        .any(|group| group.len() > 1 && group.starts_with('0') && !group.starts_with("0-"));
+    let list = CpuSet::from_list(value).filter(|cpus| !cpus.is_empty() && !has_leading_zero);
+    let mask = match (hexadecimal_mask(value), list) {
+        (Some(_), Some(_)) => Mask::Ambiguous(value.to_owned()),
+        (None, Some(_)) if !value.contains('-') => Mask::Ambiguous(value.to_owned()),
+        (mask, list) => Mask::Read(Affinity { cpus: mask.or(list)?, ..Affinity::default() }),
+    };
+    Some(Message::Affinity(gpu.parse().ok()?, mask))
+}
+
+/// `0 is 0-3. (GPU affinity = 0-23 ; CPU affinity = 0-3).`
+fn new_affinity(text: &str) -> Option<Message<'_>> {
+    let (gpu, rest) = text.split_once(" is ")?;
+    let (cpus, rest) = rest.split_once(". (GPU affinity =")?;
+    let sets = rest.split_once(')')?.0;
+    let (near, allowed) = match sets.split_once("; CPU affinity =") {
+        Some((near, allowed)) => (near, Some(CpuSet::from_list(allowed)?)),
+        None => (sets, None),
+    };
+    let cpus = CpuSet::from_list(if cpus.starts_with("empty") { "" } else { cpus })?;
+    let affinity = Affinity { cpus, near_gpu: Some(CpuSet::from_list(near)?), allowed };
+    Some(Message::Affinity(gpu.parse().ok()?, Mask::Read(affinity)))
+}
+
+fn port_of(text: &str) -> Option<String> {
+    let port = text.trim_matches([' ', ',', '}']);
+    (port.contains(':') && port.len() <= LONGEST_NAME && !port.contains(' '))
+        .then(|| port.to_owned())
+}
+
+/// `[0]mlx5_0:1/IB [1]={[1] mlx5_1:1/IB, [2] mlx5_2:1/IB} [RO]`.
+fn devices(list: &str) -> Option<Vec<(u32, Vec<String>)>> {
+    let mut devices: Vec<(u32, Vec<String>)> = Vec::new();
+    let mut is_inside = false;
+    for entry in list.split('[').skip(1).filter(|entry| !entry.starts_with("RO]")) {
+        let (index, rest) = entry.split_once(']')?;
+        if !is_inside {
+            devices.push((index.parse().ok()?, Vec::new()));
+        }
+        if rest == "={" {
+            is_inside = true;
+        } else {
+            devices.last_mut()?.1.push(port_of(rest)?);
+            is_inside &= !rest.contains('}');
+        }
+    }
+    (list.len() <= 2 * LONGEST_VALUE).then_some(devices)
+}
+
+fn communicator(text: &str) -> Option<Communicator> {
+    let words: Vec<_> = text.split(' ').collect();
+    // A value that ends the line may have been cut.
+    let value = |key: &str| words.windows(3).find(|three| three[0] == key).map(|three| three[1]);
+    let bus_id = value("busId").and_then(|id| u64::from_str_radix(id, 16).ok()).and_then(|id| {
+        BusId::parse(&format!(
+            "{:x}:{:x}:{:x}.{:x}",
+            id >> 20,
+            id >> 12 & 0xff,
+            id >> 4 & 0xff,
+            id & 0xf
+        ))
+    });
+    Some(Communicator {
+        rank: value("rank")?.parse().ok()?,
+        nranks: value("nranks")?.parse().ok()?,
+        nvml: value("nvmlDev").and_then(|number| number.parse().ok()),
+        bus_id,
+        is_complete: text.contains("COMPLETE"),
+    })
+}
+
+fn variable(text: &str) -> Option<Message<'_>> {
+    let (name, rest) = text.split_once(' ').filter(|pair| pair.0.starts_with("NCCL_"))?;
+    let value = match rest.strip_prefix("= ") {
+        Some(rest) => rest.split_once(": ")?.0,
+        None => {
+            ["set by environment to ", "set to "].iter().find_map(|verb| rest.strip_prefix(verb))?
+        }
+    };
+    (value.len() <= LONGEST_VALUE).then(|| Message::Variable(name, value.trim_end_matches('.')))
+}

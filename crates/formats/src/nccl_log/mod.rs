@@ -1,0 +1,121 @@
+//! Reads what `NCCL_DEBUG=INFO` prints, from among whatever else a job and its launcher print.
+//!
+//! `lines` streams the text, `record` finds NCCL's prefix in a line, `message` reads what follows
+//! it, and `process` keeps what each process said.
+
+mod alike;
+mod lines;
+mod message;
+mod process;
+mod reader;
+mod record;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use commprobe_topology::BusId;
+use commprobe_topology::cpu_list::CpuSet;
+use commprobe_topology::nccl::Settings;
+use serde::Serialize;
+
+pub use self::lines::LIMIT_GIB;
+pub use self::reader::Reader;
+
+/// One or more files of one job.
+#[derive(Debug, Default, PartialEq, Serialize)]
+pub struct Log {
+    pub versions: BTreeSet<String>,
+    pub processes: usize,
+    /// Of the largest communicator.
+    pub nranks: Option<u32>,
+    pub networks: BTreeSet<String>,
+    pub lines: LineCounts,
+    pub hosts: Vec<LoggedHost>,
+}
+
+#[derive(Debug, Default, PartialEq, Serialize)]
+pub struct LineCounts {
+    pub info: u64,
+    pub warn: u64,
+    /// Torn ones too.
+    pub via_net: u64,
+    pub gdrdma: u64,
+    /// Those that other output cut, and that were therefore set aside.
+    pub torn: u64,
+    /// Suffixes that were cut off their channel's line.
+    #[serde(skip)]
+    pub stray_gdrdma: u64,
+}
+
+#[derive(Debug, Default, PartialEq, Serialize)]
+pub struct LoggedHost {
+    pub name: String,
+    /// Each different list of RDMA ports, spelled like `mlx5_0:1/IB`, in NCCL's order.
+    pub device_lists: BTreeSet<Vec<String>>,
+    pub gpus: Vec<LoggedGpu>,
+    /// The first warning that memory could not be pinned.
+    pub failed_registration: Option<String>,
+    /// Like `mlx5_0:1`. Older versions do not say which.
+    pub failed_ports: BTreeSet<Option<String>>,
+}
+
+/// One GPU of one process.
+#[derive(Debug, Default, PartialEq, Serialize)]
+pub struct LoggedGpu {
+    /// NVML's number for it where the log has that, and else CUDA's.
+    pub gpu: u32,
+    pub bus_id: Option<BusId>,
+    /// As the job's own namespace has it.
+    pub pid: u32,
+    pub rank: Option<u32>,
+    pub affinity: Option<Rc<Affinity>>,
+    /// Its start-up is in the log from before to after the place of that line, without the line.
+    #[serde(skip)]
+    pub skipped_affinity: bool,
+    /// That of its channels.
+    pub network: Option<String>,
+    /// Those that it uses itself, and not through a neighbour.
+    pub nics: BTreeSet<String>,
+    pub channels: Channels,
+    #[serde(skip)]
+    variables: Rc<BTreeMap<String, String>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Affinity {
+    pub cpus: CpuSet,
+    /// From 2.28, the two sets of which `cpus` is the intersection.
+    pub near_gpu: Option<CpuSet>,
+    pub allowed: Option<CpuSet>,
+}
+
+/// Its whole `via NET` lines.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Channels {
+    pub gdrdma: u64,
+    pub staged_sends: u64,
+    pub staged_receives: u64,
+}
+
+impl LoggedHost {
+    pub fn nic_names(&self) -> BTreeSet<&str> {
+        self.device_lists.iter().flatten().map(|port| nic_name(port)).collect()
+    }
+}
+
+impl LoggedGpu {
+    pub fn settings(&self) -> Settings {
+        Settings { variables: (*self.variables).clone(), ..Settings::default() }
+    }
+
+    /// Tells the GPUs of a host apart, also where each container calls its own 0.
+    pub fn identity(&self) -> String {
+        self.bus_id.map_or_else(|| self.gpu.to_string(), String::from)
+    }
+}
+
+fn nic_name(port: &str) -> &str {
+    port.split(':').next().unwrap_or(port)
+}

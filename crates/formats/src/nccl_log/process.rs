@@ -1,0 +1,188 @@
+//! What one process has said so far.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use commprobe_topology::MOST_DEVICES;
+use commprobe_topology::cpu_list::CpuSet;
+use commprobe_topology::nccl::Settings;
+
+use super::alike::{Alike, Devices, Variables};
+use super::message::{Mask, Message, hexadecimal_mask};
+use super::record::Prefix;
+use super::{Affinity, LoggedGpu, LoggedHost, nic_name};
+
+/// From this release, the affinity is a list and not a mask.
+const FIRST_WITH_LISTS: (u32, u32) = (2, 27);
+/// From this one, an empty affinity is logged too.
+const FIRST_WITH_EMPTY: (u32, u32) = (2, 28);
+
+#[derive(Default)]
+pub struct Process {
+    pid: u32,
+    /// How often each spelling of its host was seen. Other output can run into the name.
+    pub host_names: BTreeMap<String, u64>,
+    pub tids: BTreeSet<u32>,
+    has_start: bool,
+    ports: Rc<Devices>,
+    merged: Rc<Devices>,
+    variables: Rc<Variables>,
+    /// By CUDA's number.
+    gpus: BTreeMap<u32, Box<Gpu>>,
+    failed_registration: Option<String>,
+    failed_ports: BTreeSet<Option<String>>,
+}
+
+#[derive(Default)]
+struct Gpu {
+    logged: LoggedGpu,
+    mask: Option<Rc<Mask>>,
+    nranks: u32,
+    is_past_affinity: bool,
+    devices: BTreeSet<u32>,
+}
+
+impl Process {
+    pub fn new(pid: u32) -> Self {
+        Self { pid, ..Self::default() }
+    }
+
+    pub fn host(&self) -> &str {
+        self.host_names.iter().max_by_key(|entry| entry.1).map_or("", |entry| entry.0)
+    }
+
+    pub fn gpu_count(&self) -> usize {
+        self.gpus.len()
+    }
+
+    pub fn note(&mut self, prefix: Prefix, message: Message, alike: &mut Alike) {
+        let is_known = |index: u32| (index as usize) < MOST_DEVICES;
+        match message {
+            Message::Network(_) => self.has_start = true,
+            Message::Devices(list) => self.ports = alike.devices.of(list.into_iter().collect()),
+            Message::Device(index, ports) if is_known(index) => {
+                alike.devices.change(&mut self.ports, |all| _ = all.insert(index, ports))
+            }
+            Message::Merged(index, names) if is_known(index) => {
+                alike.devices.change(&mut self.merged, |all| _ = all.insert(index, names));
+            }
+            Message::Variable(name, value) if Settings::VARIABLES.contains(&name) => {
+                alike.variables.change(&mut self.variables, |all| {
+                    _ = all.insert(name.to_owned(), value.to_owned())
+                });
+            }
+            Message::Device(..) | Message::Merged(..) | Message::Variable(..) | Message::Torn => {}
+            message => {
+                let Some(device) = prefix.device.filter(|device| is_known(*device)) else { return };
+                let logged = LoggedGpu { gpu: device, pid: self.pid, ..LoggedGpu::default() };
+                self.gpus
+                    .entry(device)
+                    .or_insert_with(|| Box::new(Gpu { logged, ..Gpu::default() }))
+                    .note(message, alike);
+            }
+        }
+    }
+
+    pub fn warn(&mut self, message: &str) {
+        let pins = ["ibv_reg_mr", "ibv_create_cq", "ibv_create_qp", "register memory"];
+        if pins.iter().any(|call| message.contains(call))
+            && message.contains("Cannot allocate memory")
+        {
+            self.failed_registration.get_or_insert_with(|| message.chars().take(200).collect());
+        }
+        if message.contains("Got async")
+            && message.contains("port error")
+            && self.failed_ports.len() < MOST_DEVICES
+        {
+            let port = message.strip_prefix("NET/IB : ").and_then(|rest| rest.split(' ').next());
+            self.failed_ports.insert(
+                port.filter(|port| port.contains(':') && port.len() < 80).map(str::to_owned),
+            );
+        }
+    }
+
+    /// `release` is absent unless the whole log is of one.
+    pub fn add_to(
+        self,
+        host: &mut LoggedHost,
+        release: Option<(u32, u32)>,
+        may_have_lost_affinity: bool,
+        alike: &mut Alike,
+    ) {
+        let names = |index: &u32| {
+            let listed = || {
+                Some(self.ports.get(index)?.iter().map(|port| nic_name(port).to_owned()).collect())
+            };
+            self.merged.get(index).cloned().or_else(listed)
+        };
+        let is_silent_when_empty = release.is_none_or(|release| release < FIRST_WITH_EMPTY);
+        for gpu in self.gpus.into_values() {
+            let has_gap = self.has_start && gpu.is_past_affinity && gpu.mask.is_none();
+            // A merged device that the log does not spell out leaves the set unknown.
+            let nics: Option<Vec<Vec<String>>> = gpu.devices.iter().map(names).collect();
+            host.gpus.push(LoggedGpu {
+                skipped_affinity: has_gap && is_silent_when_empty && !may_have_lost_affinity,
+                affinity: gpu
+                    .mask
+                    .and_then(|mask| Some(alike.affinities.of(resolve(&mask, release)?))),
+                nics: nics.into_iter().flatten().flatten().collect(),
+                variables: Rc::clone(&self.variables),
+                ..gpu.logged
+            });
+        }
+        host.device_lists.extend(
+            Some(self.ports.values().flatten().cloned().collect::<Vec<_>>())
+                .filter(|list| !list.is_empty()),
+        );
+        host.failed_registration = host.failed_registration.take().or(self.failed_registration);
+        host.failed_ports.extend(self.failed_ports);
+    }
+}
+
+impl Gpu {
+    fn note(&mut self, message: Message, alike: &mut Alike) {
+        let logged = &mut self.logged;
+        match message {
+            Message::Affinity(number, mask) => {
+                (logged.gpu, self.mask) = (number, Some(alike.masks.of(mask)))
+            }
+            Message::Communicator(communicator) => {
+                if communicator.nranks > self.nranks {
+                    (self.nranks, logged.rank) = (communicator.nranks, Some(communicator.rank));
+                }
+                logged.gpu = communicator.nvml.unwrap_or(logged.gpu);
+                logged.bus_id = communicator.bus_id.or(logged.bus_id);
+                self.is_past_affinity |= communicator.is_complete;
+            }
+            Message::Channel(channel) => {
+                *match (channel.has_gdr, channel.is_send) {
+                    (true, _) => &mut logged.channels.gdrdma,
+                    (false, true) => &mut logged.channels.staged_sends,
+                    (false, false) => &mut logged.channels.staged_receives,
+                } += 1;
+                logged.network.get_or_insert_with(|| channel.network.to_owned());
+                // Only the InfiniBand transports number their devices as the list does.
+                if !channel.is_relayed
+                    && channel.network.starts_with("IB")
+                    && self.devices.len() < MOST_DEVICES
+                {
+                    self.devices.insert(channel.device);
+                }
+                self.is_past_affinity = true;
+            }
+            _ => self.is_past_affinity = true,
+        }
+    }
+}
+
+fn resolve(mask: &Mask, release: Option<(u32, u32)>) -> Option<Affinity> {
+    let cpus = match mask {
+        Mask::Read(affinity) => return Some(affinity.clone()),
+        Mask::Ambiguous(text) => match (release, hexadecimal_mask(text)) {
+            (Some(release), mask) if release < FIRST_WITH_LISTS => mask,
+            (None, Some(_)) => None,
+            _ => CpuSet::from_list(text),
+        },
+    };
+    Some(Affinity { cpus: cpus?, ..Affinity::default() })
+}

@@ -1,0 +1,199 @@
+//! The tables of nccl-tests and rccl-tests, of any version. The out-of-place times are read.
+
+use std::collections::BTreeMap;
+
+use clap::ValueEnum;
+
+use super::words::{Draft, Line, Torn, amount, is_consistent};
+use crate::Operation;
+use crate::healthy::Link;
+use crate::run::{Kind, Row, Run};
+
+const TYPES: [&str; 9] = ["float", "half", "double", "bfloat", "int", "uint", "char", "f8e", "fp8"];
+const REDUCTIONS: [&str; 6] = ["sum", "prod", "min", "max", "avg", "mulsum"];
+const FAILURES: [&str; 5] =
+    ["Test NCCL failure", "Test CUDA failure", "Test HIP failure", "Test failure", "Test timeout"];
+/// Beyond this, two decimals cannot tell one number of ranks from the next.
+const MOST_INFERRED_RANKS: u32 = 1024;
+
+pub fn read(text: &str) -> Vec<Run> {
+    Table::read_all(text)
+}
+
+#[derive(Default)]
+struct Table {
+    name: Option<String>,
+    host_of_rank: BTreeMap<u32, String>,
+    gpu: Option<String>,
+    entries: Vec<Entry>,
+    failure: Option<String>,
+    has_summary: bool,
+    torn: Torn,
+}
+
+#[derive(Clone, Copy)]
+struct Entry {
+    row: Row,
+    algbw: f64,
+    busbw: f64,
+    reduces: bool,
+    has_root: bool,
+    /// All-to-all and send-receive check only their out-of-place results.
+    skips_in_place: bool,
+    is_wrong: bool,
+}
+
+/// The size, and the words after the type, of a line that starts as a row does.
+fn row_start<'a>(words: &'a [&'a str]) -> Option<(u64, &'a [&'a str])> {
+    words.windows(3).enumerate().find_map(|(at, start)| {
+        let (size, _count) = (start[0].parse().ok()?, start[1].parse::<u64>().ok()?);
+        TYPES.iter().any(|name| start[2].starts_with(name)).then(|| (size, &words[at + 3..]))
+    })
+}
+
+/// The reduction and the root are columns in some versions and collectives only.
+fn entry(size: u64, words: &[&str]) -> Option<Entry> {
+    let reduction = words.first().filter(|word| word.starts_with(char::is_alphabetic));
+    let words = &words[usize::from(reduction.is_some())..];
+    let root = words.first()?.parse::<i32>().ok();
+    let from_time = |words: &[&str], has_root| {
+        let [time, algbw, busbw, wrong, in_place @ ..] = words else { return None };
+        let (time_us, algbw, busbw) = (amount(time)?, amount(algbw)?, amount(busbw)?);
+        let checks = [Some(wrong), in_place.get(3)];
+        is_consistent(size, time_us, algbw).then(|| Entry {
+            row: Row { size, time_us, busbw_gb_s: Some(busbw) },
+            algbw,
+            busbw,
+            reduces: reduction.is_some_and(|word| REDUCTIONS.contains(word)),
+            has_root,
+            skips_in_place: *wrong != "N/A" && in_place.get(3) == Some(&"N/A"),
+            // Old versions print a rounding error here, and later ones a count.
+            is_wrong: checks.into_iter().flatten().any(|word| amount(word) >= Some(1.0)),
+        })
+    };
+    root.and_then(|root| from_time(&words[1..], root >= 0)).or_else(|| from_time(words, false))
+}
+
+fn program<'a>(line: &Line<'a>) -> Option<&'a str> {
+    let path =
+        line.words.iter().find(|word| word.ends_with("_perf") || word.ends_with("_perf_mpi"))?;
+    Some(path.rsplit('/').next()?.trim_end_matches("_mpi"))
+}
+
+impl Draft for Table {
+    fn ends_before(&self, line: &Line) -> bool {
+        let is_start = || {
+            line.has_any(&["nThread ", "Using devices", "out-of-place", "(elements)"])
+                || program(line).is_some() && line.has_any(&["starting", " -"])
+        };
+        let has_begun = !self.entries.is_empty() || self.failure.is_some();
+        has_begun && (is_start() || self.has_summary && row_start(&line.words).is_some())
+    }
+
+    fn take(&mut self, line: &Line) {
+        if let Some((size, rest)) = row_start(&line.words) {
+            match entry(size, rest) {
+                Some(entry) => self.entries.push(entry),
+                None => self.torn.add(line),
+            }
+        } else if line.after("Pid").is_some() {
+            self.take_rank(line);
+        } else if let Some(name) = program(line) {
+            self.name = Some(name.to_owned());
+        }
+        self.has_summary |= line.has_any(&["Avg bus bandwidth", "Out of bounds values"]);
+        if line.has_any(&FAILURES) || line.has_any(&["Out of bounds"]) && line.has_any(&["FAILED"])
+        {
+            self.failure.get_or_insert_with(|| line.text.trim_start_matches([' ', '#']).to_owned());
+        }
+    }
+
+    fn finish(self) -> Run {
+        let mut run = Run::of("nccl-tests", Kind::Collective);
+        run.rows = self.entries.iter().map(|entry| entry.row).collect();
+        self.failure.iter().for_each(|cause| run.fail(cause));
+        if let Some(wrong) = self.entries.iter().find(|entry| entry.is_wrong) {
+            run.fail(&format!("wrong results at {} B", wrong.row.size));
+        }
+        if let Some(fastest) = self.entries.iter().max_by(|a, b| a.algbw.total_cmp(&b.algbw)) {
+            self.identify(fastest, &mut run);
+            if !self.has_summary && run.failure.is_none() {
+                run.notes
+                    .push("The table has no summary, so the run or the file is cut short.".into());
+            }
+        }
+        run.notes.extend(self.torn.note());
+        if run.subject.hosts == Some(1) {
+            run.link = self.gpu.as_deref().and_then(Link::between_gpus);
+        }
+        (run.subject.test, run.subject.device) = (self.name, self.gpu);
+        run
+    }
+}
+
+impl Table {
+    /// Where the ranks are split into groups, each runs a collective of its own.
+    fn take_rank(&mut self, line: &Line) {
+        let rank = line.after("Rank").and_then(|rank| rank.parse().ok());
+        if let Some((rank, host)) = rank.zip(line.after("on"))
+            && line.after("Group").is_none_or(|group| group == "0")
+        {
+            self.host_of_rank.insert(rank, host.to_owned());
+            let model = line.words.iter().skip_while(|word| **word != "device").skip(3);
+            let model = model.take(6).copied().collect::<Vec<_>>().join(" ");
+            self.gpu.get_or_insert(model);
+        }
+    }
+
+    /// busbw over algbw depends on the collective and its ranks, so it tells what the text does not.
+    fn identify(&self, fastest: &Entry, run: &mut Run) {
+        let Entry { algbw, busbw, .. } = *fastest;
+        let rounding = if algbw.max(busbw) < 1000.0 { 0.0051 } else { 0.051 };
+        let matches = |(operation, ranks): &(Operation, u32)| {
+            let factor = operation.bus_factor(*ranks);
+            (busbw - algbw * factor).abs() <= rounding * (1.0 + factor)
+        };
+        let stem = self.name.as_deref().map(|name| name.trim_end_matches("_perf"));
+        let named = stem.and_then(|stem| Operation::from_str(stem, true).ok());
+        let operations = match *fastest {
+            _ if self.name.is_some() => Vec::from_iter(named),
+            Entry { has_root: true, reduces: true, .. } => vec![],
+            Entry { has_root: true, .. } => vec![Operation::Broadcast],
+            Entry { skips_in_place: true, .. } => vec![Operation::AllToAll],
+            Entry { reduces: true, .. } => vec![Operation::AllReduce, Operation::ReduceScatter],
+            _ => vec![Operation::AllGather],
+        };
+        let only_match = |ranks: std::ops::RangeInclusive<u32>| {
+            let pairs =
+                operations.iter().flat_map(|it| ranks.clone().map(move |ranks| (*it, ranks)));
+            let mut found = pairs.filter(matches);
+            found.next().filter(|_| found.next().is_none())
+        };
+        let listed = self.host_of_rank.keys().count() as u32;
+        let as_listed = only_match(listed.max(1)..=listed);
+        let found = as_listed.or_else(|| only_match(listed + 1..=MOST_INFERRED_RANKS));
+        let is_alone = busbw == 0.0 && algbw >= 0.1;
+        // A list that was shortened for a report contradicts the table.
+        let is_whole_list = listed > 0
+            && found.is_none_or(|found| found.1 == listed)
+            && named.is_none_or(|named| matches(&(named, listed)));
+
+        let subject = &mut run.subject;
+        subject.operation = named.or(found.map(|found| found.0));
+        subject.ranks = is_whole_list
+            .then_some(listed)
+            .or(found.map(|found| found.1))
+            .or(is_alone.then_some(1));
+        let hosts = std::collections::BTreeSet::from_iter(self.host_of_rank.values()).len() as u32;
+        subject.hosts = is_whole_list.then_some(hosts).or(is_alone.then_some(1));
+        run.bus_factor = (algbw >= 0.5).then_some(busbw / algbw);
+        let inferred =
+            match (named.is_none() && found.is_some(), !is_whole_list && subject.ranks.is_some()) {
+                (true, true) => "The collective and its ranks are",
+                (true, false) => "The collective is",
+                (false, true) => "The number of ranks is",
+                (false, false) => return,
+            };
+        run.notes.push(format!("{inferred} inferred from the table's busbw and algbw."));
+    }
+}

@@ -1,0 +1,17 @@
+//! What a trace holds, and the file that stores it. `docs/trace-format.md` describes the bytes.
+
+pub mod codec;
+mod event;
+mod file;
+mod job;
+mod migration;
+mod note;
+mod placement;
+mod read_ahead;
+pub mod recent;
+
+pub use event::*;
+pub use file::{Block, Reader, SIGNATURE, Writer};
+pub use job::*;
+pub use note::*;
+pub use placement::*;

@@ -1,0 +1,267 @@
+//! The untimed part of a trace: names, limits and the state of the capture.
+//!
+//! A note comes before the events that need it. A later note about the same thing replaces it.
+
+use commprobe_topology::{BusId, Topology};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    DeviceEvent, Ending, GpuSample, JobId, NicCounters, QpId, QueueNodes, Region, Released,
+    Standing, Surroundings,
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "note", rename_all = "snake_case")]
+pub enum Note {
+    Start(Start),
+    Source(Source),
+    Topology(Box<Topology>),
+    Process(Process),
+    Task {
+        tid: u32,
+        pid: u32,
+        name: String,
+    },
+    Irq {
+        irq: u32,
+        name: String,
+    },
+    QueuePair(QueuePair),
+    CollectiveKind(CollectiveKind),
+    /// A set of CPUs in Linux's list syntax, which events name by its id.
+    CpuSet {
+        id: u32,
+        cpus: String,
+    },
+    QueueNodes(QueueNodes),
+    Region(Region),
+    DeviceEvent(DeviceEvent),
+    NicCounters(NicCounters),
+    GpuSample(GpuSample),
+    Surroundings(Surroundings),
+    Ending(Ending),
+    Standing(Standing),
+    /// Only in a recording without an end.
+    Released(Released),
+    /// The most that a hypervisor took from any one CPU during the recording.
+    Stolen {
+        most_ms: u64,
+    },
+    Windows(Windows),
+    Cost {
+        probe: Probe,
+        cost: Cost,
+    },
+    /// The same moment on three clocks.
+    Clock {
+        time: u64,
+        unix_ns: u64,
+        cycles: u64,
+    },
+    /// Totals so far. The source's events up to `watermark` are in the file, but for late ones.
+    Progress {
+        source: String,
+        watermark: u64,
+        lost: u64,
+        late: u64,
+    },
+    /// Something that limits what this trace can show.
+    Caveat {
+        text: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        omits: Option<Omission>,
+    },
+    /// The launched command ended within moments.
+    ExitedAtOnce,
+    End {
+        time: u64,
+    },
+    /// From a later release, and not needed to read the events.
+    #[serde(other)]
+    Unknown,
+}
+
+/// Calls that were not recorded, and that nobody could count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Omission {
+    /// Those made while the recorder was held up.
+    Pause,
+    FirstSteps,
+    Calls,
+    #[serde(other)]
+    Processes,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Start {
+    pub time: u64,
+    pub version: String,
+    pub host: String,
+    pub kernel: String,
+    /// What was traced, in a few words. It holds no arguments, which may be secrets.
+    pub subject: String,
+    pub tracer_pids: Vec<u32>,
+    /// Each NUMA node's number and list of CPUs.
+    pub nodes: Vec<(u32, String)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Source {
+    pub name: String,
+    pub state: State,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    On,
+    Off,
+    Failed,
+}
+
+impl Source {
+    pub const SCHED: &str = "sched";
+    pub const IRQ: &str = "irq";
+    /// The detail of a source that was ready, and found nothing to trace.
+    pub const NOT_NEEDED: &str = "no process needed them";
+
+    pub fn note(name: &str, state: State, detail: impl Into<String>) -> Note {
+        Note::Source(Self { name: name.to_owned(), state, detail: detail.into() })
+    }
+}
+
+/// A traced process.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Process {
+    pub pid: u32,
+    pub name: String,
+    /// The number in its environment, which a launcher's own processes may have too.
+    pub rank: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parent: Option<u32>,
+    pub has_rdma_device_open: bool,
+    /// The one GPU that it was seen to use.
+    pub gpu: Option<BusId>,
+    /// Only in a recording without an end.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<JobId>,
+}
+
+/// What NCCL's collectives of one communicator have in common.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CollectiveKind {
+    pub id: u32,
+    /// Its hash, as NCCL logs it.
+    pub communicator: String,
+    pub function: Option<String>,
+    pub algorithm: Option<String>,
+    pub protocol: Option<String>,
+}
+
+/// Uprobes are on only in windows. These are the totals so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Windows {
+    pub budget_percent: f64,
+    pub count: u64,
+    /// With every probe in place.
+    pub open_ns: u64,
+    /// With any probe in place.
+    pub charged_ns: u64,
+}
+
+/// How a queue pair's calls were seen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Probe {
+    #[default]
+    Uprobe,
+    Marks,
+    Tap,
+    /// A connection of which only NCCL's profiler events were seen.
+    Plugin,
+}
+
+impl Probe {
+    pub const ALL: [Self; 4] = [Self::Uprobe, Self::Marks, Self::Tap, Self::Plugin];
+
+    /// Its name as a source.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Uprobe => "uprobe",
+            Self::Marks => "marks",
+            Self::Tap => "tap",
+            Self::Plugin => "plugin",
+        }
+    }
+}
+
+/// What a probe adds to the traced thread, as calibrated on the host.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cost {
+    /// To a post, or to a poll that finds something.
+    pub call_ns: u64,
+    /// To a call that is stamped once, such as posting a receive.
+    pub point_ns: u64,
+    pub empty_poll_ns: u64,
+}
+
+/// One end of a connection that only NCCL's profiler shows, such as a socket.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct NetEnd {
+    /// The same at both ends.
+    pub connection: String,
+    pub sends: bool,
+}
+
+impl NetEnd {
+    /// Stands for whichever device the transport uses.
+    pub const DEVICE: &str = "nccl-net";
+
+    pub fn other(&self) -> Self {
+        Self { connection: self.connection.clone(), sends: !self.sends }
+    }
+}
+
+/// One end of a connection: a queue pair, unless it has `net`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct QueuePair {
+    pub id: QpId,
+    pub pid: u32,
+    pub probe: Probe,
+    pub number: u32,
+    pub device: Option<String>,
+    pub port: Option<u8>,
+    /// The port's nominal rate.
+    pub bytes_per_second: Option<u64>,
+    /// It is a FIFO in shared memory, where size costs no time.
+    pub in_memory: bool,
+    /// Its completion queues, by numbers that are unique in the trace.
+    pub send_cq: Option<u32>,
+    pub recv_cq: Option<u32>,
+    /// A GID or a LID.
+    pub address: Option<String>,
+    pub peer_address: Option<String>,
+    pub peer_number: Option<u32>,
+    /// Every call since it connected was traced.
+    pub from_start: bool,
+    /// It then has no numbers, queues or addresses.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub net: Option<NetEnd>,
+    /// The recorder did not ask for its address, so numbers alone tell its peer on this device.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub pairs_by_number: bool,
+}
+
+impl QueuePair {
+    pub fn knows_peer(&self) -> bool {
+        self.peer_number.is_some() || self.net.is_some()
+    }
+}

@@ -1,0 +1,145 @@
+//! A comparison of two traces, as text.
+
+use std::io::{self, Write};
+
+use commprobe_diagnosis::comparison::{
+    Comparison, HopChange, Measure, ThreadChange, Trace, Unit, Verdict,
+};
+use commprobe_text::escape::inert;
+use commprobe_text::table::Table;
+use commprobe_text::units;
+
+/// Those with a clear change come first. `--json` has all.
+const HOPS_SHOWN: usize = 16;
+
+fn words(verdict: Verdict) -> &'static str {
+    match verdict {
+        Verdict::Better => "better",
+        Verdict::Worse => "worse",
+        Verdict::Mixed => "mixed: some better, some worse",
+        Verdict::NoClearChange => "no clear change",
+        Verdict::TooLittleData => "too little data",
+    }
+}
+
+fn amount(value: f64, unit: Unit) -> String {
+    match unit {
+        Unit::Nanoseconds => units::time(value.round() as u64),
+        Unit::PerSecond => units::count(value.round() as u64),
+        Unit::Share => format!("{:.1} %", value.max(0.0) * 100.0),
+    }
+}
+
+fn add_rows<'a>(
+    table: &mut Table,
+    mut name: &str,
+    measures: impl IntoIterator<Item = (String, Option<&'a Measure>)>,
+) {
+    for (label, measure) in measures {
+        let Some(measure) = measure else { continue };
+        let signed = |change: f64| {
+            format!(
+                "{}{}",
+                if change < 0.0 { '-' } else { '+' },
+                amount(change.abs(), measure.unit)
+            )
+        };
+        table.row([
+            std::mem::take(&mut name).to_owned(),
+            label,
+            amount(measure.before, measure.unit),
+            amount(measure.after, measure.unit),
+            units::or_absent(measure.interval, |ends| ends.map(signed).join(" to ")),
+            words(measure.verdict).to_owned(),
+        ]);
+    }
+}
+
+fn has_changed(hop: &HopChange) -> bool {
+    hop.mean_alpha_ns.iter().chain(&hop.steps_per_second).any(|it| it.verdict.is_clear())
+}
+
+fn add_hop(table: &mut Table, hop: &HopChange) {
+    let phases = hop.phases.iter().map(|(phase, it)| (format!("  in {}", phase.name()), it));
+    let causes = hop.causes.iter().map(|(cause, it)| (format!("  as {}", cause.name()), it));
+    let parts = phases.chain(causes).filter(|(_, it)| has_changed(hop) || it.verdict.is_clear());
+    let rows = [("mean α".to_owned(), hop.mean_alpha_ns.as_ref())]
+        .into_iter()
+        .chain(parts.map(|(label, it)| (label, Some(it))))
+        .chain([("steps/s".to_owned(), hop.steps_per_second.as_ref())]);
+    add_rows(table, &hop.name, rows);
+}
+
+pub fn traces(comparison: &Comparison) -> [(&'static str, &Trace); 2] {
+    [("before", &comparison.before), ("after", &comparison.after)]
+}
+
+pub fn facts(trace: &Trace) -> String {
+    let duration = units::time(trace.duration_ns);
+    [&trace.subject, &trace.host, &duration, &trace.probes].map(|it| inert(it)).join(" · ")
+}
+
+pub fn shown_hops(comparison: &Comparison) -> Vec<&HopChange> {
+    let mut hops: Vec<_> = comparison.hops.iter().collect();
+    hops.sort_by_key(|hop| !has_changed(hop));
+    hops.truncate(HOPS_SHOWN);
+    hops
+}
+
+pub fn table(comparison: &Comparison, threads: &[&ThreadChange]) -> Option<Table> {
+    let interval = format!("change, {:.0} % interval", comparison.confidence * 100.0);
+    let mut table = Table::new(["<", "<", "before", "after", &interval, "<"]);
+    add_rows(
+        &mut table,
+        "all hops",
+        [("steps/s".to_owned(), comparison.steps_per_second.as_ref())],
+    );
+    shown_hops(comparison).iter().for_each(|hop| add_hop(&mut table, hop));
+    for thread in threads {
+        let rows = [("stalled", &thread.stalled_share), ("calls/s", &thread.calls_per_second)];
+        add_rows(&mut table, &thread.name, rows.map(|(label, it)| (label.to_owned(), it.as_ref())));
+    }
+    table.unless_empty()
+}
+
+/// What the table leaves out.
+pub fn remarks(comparison: &Comparison) -> Vec<String> {
+    let (mut remarks, hops) = (Vec::new(), comparison.hops.len());
+    if hops > 0 {
+        remarks.push("Mean α leaves out what commprobe itself took. Its phases do not.".to_owned());
+    }
+    if hops > HOPS_SHOWN {
+        remarks.push(format!("--json has all {hops} hops."));
+    }
+    for (which, trace) in traces(comparison).into_iter().filter(|it| !it.1.unmatched.is_empty()) {
+        let shown = &trace.unmatched[..trace.unmatched.len().min(HOPS_SHOWN)];
+        let more = if shown.len() < trace.unmatched.len() { "; more in --json" } else { "" };
+        remarks.push(format!("Only {which}: {}{more}", inert(&shown.join("; "))));
+    }
+    remarks
+}
+
+pub fn verdict(comparison: &Comparison) -> String {
+    let advice = match comparison.verdict {
+        Verdict::TooLittleData if comparison.hops.is_empty() && comparison.threads.is_empty() => {
+            " The traces have no hop or busy thread in common."
+        }
+        Verdict::TooLittleData => " Record for longer, or with a larger --budget.",
+        _ => "",
+    };
+    format!("Verdict: {}.{advice}", words(comparison.verdict))
+}
+
+pub fn write(out: &mut dyn Write, comparison: &Comparison) -> io::Result<()> {
+    for (which, trace) in traces(comparison) {
+        writeln!(out, "{which:6}  {}", facts(trace))?;
+    }
+    if let Some(table) = table(comparison, &Vec::from_iter(&comparison.threads)) {
+        write!(out, "\n{table}")?;
+    }
+    writeln!(out)?;
+    for line in remarks(comparison).iter().chain(&comparison.warnings) {
+        writeln!(out, "{line}")?;
+    }
+    writeln!(out, "{}", verdict(comparison))
+}

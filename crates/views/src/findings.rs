@@ -1,0 +1,89 @@
+//! Findings as a numbered list.
+
+use std::io::{self, Write};
+
+use commprobe_diagnosis::Finding;
+use commprobe_text::escape::inert;
+use commprobe_text::terminal;
+use unicode_width::UnicodeWidthStr;
+
+/// Room for "At launch:" and two spaces.
+const LABEL_COLUMNS: usize = 12;
+
+pub fn write(out: &mut dyn Write, findings: &[Finding]) -> io::Result<()> {
+    write_within(terminal::prose_columns(), out, findings)
+}
+
+pub fn write_within(columns: usize, out: &mut dyn Write, findings: &[Finding]) -> io::Result<()> {
+    let hanging = |margin: &str, text: &str| hanging_within(columns, margin, text);
+    let number_columns = findings.len().to_string().len() + ". ".len();
+    for (finding, number) in findings.iter().zip(1..) {
+        let head = format!("{} ({}): {}", finding.cause, finding.severity, finding.evidence);
+        writeln!(
+            out,
+            "\n{}",
+            terminal::bold(&hanging(&format!("{:number_columns$}", format!("{number}.")), &head))
+        )?;
+        for (label, text) in advice(finding) {
+            let margin = format!("{:number_columns$}{:LABEL_COLUMNS$}", "", inert(label) + ":");
+            writeln!(out, "{}", hanging(&margin, text))?;
+        }
+    }
+    Ok(())
+}
+
+/// Each step of the fix, and its risk, with a label.
+pub fn advice(finding: &Finding) -> impl Iterator<Item = (&str, &str)> {
+    let steps = finding.fix.lines().map(|step| {
+        let labelled = step.split_once(": ").filter(|pair| pair.0.len() < LABEL_COLUMNS - 1);
+        labelled.unwrap_or(("Fix", step))
+    });
+    steps.chain(finding.risk.as_deref().map(|risk| ("Risk", risk)))
+}
+
+/// The text, made inert and wrapped to the right of `margin`. What stands in backticks is meant
+/// to be copied, so it stays on one line.
+pub fn hanging(margin: &str, text: &str) -> String {
+    hanging_within(terminal::prose_columns(), margin, text)
+}
+
+pub fn hanging_within(columns: usize, margin: &str, text: &str) -> String {
+    let (text, mut is_quoted) = (inert(text), false);
+    let words = text.split(|c| {
+        is_quoted ^= c == '`';
+        c == ' ' && !is_quoted
+    });
+    let mut lines: Vec<String> = Vec::new();
+    for word in words {
+        match lines.last_mut() {
+            Some(line) if margin.width() + line.width() + word.width() < columns => {
+                line.extend([" ", word])
+            }
+            _ => lines.push(word.to_owned()),
+        }
+    }
+    margin.to_owned() + &lines.join(&format!("\n{}", " ".repeat(margin.width())))
+}
+
+#[cfg(test)]
+mod tests {
+    use commprobe_diagnosis::{Cause, Severity};
+
+    use super::*;
+
+    #[test]
+    fn prose_wraps_and_commands_do_not() {
+        let command = format!("`echo{}`", " word".repeat(30));
+        let (evidence, fix) = ("far \x1b[2J ".repeat(12), format!("Fix now: {command}\nreboot"));
+        let finding = Finding::new(Cause::FarNic, Severity::Info, evidence, fix);
+        let mut text = Vec::new();
+        write(&mut text, &[Finding { risk: Some("None.".to_owned()), ..finding }]).unwrap();
+        let text = String::from_utf8(text).unwrap();
+        let lines: Vec<_> = text.lines().skip(1).collect();
+        assert!(lines[0].starts_with("1. far-nic (info): far \\u{1b}[2J") && lines[0].len() <= 100);
+        assert!(lines[1].starts_with("   ") && !text.contains('\x1b'));
+        let steps =
+            [&format!("   Fix now:    {command}"), "   Fix:        reboot", "   Risk:       None."];
+        assert_eq!(lines[lines.len() - 3..], steps);
+    }
+}

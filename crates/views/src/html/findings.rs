@@ -1,0 +1,36 @@
+//! The verdict and the findings.
+
+use commprobe_diagnosis::{Diagnosed, Finding};
+use serde_json::{Value, json};
+
+use crate::findings::advice;
+
+const FINDINGS_SHOWN: usize = 40;
+
+pub fn shown(diagnosed: &Diagnosed) -> impl Iterator<Item = &Finding> {
+    diagnosed.findings.iter().take(FINDINGS_SHOWN)
+}
+
+/// `scenes` gives the numbers of a finding's waterfalls.
+pub fn diagnosis(diagnosed: &Diagnosed, scenes: impl Fn(&Finding) -> Vec<usize>) -> Value {
+    let findings = shown(diagnosed).map(|finding| {
+        json!({
+            "cause": finding.cause,
+            "severity": finding.severity,
+            "cost_ns": finding.cost_ns,
+            "cost_basis": finding.price.as_ref().and_then(|price| price.cost_basis),
+            "evidence": finding.evidence,
+            "advice": advice(finding).collect::<Vec<_>>(),
+            "scenes": scenes(finding),
+        })
+    });
+    let all = diagnosed.findings.len();
+    let cut = (all > FINDINGS_SHOWN)
+        .then(|| format!("These are the first {FINDINGS_SHOWN} of {all}. --json has all."));
+    json!({
+        "healthy": diagnosed.verdict.healthy,
+        "text": diagnosed.verdict.text,
+        "remarks": diagnosed.verdict.remarks.iter().chain(&cut).collect::<Vec<_>>(),
+        "findings": findings.collect::<Vec<_>>(),
+    })
+}

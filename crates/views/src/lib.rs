@@ -1,0 +1,13 @@
+//! Ways to show a report. All of them render the same value.
+
+pub mod diff;
+pub mod doctor;
+pub mod findings;
+pub mod html;
+pub mod json;
+pub mod metrics;
+pub mod model;
+pub mod steps;
+pub mod text;
+pub mod top;
+pub mod topo;

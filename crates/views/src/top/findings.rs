@@ -1,0 +1,159 @@
+//! The verdict at the top of the screen, and the page of all findings.
+
+use commprobe_analysis::report::Report;
+use commprobe_diagnosis::{Cause, Finding, Severity};
+use commprobe_text::units::{counted, time};
+use commprobe_trace::State;
+use ratatui::style::{Color, Style};
+use ratatui::text::{Line, Span};
+
+use super::layout::{BOLD, Lines, ORANGE, SKY, VERMILION, at_most, clipped, folded, wrapped};
+use super::snapshot::Snapshot;
+use crate::{findings, text};
+
+const SILENT_NS: u64 = 1_000_000_000;
+const EARLIER_KEPT: usize = 16;
+
+/// When each finding was last seen, so that one that has passed is not missed.
+#[derive(Default)]
+pub struct History(Vec<(Finding, u64)>);
+
+fn is_same(one: &Finding, other: &Finding) -> bool {
+    (one.cause, one.pid, &one.culprit) == (other.cause, other.pid, &other.culprit)
+}
+
+impl History {
+    pub fn add(&mut self, snapshot: &Snapshot) {
+        let current = snapshot.diagnosed.findings.iter().filter(|it| it.severity > Severity::Info);
+        self.0.retain(|(old, _)| !current.clone().any(|new| is_same(old, new)));
+        self.0.splice(..0, current.map(|finding| (finding.clone(), snapshot.elapsed_ns)));
+        self.0.truncate(EARLIER_KEPT);
+    }
+
+    /// Those that the snapshot no longer has, and how long before it they were seen.
+    fn passed(&self, snapshot: &Snapshot) -> impl Iterator<Item = (&Finding, String)> {
+        let current = &snapshot.diagnosed.findings;
+        let gone = self.0.iter().filter(|(old, _)| !current.iter().any(|new| is_same(old, new)));
+        // Until then, the snapshot has seen all that the earlier ones did, and knows better.
+        let has_moved_on = snapshot.elapsed_ns > snapshot.report().capture.duration_ns;
+        gone.filter(move |_| has_moved_on)
+            .filter_map(|(old, at)| Some((old, time(snapshot.elapsed_ns.checked_sub(*at)?))))
+    }
+}
+
+fn headed(label: &str, colour: Color, text: &str, width: usize) -> Line<'static> {
+    let label = Span::styled(format!(" {label} "), BOLD.fg(colour).reversed());
+    let text = clipped(&format!(" {text}"), width.saturating_sub(label.width()));
+    vec![label, Span::styled(text, BOLD)].into()
+}
+
+fn headline(finding: &Finding, width: usize) -> Line<'static> {
+    let parts = [
+        Some(finding.cause.to_string()),
+        finding.rank.map(|rank| format!("rank {rank}")),
+        finding.culprit.clone().or(finding.device.clone()),
+    ];
+    let colour = match finding.severity {
+        Severity::Critical => VERMILION,
+        Severity::Warning => ORANGE,
+        Severity::Info => SKY,
+    };
+    let text = parts.into_iter().flatten().collect::<Vec<_>>().join(" · ");
+    headed(&finding.severity.to_string().to_uppercase(), colour, &text, width)
+}
+
+/// For how long no transfer has been seen. Between uprobe windows, none can be.
+pub fn silence(report: &Report) -> Option<String> {
+    let last = report.evidence.members.values().filter_map(|member| member.last_transfer).max()?;
+    let ns = report.capture.duration_ns.saturating_sub(last);
+    (ns >= SILENT_NS && report.capture.windows.is_none())
+        .then(|| format!("No transfer for {}. The hops' figures are from before.", time(ns)))
+}
+
+/// What limits the figures, the weightiest first.
+pub fn limits(report: &Report) -> impl Iterator<Item = String> {
+    let failed = report.capture.sources.iter().filter(|source| source.state == State::Failed);
+    // Every cut hides the collectives that were under way.
+    let notices = report.notices.iter().filter(|notice| notice.kind != "hidden-collectives");
+    (notices.map(|notice| notice.text.replace("The sources below say", "The sources say")))
+        .chain(failed.map(|source| format!("{} failed: {}", source.name, source.detail)))
+}
+
+fn others_line(others: &[Finding], width: usize) -> Option<Line<'static>> {
+    let names = others.iter().map(|finding| match finding.rank {
+        Some(rank) => format!("{} (rank {rank})", finding.cause),
+        None => finding.cause.to_string(),
+    });
+    let text = format!("Also: {}", names.reduce(|all, one| all + ", " + &one)?);
+    Some(Line::styled(clipped(&text, width), BOLD))
+}
+
+/// The worst finding and its fix, or the verdict, in up to `height` lines.
+pub fn banner(snapshot: &Snapshot, history: &History, width: usize, height: usize) -> Lines {
+    let (diagnosed, report) = (&snapshot.diagnosed, snapshot.report());
+    let mut silence = silence(report);
+    let is_explained = diagnosed.findings.iter().any(|it| it.cause == Cause::StalledRank);
+    let unexplained = silence.take_if(|_| !is_explained);
+    let mut lines = Vec::from_iter(unexplained.map(|text| headed("SILENT", ORANGE, &text, width)));
+    match (diagnosed.findings.split_first(), diagnosed.verdict.text.strip_prefix("Healthy: ")) {
+        (Some((worst, others)), _) => {
+            let fix = at_most(2, wrapped(worst.fix.lines().next().unwrap_or(""), width), width);
+            let others = Vec::from_iter(others_line(others, width));
+            let room = height.saturating_sub(lines.len() + 2 + fix.len() + others.len()).max(1);
+            let evidence = at_most(room, wrapped(&worst.evidence, width), width);
+            lines.extend([vec![headline(worst, width)], evidence, fix, others].concat());
+        }
+        _ if !lines.is_empty() => {}
+        (None, Some(why)) => lines.push(headed("HEALTHY", SKY, why, width)),
+        (None, None) => {
+            let all = wrapped(&diagnosed.verdict.text, width);
+            lines.extend(all.into_iter().map(|line| line.style(BOLD)));
+        }
+    }
+    let earlier = history.passed(snapshot).next().map(|(Finding { cause, severity, .. }, ago)| {
+        format!("Earlier: {cause} ({severity}), last seen {ago} ago. f shows it.")
+    });
+    let remarks = diagnosed.verdict.remarks.iter().cloned();
+    let asides = silence.into_iter().chain(earlier).chain(limits(report)).chain(remarks);
+    let asides = asides.flat_map(|text| wrapped(&text, width)).collect();
+    lines.extend(at_most(height.saturating_sub(lines.len()), asides, width));
+    lines.truncate(height);
+    lines
+}
+
+fn in_full(all: &[Finding], width: usize) -> Lines {
+    let mut text = Vec::new();
+    let _ = findings::write_within(width, &mut text, all);
+    let mut lines = folded(&String::from_utf8_lossy(&text), width);
+    let mut is_first = false;
+    for line in &mut lines {
+        line.style = if is_first { BOLD } else { Style::new() };
+        is_first = line.width() == 0;
+    }
+    lines
+}
+
+pub fn page(snapshot: &Snapshot, history: &History, width: usize) -> Lines {
+    let (diagnosed, report) = (&snapshot.diagnosed, snapshot.report());
+    let mut lines = wrapped(&diagnosed.verdict.text, width);
+    lines.extend(in_full(&diagnosed.findings, width));
+    let paragraph = |text: String| [Line::default()].into_iter().chain(wrapped(&text, width));
+    let passed: Vec<_> = history.passed(snapshot).collect();
+    if !passed.is_empty() {
+        let title = format!("{} that passed:", counted(passed.len() as u64, "finding"));
+        lines.extend([Line::default(), Line::styled(title, BOLD)]);
+    }
+    for (old, ago) in passed {
+        let text = format!("{ago} ago, {} ({}): {}", old.cause, old.severity, old.evidence);
+        lines.extend(paragraph(text));
+    }
+    let about = [Some(text::headline(report)), text::time_division(report)];
+    let remarks = diagnosed.verdict.remarks.iter().cloned();
+    let notes = silence(report).into_iter().chain(remarks).chain(limits(report));
+    lines.extend(notes.chain(about.into_iter().flatten()).flat_map(paragraph));
+    lines.extend([Line::default(), Line::styled("Sources that are off", BOLD)]);
+    for source in report.capture.sources.iter().filter(|source| source.state == State::Off) {
+        lines.extend(wrapped(&format!("{}: {}", source.name, source.detail), width));
+    }
+    lines
+}
