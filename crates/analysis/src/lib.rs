@@ -36,4 +36,4 @@ pub use self::analyser::{Analyser, analyse, report};
 pub use self::histogram::{LONGEST_NS, SIGNIFICANT_DIGITS};
 pub use self::observer::{Observer, Stall, each_step};
 pub use self::scheduler::TICK;
-pub use self::terms::{Basis, Cause, Phase};
+pub use self::terms::{Basis, Cause, Phase, Role};

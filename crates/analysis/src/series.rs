@@ -6,8 +6,7 @@ use commprobe_trace::{Event, Reader};
 use rustc_hash::FxHashMap;
 
 use super::report::Report;
-use super::threads::Role;
-use super::{Analyser, Cause, Observer, Phase, analyse};
+use super::{Analyser, Cause, Observer, Phase, Role, analyse};
 
 const SHORTEST_BATCH_NS: u64 = 10_000_000;
 /// At this many, neighbours merge. A long trace therefore ends with at least half as many.

@@ -1,54 +1,79 @@
 //! The ledger's vocabulary.
 
 use serde::Serialize;
+use strum::{Display, IntoStaticStr, VariantArray};
 
-macro_rules! terms {
-    ($($(#[$doc:meta])* $name:ident { $($variant:ident = $text:literal),* $(,)? })*) => {$(
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
-        pub enum $name { $(#[serde(rename = $text)] $variant),* }
+/// Where in a step its α was spent.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, IntoStaticStr, VariantArray,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Phase {
+    Pickup,
+    Doorbell,
+    Flight,
+    Poll,
+    Flush,
+    Handoff,
+}
 
-        impl $name {
-            pub const COUNT: usize = [$($text),*].len();
-            #[allow(dead_code, reason = "not every kind of term is listed anywhere")]
-            pub const ALL: [Self; Self::COUNT] = [$(Self::$variant),*];
+/// What the responsible thread was doing meanwhile.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, IntoStaticStr, VariantArray,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Cause {
+    Running,
+    Preempted,
+    Throttled,
+    Wakeup,
+    Migration,
+    Irq,
+    Tracer,
+    Unexplained,
+}
+
+/// Which ends of a hop were seen.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, IntoStaticStr, VariantArray,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Basis {
+    OneWay,
+    SenderAck,
+    ReceiverOnly,
+}
+
+/// They index arrays, which strum's slices cannot.
+macro_rules! as_arrays {
+    ($($term:ty),*) => {$(
+        impl $term {
+            pub const COUNT: usize = Self::VARIANTS.len();
+            pub const ALL: [Self; Self::COUNT] = *Self::VARIANTS.first_chunk().unwrap();
 
             pub fn name(self) -> &'static str {
-                match self { $(Self::$variant => $text),* }
+                self.into()
             }
         }
     )*};
 }
 
-terms! {
-    /// Where in a step its α was spent.
-    Phase {
-        Pickup = "pickup",
-        Doorbell = "doorbell",
-        Flight = "flight",
-        Poll = "poll",
-        Flush = "flush",
-        Handoff = "handoff",
-    }
+as_arrays!(Phase, Cause, Basis);
 
-    /// What the responsible thread was doing meanwhile.
-    Cause {
-        Running = "running",
-        Preempted = "preempted",
-        Throttled = "throttled",
-        Wakeup = "wakeup",
-        Migration = "migration",
-        Irq = "irq",
-        Tracer = "tracer",
-        Unexplained = "unexplained",
-    }
-
-    /// Which ends of a hop were seen.
-    Basis {
-        OneWay = "one-way",
-        SenderAck = "sender-ack",
-        ReceiverOnly = "receiver-only",
-    }
+/// What a thread does for the job, by the calls that it was seen to make.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Role {
+    #[default]
+    Other,
+    /// Takes data from a proxy.
+    Compute,
+    /// Posts or polls.
+    Proxy,
 }
 
 /// Adds without overflow, which the figures of a damaged or hostile trace could cause.

@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use commprobe_trace::{Event, Leave, Probe, Stage, UNKNOWN_CPU, What};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Cause;
 use super::impact::losses::Losses;
 use super::names::{CulpritId, Names};
 use super::pairing::Queues;
@@ -13,6 +12,7 @@ use super::placement::ThreadPlacement;
 use super::scheduler::RunState;
 use super::terms::add;
 use super::timeline::{Stretch, Timeline};
+use super::{Cause, Role};
 
 /// A step that outlasts this many stretches of its thread is partly `unexplained`.
 const STRETCHES_KEPT: usize = 2048;
@@ -23,16 +23,6 @@ pub const LONG_LOSSES_KEPT: usize = 1024;
 const LONG_LOSS_NS: u64 = 8000;
 const MAX_THREADS: usize = 1 << 15;
 const MAX_CULPRITS: usize = 256;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Role {
-    #[default]
-    Other,
-    /// Takes data from a proxy.
-    Compute,
-    /// Posts or polls.
-    Proxy,
-}
 
 #[derive(Clone, Copy, Default)]
 pub struct Tally {

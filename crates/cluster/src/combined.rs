@@ -14,7 +14,6 @@ use super::{notices, outliers};
 /// `reports` are in the order of the cluster's traces.
 pub fn report(reports: Vec<Report>, mut cluster: Cluster) -> Report {
     let mut all = Report {
-        schema: 1,
         capture: capture(&cluster),
         notices: notices::of_cluster(&cluster),
         proxy_time: None,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commprobe_analysis::report::{Cluster, Link, Notice, Report};
+use commprobe_analysis::report::{Cluster, Link, Notice, NoticeKind, Report};
 use commprobe_text::units::{counted, listed, percent};
 use commprobe_topology::cpu_list;
 
@@ -21,13 +21,13 @@ pub fn of_cluster(cluster: &Cluster) -> Vec<Notice> {
     }
     let more = cluster.left_out.len().saturating_sub(LEFT_OUT_SHOWN) as u64;
     add(
-        "left-out",
+        NoticeKind::LeftOut,
         (more > 0).then(|| format!("So too {}. --json has all.", counted(more, "more file"))),
     );
-    add("missing-hosts", missing(cluster));
-    add("partial-overlap", partial_overlap(cluster));
-    add("unpaired", unpaired(&cluster.links));
-    add("unknown-clock", unknown_clocks(cluster));
+    add(NoticeKind::MissingHosts, missing(cluster));
+    add(NoticeKind::PartialOverlap, partial_overlap(cluster));
+    add(NoticeKind::Unpaired, unpaired(&cluster.links));
+    add(NoticeKind::UnknownClock, unknown_clocks(cluster));
     notices
 }
 
@@ -85,12 +85,12 @@ pub fn of_traces(reports: &[Report]) -> Vec<Notice> {
     let mut alike: BTreeMap<_, (&Notice, BTreeSet<&str>)> = BTreeMap::new();
     for report in reports {
         for notice in &report.notices {
-            let key = (notice.kind, (notice.kind == "caveat").then_some(&notice.text));
+            let key = (notice.kind, (notice.kind == NoticeKind::Caveat).then_some(&notice.text));
             alike.entry(key).or_insert((notice, BTreeSet::new())).1.insert(&report.capture.host);
         }
     }
     let each = alike.into_values().map(|(Notice { kind, text }, hosts)| Notice {
-        kind,
+        kind: *kind,
         text: format!("On {}: {text}", listed(&Vec::from_iter(hosts))),
     });
     each.collect()

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use commprobe_analysis::report::{Hop, Host, Outlier};
+use commprobe_analysis::report::{Hop, Host, Outlier, OutlierKind, OutlierMeasure};
 use commprobe_analysis::{Basis, Phase};
 
 use super::lower_median;
@@ -16,7 +16,7 @@ type Subject<'a> = (Option<&'a str>, Option<&'a str>);
 
 /// More is worse.
 struct Measure {
-    name: &'static str,
+    name: OutlierMeasure,
     of: fn(&Hop) -> Option<u64>,
     is_outlying: fn(u64, u64) -> bool,
     shown: fn(u64) -> f64,
@@ -24,7 +24,7 @@ struct Measure {
 
 const MEASURES: [Measure; 2] = [
     Measure {
-        name: "flight_ns",
+        name: OutlierMeasure::FlightNs,
         of: |hop| {
             let flight = hop.alpha_ns.phase_spread.get(&Phase::Flight)?;
             flight.p50.filter(|_| flight.steps >= FEWEST_STEPS)
@@ -33,7 +33,7 @@ const MEASURES: [Measure; 2] = [
         shown: |ns| ns as f64,
     },
     Measure {
-        name: "bytes_per_second",
+        name: OutlierMeasure::BytesPerSecond,
         of: |hop| {
             let is_large = hop.steps >= FEWEST_STEPS && hop.bytes / hop.steps >= LARGE_BYTES;
             let ns = hop.size_ns.filter(|ns| *ns > 0 && is_large && hop.perturbed_steps == 0)?;
@@ -55,12 +55,12 @@ pub fn find(hosts: &[Host], hops: &[Hop]) -> Vec<Outlier> {
     });
     for measure in &MEASURES {
         let mut own: Vec<Outlier> = Vec::new();
-        for kind in ["host", "rail", "nic"] {
+        for kind in [OutlierKind::Host, OutlierKind::Rail, OutlierKind::Nic] {
             let mut values: BTreeMap<Subject, Vec<u64>> = BTreeMap::new();
             for (hop, value) in hops.clone().filter_map(|hop| Some((hop, (measure.of)(hop)?))) {
                 for end in [&hop.sender, &hop.receiver].iter().filter(|end| end.host.is_some()) {
-                    let host = end.host.as_deref().filter(|_| kind != "rail");
-                    let device = end.device.as_deref().filter(|_| kind != "host");
+                    let host = end.host.as_deref().filter(|_| kind != OutlierKind::Rail);
+                    let device = end.device.as_deref().filter(|_| kind != OutlierKind::Host);
                     values.entry((host, device)).or_default().push(value);
                 }
             }
@@ -77,12 +77,14 @@ pub fn find(hosts: &[Host], hops: &[Hop]) -> Vec<Outlier> {
 
 fn covers(wider: &Outlier, nic: &Outlier) -> bool {
     let is_within = |own: &Option<String>, other| own.is_none() || own == other;
-    nic.kind == "nic" && is_within(&wider.host, &nic.host) && is_within(&wider.device, &nic.device)
+    nic.kind == OutlierKind::Nic
+        && is_within(&wider.host, &nic.host)
+        && is_within(&wider.device, &nic.device)
 }
 
 fn stalled_hosts(hosts: &[Host]) -> Vec<Outlier> {
     let measure = Measure {
-        name: "stalled_share",
+        name: OutlierMeasure::StalledShare,
         of: |_| None,
         is_outlying: |millionths, usual| millionths / 4 >= usual && millionths >= 5000,
         shown: |millionths| millionths as f64 / MILLIONTHS,
@@ -90,11 +92,11 @@ fn stalled_hosts(hosts: &[Host]) -> Vec<Outlier> {
     let shares = hosts.iter().filter_map(|host| {
         Some(((Some(host.name.as_str()), None), (host.stalled_share? * MILLIONTHS) as u64))
     });
-    outlying("host", &measure, shares.collect())
+    outlying(OutlierKind::Host, &measure, shares.collect())
 }
 
 /// The worst first.
-fn outlying(kind: &'static str, measure: &Measure, mut all: Vec<(Subject, u64)>) -> Vec<Outlier> {
+fn outlying(kind: OutlierKind, measure: &Measure, mut all: Vec<(Subject, u64)>) -> Vec<Outlier> {
     let usual = lower_median(all.iter().map(|one| one.1).collect()).unwrap_or(0);
     all.retain(|(_, value)| (measure.is_outlying)(*value, usual));
     all.sort_by_key(|(_, value)| std::cmp::Reverse(*value));

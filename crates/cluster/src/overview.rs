@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commprobe_analysis::Basis;
 use commprobe_analysis::report::{Clock, Host, Link};
+use commprobe_analysis::{Basis, Role};
 use rustc_hash::FxHashMap;
 
 use super::clock::hosts::{ClockId, Offsets};
@@ -36,7 +36,10 @@ pub fn hosts(traces: &[Traced], clocks: &[ClockId], offsets: Option<&Offsets>) -
         let reports = || own.iter().map(|trace| &trace.report);
         let workers = reports().flat_map(|report| {
             let tids = BTreeSet::from_iter(report.evidence.workers.iter().map(|it| it.tid));
-            report.threads.iter().filter(move |it| tids.contains(&it.tid) && it.role != "compute")
+            report
+                .threads
+                .iter()
+                .filter(move |it| tids.contains(&it.tid) && it.role != Role::Compute)
         });
         let times = workers.filter_map(|thread| thread.scheduling.as_ref());
         let (stalled, whole) = times.fold((0.0, 0.0), |(stalled, whole), times| {

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use commprobe_analysis::report::LeftOut;
+use commprobe_analysis::report::{LeftOut, NoticeKind};
 
 use super::connections::{self, shares_clock, wall_distance};
 use super::traffic::Traced;
@@ -20,7 +20,7 @@ pub fn one_job(mut traces: Vec<Traced>, left_out: &mut Vec<LeftOut>) -> Vec<Trac
             Some(other) => {
                 let reason =
                     format!("it has the same processes at the same time as {}", other.file);
-                left_out.push(LeftOut { file: trace.file, kind: "duplicate", reason });
+                left_out.push(LeftOut { file: trace.file, kind: NoticeKind::Duplicate, reason });
             }
             None => kept.push(trace),
         }
@@ -28,7 +28,8 @@ pub fn one_job(mut traces: Vec<Traced>, left_out: &mut Vec<LeftOut>) -> Vec<Trac
     let mut reasons = strangers(&kept).into_iter();
     kept.retain(|trace| {
         let reason = reasons.next().flatten();
-        let entry = |reason| LeftOut { file: trace.file.clone(), kind: "other-job", reason };
+        let entry =
+            |reason| LeftOut { file: trace.file.clone(), kind: NoticeKind::OtherJob, reason };
         reason.map(|reason| left_out.push(entry(reason))).is_none()
     });
     kept.sort_by_cached_key(|trace| {

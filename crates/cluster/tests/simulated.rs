@@ -3,7 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a failure here is the test's failure")]
 
 use commprobe_analysis::Cause as Booked;
-use commprobe_analysis::report::Cluster;
+use commprobe_analysis::report::{Cluster, OutlierKind};
 use commprobe_cluster::*;
 use commprobe_diagnosis::{Cause, Diagnosed, diagnose_cluster};
 use commprobe_simulator::{Plan, Truth};
@@ -28,8 +28,8 @@ fn cluster(diagnosed: &Diagnosed) -> &Cluster {
     diagnosed.report.cluster.as_ref().unwrap()
 }
 
-fn notices(diagnosed: &Diagnosed) -> Vec<&str> {
-    diagnosed.report.notices.iter().map(|notice| notice.kind).collect()
+fn notices(diagnosed: &Diagnosed) -> Vec<String> {
+    diagnosed.report.notices.iter().map(|notice| notice.kind.to_string()).collect()
 }
 
 fn findings(diagnosed: &Diagnosed) -> Vec<(Cause, Option<u32>)> {
@@ -95,7 +95,7 @@ fn clocks_that_are_slewed_are_followed() {
 #[test]
 fn a_healthy_job_has_no_finding_and_no_one_way_figure_below_the_error() {
     let diagnosed = merged(&simulate("--plugin").1);
-    assert_eq!((diagnosed.verdict.healthy, notices(&diagnosed)), (Some(true), vec![]));
+    assert_eq!((diagnosed.verdict.outcome.is_healthy(), notices(&diagnosed)), (Some(true), vec![]));
     let cluster = cluster(&diagnosed);
     assert_eq!((cluster.joined_collectives, diagnosed.report.steps()), (100, 8 * 1600));
     assert_eq!(diagnosed.report.collectives[0].totals.steps, 8 * 1600);
@@ -121,7 +121,7 @@ fn a_starved_proxy_is_the_cause_of_the_others_waiting() {
         let held = stalls * 2_300_000..=(stalls + 1) * 3_000_000;
         assert!(held.contains(&holder.held_ns), "{start} {holder:?} {held:?}");
         let outliers = cluster.outliers.iter().map(|it| (it.kind, it.host.as_deref()));
-        assert_eq!(Vec::from_iter(outliers), [("host", Some("node002"))]);
+        assert_eq!(Vec::from_iter(outliers), [(OutlierKind::Host, Some("node002"))]);
         assert_eq!(cluster.slow_collectives.is_empty(), start != "--plugin");
         for slow in cluster.slow_collectives.iter().take(5) {
             let holder = slow.holder.as_ref().unwrap();
@@ -162,7 +162,7 @@ fn a_slow_nic_is_an_outlier_and_its_neighbours_are_not() {
     let diagnosed = merged(&simulate("--hosts 6 --slow-nic 5").1);
     let outliers = cluster(&diagnosed).outliers.iter();
     let outliers = outliers.map(|it| (it.kind, it.host.as_deref(), it.device.as_deref()));
-    assert_eq!(Vec::from_iter(outliers), [("nic", Some("node002"), Some("mlx5_1"))]);
+    assert_eq!(Vec::from_iter(outliers), [(OutlierKind::Nic, Some("node002"), Some("mlx5_1"))]);
     let mut found = findings(&diagnosed);
     found.sort();
     assert_eq!(found, [(Cause::SlowLink, Some(3)), (Cause::SlowLink, Some(5))]);
@@ -193,6 +193,6 @@ fn another_runs_transfers_are_not_paired_though_its_addresses_fit() {
         });
         let diagnosed = merged(&[one, other]);
         assert!(cluster(&diagnosed).links.iter().all(|link| link.paired == 0), "{start}");
-        assert!(notices(&diagnosed).contains(&"unpaired"));
+        assert!(notices(&diagnosed).contains(&"unpaired".to_owned()));
     }
 }

@@ -1,12 +1,26 @@
 //! A finding, as every command reports it.
 
-use std::fmt;
-
-use clap::ValueEnum;
 use serde::Serialize;
+use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, ValueEnum)]
+use crate::Fix;
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Display,
+    EnumString,
+    IntoStaticStr,
+    VariantArray,
+)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Cause {
     NarrowBinding,
     EmptyAffinity,
@@ -45,8 +59,22 @@ impl Cause {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, ValueEnum)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Display,
+    EnumString,
+    IntoStaticStr,
+    VariantArray,
+)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Severity {
     Info,
     Warning,
@@ -67,8 +95,7 @@ pub struct Finding {
     pub cost_ns: Option<u64>,
     pub device: Option<String>,
     pub evidence: String,
-    /// A line for each step, such as "Fix now: …" or "At launch: …", with commands in backticks.
-    pub fix: String,
+    pub fix: Fix,
     /// What the fix gives up.
     pub risk: Option<String>,
     /// Every subject, of which the evidence may name only the first.
@@ -115,9 +142,23 @@ pub struct Subject {
     pub detail: Option<String>,
 }
 
+/// Findings that share it are one fault, seen at different times.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Identity {
+    cause: Cause,
+    pid: Option<u32>,
+    culprit: Option<String>,
+    device: Option<String>,
+}
+
 impl Finding {
+    pub fn identity(&self) -> Identity {
+        let (culprit, device) = (self.culprit.clone(), self.device.clone());
+        Identity { cause: self.cause, pid: self.pid, culprit, device }
+    }
+
     /// One that is on nothing in particular.
-    pub fn new(cause: Cause, severity: Severity, evidence: String, fix: String) -> Self {
+    pub fn new(cause: Cause, severity: Severity, evidence: String) -> Self {
         Self {
             cause,
             severity,
@@ -129,26 +170,10 @@ impl Finding {
             cost_ns: None,
             device: None,
             evidence,
-            fix,
+            fix: Fix::default(),
             risk: None,
             affected: Vec::new(),
             price: None,
         }
-    }
-}
-
-fn write_name(value: &impl ValueEnum, out: &mut fmt::Formatter) -> fmt::Result {
-    value.to_possible_value().map_or(Ok(()), |value| out.write_str(value.get_name()))
-}
-
-impl fmt::Display for Cause {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write_name(self, out)
-    }
-}
-
-impl fmt::Display for Severity {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write_name(self, out)
     }
 }

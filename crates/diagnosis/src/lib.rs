@@ -3,8 +3,10 @@
 pub mod comparison;
 pub mod configuration;
 mod finding;
+mod fix;
 mod traced;
 mod wording;
 
-pub use self::finding::{Cause, Finding, Severity, Subject};
-pub use self::traced::{Diagnosed, diagnose, diagnose_cluster};
+pub use self::finding::{Cause, Finding, Identity, Severity, Subject};
+pub use self::fix::{Action, Fix, FixStep, When};
+pub use self::traced::{Diagnosed, Outcome, Verdict, diagnose, diagnose_cluster};

@@ -11,7 +11,7 @@ mod read_ahead;
 pub mod recent;
 
 pub use event::*;
-pub use file::{Block, Reader, SIGNATURE, Writer};
+pub use file::{Block, OpenError, Reader, SIGNATURE, Writer};
 pub use job::*;
 pub use note::*;
 pub use placement::*;

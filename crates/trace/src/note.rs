@@ -122,6 +122,9 @@ pub enum State {
     Failed,
 }
 
+/// The name of a soft interrupt starts so, and goes on with the kernel's, such as `NET_RX`.
+pub const SOFT_IRQ_PREFIX: &str = "soft ";
+
 impl Source {
     pub const SCHED: &str = "sched";
     pub const IRQ: &str = "irq";

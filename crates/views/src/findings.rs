@@ -25,20 +25,17 @@ pub fn write_within(columns: usize, out: &mut dyn Write, findings: &[Finding]) -
             terminal::bold(&hanging(&format!("{:number_columns$}", format!("{number}.")), &head))
         )?;
         for (label, text) in advice(finding) {
-            let margin = format!("{:number_columns$}{:LABEL_COLUMNS$}", "", inert(label) + ":");
-            writeln!(out, "{}", hanging(&margin, text))?;
+            let margin = format!("{:number_columns$}{:LABEL_COLUMNS$}", "", label + ":");
+            writeln!(out, "{}", hanging(&margin, &text))?;
         }
     }
     Ok(())
 }
 
 /// Each step of the fix, and its risk, with a label.
-pub fn advice(finding: &Finding) -> impl Iterator<Item = (&str, &str)> {
-    let steps = finding.fix.lines().map(|step| {
-        let labelled = step.split_once(": ").filter(|pair| pair.0.len() < LABEL_COLUMNS - 1);
-        labelled.unwrap_or(("Fix", step))
-    });
-    steps.chain(finding.risk.as_deref().map(|risk| ("Risk", risk)))
+pub fn advice(finding: &Finding) -> impl Iterator<Item = (String, String)> {
+    let steps = finding.fix.0.iter().map(|step| (step.when.to_string(), step.action.to_string()));
+    steps.chain(finding.risk.clone().map(|risk| ("Risk".to_owned(), risk)))
 }
 
 /// The text, made inert and wrapped to the right of `margin`. What stands in backticks is meant
@@ -67,23 +64,29 @@ pub fn hanging_within(columns: usize, margin: &str, text: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use commprobe_diagnosis::{Cause, Severity};
+    use commprobe_diagnosis::{Action, Cause, FixStep, Severity, When};
 
     use super::*;
 
     #[test]
     fn prose_wraps_and_commands_do_not() {
-        let command = format!("`echo{}`", " word".repeat(30));
-        let (evidence, fix) = ("far \x1b[2J ".repeat(12), format!("Fix now: {command}\nreboot"));
-        let finding = Finding::new(Cause::FarNic, Severity::Info, evidence, fix);
+        let command = format!("echo{}", " word".repeat(30));
+        let mut finding = Finding::new(Cause::FarNic, Severity::Info, "far \x1b[2J ".repeat(12));
+        for (when, action) in [(When::Now, Action::run(&command)), (When::Repair, "reboot".into())]
+        {
+            finding.fix.0.push(FixStep { when, action });
+        }
         let mut text = Vec::new();
         write(&mut text, &[Finding { risk: Some("None.".to_owned()), ..finding }]).unwrap();
         let text = String::from_utf8(text).unwrap();
         let lines: Vec<_> = text.lines().skip(1).collect();
         assert!(lines[0].starts_with("1. far-nic (info): far \\u{1b}[2J") && lines[0].len() <= 100);
         assert!(lines[1].starts_with("   ") && !text.contains('\x1b'));
-        let steps =
-            [&format!("   Fix now:    {command}"), "   Fix:        reboot", "   Risk:       None."];
+        let steps = [
+            &format!("   Fix now:    `{command}`"),
+            "   Fix:        reboot",
+            "   Risk:       None.",
+        ];
         assert_eq!(lines[lines.len() - 3..], steps);
     }
 }

@@ -2,10 +2,66 @@
 
 use std::io::{self, Write};
 
-use commprobe_analysis::report::StepEntry;
-use commprobe_diagnosis::Diagnosed;
+use commprobe_analysis::report::{
+    Capture, Cluster, Collective, Hop, Notice, Placement, Port, ProxyTime, StepEntry, Thread,
+};
+use commprobe_diagnosis::{Diagnosed, Finding};
+use serde::Serialize;
 
-pub fn write(out: &mut dyn Write, report: &impl serde::Serialize) -> io::Result<()> {
+/// The top level of `docs/json.md`.
+#[derive(Serialize)]
+pub struct Document<'a> {
+    schema: u32,
+    capture: &'a Capture,
+    notices: &'a [Notice],
+    proxy_time: Option<&'a ProxyTime>,
+    ports: &'a [Port],
+    hops: &'a [Hop],
+    collectives: &'a [Collective],
+    threads: &'a [Thread],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    placement: Option<&'a Placement>,
+    slowest_steps: &'a [StepEntry],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cluster: Option<&'a Cluster>,
+    findings: &'a [Finding],
+    verdict: Verdict<'a>,
+}
+
+#[derive(Serialize)]
+struct Verdict<'a> {
+    healthy: Option<bool>,
+    text: String,
+    tracer_interference_ns: Option<u64>,
+    remarks: &'a [String],
+}
+
+impl<'a> From<&'a Diagnosed> for Document<'a> {
+    fn from(Diagnosed { report, findings, verdict }: &'a Diagnosed) -> Self {
+        Self {
+            schema: 1,
+            capture: &report.capture,
+            notices: &report.notices,
+            proxy_time: report.proxy_time.as_ref(),
+            ports: &report.ports,
+            hops: &report.hops,
+            collectives: &report.collectives,
+            threads: &report.threads,
+            placement: report.cluster.is_none().then_some(&report.placement),
+            slowest_steps: &report.slowest_steps,
+            cluster: report.cluster.as_deref(),
+            findings,
+            verdict: Verdict {
+                healthy: verdict.outcome.is_healthy(),
+                text: verdict.outcome.to_string(),
+                tracer_interference_ns: verdict.tracer_interference_ns,
+                remarks: &verdict.remarks,
+            },
+        }
+    }
+}
+
+pub fn write(out: &mut dyn Write, report: &impl Serialize) -> io::Result<()> {
     serde_json::to_writer_pretty(&mut *out, report)?;
     writeln!(out)
 }
@@ -16,7 +72,7 @@ pub fn write_with_steps(
     report: &Diagnosed,
     each_step: impl FnOnce(&mut dyn FnMut(StepEntry) -> io::Result<()>) -> io::Result<()>,
 ) -> io::Result<()> {
-    let object = serde_json::to_string_pretty(report)?;
+    let object = serde_json::to_string_pretty(&Document::from(report))?;
     write!(out, "{},\n  \"steps\": [", object.strip_suffix("\n}").unwrap_or(&object))?;
     let mut separator = "";
     each_step(&mut |step| {

@@ -6,11 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use clap::ValueEnum;
 use commprobe_diagnosis::{Cause, Severity};
 use commprobe_trace::JobId;
 use commprobe_trace::recent::MOST_JOBS;
 use commprobe_views::metrics::{JobMetrics, Metrics};
+use strum::VariantArray;
 
 /// The recorder writes at least once a second.
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
@@ -65,10 +65,10 @@ fn new_job() -> JobMetrics {
     let is_traced = |cause: &Cause| {
         !cause.is_configuration() || matches!(cause, Cause::NarrowBinding | Cause::NumaBalancing)
     };
-    let causes = Cause::value_variants().iter().copied().filter(is_traced);
-    let findings = causes.clone().flat_map(|cause| {
-        Severity::value_variants().iter().map(move |severity| ((cause, *severity), 0))
-    });
+    let causes = Cause::VARIANTS.iter().copied().filter(is_traced);
+    let findings = causes
+        .clone()
+        .flat_map(|cause| Severity::VARIANTS.iter().map(move |severity| ((cause, *severity), 0)));
     let lost_ns = causes.map(|cause| (cause, 0)).collect();
     JobMetrics { lost_ns, findings: findings.collect(), ..JobMetrics::default() }
 }

@@ -41,7 +41,7 @@ mod tests {
         ];
         let findings = findings.map(|(cause, severity, ns)| Finding {
             cost_ns: Some(ns),
-            ..Finding::new(cause, severity, String::new(), String::new())
+            ..Finding::new(cause, severity, String::new())
         });
         let expected = [(Cause::CpuContention, 700), (Cause::LateRank, 300)];
         assert_eq!(by_cause(&findings, 1000), expected.into());

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use commprobe_diagnosis::{Cause, Finding, Severity};
+use commprobe_diagnosis::{Finding, Identity, Severity};
 use commprobe_trace::JobId;
 
 /// A finding that comes back within this time is the same one.
@@ -22,9 +22,6 @@ pub enum Novelty {
     Known,
 }
 
-/// The cause, the pid, the culprit and the device.
-type Identity = (Cause, Option<u32>, Option<String>, Option<String>);
-
 struct Known {
     severity: Severity,
     began: Instant,
@@ -37,9 +34,8 @@ pub struct News(BTreeMap<JobId, BTreeMap<Identity, Known>>);
 
 impl News {
     pub fn judge(&mut self, job: &JobId, finding: &Finding, now: Instant) -> Novelty {
-        let Finding { cause, severity, pid, .. } = *finding;
+        let (identity, severity) = (finding.identity(), finding.severity);
         let of_job = self.0.entry(job.clone()).or_default();
-        let identity = (cause, pid, finding.culprit.clone(), finding.device.clone());
         let Some(known) = of_job.get_mut(&identity) else {
             // Trifles cannot use up the room for graver findings.
             if of_job.values().filter(|known| known.severity >= severity).count() >= MOST_OF_A_JOB {
@@ -70,10 +66,12 @@ impl News {
 
 #[cfg(test)]
 mod tests {
+    use commprobe_diagnosis::Cause;
+
     use super::*;
 
     fn contention(severity: Severity, culprit: &str) -> Finding {
-        let finding = Finding::new(Cause::CpuContention, severity, String::new(), String::new());
+        let finding = Finding::new(Cause::CpuContention, severity, String::new());
         Finding { culprit: Some(culprit.to_owned()), ..finding }
     }
 

@@ -21,10 +21,12 @@ mod trace;
 pub mod trace_name;
 pub mod values;
 
-use std::io::{self, BufWriter, Write};
+use std::error::Error;
+use std::io::{self, BufWriter, ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
+use commprobe_trace::OpenError;
 use clap::{CommandFactory, Parser, Subcommand};
 use commprobe_capture::LaunchError;
 use commprobe_text::escape::say;
@@ -113,7 +115,7 @@ fn conclude(
 ) -> Result<u8> {
     let out = &mut BufWriter::new(out);
     match write(out).and_then(|()| out.flush()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
             Err(anyhow::Error::new(error).context("the output is incomplete"))
         }
         _ => Ok(if found_fault { FOUND_A_FAULT } else { 0 }),
@@ -121,26 +123,28 @@ fn conclude(
 }
 
 /// The system's own words for these do not tell what to change.
-fn in_plain_words(message: String) -> String {
-    let plainer = [
-        (libc::EISDIR, "it is a folder, and a file is needed"),
-        (libc::ENOTDIR, "a file stands where a folder is needed"),
-        (libc::EEXIST, "a file is in the way: remove it, or give another name"),
-    ];
-    plainer.into_iter().fold(message, |message, (code, plain)| {
-        message.replace(&io::Error::from_raw_os_error(code).to_string(), plain)
-    })
+fn in_plain_words(cause: &(dyn Error + 'static)) -> String {
+    let error = match cause.downcast_ref() {
+        Some(OpenError::Io(error)) => Some(error),
+        _ => cause.downcast_ref::<io::Error>(),
+    };
+    match error.map(io::Error::kind) {
+        Some(ErrorKind::IsADirectory) => "it is a folder, and a file is needed".to_owned(),
+        Some(ErrorKind::NotADirectory) => "a file stands where a folder is needed".to_owned(),
+        Some(ErrorKind::AlreadyExists) => {
+            "a file is in the way: remove it, or give another name".to_owned()
+        }
+        _ => cause.to_string(),
+    }
 }
 
 /// Prints the error, and gives its exit code.
 fn fail(error: &anyhow::Error) -> u8 {
     // A reader such as `head` has seen all that it wants.
-    if error
-        .downcast_ref::<io::Error>()
-        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
     {
         return 0;
     }
-    say(&in_plain_words(format!("{error:#}")));
+    say(&Vec::from_iter(error.chain().map(in_plain_words)).join(": "));
     error.downcast_ref::<LaunchError>().map_or(1, LaunchError::exit_code)
 }

@@ -2,6 +2,10 @@
 
 use std::time::Duration;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use commprobe_diagnosis::Severity;
+use strum::VariantArray;
+
 const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// `10s`, `1.5ms` or `2m`. A bare number is seconds.
@@ -41,6 +45,12 @@ pub fn budget(text: &str) -> Result<f64, String> {
     percent
         .map(|percent| percent / 100.0)
         .ok_or("give a percentage from 0.01% to 100%, such as 1%".to_owned())
+}
+
+
+pub fn severity() -> impl TypedValueParser<Value = Severity> {
+    let names = Severity::VARIANTS.iter().map(<&str>::from);
+    PossibleValuesParser::new(names).try_map(|name| name.parse::<Severity>())
 }
 
 #[cfg(test)]

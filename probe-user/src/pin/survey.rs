@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
 use commprobe_abi::RANK_VARIABLES;
+use commprobe_analysis::Role;
 use commprobe_analysis::report::Report;
 use commprobe_capture::target;
 use commprobe_host::ranks;
@@ -24,7 +25,7 @@ pub fn situation(roots: &[u32], recording: Option<&Report>) -> Situation {
     let ranks = ranks::read(roots, &family, &topology);
     let load = load::watch(&family);
     let traced = recording.iter().flat_map(|report| &report.threads);
-    let posting = traced.filter(|it| it.role == "proxy").map(|it| it.tid).collect();
+    let posting = traced.filter(|it| it.role == Role::Proxy).map(|it| it.tid).collect();
     let rank_pids = ranks.iter().filter_map(|rank| rank.pid).collect();
     let found = find(&load.threads, &posting, &rank_pids);
     let (mut proxies, mut others) = (Vec::new(), Vec::new());

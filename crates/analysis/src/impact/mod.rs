@@ -15,8 +15,8 @@ use self::losses::Resumption;
 use super::hops::Slowest;
 use super::ledger::{Ledger, Step};
 use super::pairing::{Qp, Queues, Span, Transfer};
-use super::threads::{Role, Thread, Threads};
-use super::{Basis, Cause, Phase};
+use super::threads::{Thread, Threads};
+use super::{Basis, Cause, Phase, Role};
 
 /// A delay below this is not looked into.
 pub const NOTICEABLE_NS: u64 = 1 << 16;

@@ -7,8 +7,8 @@ use commprobe_trace::{Event, Note};
 use rustc_hash::FxHashSet;
 
 use crate::report::Report;
-use crate::threads::{Role, Thread};
-use crate::{Analyser, Cause};
+use crate::threads::Thread;
+use crate::{Analyser, Cause, Role};
 
 const HISTOGRAM_BYTES: usize = 8 << 20;
 

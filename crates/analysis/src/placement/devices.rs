@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use commprobe_topology::{BusId, Device, Topology};
 use commprobe_trace::{DeviceChange, DeviceEvent};
 
-use crate::report::DeviceEvents;
+use crate::report::PcieSeverity::{Corrected, Fatal, NonFatal};
+use crate::report::{DeviceEventKind, DeviceEvents, PcieSeverity};
 use crate::terms::add;
 
 const MAX_GROUPS: usize = 256;
 
 /// The kernel's `AER_NONFATAL`, `AER_FATAL`, `AER_CORRECTABLE` and `DPC_FATAL`.
-const SEVERITIES: [&str; 4] = ["non-fatal", "fatal", CORRECTED, "fatal"];
-const CORRECTED: &str = "corrected";
+const SEVERITIES: [PcieSeverity; 4] = [NonFatal, Fatal, Corrected, Fatal];
 
 /// The bits of PCIe's two error status registers.
 const CORRECTABLE: &[(u32, &str)] = &[
@@ -89,12 +89,14 @@ impl Devices {
     pub fn report(&self, topology: Option<&Topology>, start: u64) -> Vec<DeviceEvents> {
         let entries = self.groups.values().map(|Group { first, last, count }| {
             let (kind, severity, status) = match first.what {
-                DeviceChange::PcieError { severity, status } => {
-                    ("pcie-error", SEVERITIES.get(usize::from(severity)).copied(), Some(status))
-                }
-                DeviceChange::PcieLink { .. } => ("pcie-link", None, None),
-                DeviceChange::HotPlug { .. } => ("hot-plug", None, None),
-                DeviceChange::IommuFault { .. } => ("iommu-fault", None, None),
+                DeviceChange::PcieError { severity, status } => (
+                    DeviceEventKind::PcieError,
+                    SEVERITIES.get(usize::from(severity)).copied(),
+                    Some(status),
+                ),
+                DeviceChange::PcieLink { .. } => (DeviceEventKind::PcieLink, None, None),
+                DeviceChange::HotPlug { .. } => (DeviceEventKind::HotPlug, None, None),
+                DeviceChange::IommuFault { .. } => (DeviceEventKind::IommuFault, None, None),
             };
             let place = topology.zip(BusId::parse(&first.device));
             DeviceEvents {
@@ -131,11 +133,11 @@ fn affected(topology: &Topology, at: BusId) -> Vec<String> {
         .collect()
 }
 
-fn detail(what: DeviceChange, severity: Option<&str>) -> String {
+fn detail(what: DeviceChange, severity: Option<PcieSeverity>) -> String {
     match what {
         DeviceChange::PcieError { status, .. } => {
             let names = match severity {
-                Some(CORRECTED) => CORRECTABLE,
+                Some(Corrected) => CORRECTABLE,
                 Some(_) => UNCORRECTABLE,
                 None => &[],
             };

@@ -3,7 +3,7 @@
 
 use serde::Serialize;
 
-use super::{Capture, Placement, Port};
+use super::{Capture, NoticeKind, Placement, Port};
 use crate::Cause;
 
 #[derive(Debug, Serialize)]
@@ -38,8 +38,8 @@ pub struct Trace {
 #[derive(Clone, Debug, Serialize)]
 pub struct LeftOut {
     pub file: String,
-    /// `unreadable`, `duplicate` or `other-job`.
-    pub kind: &'static str,
+    /// `Unreadable`, `Duplicate` or `OtherJob`.
+    pub kind: NoticeKind,
     pub reason: String,
 }
 
@@ -136,13 +136,28 @@ pub struct SlowCollective {
 
 #[derive(Debug, Serialize)]
 pub struct Outlier {
-    /// `host`, `nic` or `rail`.
-    pub kind: &'static str,
+    pub kind: OutlierKind,
     pub host: Option<String>,
     pub device: Option<String>,
-    /// `stalled_share`, `flight_ns` or `bytes_per_second`.
-    pub measure: &'static str,
+    pub measure: OutlierMeasure,
     pub value: f64,
     /// The median among those of its kind.
     pub usual: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OutlierKind {
+    Host,
+    /// The NICs of one name on all hosts.
+    Rail,
+    Nic,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OutlierMeasure {
+    StalledShare,
+    FlightNs,
+    BytesPerSecond,
 }

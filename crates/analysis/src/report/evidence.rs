@@ -7,8 +7,8 @@ use commprobe_topology::cpu_list::CpuSet;
 use commprobe_trace::{Quota, Standing, Surroundings};
 
 use super::{End, StepEntry};
-use crate::Cause;
 use crate::terms::add;
+use crate::{Cause, Role};
 
 #[derive(Debug, Default)]
 pub struct Evidence {
@@ -58,8 +58,7 @@ pub struct Worker {
     pub pid: u32,
     pub tid: u32,
     pub rank: Option<u32>,
-    /// `proxy`, `compute thread` or `thread`.
-    pub kind: &'static str,
+    pub role: Role,
     pub name: Option<String>,
     /// For how long it was traced.
     pub span_ns: u64,

@@ -1,4 +1,5 @@
-//! The value that every view renders. Its field names are the JSON contract in `docs/json.md`.
+//! The value that every view renders. The fields of those parts that derive `Serialize` are keys
+//! of the JSON, which `docs/json.md` promises.
 
 mod cluster;
 mod evidence;
@@ -8,17 +9,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use commprobe_trace::{NetEnd, Omission, QpId, Source, State};
 use serde::Serialize;
+use strum::Display;
 
 pub use self::cluster::*;
 pub use self::evidence::*;
 pub use self::placement::*;
 pub use super::histogram::BUCKETS_PER_DECADE;
 use super::terms::add;
-use super::{Basis, Cause, Phase};
+use super::{Basis, Cause, Phase, Role};
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Report {
-    pub schema: u32,
     pub capture: Capture,
     /// What a reader must know before trusting the figures, or their absence.
     pub notices: Vec<Notice>,
@@ -27,13 +28,11 @@ pub struct Report {
     pub hops: Vec<Hop>,
     pub collectives: Vec<Collective>,
     pub threads: Vec<Thread>,
-    #[serde(skip_serializing_if = "Placement::is_of_many_hosts")]
+    /// Empty in a report of several traces, each of which has its own.
     pub placement: Placement,
     pub slowest_steps: Vec<StepEntry>,
     /// Only a report of several traces has it, and the `host` of ends, threads and steps.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub cluster: Option<Box<Cluster>>,
-    #[serde(skip)]
     pub evidence: Evidence,
 }
 
@@ -142,8 +141,33 @@ pub struct NcclStep {
 
 #[derive(Debug, Serialize)]
 pub struct Notice {
-    pub kind: &'static str,
+    pub kind: NoticeKind,
     pub text: String,
+}
+
+/// A merged report lists its traces' notices in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum NoticeKind {
+    Caveat,
+    CompletionError,
+    Duplicate,
+    ExitedAtOnce,
+    HiddenCollectives,
+    LeftOut,
+    LostEvents,
+    MissingHosts,
+    NoNetworkHop,
+    NoPosts,
+    OtherJob,
+    PartialOverlap,
+    Truncated,
+    UnknownClock,
+    Unpaired,
+    Unreadable,
+    Unseen,
+    Windows,
 }
 
 /// The proxies' wall time from their first step to their last.
@@ -269,7 +293,7 @@ pub struct Thread {
     pub pid: Option<u32>,
     pub tid: u32,
     pub name: Option<String>,
-    pub role: &'static str,
+    pub role: Role,
     pub rank: Option<u32>,
     pub cpus: Option<String>,
     pub posts: u64,

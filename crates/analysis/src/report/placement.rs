@@ -6,14 +6,12 @@ use std::sync::Arc;
 use commprobe_topology::cpu_list::CpuSet;
 use commprobe_topology::{BusId, Class};
 use serde::{Serialize, Serializer};
+use strum::Display;
 
 use super::Spread;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Placement {
-    /// Otherwise it is empty, and each of the cluster's traces has its own.
-    #[serde(skip)]
-    pub is_of_one_host: bool,
     /// How many NUMA nodes have CPUs.
     pub nodes: usize,
     /// These three are sums over all threads.
@@ -26,12 +24,6 @@ pub struct Placement {
     pub unlisted_device_events: u64,
     pub nic_counters: Vec<PortCounters>,
     pub gpus: Vec<GpuClocks>,
-}
-
-impl Placement {
-    pub fn is_of_many_hosts(&self) -> bool {
-        !self.is_of_one_host
-    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -170,16 +162,33 @@ pub struct Mappings {
     pub bytes: u64,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum DeviceEventKind {
+    PcieError,
+    PcieLink,
+    HotPlug,
+    IommuFault,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum PcieSeverity {
+    Corrected,
+    NonFatal,
+    Fatal,
+}
+
 /// Like events of one device.
 #[derive(Debug, Serialize)]
 pub struct DeviceEvents {
-    /// `pcie-error`, `pcie-link`, `hot-plug` or `iommu-fault`.
-    pub kind: &'static str,
+    pub kind: DeviceEventKind,
     pub device: String,
     /// The GPUs and NICs that are this device, or lie behind it.
     pub affects: Vec<String>,
-    /// A PCIe error's: `corrected`, `non-fatal` or `fatal`.
-    pub severity: Option<&'static str>,
+    pub severity: Option<PcieSeverity>,
     pub status: Option<u32>,
     pub detail: String,
     pub count: u64,

@@ -26,7 +26,6 @@ pub fn report(analyser: &Analyser, damage: Option<&str>) -> Report {
     let duration_ns = capture.duration();
     let localities = Localities::judge(analyser);
     let mut report = Report {
-        schema: 1,
         capture: Capture {
             subject: capture.start.subject.clone(),
             host: capture.start.host.clone(),

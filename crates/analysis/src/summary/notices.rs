@@ -4,7 +4,7 @@ use commprobe_trace::Probe;
 
 use crate::Analyser;
 use crate::nccl::Kind;
-use crate::report::{Notice, Report, Windows};
+use crate::report::{Notice, NoticeKind, Report, Windows};
 
 const FAILURES_LISTED: usize = 8;
 
@@ -13,18 +13,21 @@ pub fn all(analyser: &Analyser, report: &Report, damage: Option<&str>) -> Vec<No
     let mut add = |kind, text: String| notices.push(Notice { kind, text });
     if report.capture.truncated {
         let why = damage.unwrap_or("the recorder did not finish it");
-        add("truncated", format!("The trace is incomplete: {why}. This covers the part before."));
+        add(
+            NoticeKind::Truncated,
+            format!("The trace is incomplete: {why}. This covers the part before."),
+        );
     }
     if report.capture.lost_events > 0 {
         let text = "Events were lost, so counts are lower bounds, and steps near a loss have no α.";
-        add("lost-events", text.to_owned());
+        add(NoticeKind::LostEvents, text.to_owned());
     }
     match &report.capture.windows {
         Some(Windows { count: 0, .. }) => {
-            add("windows", "The trace ended before the first uprobe window, so the job's data path is unseen. Record for longer.".to_owned());
+            add(NoticeKind::Windows, "The trace ended before the first uprobe window, so the job's data path is unseen. Record for longer.".to_owned());
         }
         Some(Windows { count, budget_percent, coverage_percent }) => add(
-            "windows",
+            NoticeKind::Windows,
             format!(
                 "To stay within their budget of {budget_percent} %, uprobes saw {coverage_percent} % of the time, in {count} window{}. \
                  Steps and bytes are those of the windows. --budget 100% traces every call.",
@@ -34,11 +37,11 @@ pub fn all(analyser: &Analyser, report: &Report, damage: Option<&str>) -> Vec<No
         None => {}
     }
     let hidden = hidden_collectives(analyser);
-    hidden.iter().for_each(|text| add("hidden-collectives", text.clone()));
-    analyser.capture.caveats.iter().for_each(|text| add("caveat", text.clone()));
+    hidden.iter().for_each(|text| add(NoticeKind::HiddenCollectives, text.clone()));
+    analyser.capture.caveats.iter().for_each(|text| add(NoticeKind::Caveat, text.clone()));
     if let count @ 1.. = analyser.threads.left_out {
         add(
-            "caveat",
+            NoticeKind::Caveat,
             format!(
                 "The {count} least busy threads are left out of the threads' figures. Their steps count."
             ),
@@ -53,7 +56,7 @@ pub fn all(analyser: &Analyser, report: &Report, damage: Option<&str>) -> Vec<No
     for (qp, failure) in qps.filter_map(|qp| Some((&qp.info, qp.failure?))).take(FAILURES_LISTED) {
         let (number, pid, status, count) = (qp.number, qp.pid, failure.status, failure.count);
         add(
-            "completion-error",
+            NoticeKind::CompletionError,
             format!(
                 "Queue pair {number} of pid {pid} had {count} failed completions, the first with status {status}."
             ),
@@ -103,18 +106,18 @@ fn hidden_collectives(analyser: &Analyser) -> Vec<String> {
     of_graphs.into_iter().chain(of_broadcasts).collect()
 }
 
-fn why_no_hop(analyser: &Analyser) -> (&'static str, String) {
+fn why_no_hop(analyser: &Analyser) -> (NoticeKind, String) {
     let capture = &analyser.capture;
     let ends = &analyser.pairing.queues().qps;
     let connections = ends.iter().filter(|end| end.info.net.is_none()).count();
     let unseen = || {
         let text = "The job's data path is unseen, because its verbs calls were not traced. The \
-                    sources below say why.";
-        ("unseen", text.to_owned())
+                    sources say why.";
+        (NoticeKind::Unseen, text.to_owned())
     };
     if capture.exited_at_once {
         let text = "The command exited at once, without a transfer. To trace a job that it left running, use -p.";
-        ("exited-at-once", text.to_owned())
+        (NoticeKind::ExitedAtOnce, text.to_owned())
     } else if capture.has_failed_probe() {
         unseen()
     } else if connections > 0 {
@@ -123,10 +126,10 @@ fn why_no_hop(analyser: &Analyser) -> (&'static str, String) {
              provider. Either it was idle, or it bypasses the provider (UCX direct verbs, EFA \
              direct, doorbells rung by the GPU). Its data path is unseen."
         );
-        ("no-posts", text)
+        (NoticeKind::NoPosts, text)
     } else if !ends.is_empty() {
         (
-            "no-posts",
+            NoticeKind::NoPosts,
             "NCCL asked its transport for data, and none came while the job was traced.".to_owned(),
         )
     } else if capture.watched_verbs() {
@@ -134,7 +137,7 @@ fn why_no_hop(analyser: &Analyser) -> (&'static str, String) {
                     over NVLink, shared memory or TCP does not pass through verbs, and is unseen.";
         let direct = " It has an RDMA device open, so it may also drive the NIC directly, as UCX and GPU-rung doorbells can.";
         (
-            "no-network-hop",
+            NoticeKind::NoNetworkHop,
             format!("{text}{}", if analyser.names.has_rdma_device_open() { direct } else { "" }),
         )
     } else {

@@ -168,7 +168,6 @@ pub fn all(analyser: &Analyser, localities: &Localities) -> Placement {
     let topology = placement.topology.as_deref();
     let crossings = threads.iter().map(|thread| cross_node_migrations(analyser, thread));
     Placement {
-        is_of_one_host: true,
         nodes: capture.start.nodes.iter().filter(|(_, cpus)| !cpus.is_empty()).count(),
         locality: localities.all,
         cross_node_migrations: crossings.sum::<Option<u64>>().filter(|_| capture.sees_scheduler),

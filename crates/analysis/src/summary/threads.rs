@@ -11,8 +11,8 @@ use super::{by_cause, worst_culprits};
 use crate::placement::ThreadPlacement;
 use crate::report::{ProxyTime, Scheduling};
 use crate::terms::add;
-use crate::threads::{Role, Thread};
-use crate::{Analyser, Cause, report};
+use crate::threads::Thread;
+use crate::{Analyser, Cause, Role, report};
 
 /// Of the threads that neither post, poll nor consume, only the busiest are listed.
 const OTHERS_LISTED: usize = 64;
@@ -93,11 +93,7 @@ fn entry(analyser: &Analyser, thread: &Thread, localities: &Localities) -> repor
         pid: thread.pid,
         tid: thread.tid,
         name: analyser.names.task(thread.tid).map(|task| task.name.clone()),
-        role: match thread.role {
-            Role::Proxy => "proxy",
-            Role::Compute => "compute",
-            Role::Other => "other",
-        },
+        role: thread.role,
         rank: analyser.ranks.of_thread(thread.tid, thread.pid),
         cpus: (!thread.cpus.is_empty()).then(|| cpu_list::format(thread.cpus.iter().copied())),
         posts: thread.calls.posts,

@@ -11,8 +11,8 @@ use crate::impact::intervals::Union;
 use crate::impact::losses::Loss;
 use crate::report::{Delays, Sibling, Taker, Throttling, Worker};
 use crate::terms::add;
-use crate::threads::{Role, Tally, Thread};
-use crate::{Analyser, Cause};
+use crate::threads::{Tally, Thread};
+use crate::{Analyser, Cause, Role};
 
 /// Of a process whose proxy is not known, this many of the busiest threads stand in for it.
 const STAND_INS: usize = 4;
@@ -221,11 +221,7 @@ pub fn all(analyser: &Analyser, picked: &[&Thread]) -> Vec<Worker> {
             pid,
             tid: thread.tid,
             rank: analyser.ranks.of_thread(thread.tid, thread.pid),
-            kind: match thread.role {
-                Role::Proxy => "proxy",
-                Role::Compute => "compute thread",
-                Role::Other => "thread",
-            },
+            role: thread.role,
             name: analyser.names.task(thread.tid).map(|task| task.name.clone()),
             span_ns: life_ns.unwrap_or(analyser.capture.duration()),
             on_cpu_ns: thread.on_cpu_ns,

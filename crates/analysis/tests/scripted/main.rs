@@ -15,7 +15,7 @@ mod scheduling;
 mod sizes;
 
 use commprobe_analysis::ledger::Step;
-use commprobe_analysis::report::Report;
+use commprobe_analysis::report::{NoticeKind, Report};
 use commprobe_testing::script::*;
 use commprobe_trace::{
     Completion, Event, Note, Post, Probe, Process, QpId, Source, Stage, State, What,

@@ -247,12 +247,12 @@ fn a_failed_completion_is_reported() {
     script.post(SENDER, 1000, write(out, 0, 8));
     script.found(SENDER, 9000, Completion { status: 12, ..ack(out, 0) });
     let report = script.run().0;
-    assert_eq!((report.hops[0].timed_steps, report.notices[0].kind), (0, "completion-error"));
+    assert_eq!((report.hops[0].timed_steps, report.notices[0].kind), (0, NoticeKind::CompletionError));
 }
 
 #[test]
 fn queue_pairs_without_posts_are_unseen_and_not_healthy() {
     let mut script = Script::new();
     script.connection(|_| ());
-    assert_eq!(script.run().0.notices[0].kind, "no-posts");
+    assert_eq!(script.run().0.notices[0].kind, NoticeKind::NoPosts);
 }

@@ -104,7 +104,7 @@ fn a_thread_that_never_gets_its_cpu_back_has_a_stall_without_any_step() {
     let report = script.run().0;
     let times = report.threads[0].scheduling.as_ref().unwrap();
     assert_eq!((times.stalled_ns, times.culprits[0].name.as_str()), (899_000, "hog"));
-    assert_eq!(report.notices[0].kind, "no-network-hop");
+    assert_eq!(report.notices[0].kind, NoticeKind::NoNetworkHop);
 }
 
 #[test]

@@ -3,7 +3,9 @@
 use commprobe_abi::Plain;
 use commprobe_abi::kernel::{CallEvent, QueuePairEvent, TaskEvent, VECTORS, kind};
 use commprobe_abi::placement::{self as wire, MaskEvent, RegionEvent};
-use commprobe_trace::{DeviceChange, DeviceEvent, Ending, Event, Leave, Note, What};
+use commprobe_trace::{
+    DeviceChange, DeviceEvent, Ending, Event, Leave, Note, SOFT_IRQ_PREFIX, What,
+};
 
 use crate::catalogue::text;
 use crate::recorder::Stream;
@@ -66,7 +68,7 @@ fn irq_name(event: &TaskEvent) -> String {
     match event.kind {
         kind::DEVICE_IRQ => format!("{} {}", event.value, text(&event.other.name)),
         kind::VECTOR_IRQ => known(&VECTORS),
-        _ => format!("soft {}", known(&SOFT_IRQS)),
+        _ => format!("{SOFT_IRQ_PREFIX}{}", known(&SOFT_IRQS)),
     }
 }
 

@@ -1,5 +1,6 @@
 //! Compares proxies, or the busiest threads where no post or poll was seen.
 
+use commprobe_analysis::Role;
 use commprobe_analysis::report::Thread;
 use commprobe_analysis::series::{Series, ThreadTotals, Totals};
 use serde::Serialize;
@@ -17,7 +18,7 @@ pub struct ThreadChange {
 }
 
 fn is_proxy(thread: &Thread) -> bool {
-    thread.role == "proxy"
+    thread.role == Role::Proxy
 }
 
 /// A starved proxy can miss every window, so a busy thread stands in where its process has none.

@@ -7,10 +7,10 @@ use commprobe_topology::cpu_list::CpuSet;
 use commprobe_topology::nccl::Settings;
 use commprobe_topology::rank::Rank;
 
-use super::symptom::{OPERANDS, Symptom};
+use super::symptom::Symptom;
 use super::{Checkup, Machine};
 use crate::wording::{cpus as shown, plain};
-use crate::{Cause, Severity, Subject};
+use crate::{Action, Cause, Severity, Subject, When};
 
 /// A rank's main thread and its proxy both spin, so with this many nothing is left for the rest.
 const TOO_FEW_CPUS: usize = 2;
@@ -31,7 +31,7 @@ pub struct Binding {
 
 fn moving(symptom: Symptom, cpus: &CpuSet) -> Symptom {
     let Some(pid) = symptom.subject.pid else { return symptom };
-    symptom.operand(format!("taskset -acp {cpus} {pid};")).fix("Fix now", format!("`{OPERANDS}`")).risk(
+    symptom.operand(format!("taskset -acp {cpus} {pid};")).fix_for_all(When::Now, |all| Action::run(all)).risk(
         "It may take CPUs that were meant for another rank or job. It cannot leave the job's cpuset.",
     )
 }
@@ -61,7 +61,7 @@ pub fn check_width(checkup: &mut Checkup, bindings: &[Binding]) {
             let evidence =
                 format!("under NCCL_PROXY_CPUSET {have}, so their spinning proxies take turns.");
             checkup.raise(
-                symptom(evidence).fix("At launch", "give each rank its own `NCCL_PROXY_CPUSET`"),
+                symptom(evidence).fix(When::AtLaunch, "give each rank its own `NCCL_PROXY_CPUSET`"),
             );
         } else if !one.is_dedicated && cpus <= TOO_FEW_CPUS * ranks {
             let evidence = format!(
@@ -73,7 +73,7 @@ pub fn check_width(checkup: &mut Checkup, bindings: &[Binding]) {
                 "ask for 4 or more CPUs a rank on its GPU's NUMA node (`srun --cpus-per-task`), or \
                  leave the binding to NCCL with {UNBIND}"
             );
-            checkup.raise(symptom.fix("At launch", launch));
+            checkup.raise(symptom.fix(When::AtLaunch, launch));
         }
     }
 }
@@ -84,7 +84,7 @@ pub fn empty_affinity(subject: Subject, evidence: &str, near: Option<&CpuSet>) -
         "`NCCL_IGNORE_CPU_AFFINITY=1`, or {UNBIND}. The job's cpuset must hold CPUs of each GPU's \
          node (`srun --gres-flags=enforce-binding`)"
     );
-    near.into_iter().fold(symptom, moving).fix("At launch", launch)
+    near.into_iter().fold(symptom, moving).fix(When::AtLaunch, launch)
 }
 
 pub const ALL_FAR: &str = "the launcher left none of the CPUs near the GPU, so NCCL sets no \
@@ -133,10 +133,9 @@ pub fn check_cpuset(
     checkup.raise(match fix {
         Some(setting) => symptom
             .operand(format!("`{setting}`"))
-            .fix("At launch", format!("list each CPU: {OPERANDS}")),
-        None => {
-            symptom.fix("At launch", "list each CPU by its number, as in `NCCL_PROXY_CPUSET=20,21`")
-        }
+            .fix_for_all(When::AtLaunch, |all| format!("list each CPU: {all}")),
+        None => symptom
+            .fix(When::AtLaunch, "list each CPU by its number, as in `NCCL_PROXY_CPUSET=20,21`"),
     });
 }
 

@@ -7,7 +7,7 @@ use super::Checkup;
 use super::routes::Route;
 use super::symptom::Symptom;
 use crate::wording::plain;
-use crate::{Cause, Severity};
+use crate::{Cause, Severity, When};
 
 const AMD: u16 = 0x1002;
 pub const STAGED: &str = "staged in host memory, without GPUDirect RDMA";
@@ -28,8 +28,9 @@ pub fn check(checkup: &mut Checkup, route: &Route, choice: &Choice, settings: &S
         if route.nics.is_empty() && route.alternatives().next().is_some() {
             let evidence =
                 "the settings leave NCCL none of the RDMA ports that are up, so it would use TCP.";
-            checkup
-                .raise(symptom(Severity::Warning, evidence.to_owned()).fix("At launch", FIND_RDMA));
+            checkup.raise(
+                symptom(Severity::Warning, evidence.to_owned()).fix(When::AtLaunch, FIND_RDMA),
+            );
         }
         return;
     };
@@ -53,17 +54,17 @@ pub fn check(checkup: &mut Checkup, route: &Route, choice: &Choice, settings: &S
     let level = settings.get("NCCL_NET_GDR_LEVEL").filter(|_| class <= Class::Pxb);
     checkup.raise(if route.gpu.supports_gdr == Some(false) {
         staged(Severity::Info, "the GPU does not support it")
-            .fix("Fix", "none: it takes a data-centre GPU")
+            .fix(When::Repair, "none: it takes a data-centre GPU")
     } else if nic.supports_gdr == Some(false) {
-        staged(Severity::Warning, &obstacle).fix("Fix now", LOAD_PEER_MEMORY)
+        staged(Severity::Warning, &obstacle).fix(When::Now, LOAD_PEER_MEMORY)
     } else if let Some(level) = level {
         let why =
             format!("NCCL_NET_GDR_LEVEL={} rules out a NIC that the default allows", plain(level));
-        staged(Severity::Warning, &why).fix("At launch", "`unset NCCL_NET_GDR_LEVEL`")
+        staged(Severity::Warning, &why).fix(When::AtLaunch, "`unset NCCL_NET_GDR_LEVEL`")
     } else {
         let level = if class == Class::Sys { "SYS" } else { "PHB" };
         staged(Severity::Info, &obstacle)
-            .fix("At launch", format!("try `NCCL_NET_GDR_LEVEL={level}`"))
+            .fix(When::AtLaunch, format!("try `NCCL_NET_GDR_LEVEL={level}`"))
             .risk("Peer traffic through some CPUs is slower than staging: measure both.")
     });
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use commprobe_topology::natural_order;
 
-use super::symptom::{OPERANDS, Symptom};
+use super::symptom::Symptom;
 use crate::wording::{listed, plain};
 use crate::{Finding, Subject};
 
@@ -14,7 +14,8 @@ const MOST_CLAUSES: usize = 4;
 pub fn findings(symptoms: Vec<Symptom>) -> Vec<Finding> {
     let mut groups: BTreeMap<_, Vec<&Symptom>> = BTreeMap::new();
     for symptom in &symptoms {
-        let key = (Reverse(symptom.severity), symptom.cause, &symptom.evidence, &symptom.fix);
+        let fix = symptom.fix_with("").to_string();
+        let key = (Reverse(symptom.severity), symptom.cause, &symptom.evidence, fix);
         groups.entry(key).or_default().push(symptom);
     }
     groups.values().filter_map(|alike| finding(alike)).collect()
@@ -30,7 +31,7 @@ fn finding(alike: &[&Symptom]) -> Option<Finding> {
     affected.dedup();
     let operands: BTreeSet<_> =
         alike.iter().flat_map(|one| &one.operands).map(String::as_str).collect();
-    let fix = first.fix.join("\n").replace(OPERANDS, &Vec::from_iter(operands).join(" "));
+    let fix = first.fix_with(&Vec::from_iter(operands).join(" "));
     let evidence = match who(&affected).as_str() {
         "" => first.evidence.clone(),
         who => format!("{who}: {}", first.evidence),
@@ -43,7 +44,8 @@ fn finding(alike: &[&Symptom]) -> Option<Finding> {
         device: shared(&affected, |subject| subject.device.clone()),
         risk: first.risk.map(str::to_owned),
         affected,
-        ..Finding::new(first.cause, first.severity, evidence, fix)
+        fix,
+        ..Finding::new(first.cause, first.severity, evidence)
     })
 }
 

@@ -2,9 +2,9 @@
 
 use commprobe_topology::{BusId, Device, Topology};
 
-use super::symptom::{OPERANDS, Symptom};
+use super::symptom::Symptom;
 use super::{Checkup, Machine, endpoints};
-use crate::{Cause, Severity};
+use crate::{Action, Cause, Severity, When};
 
 pub fn check(checkup: &mut Checkup, machine: &Machine) {
     for device in endpoints(&machine.topology) {
@@ -57,16 +57,22 @@ fn check_acs(checkup: &mut Checkup, machine: &Machine, device: &Device) {
             ),
         };
         let evidence = format!("ACS redirection is on at a PCIe port above. {effect}");
-        let command =
-            format!("`for port in {OPERANDS}; do sudo setpci -s $port ECAP_ACS+6.w=0:c; done`");
+        let command = |all: &str| {
+            Action::run(format!(
+                "for port in {all}; do sudo setpci -s $port ECAP_ACS+6.w=0:c; done"
+            ))
+        };
         let subject = machine.subject(Some(&device.name));
         let symptom = Symptom::new(Cause::AcsRedirect, severity, subject, evidence)
             .detail(format!("port {}", port.bus_id))
             .operand(port.bus_id)
             .alias(port.bus_id)
             .involving(device)
-            .fix(if severity == Severity::Info { "If wanted" } else { "Fix now" }, command)
-            .fix("At boot", "run that again, or turn ACS off in the firmware's setup")
+            .fix_for_all(
+                if severity == Severity::Info { When::IfWanted } else { When::Now },
+                command,
+            )
+            .fix(When::AtBoot, "run that again, or turn ACS off in the firmware's setup")
             .risk(
                 "It gives up device isolation: one device can then write to another past the \
                  IOMMU. Keep ACS where devices are passed to virtual machines, and change it only \
@@ -94,7 +100,7 @@ fn check_iommu(checkup: &mut Checkup, machine: &Machine, device: &Device) {
     let symptom = Symptom::new(Cause::IommuTranslation, severity, subject, evidence)
         .detail(format!("group type {kind}"))
         .involving(device)
-        .fix("At boot", format!("add `{parameter}` to the kernel's command line"))
+        .fix(When::AtBoot, format!("add `{parameter}` to the kernel's command line"))
         .risk("The host's own devices can then reach all of its memory. It needs a reboot.");
     checkup.raise(symptom);
 }

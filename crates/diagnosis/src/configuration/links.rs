@@ -2,10 +2,10 @@
 
 use commprobe_topology::{Device, Nic, PciDevice, Port, Topology};
 
-use super::symptom::{OPERANDS, Symptom};
+use super::symptom::Symptom;
 use super::{Checkup, Machine, commonest, endpoints, rdma_nics};
 use crate::wording::word;
-use crate::{Cause, Severity};
+use crate::{Action, Cause, Severity, When};
 
 pub fn check(checkup: &mut Checkup, machine: &Machine) {
     let topology = &machine.topology;
@@ -88,8 +88,13 @@ fn check_pcie(checkup: &mut Checkup, machine: &Machine, device: &Device, pci: &P
         .operand(pci.bus_id)
         .alias(pci.bus_id)
         .involving(device)
-        .fix("Check", format!("`for id in {OPERANDS}; do sudo lspci -vvs $id | grep Lnk; done`"))
-        .fix("Fix", "power-cycle the host. If it stays, reseat or replace the card or its riser")
+        .fix_for_all(When::Check, |all| {
+            Action::run(format!("for id in {all}; do sudo lspci -vvs $id | grep Lnk; done"))
+        })
+        .fix(
+            When::Repair,
+            "power-cycle the host. If it stays, reseat or replace the card or its riser",
+        )
         .risk("It ends every job on the host.");
     checkup.raise(symptom);
 }
@@ -117,7 +122,10 @@ fn check_slot(checkup: &mut Checkup, machine: &Machine, nic: &Nic, pci: &PciDevi
         let subject = machine.subject(Some(&nic.device.name));
         let symptom = Symptom::new(Cause::LinkDowngrade, Severity::Info, subject, evidence)
             .involving(&nic.device)
-            .fix("Fix", format!("move the card to a slot of {}, if there is one", pci.max_link));
+            .fix(
+                When::Repair,
+                format!("move the card to a slot of {}, if there is one", pci.max_link),
+            );
         checkup.raise(symptom);
     }
 }
@@ -143,8 +151,13 @@ fn check_port_rates(checkup: &mut Checkup, machine: &Machine, nic: &Nic) {
                 .detail(format!("port {}", port.number))
                 .operand(word(&nic.device.name))
                 .involving(&nic.device)
-                .fix("Check", format!("`for nic in {OPERANDS}; do ibv_devinfo -v -d $nic; done`"))
-                .fix("Fix", "reseat or replace the cable, and compare the switch port's speed");
+                .fix_for_all(When::Check, |all| {
+                    Action::run(format!("for nic in {all}; do ibv_devinfo -v -d $nic; done"))
+                })
+                .fix(
+                    When::Repair,
+                    "reseat or replace the cable, and compare the switch port's speed",
+                );
             checkup.raise(symptom);
         }
     }

@@ -9,7 +9,7 @@ use super::gdr::{FIND_RDMA, LOAD_PEER_MEMORY, STAGED};
 use super::symptom::Symptom;
 use super::{Checkup, memlock, numa, rails};
 use crate::wording::{listed, plain};
-use crate::{Cause, Severity, Subject};
+use crate::{Cause, Severity, Subject, When};
 
 const WHOLE_LOG: Option<&str> = Some("give the whole log of a run with `NCCL_DEBUG=INFO`");
 
@@ -120,7 +120,7 @@ fn check_failures(checkup: &mut Checkup, host: &LoggedHost) {
             subject,
             "a port went down while the job ran.",
         )
-        .fix("Check", "`rdma link show` on that host, then the cable and the switch port");
+        .fix(When::Check, "`rdma link show` on that host, then the cable and the switch port");
         checkup.raise(port.iter().fold(symptom, Symptom::alias));
     }
 }
@@ -144,16 +144,16 @@ fn no_gdr(log: &Log, host: &LoggedHost, gpu: &LoggedGpu) -> Option<Symptom> {
     if network == "Socket" {
         return Some(
             symptom(format!("the channels between hosts use TCP, so data is {STAGED}."))
-                .fix("At launch", FIND_RDMA),
+                .fix(When::AtLaunch, FIND_RDMA),
         );
     }
     let symptom =
         symptom(format!("no channel via NET/{network} says GDRDMA, so data is {STAGED}."));
     Some(match gpu.settings().get("NCCL_NET_GDR_LEVEL").filter(|level| *level != "SYS") {
-        Some(level) => symptom.fix("At launch", format!("`unset NCCL_NET_GDR_LEVEL`, which is {}", plain(level))),
-        None => symptom.fix("Fix", LOAD_PEER_MEMORY),
+        Some(level) => symptom.fix(When::AtLaunch, format!("`unset NCCL_NET_GDR_LEVEL`, which is {}", plain(level))),
+        None => symptom.fix(When::Repair, LOAD_PEER_MEMORY),
     }
-    .fix("Check", "`commprobe topo matrix` on the host: NCCL wants the GPU and the NIC under one switch, and both must support it"))
+    .fix(When::Check, "`commprobe topo matrix` on the host: NCCL wants the GPU and the NIC under one switch, and both must support it"))
 }
 
 /// Without a topology, only the plainest case shows.
@@ -167,5 +167,5 @@ fn shared_nic(host: &LoggedHost) -> Option<Symptom> {
     let evidence = format!("{gpus} GPUs use this one NIC, and none uses {}.", listed(&idle));
     let subject = Subject { device: Some((*only).clone()), ..host_subject(host) };
     let fix = "`commprobe topo matrix` on the host. NCCL passes over NICs that it takes for slower or farther";
-    Some(Symptom::new(Cause::SharedNic, Severity::Info, subject, evidence).fix("Check", fix))
+    Some(Symptom::new(Cause::SharedNic, Severity::Info, subject, evidence).fix(When::Check, fix))
 }

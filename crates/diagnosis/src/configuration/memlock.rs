@@ -1,15 +1,15 @@
 //! `memlock-limit`: RDMA pins its queues and buffers, and that counts against `ulimit -l`.
 
-use super::symptom::{OPERANDS, Symptom};
+use super::symptom::Symptom;
 use super::{Checkup, Machine, rdma_nics};
-use crate::{Cause, Severity, Subject};
+use crate::{Action, Cause, Severity, Subject, When};
 
 /// A limit of this size was set on purpose.
 const AMPLE_BYTES: u64 = 1 << 30;
 
 pub fn symptom(severity: Severity, subject: Subject, evidence: impl Into<String>) -> Symptom {
     Symptom::new(Cause::MemlockLimit, severity, subject, evidence).fix(
-        "At launch",
+        When::AtLaunch,
         "`ulimit -l unlimited`, `docker run --ulimit memlock=-1`, or `LimitMEMLOCK=infinity` in the \
          unit of slurmd or containerd. With Slurm, also `PropagateResourceLimitsExcept=MEMLOCK`",
     )
@@ -37,9 +37,9 @@ pub fn check(checkup: &mut Checkup, machine: &Machine) {
         let mut symptom = symptom(severity, machine.subject_of(rank), evidence);
         if let Some(pid) = rank.pid {
             let raise = "sudo prlimit --memlock=unlimited --pid $pid";
-            symptom = symptom
-                .operand(pid)
-                .fix("Fix now", format!("`for pid in {OPERANDS}; do {raise}; done`"));
+            symptom = symptom.operand(pid).fix_for_all(When::Now, move |all| {
+                Action::run(format!("for pid in {all}; do {raise}; done"))
+            });
         }
         checkup.raise(symptom);
     }

@@ -5,15 +5,18 @@ use commprobe_topology::facts::HostFacts;
 
 use super::symptom::Symptom;
 use super::{Checkup, Machine, endpoints};
-use crate::{Cause, Severity, Subject};
+use crate::{Action, Cause, Severity, Subject, When};
 
 /// The other bit of the setting only moves pages between tiers of memory.
 const BALANCES_NODES: u32 = 1;
 
 pub fn unknown_numa(severity: Severity, subject: Subject, evidence: &str) -> Symptom {
     Symptom::new(Cause::UnknownNuma, severity, subject, evidence)
-        .fix("Fix", "have the firmware, or the hypervisor, give each PCI device its node")
-        .fix("At launch", "set `NCCL_TOPO_FILE` to the maker's topology file for this kind of host")
+        .fix(When::Repair, "have the firmware, or the hypervisor, give each PCI device its node")
+        .fix(
+            When::AtLaunch,
+            "set `NCCL_TOPO_FILE` to the maker's topology file for this kind of host",
+        )
 }
 
 pub fn check_placement(checkup: &mut Checkup, machine: &Machine) {
@@ -55,8 +58,8 @@ pub fn check_balancing(checkup: &mut Checkup, machine: &Machine, facts: &HostFac
                  their memory, and may move them to another node."
             );
             let symptom = Symptom::new(Cause::NumaBalancing, severity, machine.subject(None), evidence)
-                .fix("Fix now", "`sudo sysctl kernel.numa_balancing=0`")
-                .fix("At boot", "add `numa_balancing=disable` to the kernel's command line")
+                .fix(When::Now, Action::run("sudo sysctl kernel.numa_balancing=0"))
+                .fix(When::AtBoot, "add `numa_balancing=disable` to the kernel's command line")
                 .risk("Programs that are not bound to a node keep their memory where they first touched it.");
             checkup.raise(symptom);
         }

@@ -3,9 +3,9 @@
 
 use commprobe_topology::{Fabric, Gpu, LinkEnd, Origin};
 
-use super::symptom::{OPERANDS, Symptom};
+use super::symptom::Symptom;
 use super::{Checkup, Machine, commonest};
-use crate::{Cause, Severity};
+use crate::{Action, Cause, Severity, When};
 
 /// Meshes bond one or two links, unevenly. Bridges and switches bond at least this many.
 const FEWEST_BONDED: u32 = 4;
@@ -30,8 +30,13 @@ pub fn check(checkup: &mut Checkup, machine: &Machine) {
         let symptom = Symptom::new(Cause::NvlinkInactive, severity, subject, evidence)
             .operand(gpu.index)
             .involving(&gpu.device)
-            .fix("Check", format!("`for gpu in {OPERANDS}; do nvidia-smi nvlink -s -i $gpu; done`"))
-            .fix("Fix", "drain the host and power-cycle it. If it stays, have the board serviced")
+            .fix_for_all(When::Check, |all| {
+                Action::run(format!("for gpu in {all}; do nvidia-smi nvlink -s -i $gpu; done"))
+            })
+            .fix(
+                When::Repair,
+                "drain the host and power-cycle it. If it stays, have the board serviced",
+            )
             .risk("It ends every job on the host.");
         checkup.raise(symptom);
     }

@@ -4,10 +4,10 @@ use commprobe_topology::facts::{HostFacts, RocePort};
 use commprobe_topology::nccl::Settings;
 use commprobe_topology::{Class, Nic, Port, Topology};
 
-use super::symptom::{OPERANDS, Symptom};
+use super::symptom::Symptom;
 use super::{Checkup, Machine, rdma_nics};
 use crate::wording::{plain, word};
-use crate::{Cause, Severity};
+use crate::{Action, Cause, Severity, When};
 
 /// Fewer events than this say nothing, whatever their share.
 const FEWEST_EVENTS: u64 = 1000;
@@ -68,18 +68,17 @@ fn port_down(machine: &Machine, nic: &Nic, port: &Port) -> Symptom {
         .involving(&nic.device);
     let is_ethernet = port.link_layer.as_deref() == Some("Ethernet");
     match (&port.interface, physical) {
-        (Some(interface), _) if is_ethernet => symptom.operand(word(interface)).fix(
-            "Fix",
-            format!(
-                "`for name in {OPERANDS}; do sudo ip link set dev $name up; done`, then check the \
-                 cable and the switch port"
-            ),
-        ),
+        (Some(interface), _) if is_ethernet => {
+            symptom.operand(word(interface)).fix_for_all(When::Repair, |all| {
+                Action::run(format!("for name in {all}; do sudo ip link set dev $name up; done"))
+                    .followed_by(", then check the cable and the switch port")
+            })
+        }
         (_, Some("LinkUp")) => symptom.fix(
-            "Fix",
+            When::Repair,
             "the cable works, and no subnet manager has set the port up: check with `sudo sminfo`",
         ),
-        _ => symptom.fix("Fix", "check the cable, and that the switch port is enabled"),
+        _ => symptom.fix(When::Repair, "check the cable, and that the switch port is enabled"),
     }
 }
 
@@ -117,9 +116,12 @@ fn check_roce(checkup: &mut Checkup, machine: &Machine, nic: &Nic, port: &RocePo
         .detail(format!("port {}: {seen} in {sent} packets sent", port.number))
         .alias(format!("{}:{}", port.nic, port.number))
         .involving(&nic.device)
-        .fix("Check", "`rdma statistic show`, twice during a job, to see whether they still grow")
-        .fix("Fix", "turn on PFC and ECN for one priority, on the NICs and on every switch")
-        .fix("At launch", "set `NCCL_IB_TC` to the traffic class of that priority")
+        .fix(
+            When::Check,
+            "`rdma statistic show`, twice during a job, to see whether they still grow",
+        )
+        .fix(When::Repair, "turn on PFC and ECN for one priority, on the NICs and on every switch")
+        .fix(When::AtLaunch, "set `NCCL_IB_TC` to the traffic class of that priority")
         .risk("PFC that differs between the ends of a link can stall other traffic too.");
     checkup.raise(symptom);
 }

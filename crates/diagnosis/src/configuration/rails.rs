@@ -8,7 +8,7 @@ use super::log::{host_subject, subject};
 use super::symptom::Symptom;
 use super::{Checkup, commonest};
 use crate::wording::listed;
-use crate::{Cause, Severity, Subject};
+use crate::{Cause, Severity, Subject, When};
 
 const COMPARE: &str = "`commprobe topo diff` on this host and a good one";
 
@@ -37,7 +37,7 @@ pub fn check(checkup: &mut Checkup, log: &Log) {
             for host in hosts {
                 let subject = Subject { device: Some((*missing).to_owned()), ..host_subject(host) };
                 let symptom = Symptom::new(Cause::RailMismatch, Severity::Warning, subject, &evidence)
-                    .fix("Check", "`commprobe doctor` on that host, for a port that is down, and its `NCCL_IB_HCA`");
+                    .fix(When::Check, "`commprobe doctor` on that host, for a port that is down, and its `NCCL_IB_HCA`");
                 checkup.raise(symptom);
             }
         }
@@ -65,9 +65,9 @@ fn check_mappings(checkup: &mut Checkup, hosts: &[&LoggedHost]) {
             let symptom =
                 Symptom::new(Cause::RailMismatch, Severity::Warning, subject(host, gpu), evidence)
                     .detail(format!("{own}, against {usual} on {} of the hosts", agreeing.len()))
-                    .fix("Check", COMPARE)
+                    .fix(When::Check, COMPARE)
                     .fix(
-                        "Fix",
+                        When::Repair,
                         "put the NICs in the same slots, under the same names, on every host",
                     );
             checkup.raise(gpu.nics.iter().fold(symptom, Symptom::alias));

@@ -6,10 +6,10 @@ use commprobe_formats::nccl_log::{Log, LoggedGpu, LoggedHost};
 use commprobe_topology::nccl::choices;
 use commprobe_topology::{Class, Gpu, Nic, Topology};
 
-use super::symptom::{OPERANDS, Symptom};
+use super::symptom::Symptom;
 use super::{Checkup, Machine, gdr, rdma_nics};
 use crate::wording::{listed, word};
-use crate::{Cause, Severity, Subject};
+use crate::{Cause, Severity, Subject, When};
 
 const CAUSES: [Cause; 3] = [Cause::FarNic, Cause::SharedNic, Cause::NoGdr];
 
@@ -130,10 +130,9 @@ fn predicted<'a>(checkup: &mut Checkup, machine: &'a Machine) -> Vec<Route<'a>> 
 
 fn allowing<'a>(symptom: Symptom, nics: impl Iterator<Item = &'a Nic>) -> Symptom {
     nics.fold(symptom, |symptom, nic| symptom.operand(word(&nic.device.name)))
-        .fix(
-            "At launch",
-            format!("unset `NCCL_IB_HCA` or add to it, and pass to a container: {OPERANDS}"),
-        )
+        .fix_for_all(When::AtLaunch, |all| {
+            format!("unset `NCCL_IB_HCA` or add to it, and pass to a container: {all}")
+        })
         .risk(
             "A NIC that was left out on purpose may be on another network, and then the job hangs.",
         )
@@ -161,7 +160,9 @@ fn far_nic(route: &Route) -> Option<Symptom> {
         );
         let fix = "add a NIC on this node, or keep jobs that span hosts on the GPUs near one";
         return (class == Class::Sys && !route.has_relay).then(|| {
-            symptom(Severity::Info, evidence).detail(format!("{name} is SYS")).fix("Fix", fix)
+            symptom(Severity::Info, evidence)
+                .detail(format!("{name} is SYS"))
+                .fix(When::Repair, fix)
         });
     };
     let nearer: Vec<_> =
@@ -170,9 +171,8 @@ fn far_nic(route: &Route) -> Option<Symptom> {
     let evidence = format!("{} a far NIC, although a nearer one is up.", route.verb());
     let symptom = allowing(symptom(Severity::Warning, evidence).detail(detail), nearer.into_iter());
     Some(match route.is_observed {
-        true => {
-            symptom.fix("Check", "that the job's `NCCL_TOPO_FILE`, if it has one, fits this host")
-        }
+        true => symptom
+            .fix(When::Check, "that the job's `NCCL_TOPO_FILE`, if it has one, fits this host"),
         false => symptom,
     })
 }

@@ -2,13 +2,13 @@
 
 use std::str::FromStr;
 
-use clap::ValueEnum;
 use commprobe_topology::{BusId, Device};
+use strum::VariantArray;
 
-use crate::{Cause, Severity, Subject};
+use crate::{Action, Cause, Fix, FixStep, Severity, Subject, When};
 
-/// In a fix, it stands for the [`Symptom::operands`] of every subject. Plain text cannot hold it.
-pub const OPERANDS: &str = "\0";
+/// Is given the operands of every subject that has the symptom.
+type Template = Box<dyn Fn(&str) -> Action>;
 
 /// Symptoms that differ only in their subject and operands are alike.
 pub struct Symptom {
@@ -17,7 +17,7 @@ pub struct Symptom {
     pub subject: Subject,
     /// Reads on from a list of subjects and a colon.
     pub evidence: String,
-    pub fix: Vec<String>,
+    fix: Vec<(When, Template)>,
     pub risk: Option<&'static str>,
     /// Ready for the shell.
     pub operands: Vec<String>,
@@ -32,7 +32,7 @@ impl Symptom {
         subject: Subject,
         evidence: impl Into<String>,
     ) -> Self {
-        let (evidence, [fix, operands, aliases]) = (evidence.into(), Default::default());
+        let (evidence, (fix, operands, aliases)) = (evidence.into(), Default::default());
         Self { cause, severity, subject, evidence, fix, risk: None, operands, aliases }
     }
 
@@ -41,9 +41,27 @@ impl Symptom {
         self
     }
 
-    pub fn fix(mut self, when: &str, what: impl AsRef<str>) -> Self {
-        self.fix.push(format!("{when}: {}", what.as_ref()));
+    pub fn fix(self, when: When, action: impl Into<Action>) -> Self {
+        let action = action.into();
+        self.fix_for_all(when, move |_| action.clone())
+    }
+
+    /// A step that names the operands of all subjects at once.
+    pub fn fix_for_all<A: Into<Action>>(
+        mut self,
+        when: When,
+        template: impl Fn(&str) -> A + 'static,
+    ) -> Self {
+        self.fix.push((when, Box::new(move |operands| template(operands).into())));
         self
+    }
+
+    pub fn fix_with(&self, operands: &str) -> Fix {
+        let step = |(when, template): &(When, Template)| FixStep {
+            when: *when,
+            action: template(operands),
+        };
+        Fix(self.fix.iter().map(step).collect())
     }
 
     pub fn risk(self, risk: &'static str) -> Self {
@@ -87,7 +105,7 @@ impl FromStr for Ignore {
     fn from_str(text: &str) -> Result<Self, String> {
         let (cause, device) =
             text.split_once(':').map_or((text, None), |(cause, device)| (cause, Some(device)));
-        let known = Cause::value_variants().iter().filter(|cause| cause.is_configuration());
+        let known = Cause::VARIANTS.iter().filter(|cause| cause.is_configuration());
         let cause = *known
             .clone()
             .find(|known| known.to_string().eq_ignore_ascii_case(cause))

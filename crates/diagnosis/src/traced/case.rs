@@ -1,7 +1,6 @@
 //! One trace under diagnosis, and the words that all its findings share.
 
-use std::collections::BTreeSet;
-
+use commprobe_analysis::Role;
 use commprobe_analysis::report::{
     End, Evidence, Member, Report, SlowStep, StepEntry, Thread, Worker,
 };
@@ -9,7 +8,7 @@ use commprobe_text::units::{percent, time};
 
 use crate::finding::{Basis, Price, StepReference};
 use crate::wording::{listed, plain};
-use crate::{Cause, Finding, Severity};
+use crate::{Action, Cause, Finding, Fix, FixStep, Severity, When};
 
 /// Shares of a thread's time.
 pub const LISTED_SHARE: f64 = 0.02;
@@ -92,6 +91,14 @@ pub fn times(count: u64) -> String {
     }
 }
 
+pub fn role_name(role: Role) -> &'static str {
+    match role {
+        Role::Proxy => "proxy",
+        Role::Compute => "compute thread",
+        Role::Other => "thread",
+    }
+}
+
 pub fn step_name(step: &StepEntry) -> String {
     let [from, to] = [&step.from, &step.to].map(|end| plain(end.as_deref().unwrap_or("?")));
     format!(
@@ -127,8 +134,9 @@ impl Finding {
         self.say(cost.sentence())
     }
 
-    pub(super) fn fixed(mut self, now: impl AsRef<str>, at_launch: impl AsRef<str>) -> Self {
-        self.fix = format!("Fix now: {}\nAt launch: {}", now.as_ref(), at_launch.as_ref());
+    pub(super) fn fixed(mut self, now: impl Into<Action>, at_launch: impl Into<Action>) -> Self {
+        let steps = [(When::Now, now.into()), (When::AtLaunch, at_launch.into())];
+        self.fix = Fix(steps.map(|(when, action)| FixStep { when, action }).into());
         self
     }
 
@@ -174,7 +182,7 @@ impl<'a> Case<'a> {
     pub fn workers_of(&self, pid: u32) -> Vec<&Worker> {
         let mut own: Vec<_> =
             self.evidence.workers.iter().filter(|worker| worker.pid == pid).collect();
-        own.sort_by_key(|worker| (worker.kind != "proxy", std::cmp::Reverse(worker.on_cpu_ns)));
+        own.sort_by_key(|worker| (worker.role != Role::Proxy, std::cmp::Reverse(worker.on_cpu_ns)));
         own
     }
 
@@ -192,11 +200,11 @@ impl<'a> Case<'a> {
         let member = self.member(worker.pid);
         let owner = worker.rank.map_or_else(|| plain(&member.name), |rank| format!("rank {rank}"));
         let own_name =
-            worker.name.as_ref().filter(|name| worker.kind == "thread" && **name != member.name);
+            worker.name.as_ref().filter(|name| worker.role == Role::Other && **name != member.name);
         let own_name = own_name.map(|name| format!(" {}", plain(name))).unwrap_or_default();
         format!(
             "{owner}'s {}{own_name} ({}, tid {})",
-            worker.kind,
+            role_name(worker.role),
             plain(&self.report.capture.host),
             worker.tid
         )
@@ -229,7 +237,7 @@ impl<'a> Case<'a> {
             pid,
             tid: pid.and_then(|pid| Some(self.workers_of(pid).first()?.tid)),
             price: Some(Price::default()),
-            ..Finding::new(cause, severity, evidence, String::new())
+            ..Finding::new(cause, severity, evidence)
         }
     }
 
@@ -260,35 +268,5 @@ impl<'a> Case<'a> {
             .iter()
             .filter(move |step| step.pids.contains(&Some(pid)) && is_wanted(step));
         own.map(|step| &step.entry)
-    }
-
-    /// The processes that traced connections lead to from this one, near or far.
-    pub fn connected_to(&self, pid: u32) -> BTreeSet<u32> {
-        let (mut reached, mut pending) = (BTreeSet::new(), vec![pid]);
-        while let Some(next) = pending.pop() {
-            pending.extend(self.member(next).peers.iter().filter(|peer| reached.insert(**peer)));
-        }
-        reached.remove(&pid);
-        reached
-    }
-
-    /// A rank with no finding of its own only waited.
-    pub fn name_victims(&self, findings: &mut [Finding]) {
-        let serious = findings.iter().filter(|finding| finding.severity >= Severity::Warning);
-        let blamed: BTreeSet<_> = serious
-            .flat_map(|finding| finding.affected.iter().map(|one| one.pid).chain([finding.pid]))
-            .flatten()
-            .collect();
-        for finding in findings.iter_mut().filter(|finding| finding.cost_ns.is_some()) {
-            let waiting = finding.pid.map(|pid| self.connected_to(pid)).unwrap_or_default();
-            let victims = waiting.difference(&blamed).filter_map(|pid| self.member(*pid).rank);
-            let victims = Vec::from_iter(
-                victims.filter(|rank| Some(*rank) != finding.rank).collect::<BTreeSet<_>>(),
-            );
-            if !victims.is_empty() {
-                finding.evidence += &format!(" {} only waited for it.", ranks(&victims));
-            }
-            finding.price.get_or_insert_default().victims = victims;
-        }
     }
 }

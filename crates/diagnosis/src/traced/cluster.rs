@@ -2,22 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use commprobe_analysis::report::{Cluster, Holder, Report};
+use commprobe_analysis::report::{Cluster, Holder, NoticeKind, Report};
 use commprobe_cluster::combine;
 use commprobe_text::units::time;
 
 use super::case::{Case, ranks};
-use super::{Diagnosed, by_cost, find, verdict};
+use super::{Diagnosed, Verdict, by_cost, find, victims};
 use crate::wording::plain;
-use crate::{Cause, Finding, Severity};
-
-/// A rank whose own findings cost less than this part of another's is that one's victim.
-const MINOR_PART: u64 = 2;
-/// Naming a thousand victims for each of a thousand findings would help nobody.
-const FINDINGS_WITH_VICTIMS: usize = 32;
-
-/// A trace's place among the reports, and a pid.
-type Process = (usize, u32);
+use crate::{Cause, Finding};
 
 pub fn diagnose_cluster(reports: Vec<Report>, cluster: Cluster) -> Diagnosed {
     let each = reports.iter().enumerate().flat_map(|(trace, report)| {
@@ -31,26 +23,18 @@ pub fn diagnose_cluster(reports: Vec<Report>, cluster: Cluster) -> Diagnosed {
     found.retain(|(_, it)| {
         it.pid.is_some() || told.insert((it.cause, it.host.clone(), it.device.clone()))
     });
-    for at in 0..found.len().min(FINDINGS_WITH_VICTIMS) {
-        let victims = victims(&reports, &found, at);
-        let finding = &mut found[at].1;
-        tell_of_path(finding, &cluster.critical_path);
-        if !victims.is_empty() {
-            finding.evidence += &format!(" {} waited for it.", ranks(&victims));
-        }
-        finding.price.get_or_insert_default().victims = victims;
-    }
+    found.iter_mut().for_each(|(_, finding)| tell_of_path(finding, &cluster.critical_path));
+    victims::name(&reports, &mut found);
     let findings = Vec::from_iter(found.into_iter().map(|(_, finding)| say_where(finding)));
     let report = combine(reports, cluster);
-    let verdict = verdict(&Case::new(&report), &findings);
+    let verdict = Verdict::of(&Case::new(&report), &findings);
     Diagnosed { report, findings, verdict }
 }
 
 /// A command names a pid, and the reader may be on any host.
 fn say_where(mut finding: Finding) -> Finding {
-    let end = finding.fix.find('\n').unwrap_or(finding.fix.len());
-    if let Some(host) = finding.host.as_ref().filter(|_| finding.fix[..end].contains('`')) {
-        finding.fix.insert_str(end, &format!(" (on {})", plain(host)));
+    if let Some(step) = finding.fix.0.first_mut().filter(|step| step.action.command.is_some()) {
+        step.action.host = finding.host.as_deref().map(plain);
     }
     finding
 }
@@ -58,8 +42,10 @@ fn say_where(mut finding: Finding) -> Finding {
 pub fn is_partly_unseen(report: &Report) -> bool {
     let Some(cluster) = &report.cluster else { return false };
     let sees_scheduler = report.capture.sees_scheduler();
-    let tells_of_a_gap =
-        |kind| ["missing-hosts", "unreadable", "unseen", "no-posts"].contains(&kind);
+    let tells_of_a_gap = |kind| {
+        [NoticeKind::MissingHosts, NoticeKind::Unreadable, NoticeKind::Unseen, NoticeKind::NoPosts]
+            .contains(&kind)
+    };
     report.notices.iter().any(|notice| tells_of_a_gap(notice.kind))
         || cluster.traces.iter().any(|trace| trace.capture.sees_scheduler() != sees_scheduler)
 }
@@ -102,26 +88,4 @@ fn tell_of_path(finding: &mut Finding, holders: &[Holder]) {
         let held = time(holder.held_ns);
         finding.evidence += &format!(" The critical path across hosts stood at it for {held}.");
     }
-}
-
-/// The ranks that connections lead to from the finding's, and that are not to blame themselves.
-fn victims(reports: &[Report], found: &[(usize, Finding)], at: usize) -> Vec<u32> {
-    let (trace, finding) = &found[at];
-    let Some((pid, cost_ns)) = finding.pid.zip(finding.cost_ns) else { return Vec::new() };
-    let member = |(trace, pid): Process| reports.get(trace)?.evidence.members.get(&pid);
-    let (mut reached, mut pending) = (BTreeSet::from([(*trace, pid)]), vec![(*trace, pid)]);
-    while let Some(next) = pending.pop() {
-        let peers = member(next).into_iter().flat_map(|member| {
-            member.peers.iter().map(|pid| (next.0, *pid)).chain(member.remote_peers.clone())
-        });
-        pending.extend(peers.filter(|peer| reached.insert(*peer)));
-    }
-    for (trace, other) in found {
-        if other.severity >= Severity::Warning && other.cost_ns >= Some(cost_ns / MINOR_PART) {
-            let pids = other.affected.iter().map(|one| one.pid).chain([other.pid]).flatten();
-            pids.for_each(|pid| _ = reached.remove(&(*trace, pid)));
-        }
-    }
-    let ranks = reached.into_iter().filter_map(|process| member(process)?.rank);
-    Vec::from_iter(BTreeSet::from_iter(ranks.filter(|rank| Some(*rank) != finding.rank)))
 }

@@ -1,12 +1,12 @@
 //! Completions that failed, and errors on PCIe.
 
-use commprobe_analysis::report::{DeviceEvents, Failure};
+use commprobe_analysis::report::{DeviceEventKind, DeviceEvents, Failure, PcieSeverity};
 use commprobe_text::names::status_name;
 use commprobe_text::units::counted;
 
 use super::case::{Case, Cost, moment, times};
 use crate::wording::{listed, plain, word};
-use crate::{Cause, Finding, Severity};
+use crate::{Action, Cause, Finding, Severity};
 
 /// Follows any other error on a queue pair, and its orderly end too.
 const FLUSHED: u8 = 5;
@@ -18,8 +18,12 @@ pub fn find(case: &Case) -> Vec<Finding> {
     if causes.is_empty() {
         causes.extend(failures.first());
     }
-    let pcie =
-        case.report.placement.device_events.iter().filter(|events| events.kind == "pcie-error");
+    let pcie = case
+        .report
+        .placement
+        .device_events
+        .iter()
+        .filter(|events| events.kind == DeviceEventKind::PcieError);
     let completions = causes.into_iter().take(MOST_LISTED).map(|failure| completion(case, failure));
     completions.chain(pcie.take(MOST_LISTED).map(|events| pcie_errors(case, events))).collect()
 }
@@ -88,8 +92,8 @@ fn pcie_errors(case: &Case, events: &DeviceEvents) -> Finding {
         .iter()
         .flat_map(|process| process.nics.iter().chain(&process.gpu));
     let is_used = used.any(|device| events.affects.contains(&device.name));
-    let kind = events.severity.unwrap_or("unclassified");
-    let severity = match (is_used, kind == "corrected") {
+    let kind = events.severity.map_or("unclassified".to_owned(), |known| known.to_string());
+    let severity = match (is_used, events.severity == Some(PcieSeverity::Corrected)) {
         (true, false) => Severity::Critical,
         (true, true) | (false, false) => Severity::Warning,
         (false, true) => Severity::Info,
@@ -116,7 +120,8 @@ fn pcie_errors(case: &Case, events: &DeviceEvents) -> Finding {
         ..case.finding(Cause::PcieErrors, severity, None, evidence)
     };
     finding.fixed(
-        format!("check the link: `sudo lspci -vvs {}`", word(&events.device)),
+        Action::run(format!("sudo lspci -vvs {}", word(&events.device)))
+            .introduced_by("check the link: "),
         "leave this host out until the card or its riser has been reseated or replaced",
     )
 }

@@ -5,9 +5,9 @@ use commprobe_text::units::{counted, time};
 use commprobe_trace::Standing;
 use nix::sys::signal::Signal;
 
-use super::case::{Case, Cost, moment, step_name};
+use super::case::{Case, Cost, moment, role_name, step_name};
 use crate::wording::{listed, plain};
-use crate::{Cause, Finding, Severity};
+use crate::{Action, Cause, Finding, Severity};
 
 /// A stop that has lasted this long is no pause.
 const STOPPED_NS: u64 = 100_000_000;
@@ -108,10 +108,10 @@ fn died(case: &Case, pid: u32, member: &Member) -> Option<Finding> {
         |signal| format!("was killed by {signal}"),
     );
     let now = match signal {
-        Some(Signal::SIGKILL) => {
-            "restart the job. `sudo dmesg | grep -i 'out of memory'` shows whether memory ran out"
-        }
-        _ => "restart the job, after reading that rank's own output",
+        Some(Signal::SIGKILL) => Action::run("sudo dmesg | grep -i 'out of memory'")
+            .introduced_by("restart the job. ")
+            .followed_by(" shows whether memory ran out"),
+        _ => "restart the job, after reading that rank's own output".into(),
     };
     is_fault.then(|| {
         described(case, pid, Severity::Critical, at, format!("{how} at {}.", moment(at)))
@@ -128,10 +128,12 @@ fn stopped(case: &Case, pid: u32, member: &Member) -> Option<Finding> {
     let since =
         if case.sees_scheduler { member.idle_since? } else { member.last_transfer.unwrap_or(0) };
     let (by, now) = match state {
-        'T' => ("a signal", format!("`kill -CONT {pid}`")),
+        'T' => ("a signal", Action::run(format!("kill -CONT {pid}"))),
         _ => (
             "a debugger",
-            format!("detach the debugger, which `grep TracerPid /proc/{pid}/status` names"),
+            Action::run(format!("grep TracerPid /proc/{pid}/status"))
+                .introduced_by("detach the debugger, which ")
+                .followed_by(" names"),
         ),
     };
     let what = format!("is stopped by {by}, and has not run {}.", since_words(member, since));
@@ -164,7 +166,7 @@ fn threads_doing(case: &Case, pid: u32) -> Option<String> {
     let worker = case
         .workers_of(pid)
         .first()
-        .map(|worker| (worker.kind, worker.tid))
+        .map(|worker| (role_name(worker.role), worker.tid))
         .filter(|pair| pair.1 != pid);
     let parts = worker.into_iter().chain([("main thread", pid)]).filter_map(|(kind, tid)| {
         let standing = case.member(pid).standings.iter().find(|standing| standing.tid == tid)?;
@@ -200,9 +202,9 @@ fn unresponsive(case: &Case, pid: u32, member: &Member) -> Option<Finding> {
         .or(asleep.map(|since| (since, Severity::Warning)))?;
     let what =
         format!("has not answered {}, while the others keep polling.", since_words(member, since));
-    let now = format!(
-        "see where it stands: `py-spy dump -p {pid}`, or `gdb -p {pid} -batch -ex 'thread apply all bt'`"
-    );
+    let now = Action::run(format!("py-spy dump -p {pid}"))
+        .introduced_by("see where it stands: ")
+        .followed_by(format!(", or `gdb -p {pid} -batch -ex 'thread apply all bt'`"));
     (member.ending.is_none() && is_long(&since)).then(|| {
         described(case, pid, severity, since, what)
             .say_if(threads_doing(case, pid))

@@ -8,7 +8,7 @@ use commprobe_text::units::time;
 
 use super::case::{Case, Cost, LISTED_SHARE, moment, ranks, times};
 use crate::wording::plain;
-use crate::{Cause, Finding, Severity, Subject};
+use crate::{Action, Cause, Finding, Severity, Subject};
 
 /// On a host whose CPUs keep standing still, this part of the time is put down to that.
 const UNSTEADY_PART: u64 = 4;
@@ -97,14 +97,14 @@ pub fn find(case: &Case) -> Option<Finding> {
     });
     let (now, at_launch) = match rotates {
         true => (
-            format!("see where it pauses: `py-spy record --idle -d 10 -p {}`", worst.pid),
+            Action::run(format!("py-spy record --idle -d 10 -p {}", worst.pid))
+                .introduced_by("see where it pauses: "),
             "collect garbage on all ranks at once: call `gc.disable()`, and `gc.collect()` every so many steps",
         ),
         false => (
-            format!(
-                "see what it is doing: `py-spy dump -p {}` and `nvidia-smi -q -d PERFORMANCE`",
-                worst.pid
-            ),
+            Action::run(format!("py-spy dump -p {}", worst.pid))
+                .introduced_by("see what it is doing: ")
+                .followed_by(" and `nvidia-smi -q -d PERFORMANCE`"),
             "even out the ranks' work and data loading, or leave out a GPU that is slower than the rest",
         ),
     };

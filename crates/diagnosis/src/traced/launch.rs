@@ -3,8 +3,10 @@
 use commprobe_trace::Launcher::{Kubernetes, Mpirun, Srun, Torchrun};
 use commprobe_trace::{Launcher, Surroundings};
 
-pub fn pin_command(pid: u32) -> String {
-    format!("`commprobe pin -p {pid} --apply`")
+use crate::Action;
+
+pub fn pin_command(pid: u32) -> Action {
+    Action::run(format!("commprobe pin -p {pid} --apply"))
 }
 
 /// The first of `advice` whose launcher is in use, or else what suits a plain shell.

@@ -8,7 +8,7 @@ use commprobe_text::units::{count, rate, time};
 
 use super::case::{Case, Cost};
 use crate::wording::{listed, plain};
-use crate::{Cause, Finding};
+use crate::{Action, Cause, Finding};
 
 const MOST_HOPS: usize = 512;
 /// A healthy link reaches 90 % of its rate, and one that trained lower half at most.
@@ -161,6 +161,8 @@ fn finding(case: &Case, hop: &Hop, cost: Cost, what: &str) -> Option<Finding> {
     let finding = finding.say_if(
         (!changed.is_empty()).then(|| format!("The port's counters rose: {}.", listed(&changed))),
     );
-    let now = "check both ends' links and counters with `commprobe doctor`, and look for other traffic on that port";
+    let now = Action::run("commprobe doctor")
+        .introduced_by("check both ends' links and counters with ")
+        .followed_by(", and look for other traffic on that port");
     Some(finding.priced(cost).citing(steps.map(|step| &step.entry)).fixed(now, "leave that port out with `NCCL_IB_HCA=^NAME`, or that host, until its cable or switch port is mended"))
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use commprobe_analysis::Role;
 use commprobe_analysis::report::{PlacedDevice, ProcessPlacement, Worker};
 use commprobe_text::units::{bytes, count, percent, time};
 use commprobe_topology::cpu_list::CpuSet;
@@ -9,7 +10,7 @@ use commprobe_topology::cpu_list::CpuSet;
 use super::case::{Case, Cost, times};
 use super::launch::{self, pin_command};
 use crate::wording::{cpus, plain};
-use crate::{Cause, Finding, Severity};
+use crate::{Action, Cause, Finding, Severity};
 
 /// A scan this long is listed even if the scans add up to little.
 const LONG_SCAN_NS: u64 = 500_000;
@@ -21,7 +22,7 @@ pub fn find(case: &Case) -> Vec<Finding> {
         let workers = case.workers_of(process.pid);
         let far_thread = workers
             .iter()
-            .filter(|worker| worker.kind != "compute thread")
+            .filter(|worker| worker.role != Role::Compute)
             .find_map(|worker| far_thread(case, process, worker));
         // Pages lie where their thread first touched them, so a far thread explains far memory.
         findings.extend(far_thread.or_else(|| far_memory(case, process)));
@@ -51,19 +52,19 @@ fn remoteness(
     case: &Case,
     process: &ProcessPlacement,
     worker: &Worker,
-) -> (u64, u64, &'static str) {
+) -> (u64, u64, [&'static str; 2]) {
     let locality = case.thread(worker.tid).map(|thread| thread.locality).unwrap_or_default();
     let calls = [locality.doorbells.nic, locality.polls.nic].into_iter().flatten();
     if let Some((remote, all)) =
         calls.map(|share| (share.remote, share.of)).reduce(|a, b| (a.0 + b.0, a.1 + b.1))
     {
-        return (remote, all, "made # of its doorbells and polls");
+        return (remote, all, ["made", "doorbells and polls"]);
     }
     let near: BTreeSet<_> =
         process.nics.iter().chain(&process.gpu).filter_map(|device| device.numa_node).collect();
     let far =
         worker.on_cpu_by_node.iter().filter(|pair| !near.contains(pair.0)).map(|pair| *pair.1);
-    (far.fold(0, u64::saturating_add), worker.on_cpu_ns, "spent # of its time")
+    (far.fold(0, u64::saturating_add), worker.on_cpu_ns, ["spent", "time"])
 }
 
 /// Each remote step's extra α, on hops that had local steps to compare with.
@@ -83,15 +84,15 @@ fn remote_cost(case: &Case, worker: &Worker) -> Option<Cost> {
 }
 
 fn far_thread(case: &Case, process: &ProcessPlacement, worker: &Worker) -> Option<Finding> {
-    let ((device, node), (remote, all, how)) =
+    let ((device, node), (remote, all, [verb, noun])) =
         (home(process, Some(worker))?, remoteness(case, process, worker));
     let cost = remote_cost(case, worker).filter(|_| remote > 0);
     let by_share = (remote > all / 2).then_some(Severity::Warning);
     let severity = cost.and_then(Cost::severity).max(by_share)?;
     let name = plain(&device.name);
     let what = format!(
-        "{} away from {name}'s NUMA node, {node}.",
-        how.replace('#', &percent(remote, all))
+        "{verb} {} of its {noun} away from {name}'s NUMA node, {node}.",
+        percent(remote, all)
     );
     let far_buffers =
         process.buffers.as_ref().and_then(|buffers| buffers.remote_bytes).filter(|far| *far > 0);
@@ -191,7 +192,7 @@ fn balancing(case: &Case, worker: &Worker) -> Option<Finding> {
     let risk = Some("Pages of every process on the host then stay where they are.".to_owned());
     let finding = Finding { risk, ..case.on_worker(Cause::NumaBalancing, severity, worker, &what) };
     Some(finding.say_if(faults).priced(cost).fixed(
-        "`sudo sysctl kernel.numa_balancing=0`",
+        Action::run("sudo sysctl kernel.numa_balancing=0"),
         "put that setting in /etc/sysctl.d, or boot with `numa_balancing=disable`",
     ))
 }

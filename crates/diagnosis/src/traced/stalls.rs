@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use commprobe_analysis::report::{Hop, Taker, Worker};
-use commprobe_analysis::{Cause as Booked, TICK};
+use commprobe_analysis::{Cause as Booked, Role, TICK};
 use commprobe_text::units::{count, percent, time};
+use commprobe_trace::SOFT_IRQ_PREFIX;
 
 use super::case::{Case, Cost, WARNING_SHARE, moment, times};
 use super::launch::{self, pin_command};
 use crate::wording::{cpus, listed, plain};
-use crate::{Cause, Finding, Severity};
+use crate::{Action, Cause, Finding, Severity};
 
 /// Kernel threads that do an interrupt's work.
 const IRQ_THREADS: [&str; 2] = ["ksoftirqd/", "irq/"];
@@ -50,7 +51,7 @@ fn put_soft_irq_first(takers: &mut [&Taker]) {
     let is_named =
         |taker: &Taker, prefix| taker.name.as_ref().is_some_and(|name| name.starts_with(prefix));
     if takers.first().is_some_and(|first| is_named(first, IRQ_THREADS[0]))
-        && let Some(soft) = takers.iter().position(|taker| is_named(taker, "soft "))
+        && let Some(soft) = takers.iter().position(|taker| is_named(taker, SOFT_IRQ_PREFIX))
     {
         takers[..=soft].rotate_right(1);
     }
@@ -70,10 +71,13 @@ fn is_confined(case: &Case, worker: &Worker) -> bool {
 fn is_own_traffic(case: &Case, worker: &Worker, soft: &Taker) -> bool {
     let is_hard = |taker: &&Taker| {
         let name = taker.name.as_deref().unwrap_or_default();
-        taker.cause == Booked::Irq && name != TICK && !name.starts_with("soft ")
+        taker.cause == Booked::Irq && name != TICK && !name.starts_with(SOFT_IRQ_PREFIX)
     };
     let hard: u64 = worker.takers.iter().filter(is_hard).map(|taker| taker.count).sum();
-    soft.name.as_ref().is_some_and(|name| name.starts_with("soft NET_"))
+    soft.name
+        .as_ref()
+        .and_then(|name| name.strip_prefix(SOFT_IRQ_PREFIX)?.strip_prefix("NET_"))
+        .is_some()
         && hard < soft.count / SOFT_PER_HARD
         && case.report.hops.iter().all(Hop::is_outside_verbs)
 }
@@ -142,7 +146,7 @@ fn finding(case: &Case, worker: &Worker, cause: Cause, takers: &[&Taker]) -> Opt
         }
         Cause::WakeupLatency => (
             format!("was woken {how_often}, and took {} on average to run, {longest}.", time(first.cost_ns / first.count.max(1))),
-            "keep the CPUs out of deep idle states, at a cost in power: `sudo cpupower idle-set -D 2`".to_owned(),
+            Action::run("sudo cpupower idle-set -D 2").introduced_by("keep the CPUs out of deep idle states, at a cost in power: "),
             "boot with `intel_idle.max_cstate=1 processor.max_cstate=1`, or in a virtual machine with `cpuidle_haltpoll.force=Y`".to_owned(),
         ),
         Cause::Migration => {
@@ -172,22 +176,21 @@ fn finding(case: &Case, worker: &Worker, cause: Cause, takers: &[&Taker]) -> Opt
 }
 
 /// A device's interrupt is named by its number first.
-fn irq_fix(taker: &Taker, pin: String) -> (String, String) {
+fn irq_fix(taker: &Taker, pin: Action) -> (Action, String) {
     let number = taker.name.as_deref().and_then(|name| {
         name.trim_start_matches("irq/").split([' ', '-']).next()?.parse::<u32>().ok()
     });
     let steer = number
         .map(|number| format!(", or write other CPUs to /proc/irq/{number}/smp_affinity_list"));
     let at_launch = "keep interrupts off the proxies' CPUs with `IRQBALANCE_BANNED_CPULIST` or the kernel's `irqaffinity=`, and leave them out of each `rps_cpus`";
-    (pin + &steer.unwrap_or_default(), at_launch.to_owned())
+    (pin.followed_by(steer.unwrap_or_default()), at_launch.to_owned())
 }
 
 /// Two threads on one core slow each other without any stall, so there is no price.
 fn shared_core(case: &Case, worker: &Worker) -> Option<Finding> {
-    let sibling = worker
-        .sibling
-        .as_ref()
-        .filter(|sibling| worker.kind == "proxy" && sibling.together_ns >= worker.span_ns / 2)?;
+    let sibling = worker.sibling.as_ref().filter(|sibling| {
+        worker.role == Role::Proxy && sibling.together_ns >= worker.span_ns / 2
+    })?;
     let ([own, other], share) = (sibling.cpus, percent(sibling.together_ns, worker.span_ns));
     let name = plain(sibling.name.as_deref().unwrap_or("another thread"));
     let pid = sibling.pid.map(|pid| format!(" (pid {pid})")).unwrap_or_default();

@@ -10,7 +10,7 @@ use commprobe_trace::Quota;
 use super::case::{Case, Cost, ranks, times};
 use super::launch;
 use crate::wording::{plain, word};
-use crate::{Cause, Finding, Subject};
+use crate::{Action, Cause, Finding, Subject};
 
 pub fn find(case: &Case) -> Vec<Finding> {
     case.evidence.throttlings.iter().filter_map(|throttling| finding(case, throttling)).collect()
@@ -54,7 +54,10 @@ fn finding(case: &Case, throttling: &Throttling) -> Option<Finding> {
         .say_if((sharing.len() > 1).then(|| format!("{} share that quota.", ranks(&sharing))));
     let steps = case.steps_of(worst.pid, |step| step.cause == Booked::Throttled);
     let now = throttling.quota.as_ref().map_or_else(
-        || format!("lift cpu.max of the cgroup in /proc/{}/cgroup, or of one above it", worst.pid),
+        || {
+            format!("lift cpu.max of the cgroup in /proc/{}/cgroup, or of one above it", worst.pid)
+                .into()
+        },
         lift,
     );
     Some(
@@ -65,7 +68,7 @@ fn finding(case: &Case, throttling: &Throttling) -> Option<Finding> {
     )
 }
 
-fn lift(quota: &Quota) -> String {
+fn lift(quota: &Quota) -> Action {
     let unlimited = if quota.file.ends_with("cpu.max") { "max" } else { "-1" };
-    format!("`echo {unlimited} | sudo tee {}`", word(&quota.file))
+    Action::run(format!("echo {unlimited} | sudo tee {}", word(&quota.file)))
 }

@@ -65,5 +65,5 @@ fn event(category: &str, finding: &Finding) -> Event {
         .with_text("severity", Some(&finding.severity.to_string()))
         .with_number("cost_ns", finding.cost_ns)
         .with_text("evidence", Some(&finding.evidence.replace('\n', " ")))
-        .with_text("fix", Some(&finding.fix.replace('\n', " ")))
+        .with_text("fix", Some(&finding.fix.to_string().replace('\n', " ")))
 }

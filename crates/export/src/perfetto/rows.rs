@@ -2,6 +2,7 @@
 
 use std::io;
 
+use commprobe_analysis::Role;
 use commprobe_analysis::replay::TimedStep;
 use commprobe_analysis::report::{Report, Thread};
 use commprobe_text::names::hop_name;
@@ -51,7 +52,7 @@ impl<'a> Rows<'a> {
 
     /// Whether the thread is a proxy, or computes.
     pub fn takes_part(&self, tid: u32) -> bool {
-        self.thread(tid).is_some_and(|thread| thread.role != "other")
+        self.thread(tid).is_some_and(|thread| thread.role != Role::Other)
     }
 
     /// A step belongs to its sender, or to its receiver if that alone was traced.

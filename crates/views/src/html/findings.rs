@@ -28,8 +28,8 @@ pub fn diagnosis(diagnosed: &Diagnosed, scenes: impl Fn(&Finding) -> Vec<usize>)
     let cut = (all > FINDINGS_SHOWN)
         .then(|| format!("These are the first {FINDINGS_SHOWN} of {all}. --json has all."));
     json!({
-        "healthy": diagnosed.verdict.healthy,
-        "text": diagnosed.verdict.text,
+        "healthy": diagnosed.verdict.outcome.is_healthy(),
+        "text": diagnosed.verdict.outcome.to_string(),
         "remarks": diagnosed.verdict.remarks.iter().chain(&cut).collect::<Vec<_>>(),
         "findings": findings.collect::<Vec<_>>(),
     })

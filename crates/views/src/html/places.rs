@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use commprobe_analysis::Role;
 use commprobe_analysis::report::{ProcessPlacement, Remoteness, Report, Share, Thread};
 use commprobe_text::units::{bytes, percent};
 use commprobe_topology::Topology;
@@ -147,7 +148,7 @@ pub fn of(report: &Report, topology: Option<&Topology>) -> Places {
             node.devices = item.children.into_iter().map(device).collect();
         }
     }
-    let mut proxies: Vec<_> = report.threads.iter().filter(|it| it.role == "proxy").collect();
+    let mut proxies: Vec<_> = report.threads.iter().filter(|it| it.role == Role::Proxy).collect();
     proxies.sort_by_key(|thread| (Reverse(thread.remote_posts), thread.rank));
     for thread in proxies.iter().take(PROXIES_SHOWN) {
         let home = home_of(report, thread);

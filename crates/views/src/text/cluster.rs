@@ -4,7 +4,9 @@ use std::cmp::Reverse;
 use std::io::{self, Write};
 
 use commprobe_analysis::Cause;
-use commprobe_analysis::report::{Clock, Cluster, Holder, Link, Outlier, Party};
+use commprobe_analysis::report::{
+    Clock, Cluster, Holder, Link, Outlier, OutlierKind, OutlierMeasure, Party,
+};
 use commprobe_text::table::Table;
 use commprobe_text::units::{ABSENT, count, counted, or_absent, percent, rate, time};
 use commprobe_topology::cpu_list;
@@ -136,12 +138,16 @@ fn outliers(Cluster { outliers, .. }: &Cluster) -> (Table, String) {
     let mut table = Table::new(["<outlier", "<measure", "its own", "the usual"]);
     for Outlier { kind, host, device, measure, value, usual } in outliers.iter().take(ROWS_SHOWN) {
         let (measure, show): (_, fn(f64) -> String) = match *measure {
-            "stalled_share" => ("proxies stalled", share),
-            "flight_ns" => ("flight", |ns| time(ns as u64)),
-            _ => ("rate while busy", rate),
+            OutlierMeasure::StalledShare => ("proxies stalled", share),
+            OutlierMeasure::FlightNs => ("flight", |ns| time(ns as u64)),
+            OutlierMeasure::BytesPerSecond => ("rate while busy", rate),
         };
         let place = Vec::from_iter(device.iter().chain(host).map(String::as_str)).join(" on ");
-        let kind = if *kind == "nic" { "NIC" } else { kind };
+        let kind = match kind {
+            OutlierKind::Host => "host",
+            OutlierKind::Rail => "rail",
+            OutlierKind::Nic => "NIC",
+        };
         table.row([format!("{kind} {place}"), measure.to_owned(), show(*value), show(*usual)]);
     }
     (table, cut(outliers.len(), "outliers"))

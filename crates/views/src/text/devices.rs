@@ -13,7 +13,7 @@ fn events(placement: &Placement) -> Option<Table> {
     for events in placement.device_events.iter().take(ROWS_SHOWN) {
         let detail = &events.detail;
         table.row([
-            events.kind.to_owned(),
+            events.kind.to_string(),
             events.device.clone(),
             or_absent(Some(&events.affects).filter(|all| !all.is_empty()), |all| all.join(" ")),
             count(events.count),

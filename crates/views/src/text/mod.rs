@@ -46,7 +46,7 @@ pub fn write_diagnosed(out: &mut dyn Write, diagnosed: &Diagnosed) -> io::Result
     for remark in &diagnosed.verdict.remarks {
         writeln!(out, "\n{}", wrapped(remark))?;
     }
-    writeln!(out, "\n{}", wrapped(&diagnosed.verdict.text))?;
+    writeln!(out, "\n{}", wrapped(&diagnosed.verdict.outcome.to_string()))?;
     let (shown, others) = diagnosed.findings.split_at(diagnosed.findings.len().min(FINDINGS_SHOWN));
     super::findings::write(out, shown)?;
     if !others.is_empty() {
@@ -131,19 +131,19 @@ fn tells_of_placement(source: &Source) -> bool {
 
 /// There are many of these sources, so those in the same state share a sentence.
 fn placement_sources(sources: &[&Source]) -> Option<String> {
-    let mut groups: Vec<(String, Vec<&str>)> = Vec::new();
+    let mut groups: Vec<(Option<&str>, Vec<&str>)> = Vec::new();
     for source in sources {
-        let state = match source.state {
-            State::On => "On".to_owned(),
-            _ => format!("Off ({})", source.detail),
-        };
-        match groups.iter_mut().find(|group| group.0 == state) {
+        let why_off = (source.state != State::On).then_some(source.detail.as_str());
+        match groups.iter_mut().find(|group| group.0 == why_off) {
             Some(group) => group.1.push(&source.name),
-            None => groups.push((state, vec![&source.name])),
+            None => groups.push((why_off, vec![&source.name])),
         }
     }
-    groups.sort_by_key(|group| group.0 != "On");
-    let sentences = groups.iter().map(|(state, names)| format!("{state}: {}.", names.join(", ")));
+    groups.sort_by_key(|group| group.0.is_some());
+    let sentences = groups.iter().map(|(why_off, names)| match why_off {
+        None => format!("On: {}.", names.join(", ")),
+        Some(why) => format!("Off ({why}): {}.", names.join(", ")),
+    });
     sentences.reduce(|all, one| all + " " + &one)
 }
 

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
+use commprobe_analysis::Role;
 use commprobe_analysis::report::{
     Activity, Hop, Memory, PageMigrations, PlacedDevice, Remoteness, Report, Share, Spread, Thread,
 };
@@ -77,7 +78,7 @@ pub fn proxies(report: &Report) -> Option<Table> {
         "queue",
         "buffers",
     ]);
-    let mut proxies: Vec<_> = report.threads.iter().filter(|it| it.role == "proxy").collect();
+    let mut proxies: Vec<_> = report.threads.iter().filter(|it| it.role == Role::Proxy).collect();
     if proxies.len() > ROWS_SHOWN {
         proxies.sort_by_key(|thread| Reverse(thread.remote_posts));
     }

@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
-use commprobe_analysis::Cause;
 use commprobe_analysis::report::{Culprit, Report, Scheduling, Thread};
+use commprobe_analysis::{Cause, Role};
 use commprobe_text::table::Table;
 use commprobe_text::units::{count, or_absent, percent, time};
 
@@ -13,7 +13,7 @@ const OTHERS_SHOWN: usize = 8;
 
 /// The share of their time in which the proxies were runnable and off the CPU.
 pub fn stalled_share(report: &Report) -> Option<String> {
-    let proxies = report.threads.iter().filter(|thread| thread.role == "proxy");
+    let proxies = report.threads.iter().filter(|thread| thread.role == Role::Proxy);
     let times = proxies.filter_map(|thread| thread.scheduling.as_ref());
     let sums = times.map(|times| (times.stalled_ns, times.lifetime_ns()));
     let (stalled, whole) =
@@ -54,7 +54,7 @@ pub fn worst_taker(times: &Scheduling) -> Option<String> {
 /// The table, and what it leaves out.
 pub fn table(report: &Report) -> Option<(Table, Option<String>)> {
     let mut threads: Vec<_> =
-        report.threads.iter().filter(|thread| thread.role == "proxy").collect();
+        report.threads.iter().filter(|thread| thread.role == Role::Proxy).collect();
     let (title, all) =
         (if threads.is_empty() { "<busiest threads" } else { "<proxy" }, threads.len());
     if threads.is_empty() {

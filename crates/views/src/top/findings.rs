@@ -1,7 +1,7 @@
 //! The verdict at the top of the screen, and the page of all findings.
 
-use commprobe_analysis::report::Report;
-use commprobe_diagnosis::{Cause, Finding, Severity};
+use commprobe_analysis::report::{NoticeKind, Report};
+use commprobe_diagnosis::{Cause, Finding, Outcome, Severity};
 use commprobe_text::units::{counted, time};
 use commprobe_trace::State;
 use ratatui::style::{Color, Style};
@@ -18,14 +18,10 @@ const EARLIER_KEPT: usize = 16;
 #[derive(Default)]
 pub struct History(Vec<(Finding, u64)>);
 
-fn is_same(one: &Finding, other: &Finding) -> bool {
-    (one.cause, one.pid, &one.culprit) == (other.cause, other.pid, &other.culprit)
-}
-
 impl History {
     pub fn add(&mut self, snapshot: &Snapshot) {
         let current = snapshot.diagnosed.findings.iter().filter(|it| it.severity > Severity::Info);
-        self.0.retain(|(old, _)| !current.clone().any(|new| is_same(old, new)));
+        self.0.retain(|(old, _)| !current.clone().any(|new| old.identity() == new.identity()));
         self.0.splice(..0, current.map(|finding| (finding.clone(), snapshot.elapsed_ns)));
         self.0.truncate(EARLIER_KEPT);
     }
@@ -33,7 +29,10 @@ impl History {
     /// Those that the snapshot no longer has, and how long before it they were seen.
     fn passed(&self, snapshot: &Snapshot) -> impl Iterator<Item = (&Finding, String)> {
         let current = &snapshot.diagnosed.findings;
-        let gone = self.0.iter().filter(|(old, _)| !current.iter().any(|new| is_same(old, new)));
+        let gone = self
+            .0
+            .iter()
+            .filter(|(old, _)| !current.iter().any(|new| old.identity() == new.identity()));
         // Until then, the snapshot has seen all that the earlier ones did, and knows better.
         let has_moved_on = snapshot.elapsed_ns > snapshot.report().capture.duration_ns;
         gone.filter(move |_| has_moved_on)
@@ -74,8 +73,9 @@ pub fn silence(report: &Report) -> Option<String> {
 pub fn limits(report: &Report) -> impl Iterator<Item = String> {
     let failed = report.capture.sources.iter().filter(|source| source.state == State::Failed);
     // Every cut hides the collectives that were under way.
-    let notices = report.notices.iter().filter(|notice| notice.kind != "hidden-collectives");
-    (notices.map(|notice| notice.text.replace("The sources below say", "The sources say")))
+    let notices =
+        report.notices.iter().filter(|notice| notice.kind != NoticeKind::HiddenCollectives);
+    (notices.map(|notice| notice.text.clone()))
         .chain(failed.map(|source| format!("{} failed: {}", source.name, source.detail)))
 }
 
@@ -95,18 +95,19 @@ pub fn banner(snapshot: &Snapshot, history: &History, width: usize, height: usiz
     let is_explained = diagnosed.findings.iter().any(|it| it.cause == Cause::StalledRank);
     let unexplained = silence.take_if(|_| !is_explained);
     let mut lines = Vec::from_iter(unexplained.map(|text| headed("SILENT", ORANGE, &text, width)));
-    match (diagnosed.findings.split_first(), diagnosed.verdict.text.strip_prefix("Healthy: ")) {
+    match (diagnosed.findings.split_first(), &diagnosed.verdict.outcome) {
         (Some((worst, others)), _) => {
-            let fix = at_most(2, wrapped(worst.fix.lines().next().unwrap_or(""), width), width);
+            let first_step = worst.fix.0.first().map(ToString::to_string).unwrap_or_default();
+            let fix = at_most(2, wrapped(&first_step, width), width);
             let others = Vec::from_iter(others_line(others, width));
             let room = height.saturating_sub(lines.len() + 2 + fix.len() + others.len()).max(1);
             let evidence = at_most(room, wrapped(&worst.evidence, width), width);
             lines.extend([vec![headline(worst, width)], evidence, fix, others].concat());
         }
         _ if !lines.is_empty() => {}
-        (None, Some(why)) => lines.push(headed("HEALTHY", SKY, why, width)),
-        (None, None) => {
-            let all = wrapped(&diagnosed.verdict.text, width);
+        (None, Outcome::Healthy { why }) => lines.push(headed("HEALTHY", SKY, why, width)),
+        (None, _) => {
+            let all = wrapped(&diagnosed.verdict.outcome.to_string(), width);
             lines.extend(all.into_iter().map(|line| line.style(BOLD)));
         }
     }
@@ -135,7 +136,7 @@ fn in_full(all: &[Finding], width: usize) -> Lines {
 
 pub fn page(snapshot: &Snapshot, history: &History, width: usize) -> Lines {
     let (diagnosed, report) = (&snapshot.diagnosed, snapshot.report());
-    let mut lines = wrapped(&diagnosed.verdict.text, width);
+    let mut lines = wrapped(&diagnosed.verdict.outcome.to_string(), width);
     lines.extend(in_full(&diagnosed.findings, width));
     let paragraph = |text: String| [Line::default()].into_iter().chain(wrapped(&text, width));
     let passed: Vec<_> = history.passed(snapshot).collect();

@@ -17,7 +17,7 @@ pub fn write(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
     let (diagnosed, report) = (&snapshot.diagnosed, snapshot.report());
     let seconds = snapshot.elapsed_ns as f64 / 1e9;
     writeln!(out, "[{seconds:.1} s] {}", inert(&text::headline(report)))?;
-    write!(out, "{}", diagnosed.verdict.text)?;
+    write!(out, "{}", diagnosed.verdict.outcome)?;
     crate::findings::write(out, &diagnosed.findings)?;
     if diagnosed.findings.is_empty() {
         writeln!(out)?;

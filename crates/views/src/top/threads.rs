@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
+use commprobe_analysis::Role;
 use commprobe_analysis::report::{Culprit, Report, Thread};
 use commprobe_diagnosis::Diagnosed;
 use commprobe_text::units::{count, or_absent, percent, time};
@@ -21,10 +22,10 @@ fn is_named(diagnosed: &Diagnosed, thread: &Thread) -> bool {
 /// Those that a finding names come first, and then those that stalled most.
 pub fn listed(diagnosed: &Diagnosed) -> Vec<(&Thread, bool)> {
     let all = &diagnosed.report.threads;
-    let has_proxy = all.iter().any(|thread| thread.role == "proxy");
+    let has_proxy = all.iter().any(|thread| thread.role == Role::Proxy);
     let is_listed = |thread: &&Thread| {
         !has_proxy
-            || thread.role == "proxy"
+            || thread.role == Role::Proxy
             || diagnosed.findings.iter().any(|finding| finding.tid == Some(thread.tid))
     };
     let mut threads: Vec<_> =
@@ -64,7 +65,7 @@ pub fn lines(diagnosed: &Diagnosed, most: usize, width: usize) -> Lines {
     if threads.is_empty() {
         return Lines::new();
     }
-    let kind = if all.iter().any(|(it, _)| it.role == "proxy") { "proxy" } else { "thread" };
+    let kind = if all.iter().any(|(it, _)| it.role == Role::Proxy) { "proxy" } else { "thread" };
     let title = match threads.len() < all.len() {
         true => format!("<{kind} ({} of {})", threads.len(), count(all.len() as u64)),
         false => format!("<{kind}"),

@@ -157,7 +157,7 @@ fn write_choices(out: &mut dyn Write, description: &Description) -> io::Result<(
     for (obstacle, gpus) in obstacles {
         writeln!(out, "No GPUDirect RDMA for {}: {}.", gpu_list(&gpus), inert(obstacle))?;
     }
-    if choices().any(|choice| gdr(choice) == "likely") {
+    if choices().any(|choice| choice.gdr.is_none() && choice.path.is_some()) {
         writeln!(
             out,
             "likely: the path allows it, and this source does not show whether the drivers do."

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, bail, ensure};
-use commprobe_analysis::report::LeftOut;
+use commprobe_analysis::report::{LeftOut, NoticeKind};
 use commprobe_cluster::{Gathered, Store, Traced, parallel};
 use commprobe_diagnosis::diagnose_cluster;
 use commprobe_text::progress::Progress;
@@ -90,7 +90,7 @@ fn gather(files: &[PathBuf]) -> Result<Gathered> {
                     failed.err().map_or("it ends before its first block".to_owned(), |error| {
                         format!("{error:#}")
                     });
-                left_out.push(LeftOut { file, kind: "unreadable", reason });
+                left_out.push(LeftOut { file, kind: NoticeKind::Unreadable, reason });
             }
         }
     }

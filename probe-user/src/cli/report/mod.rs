@@ -43,7 +43,7 @@ pub struct Format {
     #[arg(long)]
     steps: bool,
     /// Exit with 3 if there is a finding this severe, or worse
-    #[arg(long, value_name = "SEVERITY")]
+    #[arg(long, value_name = "SEVERITY", value_parser = super::values::severity())]
     fail_on: Option<Severity>,
 }
 
@@ -74,7 +74,7 @@ impl Format {
         let fails = self.fail_on.is_some_and(|severity| report.reaches(severity));
         super::conclude(out, fails, |out| match (self.json, self.steps) {
             (true, true) => json::write_with_steps(out, report, each_step),
-            (true, false) => json::write(out, report),
+            (true, false) => json::write(out, &json::Document::from(report)),
             (false, false) => text::write_diagnosed(out, report),
             (false, true) => text::write_diagnosed(out, report)
                 .and_then(|()| steps::write_heading(out))

@@ -40,7 +40,7 @@ fn acs_matters_below_a_shared_switch() {
     root.set(GPU0_PORT, "config", acs(0x1d));
     let diagnosis = host(&root, &[]);
     let finding = diagnosis.only(AcsRedirect, Warning);
-    assert!(finding.fix.contains(&format!("for port in {GPU0_PORT}; do sudo setpci")));
+    assert!(finding.fix.to_string().contains(&format!("for port in {GPU0_PORT}; do sudo setpci")));
     assert!(finding.risk.as_ref().unwrap().contains("isolation"));
 }
 
@@ -50,7 +50,7 @@ fn only_a_translating_iommu_counts() {
     root.set(&Sysroot::gpu_at(0), "iommu_group/type", "identity");
     host(&root, &[]).lacks(IommuTranslation);
     root.set(&Sysroot::gpu_at(0), "iommu_group/type", "DMA-FQ");
-    assert!(host(&root, &[]).only(IommuTranslation, Warning).fix.contains("iommu=pt"));
+    assert!(host(&root, &[]).only(IommuTranslation, Warning).fix.to_string().contains("iommu=pt"));
     root.write("proc/cpuinfo", VIRTUAL);
     host(&root, &[]).only(IommuTranslation, Info);
 }

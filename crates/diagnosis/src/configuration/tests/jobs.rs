@@ -14,7 +14,9 @@ fn two_cpus_a_rank_are_too_few() {
     let diagnosis = job(&["0,48", "1,49", "2,50"], &[]);
     let finding = diagnosis.only(NarrowBinding, Warning);
     assert!(finding.evidence.starts_with("rank 0 (CPUs 0,48), rank 1 (CPUs 1,49), rank 2"));
-    assert!(finding.fix.contains("taskset -acp 0-23,48-71 101;") && finding.rank.is_none());
+    assert!(
+        finding.fix.to_string().contains("taskset -acp 0-23,48-71 101;") && finding.rank.is_none()
+    );
     assert!(
         job(&["0-7"; 4], &[]).only(NarrowBinding, Warning).evidence.contains("4 ranks share 8")
     );
@@ -47,9 +49,12 @@ fn a_cpuset_must_read_as_it_was_meant() {
     let with = |value| job(&["0-23"], &[("NCCL_PROXY_CPUSET", value)]);
     let range = with("4-7");
     let finding = range.only(ProxyCpusetSyntax, Warning);
-    assert!(finding.evidence.contains("as CPU 4") && finding.fix.contains("CPUSET=4,5,6,7`"));
+    assert!(
+        finding.evidence.contains("as CPU 4")
+            && finding.fix.to_string().contains("CPUSET=4,5,6,7`")
+    );
     for wrong in ["010", "ff00", "4 5", "96", "4\nFix now: `reboot`"] {
-        assert_eq!(with(wrong).only(ProxyCpusetSyntax, Warning).fix.lines().count(), 1);
+        assert_eq!(with(wrong).only(ProxyCpusetSyntax, Warning).fix.to_string().lines().count(), 1);
     }
     for right in ["4,5,6,7", "0", "07", "0x10", "4, 5,", ""] {
         with(right).lacks(ProxyCpusetSyntax);
@@ -65,7 +70,7 @@ fn a_far_nic_is_a_warning_where_a_near_one_is_up() {
         finding.evidence.starts_with("GPU6, GPU7 (mlx5_4 is NODE, mlx5_6 is PIX)"),
         "{finding:?}"
     );
-    assert!(finding.fix.ends_with("mlx5_6 mlx5_7"));
+    assert!(finding.fix.to_string().ends_with("mlx5_6 mlx5_7"));
     host(&root, &[("NCCL_IB_HCA", "^mlx5_7")]).lacks(FarNic);
 
     let lopsided = Sysroot::new(&["0-7", "8-15"]);

@@ -26,7 +26,7 @@ fn ranks_that_pause_in_turn_are_one_finding() {
     assert_costs(&finding, 36);
     assert!(
         finding.evidence.contains("Ranks 0, 1 and 2 pause in turn")
-            && finding.fix.contains("gc.disable"),
+            && finding.fix.to_string().contains("gc.disable"),
         "{finding:#?}"
     );
 }

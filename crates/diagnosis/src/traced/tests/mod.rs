@@ -135,7 +135,7 @@ impl Ring {
     #[track_caller]
     fn assert_healthy(self) {
         let diagnosed = self.diagnosed();
-        assert_eq!(diagnosed.verdict.healthy, Some(true), "{:#?}", diagnosed.findings);
+        assert_eq!(diagnosed.verdict.outcome.is_healthy(), Some(true), "{:#?}", diagnosed.findings);
     }
 }
 

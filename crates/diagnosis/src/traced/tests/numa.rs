@@ -33,7 +33,7 @@ fn a_far_proxy_without_local_steps_has_no_price() {
             && finding.evidence.contains("only on CPU 2, of node 1"),
         "{finding:#?}"
     );
-    assert!(finding.fix.contains("--cpunodebind=0"), "{finding:#?}");
+    assert!(finding.fix.to_string().contains("--cpunodebind=0"), "{finding:#?}");
 }
 
 #[test]

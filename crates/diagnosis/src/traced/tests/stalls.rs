@@ -28,7 +28,8 @@ fn a_starved_proxy_is_blamed_and_not_called_late() {
         finding.evidence
     );
     assert!(
-        finding.fix.contains("`commprobe pin -p 2 --apply`") && finding.fix.contains("`srun "),
+        finding.fix.to_string().contains("`commprobe pin -p 2 --apply`")
+            && finding.fix.to_string().contains("`srun "),
         "{}",
         finding.fix
     );
@@ -98,7 +99,7 @@ fn one_quota_is_one_finding_and_counts_its_time_once() {
         (1, 3, Some(82 * MS))
     );
     assert!(
-        findings[0].fix.contains("`echo max | sudo tee '/sys/fs/cgroup/a b/cpu.max'`"),
+        findings[0].fix.to_string().contains("`echo max | sudo tee '/sys/fs/cgroup/a b/cpu.max'`"),
         "{}",
         findings[0].fix
     );
@@ -122,7 +123,11 @@ fn a_trace_without_the_scheduler_is_not_called_healthy() {
     let mut ring = Ring::warm_up(|_| ());
     ring.script.notes.push(Source::note(Source::SCHED, State::Off, ""));
     let verdict = ring.diagnosed().verdict;
-    assert!(verdict.healthy.is_none() && verdict.text.contains("the scheduler"), "{verdict:?}");
+    assert!(
+        verdict.outcome.is_healthy().is_none()
+            && verdict.outcome.to_string().contains("the scheduler"),
+        "{verdict:?}"
+    );
 }
 
 /// What the findings cost, if this thread waits for 9 ms in each of ten rounds of 20 ms. `then` adds

@@ -1,0 +1,114 @@
+//! What a trace says of its job as a whole.
+
+use std::fmt;
+
+use commprobe_analysis::Cause;
+use commprobe_analysis::report::NoticeKind;
+use commprobe_text::units::{percent, time};
+
+use super::case::{Case, LISTED_SHARE, WARNING_SHARE};
+use super::cluster;
+use crate::Finding;
+
+#[derive(Debug)]
+pub struct Verdict {
+    pub outcome: Outcome,
+    /// The most that commprobe itself took from one thread.
+    pub tracer_interference_ns: Option<u64>,
+    /// What took time, and is no fault of the job's.
+    pub remarks: Vec<String>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Outcome {
+    Healthy {
+        why: String,
+    },
+    /// There is no finding, and too little was seen to call the job healthy.
+    CannotTell {
+        unseen: Vec<&'static str>,
+    },
+    Findings {
+        count: usize,
+        is_by_severity: bool,
+    },
+}
+
+impl Outcome {
+    pub fn is_healthy(&self) -> Option<bool> {
+        match self {
+            Self::Healthy { .. } => Some(true),
+            Self::CannotTell { .. } => None,
+            Self::Findings { .. } => Some(false),
+        }
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Healthy { why } => write!(out, "Healthy: {why}"),
+            Self::CannotTell { unseen } => {
+                write!(
+                    out,
+                    "No finding in what was seen, which leaves out {}.",
+                    unseen.join(" and ")
+                )
+            }
+            Self::Findings { count: 1, .. } => write!(out, "1 finding:"),
+            Self::Findings { count, is_by_severity } => {
+                let first = if *is_by_severity { "gravest" } else { "costliest" };
+                write!(out, "{count} findings, the {first} first:")
+            }
+        }
+    }
+}
+
+/// The most that one worker lost to this cause, and for how long that worker was traced.
+fn worst(case: &Case, cause: Cause) -> Option<(u64, u64)> {
+    let lost = case.evidence.workers.iter().map(|worker| {
+        let takers = worker.takers.iter().filter(|taker| taker.cause == cause);
+        (takers.map(|taker| taker.cost_ns).fold(0, u64::saturating_add), worker.span_ns)
+    });
+    lost.max().filter(|_| case.sees_scheduler)
+}
+
+impl Verdict {
+    pub(super) fn of(case: &Case, findings: &[Finding]) -> Self {
+        let at_least = |cause, share: f64| {
+            worst(case, cause).filter(|(ns, span)| *ns as f64 >= *span as f64 * share)
+        };
+        let shown = |(ns, span)| format!("{} ({})", time(ns), percent(ns, span));
+        let tracer = at_least(Cause::Tracer, LISTED_SHARE).map(|lost| {
+        format!("commprobe itself kept a thread off its CPU for {}. To avoid that, run it on a CPU that the job does not use, with taskset.", shown(lost))
+    });
+        let unexplained = at_least(Cause::Unexplained, WARNING_SHARE).map(|lost| {
+        format!("A thread stood still for {} with no cause in sight, as under a hypervisor or firmware.", shown(lost))
+    });
+        let report = case.report;
+        let has_network =
+            !report.notices.iter().any(|notice| notice.kind == NoticeKind::NoNetworkHop);
+        let unseen = [
+            (!case.sees_scheduler).then_some("the scheduler"),
+            (report.hops.is_empty() && has_network).then_some("the job's data path"),
+            (report.hops.is_empty() && !has_network).then_some("any traffic outside verbs"),
+            (report.capture.truncated || report.capture.has_losses())
+                .then_some("part of the trace"),
+            cluster::is_partly_unseen(report).then_some("some of the job's hosts"),
+        ];
+        let unseen: Vec<_> = unseen.into_iter().flatten().collect();
+        let outcome = match (findings.len(), unseen.is_empty()) {
+            (0, true) => Outcome::Healthy {
+                why: format!("no cause took {:.0} % of a proxy's time.", LISTED_SHARE * 100.0),
+            },
+            (0, false) => Outcome::CannotTell { unseen },
+            (count, _) => Outcome::Findings { count, is_by_severity: false },
+        };
+        let tracer_interference_ns = worst(case, Cause::Tracer).map(|lost| lost.0);
+        Self {
+            outcome,
+            tracer_interference_ns,
+            remarks: tracer.into_iter().chain(unexplained).collect(),
+        }
+    }
+}
