@@ -46,10 +46,17 @@ pub mod kind {
     pub const SETUP: u8 = 19;
     /// The thread's records from `since` to `time` were dropped.
     pub const GAP: u8 = 20;
+    /// Mark: transfer `id` was handed to its transport, from `since` to `time`.
+    pub const SENT: u8 = 21;
+    /// Mark: the sender learned that transfer `id` had arrived. `since` is its last look in vain.
+    pub const ACKNOWLEDGED: u8 = 22;
+    /// Mark: the receiver found transfer `id`. `since` is its last look in vain.
+    pub const RECEIVED: u8 = 23;
 }
 
 /// Bits of [`Call::flags`].
 pub mod flag {
+    /// A completion, or a mark of its acknowledgement, will follow.
     pub const SIGNALLED: u8 = 1;
     /// The same call posted a further request.
     pub const CHAINED: u8 = 2;

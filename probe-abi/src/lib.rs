@@ -16,10 +16,6 @@ pub mod verbs;
 
 pub use plain::{Memory, Plain};
 
-/// Where launchers put a process's rank, most specific first: torchrun may run under srun.
-pub const RANK_VARIABLES: [&str; 5] =
-    ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
-
 /// The tap's file name starts so.
 pub const TAP_PREFIX: &str = "libcommprobe-tap";
 /// In the tap's path, glibc's loader puts the kind of CPU for this. Other loaders find no such file.
@@ -30,3 +26,6 @@ pub mod segment;
 
 #[cfg(not(target_arch = "bpf"))]
 pub mod nccl;
+
+#[cfg(not(target_arch = "bpf"))]
+pub mod launcher;

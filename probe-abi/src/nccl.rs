@@ -5,15 +5,6 @@ use crate::verbs::Address;
 /// The profiler plugins that the user had set, to which the tap's passes its events on.
 pub const NEXT_PLUGIN_VARIABLE: &str = "COMMPROBE_NEXT_PROFILER";
 
-/// Beside each of [`crate::RANK_VARIABLES`], where that launcher puts the job's size.
-pub const WORLD_SIZE_VARIABLES: [Option<&str>; 5] = [
-    Some("WORLD_SIZE"),
-    Some("OMPI_COMM_WORLD_SIZE"),
-    None,
-    Some("PMI_SIZE"),
-    Some("SLURM_NTASKS"),
-];
-
 /// Kinds of event, which are also the bits of the activation mask.
 pub mod event {
     pub const GROUP: u32 = 1;

@@ -12,8 +12,6 @@ pub mod flag {
     pub const GLOBAL: u8 = 2;
     /// Its events are step marks, which also cover pickup, flush and handoff.
     pub const MARKED: u8 = 4;
-    /// It stands for a FIFO in shared memory, where size costs no time.
-    pub const IN_MEMORY: u8 = 8;
     /// It had a peer before it was first seen.
     pub const WAS_CONNECTED: u8 = 16;
 }

@@ -125,6 +125,7 @@ impl Analyser {
             | What::Flush { .. }
             | What::Handoff { .. }
             | What::Message(_)
+            | What::Mark(_)
             | What::Label { .. } => {
                 if !self.is_outside_window(event) {
                     self.call(event);

@@ -67,7 +67,7 @@ impl CaptureState {
 
     /// Whether any verbs call that the job made would have been seen.
     pub fn watched_verbs(&self) -> bool {
-        let was_ready = self.sources.iter().any(|source| source.detail == Source::NOT_NEEDED);
+        let was_ready = self.sources.iter().any(|source| source.is_standing_by);
         (was_ready || self.is_on(Probe::Uprobe.name()) || self.is_on(Probe::Tap.name()))
             && !self.has_failed_probe()
     }

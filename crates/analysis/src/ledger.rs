@@ -1,6 +1,6 @@
 //! Splits each transfer's α twice: by phase, and by what the responsible thread was doing.
 
-use commprobe_trace::Probe;
+use commprobe_trace::{PathKind, Probe};
 
 use super::capture_state::CaptureState;
 use super::flight::{Baseline, PortHistory, SMALL_BYTES, Split, Transit};
@@ -79,6 +79,7 @@ impl Ledger {
         capture: &CaptureState,
     ) -> Step {
         let qp = &queues[transfer.qp];
+        let path = qp.info.kind();
         let mut step = Step { hop, bytes: transfer.bytes, ..Step::default() };
         let owner =
             transfer.posted.map(|posted| posted.call.tid).or(transfer.seen.map(|seen| seen.tid));
@@ -99,7 +100,7 @@ impl Ledger {
             let end = transfer.seen.map_or(posted.call.end, |seen| seen.time.min(posted.call.end));
             entries.book(Phase::Doorbell, Span { end, ..posted.call });
         }
-        if let Some(seen) = transfer.seen.filter(|_| qp.info.net.is_some()) {
+        if let Some(seen) = transfer.seen.filter(|_| path == PathKind::NcclNet) {
             self.book_message(&mut entries, transfer, &seen);
         } else if let Some(seen) = &transfer.seen {
             self.book_arrival(&mut entries, transfer, seen, qp);
@@ -107,7 +108,7 @@ impl Ledger {
                 span.into_iter().for_each(|span| entries.book(phase, span));
             }
         }
-        if qp.info.net.is_none() && !qp.info.in_memory {
+        if matches!(path, PathKind::Verbs | PathKind::Tcp) {
             let usual_flight = || slot(&mut self.baselines, hop).get();
             slot(&mut self.port_uses, qp.port).add(transfer, usual_flight);
         }

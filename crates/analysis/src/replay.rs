@@ -119,7 +119,7 @@ impl<F> Replay<F> {
                 });
             }
             // A thread that spins from before the trace is never switched in.
-            What::Post(_) | What::Completion(_) | What::Message(_)
+            What::Post(_) | What::Completion(_) | What::Message(_) | What::Mark(_)
                 if analyser.capture.sees_scheduler =>
             {
                 self.holders.entry(cpu).or_insert((tid, time));

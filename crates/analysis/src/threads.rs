@@ -195,7 +195,11 @@ impl Thread {
                 calls.posts += 1;
                 calls.bracketed += u64::from(!post.chained);
             }
-            What::Completion(_) | What::BareCompletion { .. } => {
+            What::Mark(mark) if mark.kind.is_send() => {
+                calls.posts += 1;
+                calls.bracketed += 1;
+            }
+            What::Completion(_) | What::BareCompletion { .. } | What::Mark(_) => {
                 calls.completions += 1;
                 calls.bracketed += u64::from(event.time != calls.last);
             }
@@ -215,15 +219,8 @@ impl Thread {
             What::Handoff { .. } => role = Role::Compute,
             _ => {}
         }
-        match event.what {
-            What::Message(message) if message.stage == Stage::Expected => {}
-            What::Post(_)
-            | What::Completion(_)
-            | What::BareCompletion { .. }
-            | What::Message(_) => {
-                calls.last_transfer = event.time;
-            }
-            _ => {}
+        if event.what.moves_a_transfer() {
+            calls.last_transfer = event.time;
         }
         self.role = self.role.max(role);
         if calls.first == 0 {

@@ -4,8 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use commprobe_abi::call::{Call, kind};
-use commprobe_abi::verbs::{SEND_SIGNALED, WC_RECV_RDMA_WITH_IMM, WR_RDMA_WRITE_WITH_IMM};
+use commprobe_abi::call::{Call, flag, kind};
 use commprobe_analysis::Phase;
 
 use super::device::Port;
@@ -157,9 +156,8 @@ impl Outgoing {
         let filled_at = gpu_clock.map_or(filled_at, |clock| clock.stamp_at(filled_at).min(begin));
         let key = self.port.key;
         spinner.mark(transfer, Call::new(kind::READY, key, filled_at.max(self.uncleared), end));
-        let flags = if self.acknowledged.is_some() { SEND_SIGNALED } else { 0 };
-        let post = Call { bytes, ..Call::new(kind::POST, key, begin, end) };
-        spinner.mark(transfer, post.with_request(transfer, WR_RDMA_WRITE_WITH_IMM, flags, 0));
+        let flags = if self.acknowledged.is_some() { flag::SIGNALLED } else { 0 };
+        spinner.mark(transfer, Call { bytes, flags, ..Call::new(kind::SENT, key, begin, end) });
         self.posted += 1;
         signals::count(&SIGNALS.transfers);
         Ok(())
@@ -175,7 +173,7 @@ impl Outgoing {
             return Ok(false);
         }
         if let Some(acknowledged) = &mut self.acknowledged {
-            let seen = Call::new(kind::COMPLETION, self.port.key, self.drained, spinner.stamp());
+            let seen = Call::new(kind::ACKNOWLEDGED, self.port.key, self.drained, spinner.stamp());
             (*acknowledged..writable - SLOTS).for_each(|transfer| spinner.mark(transfer, seen));
             *acknowledged = writable - SLOTS;
         }
@@ -251,9 +249,8 @@ impl Incoming {
         self.flushed[slot_of(transfer)] = flushed;
         self.received += 1;
         self.port.mailbox.allowed.0.store(self.received, Release);
-        let completion = Call::new(kind::COMPLETION, self.port.key, self.drained, seen);
-        let (opcode, bytes) = (WC_RECV_RDMA_WITH_IMM as u8, self.arrived_bytes);
-        spinner.mark(transfer, Call { opcode, bytes, ..completion });
+        let received = Call::new(kind::RECEIVED, self.port.key, self.drained, seen);
+        spinner.mark(transfer, Call { bytes: self.arrived_bytes, ..received });
         spinner.mark(transfer, Call::new(kind::FLUSH, self.port.key, seen, flushed));
         signals::count(&SIGNALS.transfers);
         Ok(true)

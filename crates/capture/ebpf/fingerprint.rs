@@ -23,7 +23,9 @@ pub fn of_checkout(root: &Path) -> io::Result<String> {
             files.push(format!("{folder}/{}", entry?.file_name().to_string_lossy()));
         }
     }
-    files.retain(|file| !file.ends_with("/segment") && !file.ends_with("/nccl.rs"));
+    files.retain(|file| {
+        !["/launcher.rs", "/nccl.rs", "/segment"].iter().any(|unused| file.ends_with(unused))
+    });
     files.sort();
     let mut lines = String::new();
     for file in files {

@@ -2,17 +2,18 @@
 
 use std::fs;
 
-use commprobe_abi::RANK_VARIABLES;
 use commprobe_abi::call::queue_key;
 use commprobe_abi::queue_pair::{self as wire, flag};
 use commprobe_abi::segment::Declaration;
+use commprobe_host::process;
 use commprobe_topology::BusId;
-use commprobe_trace::{Note, Probe, Process, QpId, QueuePair, Released};
+use commprobe_trace::{NetEnd, Note, Probe, Process, QpId, QueuePair, Released};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::port::{self, Port};
 use super::recorder::Recorder;
 use super::{Span, target};
+use crate::reasons::OrLog;
 
 /// A job can invent threads and queue pairs without end. The report of this many fits in 512 MiB.
 const MOST_TASKS: usize = 1 << 17;
@@ -63,7 +64,7 @@ fn thread_name(pid: u32, tid: u32) -> Option<[u8; 16]> {
 
 /// Of a job's environment, a trace keeps only this and, if it has no end, Slurm's number.
 fn rank_of(pid: u32) -> Option<u32> {
-    target::first_number_in_environment(pid, &RANK_VARIABLES)
+    process::rank(pid)
 }
 
 impl Catalogue {
@@ -84,7 +85,7 @@ impl Catalogue {
             name: name.map(|name| text(&name)).unwrap_or_default(),
             rank: rank.or_else(|| rank_of(pid)).or(known.and_then(|known| known.rank)),
             // An orphan's new parent is not what started it.
-            parent: known.and_then(|known| known.parent).or_else(|| target::parent_of(pid)),
+            parent: known.and_then(|known| known.parent).or_else(|| process::parent_of(pid)),
             has_rdma_device_open: known.is_some_and(|known| known.has_rdma_device_open),
             gpu: known.and_then(|known| known.gpu),
             job: (recorder.span == Span::Lasting).then(|| {
@@ -132,7 +133,7 @@ impl Catalogue {
         let pids = self.owned.keys().filter(|pid| !self.is_traced(**pid) && !has_rings(**pid));
         let (pids, ended): (FxHashSet<_>, _) = pids.partition(|pid| self.ended_pids.contains(pid));
         self.ended_pids = ended;
-        let tids = self.tasks.keys().filter(|tid| !target::exists(**tid));
+        let tids = self.tasks.keys().filter(|tid| !process::exists(**tid));
         let (tids, ended): (FxHashSet<_>, _) = tids.partition(|tid| self.ended_tids.contains(tid));
         self.ended_tids = ended;
 
@@ -191,15 +192,32 @@ impl Catalogue {
         &mut self,
         recorder: &mut Recorder,
         (pid, probe): (u32, Probe),
-        Declaration { queue_pair: seen, gid, lid, .. }: &Declaration,
+        declaration: &Declaration,
         from_start: bool,
     ) -> Option<QpId> {
+        let (Declaration { queue_pair: seen, gid, lid, stream, .. }, key) =
+            (declaration, declaration.key());
+        if stream.key != 0 {
+            let transport = text(&stream.transport);
+            let net =
+                NetEnd { connection: format!("{transport}/{:x}", key >> 1), sends: key & 1 == 1 };
+            let note = QueuePair {
+                id: self.next_qp,
+                pid,
+                probe,
+                device: Some(transport),
+                in_memory: stream.is_in_memory != 0,
+                from_start,
+                net: Some(net),
+                ..QueuePair::default()
+            };
+            return self.add(recorder, key, note);
+        }
         let (has_peer, is_global) =
             (seen.flags & flag::HAS_PEER != 0, seen.flags & flag::GLOBAL != 0);
-        let in_memory = seen.flags & flag::IN_MEMORY != 0;
         let device = text(&seen.device);
-        let port = Port::find(pid, &device, seen.port);
-        let key = queue_key(seen.context, seen.number);
+        let port = Port::find(pid, &device, seen.port)
+            .or_log(pid, format_args!("{device:?} is not in sysfs, so its rate is unknown"));
         let known = self.queue_pairs.get(&(pid, key)).filter(|id| self.peerless.remove(id));
         let note = QueuePair {
             id: known.copied().unwrap_or(self.next_qp),
@@ -208,7 +226,6 @@ impl Catalogue {
             number: seen.number,
             port: Some(seen.port).filter(|port| *port != 0),
             bytes_per_second: port.as_ref().and_then(Port::bytes_per_second),
-            in_memory,
             send_cq: Some(self.cq(pid, seen.send_cq)),
             recv_cq: Some(self.cq(pid, seen.recv_cq)),
             address: match is_global {
@@ -216,7 +233,7 @@ impl Catalogue {
                 false => port::lid_address(*lid).or_else(|| port?.lid()),
             },
             peer_address: match is_global {
-                _ if !has_peer || in_memory => None,
+                _ if !has_peer => None,
                 true => port::gid_address(seen.peer_gid.into()),
                 false => port::lid_address(seen.peer_lid),
             },
@@ -226,9 +243,7 @@ impl Catalogue {
             ..QueuePair::default()
         };
         let id = self.add(recorder, key, note)?;
-        if !in_memory {
-            self.unlocated.push(Declared { id, pid, queue_pair: *seen, from_start });
-        }
+        self.unlocated.push(Declared { id, pid, queue_pair: *seen, from_start });
         Some(id)
     }
 
@@ -253,7 +268,7 @@ impl Catalogue {
             (self.next_qp, self.owned_count) = (id.wrapping_add(1), self.owned_count + 1);
         }
         self.queue_pairs.insert((note.pid, key), id);
-        if note.peer_number.is_none() {
+        if !note.knows_peer() {
             self.peerless.insert(id);
         }
         recorder.note(&Note::QueuePair(note));

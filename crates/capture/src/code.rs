@@ -8,8 +8,10 @@ use commprobe_abi::verbs::Address;
 use commprobe_host::untrusted;
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 
+use crate::reasons::OrLog;
+
 pub struct Code {
-    pid: u32,
+    pub pid: u32,
     /// The executable mappings of files.
     maps: Vec<MemoryMap>,
     pub has_rdma_device_open: bool,
@@ -68,6 +70,10 @@ impl Code {
     }
 
     pub fn open(&self, map: &MemoryMap) -> Option<File> {
-        untrusted::open(&untrusted::pin(&self.path(map))?)
+        let opened = untrusted::pin(&self.path(map)).and_then(|pinned| untrusted::open(&pinned));
+        opened.or_log(
+            self.pid,
+            format_args!("{:?} cannot be opened, so it gets no probe", map.pathname),
+        )
     }
 }

@@ -10,6 +10,8 @@ use commprobe_host::untrusted;
 use nix::time::ClockId;
 use procfs::process::{MMPermissions, MMapPath};
 
+use crate::reasons::OrLog;
+
 const CHUNK_BYTES: u64 = 1 << 20;
 /// malloc's arenas are 64 MiB, and neighbours may merge. Larger mappings mostly hold tensors.
 pub const SMALL_BYTES: u64 = 128 << 20;
@@ -35,7 +37,7 @@ pub struct ProcessMemory(File);
 
 impl ProcessMemory {
     pub fn open(pid: u32) -> Option<Self> {
-        File::open(format!("/proc/{pid}/mem")).ok().map(Self)
+        File::open(format!("/proc/{pid}/mem")).or_log(pid, "its memory cannot be read").map(Self)
     }
 
     pub fn read_into(&self, address: u64, bytes: &mut [u8]) -> Option<()> {

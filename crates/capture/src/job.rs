@@ -1,24 +1,18 @@
 //! Notes a job's launchers and CPU quotas, and where its threads stand when the recording ends.
 
-use std::ffi::OsStr;
-
+use commprobe_abi::launcher::{self, Family};
 use commprobe_host::cgroup::Cgroup;
+use commprobe_host::process::{self, Environment};
 use commprobe_host::sysfs::Folder;
 use commprobe_trace::{Launcher, Note, Quota, Standing, Surroundings};
-use procfs::process::Process;
 use procfs::{CurrentSI, KernelStats};
 use rustc_hash::FxHashMap;
 
 use super::sink::Sink;
+use crate::reasons::OrLog;
+use crate::source::EventSource;
 
-/// Only whether each is set is kept.
-const LAUNCHER_VARIABLES: [(&str, Launcher); 5] = [
-    ("OMPI_COMM_WORLD_RANK", Launcher::Mpirun),
-    ("MPI_LOCALRANKID", Launcher::Mpirun),
-    ("SLURM_STEP_ID", Launcher::Srun),
-    ("TORCHELASTIC_RUN_ID", Launcher::Torchrun),
-    ("KUBERNETES_SERVICE_HOST", Launcher::Kubernetes),
-];
+const KUBERNETES_VARIABLE: &str = "KUBERNETES_SERVICE_HOST";
 const OPENMP_VARIABLES: [&str; 4] =
     ["OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"];
 const MOST_STANDINGS: usize = 8192;
@@ -33,14 +27,6 @@ impl JobNotes {
         Self { noted: FxHashMap::default(), stolen_at_start: stolen_ms() }
     }
 
-    /// Looks at the processes that are new since the last time.
-    pub fn upkeep(&mut self, sink: &mut Sink) {
-        self.noted.retain(|pid, _| sink.catalogue.is_traced(*pid));
-        let new: Vec<_> =
-            sink.catalogue.pids().filter(|pid| !self.noted.contains_key(pid)).collect();
-        new.into_iter().for_each(|pid| self.look_at(sink, pid));
-    }
-
     /// A process may have been started by a wrapper, or moved to another cgroup since.
     pub fn look_at(&mut self, sink: &mut Sink, pid: u32) {
         if let Some(found) = surroundings(pid).filter(|found| self.noted.get(&pid) != Some(found)) {
@@ -48,8 +34,17 @@ impl JobNotes {
             self.noted.insert(pid, found);
         }
     }
+}
 
-    pub fn finish(mut self, sink: &mut Sink) {
+impl EventSource for JobNotes {
+    fn upkeep(&mut self, sink: &mut Sink) {
+        self.noted.retain(|pid, _| sink.catalogue.is_traced(*pid));
+        let new: Vec<_> =
+            sink.catalogue.pids().filter(|pid| !self.noted.contains_key(pid)).collect();
+        new.into_iter().for_each(|pid| self.look_at(sink, pid));
+    }
+
+    fn finish(mut self: Box<Self>, sink: &mut Sink) {
         let pids: Vec<_> = sink.catalogue.pids().collect();
         standings(pids.iter().copied()).for_each(|note| sink.recorder.note(&note));
         pids.into_iter().for_each(|pid| self.look_at(sink, pid));
@@ -63,20 +58,14 @@ impl JobNotes {
 
 /// What each thread of these processes is doing now.
 pub fn standings(pids: impl IntoIterator<Item = u32>) -> impl Iterator<Item = Note> {
-    let tasks = pids.into_iter().filter_map(|pid| Process::new(pid as i32).ok()?.tasks().ok());
-    tasks.flatten().flatten().take(MOST_STANDINGS).filter_map(|task| {
-        let (pid, tid, state) = (task.pid as u32, task.tid as u32, task.stat().ok()?.state);
-        let waits_in = Folder(format!("/proc/{pid}/task/{tid}").into())
-            .text("wchan")
-            .filter(|name| name != "0");
-        Some(Note::Standing(Standing { pid, tid, state, waits_in }))
+    let threads =
+        pids.into_iter().flat_map(|pid| process::thread_stats(pid).map(move |it| (pid, it)));
+    threads.take(MOST_STANDINGS).map(|(pid, stat)| {
+        let (tid, state) = (stat.pid as u32, stat.state);
+        let folder = Folder(format!("/proc/{pid}/task/{tid}").into());
+        let waits_in = folder.text("wchan").filter(|name| name != "0");
+        Note::Standing(Standing { pid, tid, state, waits_in })
     })
-}
-
-/// Whether a signal or a debugger holds its main thread.
-pub fn is_stopped(pid: u32) -> bool {
-    let stat = Process::new(pid as i32).and_then(|process| process.stat());
-    stat.is_ok_and(|stat| matches!(stat.state, 'T' | 't'))
 }
 
 fn stolen_ms() -> Vec<u64> {
@@ -85,22 +74,26 @@ fn stolen_ms() -> Vec<u64> {
 }
 
 fn surroundings(pid: u32) -> Option<Surroundings> {
-    let process = Process::new(pid as i32).ok()?;
-    // That of a process that is ending reads as empty.
-    let environment = process.environ().ok().filter(|environment| !environment.is_empty());
-    let value = |name: &str| environment.as_ref()?.get(OsStr::new(name));
+    let environment =
+        Environment::of(pid).or_log(pid, "its launcher is unknown").unwrap_or_default();
     let binds = |name| {
-        value(name).is_some_and(|value| {
+        environment.get(name).is_some_and(|value| {
             !["false", "none", "disabled"].iter().any(|off| value.eq_ignore_ascii_case(off))
         })
     };
-    process.stat().ok().filter(|stat| stat.vsize > 0)?;
+    // The environment of a process that is ending reads as empty.
+    process::stat(pid).filter(|stat| stat.vsize > 0)?;
+    let signed =
+        launcher::ALL.iter().filter(|it| it.sign.and_then(|name| environment.get(name)).is_some());
+    let launchers = signed.map(|launcher| match launcher.family {
+        Family::Torchrun => Launcher::Torchrun,
+        Family::Mpirun => Launcher::Mpirun,
+        Family::Srun => Launcher::Srun,
+    });
     Some(Surroundings {
         pid,
-        launchers: LAUNCHER_VARIABLES
-            .iter()
-            .filter(|pair| value(pair.0).is_some())
-            .map(|pair| pair.1)
+        launchers: launchers
+            .chain(environment.get(KUBERNETES_VARIABLE).map(|_| Launcher::Kubernetes))
             .collect(),
         binds_openmp: OPENMP_VARIABLES.into_iter().any(binds),
         quota: tightest_quota(pid),

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use anyhow::Result;
+use commprobe_host::process;
 
 use super::session::{DRAIN_EVERY, Doorbell};
 use super::sources::Sources;
@@ -53,6 +54,6 @@ pub fn record_until_stopped(
 /// A selector need not pick anything yet.
 fn present_roots(target: &Target) -> Result<Vec<u32>> {
     let Target::Running { pids, selectors } = target else { return Ok(Vec::new()) };
-    let named = pids.iter().map(|id| target::process_of(*id));
+    let named = pids.iter().map(|id| process::process_of(*id));
     named.chain(target::select(selectors).into_iter().map(Ok)).collect()
 }

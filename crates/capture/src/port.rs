@@ -6,9 +6,8 @@ use std::io::{Read, read_to_string};
 use std::net::Ipv6Addr;
 use std::path::Path;
 
+use commprobe_host::process::Environment;
 use commprobe_host::untrusted;
-
-use super::target;
 
 /// libibverbs looks there instead of in `/sys`.
 const SYSFS_VARIABLE: &str = "SYSFS_PATH";
@@ -44,8 +43,11 @@ impl Port {
             Some(Self { number, ..second }).filter(|port| port.pin("").is_some())
         };
         is_plain.then_some(())?;
-        inside(format!("/proc/{pid}/root"), target::environment_value(pid, SYSFS_VARIABLE))
-            .or_else(|| inside("/".to_owned(), env::var(SYSFS_VARIABLE).ok()))
+        inside(
+            format!("/proc/{pid}/root"),
+            Environment::of(pid).unwrap_or_default().get(SYSFS_VARIABLE).map(str::to_owned),
+        )
+        .or_else(|| inside("/".to_owned(), env::var(SYSFS_VARIABLE).ok()))
     }
 
     fn pin(&self, name: &str) -> Option<File> {

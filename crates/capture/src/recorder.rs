@@ -97,6 +97,11 @@ impl Recorder {
     }
 
     pub fn note(&mut self, note: &Note) {
+        match note {
+            Note::Source(it) => log::info!("{} is {:?}: {}", it.name, it.state, it.detail),
+            Note::Caveat { text, .. } => log::info!("{text}"),
+            _ => {}
+        }
         let result = self.writer.note(note);
         self.check(result);
     }
@@ -145,6 +150,10 @@ impl Recorder {
             // Nothing is paired across these events, so their count says enough.
             Stream::Placement => return,
         };
+        log::info!(
+            "pid {pid}: events of {} ns may be missing ({what:?})",
+            until.saturating_sub(from)
+        );
         self.sequencer.push(Event { time: from.max(self.start), tid: 0, cpu: UNKNOWN_CPU, what });
     }
 

@@ -124,7 +124,7 @@ fn launch_of(target: &Target) -> Option<Launch> {
 fn start(mut launch: Launch, sources: &mut Sources, options: &Options) -> Result<Job> {
     let environment = &mut launch.environment;
     environment.remove(RECORDER_VARIABLE);
-    if let Some(rings) = &mut sources.rings {
+    if let Some(rings) = &mut sources.set.rings {
         let mut note = |state, detail: &str| {
             sources.sink.recorder.note(&Source::note(Probe::Tap.name(), state, detail))
         };

@@ -105,9 +105,12 @@ impl Sink {
                 What::BareCompletion { cq, drained: since, wr_id, status: flags }
             }
             kind::EMPTY_POLLS => What::EmptyPolls { count: call.id },
-            kind::READY => What::Ready { qp: qp()?, since },
-            kind::FLUSH => What::Flush { qp: qp()?, since },
-            kind::HANDOFF => What::Handoff { qp: qp()? },
+            kind::READY
+            | kind::SENT
+            | kind::ACKNOWLEDGED
+            | kind::RECEIVED
+            | kind::FLUSH
+            | kind::HANDOFF => What::of_mark(qp()?, call)?,
             kind::HICCUP => What::Hiccup { since },
             kind::SETUP => What::Setup { since },
             kind::GAP => {

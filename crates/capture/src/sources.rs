@@ -3,8 +3,9 @@
 use std::io::Write;
 
 use anyhow::{Result, bail};
+use commprobe_abi::kernel::CallEvent;
+use commprobe_host::process;
 use commprobe_trace::{Event, Note, Probe, Released, Source, State, What};
-use procfs::process::Process;
 
 use super::clock::{self, MILLISECOND};
 use super::code::Code;
@@ -17,6 +18,8 @@ use super::rings::Rings;
 use super::sink::{Caller, Sink};
 use super::uprobes::{self, Uprobes};
 use super::{Options, ProbeChoice, Selector, Span, Target, host, target};
+use crate::reasons::OrLog;
+use crate::source::EventSource;
 
 const UPKEEP_NS: u64 = 250 * MILLISECOND;
 /// Reading a process's maps briefly locks them, so those without a source are looked at seldom.
@@ -24,13 +27,42 @@ const INSPECT_EVERY_UPKEEPS: u64 = 4;
 /// Far longer than the recorder holds an event back.
 const RELEASE_EVERY_UPKEEPS: u64 = 8;
 
+/// All sources but the kernel's programs, whose events the others hear of.
+pub struct Set {
+    pub rings: Option<Rings>,
+    uprobes: Option<Uprobes>,
+    job: JobNotes,
+    placement: Placement,
+}
+
+impl Set {
+    fn each(&mut self) -> impl Iterator<Item = &mut dyn EventSource> {
+        let Self { rings, uprobes, job, placement } = self;
+        let all: [Option<&mut dyn EventSource>; _] = [
+            rings.as_mut().map(|it| it as _),
+            uprobes.as_mut().map(|it| it as _),
+            Some(job),
+            Some(placement),
+        ];
+        all.into_iter().flatten()
+    }
+
+    fn into_each(self) -> impl Iterator<Item = Box<dyn EventSource>> {
+        let Self { rings, uprobes, job, placement } = self;
+        let all: [Option<Box<dyn EventSource>>; _] = [
+            rings.map(|it| Box::new(it) as _),
+            uprobes.map(|it| Box::new(it) as _),
+            Some(Box::new(job)),
+            Some(Box::new(placement)),
+        ];
+        all.into_iter().flatten()
+    }
+}
+
 pub struct Sources {
     pub sink: Sink,
     pub kernel: Option<Kernel>,
-    pub rings: Option<Rings>,
-    uprobes: Option<Uprobes>,
-    placement: Placement,
-    job: JobNotes,
+    pub set: Set,
     choice: ProbeChoice,
     selectors: Vec<Selector>,
     /// For the traced processes, and for the others. A limited recording looks at all, each time.
@@ -62,17 +94,14 @@ impl Sources {
         start.tracer_pids.extend(uprobes.as_ref().map(Uprobes::holder_pid));
         let mut recorder = Recorder::new(output, start.time, span)?;
         recorder.note(&Note::Start(start));
-        let unused = uprobes::state(State::Off, Source::NOT_NEEDED);
+        let unused = uprobes::standing_by();
         let uprobe_state = uprobes.as_ref().err().map_or(&unused, |why| why);
         kernel_states.iter().chain([uprobe_state]).for_each(|state| recorder.note(state));
         let placement = Placement::start(surveyed, &kernel_states, &mut recorder)?;
         Ok(Self {
             sink: Sink::new(recorder),
-            placement,
-            job: JobNotes::new(),
             kernel,
-            rings,
-            uprobes: uprobes.ok(),
+            set: Set { rings, uprobes: uprobes.ok(), job: JobNotes::new(), placement },
             choice: options.probe,
             selectors: options.target.selectors().to_vec(),
             lookouts: (span == Span::Lasting).then(Default::default),
@@ -85,18 +114,19 @@ impl Sources {
     /// Traces a command that is held before its first instruction.
     pub fn cover_launched(&mut self, pid: u32) {
         self.sink.catalogue.process(&mut self.sink.recorder, pid, None);
-        if let Some(uprobes) = self.uprobes.as_mut().filter(|_| self.choice == ProbeChoice::Uprobe)
+        if let Some(uprobes) =
+            self.set.uprobes.as_mut().filter(|_| self.choice == ProbeChoice::Uprobe)
         {
             uprobes.cover_launched(&mut self.sink, pid);
         }
         self.kernel.iter().for_each(|kernel| kernel.follow(pid));
-        self.placement.cover(&mut self.sink, pid);
+        self.set.each().for_each(|source| source.cover(&mut self.sink, pid));
     }
 
     /// Traces running processes and their descendants.
     pub fn cover_running(&mut self, roots: &[u32]) -> Result<()> {
         let how = "start the job after eval \"$(commprobe env)\"";
-        if self.rings.is_some() {
+        if self.set.rings.is_some() {
             self.sink.recorder.note(&Source::note(
                 Probe::Tap.name(),
                 State::Off,
@@ -104,7 +134,7 @@ impl Sources {
             ));
         }
         self.cover_families(roots);
-        if self.sink.recorder.span == Span::Lasting && self.rings.is_some() {
+        if self.sink.recorder.span == Span::Lasting && self.set.rings.is_some() {
             // A job with the tap may yet come.
             return Ok(());
         }
@@ -122,15 +152,15 @@ impl Sources {
     fn cover_families(&mut self, roots: &[u32]) {
         // Children born from now on are followed by the kernel, and the scan finds the others.
         self.kernel.iter().for_each(|kernel| roots.iter().for_each(|pid| kernel.follow(*pid)));
-        for pid in target::family(roots.iter().copied()) {
+        for pid in process::family(roots.iter().copied()) {
             let sink = &mut self.sink;
-            if !sink.catalogue.is_traced(pid) && target::is_alive(pid) {
+            if !sink.catalogue.is_traced(pid) && process::is_alive(pid) {
                 sink.catalogue.process(&mut sink.recorder, pid, None);
                 if let Some(kernel) = &self.kernel {
                     kernel.follow(pid);
                     note_threads(sink, pid);
                 }
-                self.placement.cover(sink, pid);
+                self.set.each().for_each(|source| source.cover(sink, pid));
                 self.inspect(pid);
             }
         }
@@ -138,12 +168,12 @@ impl Sources {
 
     /// Gives a process the best source for its verbs calls, if it may make any.
     fn inspect(&mut self, pid: u32) {
-        let Some(code) = Code::of(pid) else { return };
+        let Some(code) = Code::of(pid).or_log(pid, "its maps cannot be read") else { return };
         let sink = &mut self.sink;
         if code.has_rdma_device_open {
             sink.catalogue.note_open_device(&mut sink.recorder, pid);
         }
-        match (&mut self.rings, &mut self.uprobes) {
+        match (&mut self.set.rings, &mut self.set.uprobes) {
             (Some(rings), _) if code.may_have_rings() => {
                 if !std::mem::replace(&mut self.has_seen_tap, true) {
                     rings.announce_tap(sink, &code);
@@ -158,14 +188,12 @@ impl Sources {
     /// Reads every source once.
     pub fn drain(&mut self) {
         let began = clock::now();
-        let Self { sink, kernel, rings, uprobes, placement, .. } = self;
-        rings.iter_mut().for_each(|rings| rings.drain(sink));
+        let Self { sink, kernel, set, .. } = self;
+        set.each().for_each(|source| source.drain(sink));
+        // It comes last, so that a process's rings are read before it is known to have gone.
         if let Some(kernel) = kernel {
-            kernel
-                .drain(sink, |sink, happening| react(sink, uprobes.as_mut(), placement, happening));
+            kernel.drain(sink, |sink, happening| react(sink, set, &happening));
         }
-        uprobes.iter_mut().for_each(|uprobes| uprobes.drain(sink));
-        placement.drain(sink);
         if began >= self.last_upkeep + UPKEEP_NS {
             self.last_upkeep = began;
             self.upkeep();
@@ -175,11 +203,8 @@ impl Sources {
 
     fn upkeep(&mut self) {
         let sink = &mut self.sink;
-        self.uprobes.iter_mut().for_each(Uprobes::renew);
-        self.rings.iter_mut().for_each(|rings| rings.upkeep(sink));
+        self.set.each().for_each(|source| source.upkeep(sink));
         self.kernel.iter_mut().for_each(|kernel| kernel.read_tallies(sink));
-        self.placement.upkeep(sink);
-        self.job.upkeep(sink);
         self.upkeeps += 1;
         if self.lookouts.is_some() && sink.catalogue.pids().next().is_none() {
             // An idle recorder wakes only as often as it has to look for jobs.
@@ -189,7 +214,7 @@ impl Sources {
             return;
         }
         let (alive, ended): (Vec<_>, Vec<_>) =
-            sink.catalogue.pids().partition(|pid| target::is_alive(*pid));
+            sink.catalogue.pids().partition(|pid| process::is_alive(*pid));
         ended.into_iter().for_each(|pid| sink.catalogue.forget_process(pid));
         let mut new = match &mut self.lookouts {
             Some([_, others]) => others.select(&self.selectors),
@@ -206,8 +231,8 @@ impl Sources {
             None => alive,
         };
         for pid in due {
-            self.job.look_at(&mut self.sink, pid);
-            if !self.rings.as_ref().is_some_and(|rings| rings.is_up_to_date(pid)) {
+            self.set.job.look_at(&mut self.sink, pid);
+            if !self.set.rings.as_ref().is_some_and(|rings| rings.is_up_to_date(pid)) {
                 self.inspect(pid);
             }
         }
@@ -220,25 +245,24 @@ impl Sources {
 
     /// Forgets what had already ended the last time, and tells the trace's reader to do the same.
     fn release(&mut self) {
-        let Self { sink, rings, uprobes, placement, .. } = self;
-        let destroyed = rings.as_mut().map(Rings::take_destroyed).unwrap_or_default();
+        let Self { sink, set, .. } = self;
+        let destroyed = set.rings.as_mut().map(Rings::take_destroyed).unwrap_or_default();
         let mut released =
-            sink.release(|pid| rings.as_ref().is_some_and(|rings| rings.reads(pid)), destroyed);
-        placement.release(&sink.catalogue, &mut released);
-        uprobes.iter_mut().for_each(|uprobes| uprobes.release(&released.pids));
+            sink.release(|pid| set.rings.as_ref().is_some_and(|rings| rings.reads(pid)), destroyed);
+        set.each().for_each(|source| source.release(sink, &mut released));
         if released != Released::default() {
             sink.recorder.note(&Note::Released(released));
         }
     }
 
     pub fn is_attaching(&self) -> bool {
-        self.uprobes.as_ref().is_some_and(Uprobes::is_attaching)
+        self.set.uprobes.as_ref().is_some_and(Uprobes::is_attaching)
     }
 
     /// Whether any process's verbs calls are being read.
     pub fn sees_calls(&self) -> bool {
-        self.rings.as_ref().is_some_and(Rings::reads_any)
-            || self.uprobes.as_ref().is_some_and(Uprobes::probes_any)
+        self.set.rings.as_ref().is_some_and(Rings::reads_any)
+            || self.set.uprobes.as_ref().is_some_and(Uprobes::probes_any)
     }
 
     /// Takes every probe away, and ends the trace.
@@ -246,56 +270,40 @@ impl Sources {
         self.drain();
         self.kernel.iter_mut().for_each(|kernel| kernel.read_tallies(&mut self.sink));
         let end = clock::now();
-        let closing = self.placement.close();
-        self.rings.into_iter().for_each(|rings| rings.finish(&mut self.sink));
         drop(self.kernel);
-        self.uprobes.into_iter().for_each(|uprobes| uprobes.stop(&mut self.sink));
-        self.job.finish(&mut self.sink);
-        closing.wait(&mut self.sink);
+        self.set.into_each().for_each(|source| source.finish(&mut self.sink));
         self.sink.recorder.finish(end)
     }
 }
 
 #[inline]
-fn react(
-    sink: &mut Sink,
-    uprobes: Option<&mut Uprobes>,
-    placement: &mut Placement,
-    happening: Happening,
-) {
-    match (happening, uprobes) {
-        // The holder's calibration makes calls too.
-        (Happening::Called(event), _) if sink.catalogue.is_traced(event.pid) => {
-            sink.catalogue.thread(&mut sink.recorder, event.pid, event.tid);
-            let caller =
-                Caller { pid: event.pid, tid: event.tid, probe: Probe::Uprobe, from_start: false };
-            sink.call(caller, &event.call);
+fn react(sink: &mut Sink, set: &mut Set, happening: &Happening) {
+    match *happening {
+        Happening::Called(CallEvent { pid, tid, ref call, .. }) => {
+            // The holder's calibration makes calls too.
+            if sink.catalogue.is_traced(pid) {
+                sink.catalogue.thread(&mut sink.recorder, pid, tid);
+                sink.call(Caller { pid, tid, probe: Probe::Uprobe, from_start: false }, call);
+            }
+            return;
         }
-        (Happening::Connected(event), Some(uprobes)) => uprobes.connected(sink, &event),
-        (Happening::Masked(event), _) => placement.masked(sink, &event),
-        (Happening::Pinned(event), _) => placement.pinned(sink, &event),
-        (Happening::UsesVerbs(pid), Some(uprobes)) => _ = uprobes.cover(sink, pid),
-        (Happening::Started(pid), uprobes) => {
-            sink.catalogue.process(&mut sink.recorder, pid, None);
-            uprobes.into_iter().for_each(|uprobes| uprobes.watch(sink, pid));
-        }
-        (Happening::Exited(pid), uprobes) => {
-            sink.catalogue.forget_process(pid);
-            uprobes.into_iter().for_each(|uprobes| uprobes.forget(pid));
-        }
+        Happening::Started(pid) => sink.catalogue.process(&mut sink.recorder, pid, None),
+        Happening::Exited(pid) => sink.catalogue.forget_process(pid),
         _ => {}
     }
+    set.each().for_each(|source| source.react(sink, happening));
 }
 
 /// A thread that spins, or sleeps, for the whole trace causes no event of its own.
 fn note_threads(sink: &mut Sink, pid: u32) {
-    let tasks = Process::new(pid as i32).and_then(|process| process.tasks());
-    for task in tasks.into_iter().flatten().flatten() {
-        let (time, tid) = (clock::now(), task.tid as u32);
-        let Ok(stat) = task.stat() else { continue };
+    // The time must not be later than the reading, or it would hide a switch in between.
+    let mut time = clock::now();
+    for stat in process::thread_stats(pid) {
+        let tid = stat.pid as u32;
         sink.catalogue.thread(&mut sink.recorder, pid, tid);
         let (cpu, what) =
             (stat.processor.unwrap_or(-1) as u16, What::Found { runnable: stat.state == 'R' });
         sink.recorder.event(Stream::Sched, Event { time, tid, cpu, what });
+        time = clock::now();
     }
 }

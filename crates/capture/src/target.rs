@@ -1,13 +1,11 @@
 //! Which processes to trace.
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fmt;
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Result, bail};
+use commprobe_host::process::{self, COLLECTIVE_LIBRARIES, is_alive, process_of};
 use commprobe_host::untrusted;
 use commprobe_trace::JobId;
 use procfs::process::{Process, all_processes};
@@ -36,7 +34,7 @@ pub enum Selector {
     SlurmJob(u32),
     Pod(String),
     Cgroup(String),
-    /// Every process that has loaded libibverbs or NCCL.
+    /// Every process that has loaded libibverbs, NCCL or RCCL.
     All,
 }
 
@@ -68,12 +66,11 @@ impl Selector {
                 .is_some_and(|all| all.iter().any(|one| self.matches_cgroup(&one.pathname)))
         };
         match self {
-            Self::All => Code::of(pid)
-                .is_some_and(|code| code.has_libibverbs() || code.library("libnccl").is_some()),
+            Self::All => Code::of(pid).is_some_and(|code| {
+                COLLECTIVE_LIBRARIES.iter().any(|name| code.library(name).is_some())
+            }),
             // Not every cluster puts its jobs in cgroups.
-            Self::SlurmJob(id) => {
-                is_in_cgroup() || first_number_in_environment(pid, &["SLURM_JOB_ID"]) == Some(*id)
-            }
+            Self::SlurmJob(id) => is_in_cgroup() || process::slurm_job(pid) == Some(*id),
             _ => is_in_cgroup(),
         }
     }
@@ -108,7 +105,7 @@ pub(super) fn select_among(all: impl Iterator<Item = Process>, selectors: &[Sele
 pub(super) fn job_of(pid: u32) -> Option<JobId> {
     let groups = untrusted::cgroups(pid)?;
     let job = job_of_cgroups(groups.iter().map(|group| group.pathname.as_str()));
-    let slurm_job = job.slurm_job.or_else(|| first_number_in_environment(pid, &["SLURM_JOB_ID"]));
+    let slurm_job = job.slurm_job.or_else(|| process::slurm_job(pid));
     Some(JobId { slurm_job, ..job })
 }
 
@@ -126,77 +123,6 @@ fn job_of_cgroups<'a>(paths: impl Iterator<Item = &'a str> + Clone) -> JobId {
         slurm_job: parts.clone().find_map(|part| part.strip_prefix("job_")?.parse().ok()),
         pod_uid: parts.find_map(pod_uid),
     }
-}
-
-fn environment(pid: u32) -> Option<Vec<u8>> {
-    const LIMIT: u64 = 1 << 20;
-    let (file, mut environment) = (File::open(format!("/proc/{pid}/environ")).ok()?, Vec::new());
-    file.take(LIMIT).read_to_end(&mut environment).ok()?;
-    Some(environment)
-}
-
-fn value_in<'a>(environment: &'a [u8], name: &str) -> Option<&'a str> {
-    let mut entries = environment.split(|byte| *byte == 0);
-    let value = entries.find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
-    str::from_utf8(value?).ok()
-}
-
-pub(super) fn environment_value(pid: u32, name: &str) -> Option<String> {
-    value_in(&environment(pid)?, name).map(str::to_owned)
-}
-
-/// The number in the first of these variables that holds one.
-pub fn first_number_in_environment(pid: u32, names: &[&str]) -> Option<u32> {
-    let environment = environment(pid)?;
-    names.iter().find_map(|name| value_in(&environment, name)?.parse().ok())
-}
-
-pub(super) fn parent_of(pid: u32) -> Option<u32> {
-    Some(Process::new(pid as i32).and_then(|process| process.stat()).ok()?.ppid as u32)
-}
-
-/// Whether the process has a thread that has not exited.
-pub fn is_alive(pid: u32) -> bool {
-    let stat = Process::new(pid as i32).and_then(|process| process.stat());
-    stat.is_ok_and(|stat| !matches!(stat.state, 'Z' | 'X') || stat.num_threads > 1)
-}
-
-/// Whether any task has this id.
-pub(super) fn exists(tid: u32) -> bool {
-    Path::new(&format!("/proc/{tid}")).exists()
-}
-
-/// The process of a pid, or of a thread's id as `top -H` shows it.
-pub(super) fn process_of(id: u32) -> Result<u32> {
-    match untrusted::status(id) {
-        Some(status) if is_alive(status.tgid as u32) => Ok(status.tgid as u32),
-        _ => bail!(
-            "no such process: {id}. Give the pid as this host sees it, not as a container does"
-        ),
-    }
-}
-
-/// `roots` and all their descendants, the oldest first, but for commprobe's own processes.
-pub fn family(roots: impl IntoIterator<Item = u32>) -> Vec<u32> {
-    let stats =
-        all_processes().into_iter().flatten().flatten().filter_map(|process| process.stat().ok());
-    let mut children: Vec<_> = stats.map(|stat| (stat.ppid as u32, stat.pid as u32)).collect();
-    children.sort_unstable();
-    let (mut family, mut pending) = (BTreeSet::new(), Vec::from_iter(roots));
-    while let Some(pid) = pending.pop() {
-        if pid != std::process::id() && family.insert(pid) {
-            let first = children.partition_point(|pair| pair.0 < pid);
-            pending.extend(
-                children[first..].iter().take_while(|pair| pair.0 == pid).map(|pair| pair.1),
-            );
-        }
-    }
-    let mut family = Vec::from_iter(family);
-    let started = |pid: &u32| {
-        Process::new(*pid as i32).and_then(|process| process.stat()).ok().map(|stat| stat.starttime)
-    };
-    family.sort_by_cached_key(started);
-    family
 }
 
 impl Target {
@@ -219,7 +145,7 @@ impl Target {
     }
 
     pub fn subject(&self, roots: &[u32]) -> String {
-        let name = |pid: &u32| Some(Process::new(*pid as i32).ok()?.stat().ok()?.comm);
+        let name = |pid: &u32| Some(process::stat(*pid)?.comm);
         match (self, roots) {
             (Self::BuiltIn { subject, .. }, _) => subject.clone(),
             (Self::Command(words), _) => {

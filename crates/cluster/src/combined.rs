@@ -4,10 +4,12 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use commprobe_analysis::hops::SLOWEST_KEPT;
-use commprobe_analysis::report::{Capture, Cluster, Collective, Placement, ProxyTime, Report};
+use commprobe_analysis::report::{
+    Capture, Cluster, Collective, Placement, ProxyTime, Report, SourceState,
+};
 use commprobe_analysis::terms::add;
 use commprobe_text::units::counted;
-use commprobe_trace::{Source, State};
+use commprobe_trace::State;
 
 use super::{notices, outliers};
 
@@ -96,9 +98,9 @@ fn capture(cluster: &Cluster) -> Capture {
 }
 
 /// A source has failed if it did anywhere, and otherwise is on if it was anywhere.
-fn sources(captures: &[&Capture]) -> Vec<Source> {
+fn sources(captures: &[&Capture]) -> Vec<SourceState> {
     let weight = |state| [State::Off, State::On, State::Failed].iter().position(|it| *it == state);
-    let mut all: Vec<(Source, usize)> = Vec::new();
+    let mut all: Vec<(SourceState, usize)> = Vec::new();
     for source in captures.iter().flat_map(|capture| &capture.sources) {
         match all.iter_mut().find(|known| known.0.name == source.name) {
             Some(known) if known.0.state == source.state => known.1 += 1,

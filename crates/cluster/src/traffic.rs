@@ -7,7 +7,7 @@ use commprobe_analysis::ledger::Step;
 use commprobe_analysis::pairing::{Load, Qp, Transfer};
 use commprobe_analysis::report::{Party, Report};
 use commprobe_analysis::{Analyser, Basis, Observer, Stall, analyse};
-use commprobe_trace::{QpId, QueuePair, Reader};
+use commprobe_trace::{PathKind, QpId, QueuePair, Reader};
 use rustc_hash::FxHashMap;
 
 use super::lane::{Lane, Received, Sent};
@@ -144,7 +144,8 @@ impl Collector<'_> {
             // Behind other requests, a guessed completion may be theirs.
             let is_own = receiver.is_none() && (!transfer.guessed || posted.load == Load::Idle);
             // A socket is done with a message before it has arrived.
-            let acknowledged = transfer.seen.filter(|_| is_own && qp.info.net.is_none());
+            let acknowledged =
+                transfer.seen.filter(|_| is_own && qp.info.kind() != PathKind::NcclNet);
             let Sent(stamp) =
                 Sent::new(posted.call.start, acknowledged.map(|seen| seen.time), transfer.bytes);
             let requested = if receiver.is_none() { stamp.time } else { 0 };

@@ -7,9 +7,9 @@ use anyhow::{Context, Result};
 use commprobe_formats::{nccl_xml, text};
 use commprobe_topology::Topology;
 use commprobe_topology::nccl::Settings;
-use procfs::process::Process;
 
 use super::untrusted;
+use crate::process::{self, Environment};
 use crate::sysfs::Folder;
 
 /// Where NCCL looks when `NCCL_TOPO_FILE` is not set.
@@ -35,18 +35,14 @@ impl Job {
 
     /// Its environment is the one that it was started with.
     pub fn running(pid: u32) -> Result<Self> {
-        let process = Process::new(pid as i32).ok().with_context(|| {
-            format!(
-                "no such process: {pid}. Give the pid as this host sees it, not as a container does"
-            )
-        })?;
-        let variables = process.environ().with_context(|| {
+        process::process_of(pid)?;
+        let variables = Environment::of(pid).with_context(|| {
             format!(
                 "cannot read the environment of process {pid}: run this as its user, or with sudo"
             )
         })?;
         let own = Folder(format!("/proc/{pid}").into());
-        let mut job = Self::new(variables, own.0.join("root"), own.0.join("cwd"));
+        let mut job = Self::new(variables.iter(), own.0.join("root"), own.0.join("cwd"));
         let ranges = untrusted::status(pid).and_then(|status| status.cpus_allowed_list);
         job.settings.allowed_cpus = ranges.map(|ranges| {
             ranges.into_iter().flat_map(|(first, last)| first as u16..=last as u16).collect()

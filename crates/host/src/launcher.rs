@@ -1,21 +1,6 @@
 //! What srun, mpirun or torchrun tells a process about its place in the job.
 
-/// A rank's variable, the world's, and that of the ranks on this host. An inner launcher comes
-/// before one that may have started it.
-const LAUNCHERS: [[&str; 3]; 4] = [
-    ["RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"],
-    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"],
-    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"],
-    SLURM,
-];
-const SLURM: [&str; 3] = ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"];
-/// Those of each launcher that are the same in all ranks of a job, and differ between jobs.
-const JOB_VARIABLES: [&[&str]; 4] = [
-    &["MASTER_PORT"],
-    &["PMIX_NAMESPACE"],
-    &["SLURM_JOB_ID", "SLURM_STEP_ID"],
-    &["SLURM_JOB_ID", "SLURM_STEP_ID"],
-];
+use commprobe_abi::launcher::{ALL, SLURM};
 
 pub struct Task {
     pub rank: u32,
@@ -29,17 +14,20 @@ impl Task {
     /// Absent unless a launcher gives both a rank and the number of ranks.
     pub fn find(variable: impl Fn(&str) -> Option<String>) -> Option<Self> {
         let number = |name: &str| variable(name)?.trim().parse::<u32>().ok();
-        let [_, slurm_world, slurm_local] = SLURM;
-        LAUNCHERS.iter().zip(JOB_VARIABLES).find_map(|([rank, world, local], job)| {
-            let (rank, ranks) = (number(rank)?, number(world)?);
+        ALL.iter().find_map(|launcher| {
+            let (rank, ranks) = (number(launcher.rank)?, number(launcher.ranks?)?);
             // `srun --mpi=pmi2` sets PMI's rank and size, and says only in its own way who shares a host.
-            let from_slurm =
-                || variable(slurm_local).filter(|_| number(slurm_world) == Some(ranks));
+            let from_slurm = || {
+                variable(SLURM.local_ranks?).filter(|_| SLURM.ranks.and_then(number) == Some(ranks))
+            };
+            let local_ranks = launcher.local_ranks.and_then(&variable).or_else(from_slurm);
+            let job =
+                Vec::from_iter(launcher.job.iter().filter_map(|name| variable(name))).join(".");
             Some(Self {
                 rank,
                 ranks,
-                local_ranks: variable(local).or_else(from_slurm).and_then(|it| on_every_host(&it)),
-                job: job.iter().filter_map(|name| variable(name)).collect::<Vec<_>>().join("."),
+                local_ranks: local_ranks.and_then(|it| on_every_host(&it)),
+                job,
             })
         })
     }

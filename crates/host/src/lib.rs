@@ -9,6 +9,7 @@ pub mod job;
 pub mod launcher;
 pub mod nvml;
 pub mod preload;
+pub mod process;
 pub mod ranks;
 pub mod secret;
 pub mod sysfs;

@@ -1,19 +1,17 @@
 //! Finds the ranks among a job's processes, and what each was started with.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsStr;
 use std::path::Path;
 
-use commprobe_abi::RANK_VARIABLES;
+use commprobe_abi::launcher;
 use commprobe_topology::Topology;
 use commprobe_topology::rank::{Memlock, Rank};
 use procfs::process::{LimitValue, MMapPath, Process};
 
 use super::job::Job;
 use super::untrusted;
+use crate::process::{self, COLLECTIVE_LIBRARIES, Environment};
 
-const LOCAL_RANK_VARIABLES: [&str; 3] =
-    ["LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"];
 const CAP_IPC_LOCK: u32 = 14;
 
 /// A job that would be started from commprobe's own shell, on the host at `root`.
@@ -75,22 +73,18 @@ struct Member {
 
 impl Member {
     fn read(pid: u32) -> Option<Self> {
-        let process = Process::new(pid as i32).ok()?;
-        let environment = process.environ().unwrap_or_default();
-        let first = |names: &[&'static str]| {
-            let number = |name: &str| environment.get(OsStr::new(name))?.to_str()?.parse().ok();
-            names.iter().find_map(|name| Some((*name, number(name)?)))
-        };
+        let environment = Environment::of(pid).unwrap_or_default();
+        let number = |name: &str| environment.number(name);
         let is_library = |path: &Path| {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
-            ["libnccl", "librccl", "libibverbs"].iter().any(|library| name.starts_with(library))
+            COLLECTIVE_LIBRARIES.iter().any(|library| name.starts_with(library))
         };
         let mut maps = untrusted::maps(pid).into_iter().flatten();
         Some(Self {
             pid,
-            parent: process.stat().ok()?.ppid as u32,
-            rank: first(&RANK_VARIABLES),
-            local_rank: first(&LOCAL_RANK_VARIABLES).map(|found| found.1),
+            parent: process::parent_of(pid)?,
+            rank: launcher::rank(number).map(|(launcher, rank)| (launcher.rank, rank)),
+            local_rank: launcher::ALL.iter().find_map(|launcher| number(launcher.local_rank?)),
             command: untrusted::arguments(pid),
             has_library: maps
                 .any(|map| matches!(&map.pathname, MMapPath::Path(path) if is_library(path))),

@@ -3,7 +3,8 @@
 //! The shapes repeat and compress to almost nothing, as long as the noisy timings stay out of them.
 
 use super::{
-    Collective, Completion, Event, Leave, Member, Message, Post, ProxyOp, Stage, Summed, What,
+    Collective, Completion, Event, Leave, Mark, MarkKind, Member, Message, Post, ProxyOp, Stage,
+    Summed, What,
 };
 
 /// Later times are damage. The limit keeps sums of a few times from overflowing.
@@ -48,6 +49,8 @@ mod tag {
     pub const SIZED_STEP_STATE: u64 = 30;
     pub const MESSAGE: u64 = 31;
     pub const SETUP: u64 = 32;
+    // Version 4.
+    pub const MARK: u64 = 33;
 }
 
 /// What both directions remember inside one block.
@@ -218,6 +221,10 @@ impl Encoder {
                 let fields = [end.into(), stage as u64, step.into(), optional(bytes)];
                 self.lasting(tag::MESSAGE, event, fields, since);
                 self.counter(0, tag::STEP_STATE, op.into());
+            }
+            What::Mark(Mark { end, kind, number, bytes, since }) => {
+                self.lasting(tag::MARK, event, [end.into(), kind as u64, bytes.into()], since);
+                self.counter(end, kind as u64, number);
             }
             What::Label { qp, op, step } => {
                 self.begin(tag::LABEL, event, [qp.into(), step.into()]);
@@ -410,6 +417,17 @@ impl Decoder<'_> {
                 since: self.earlier()?,
                 op: self.counter(0, tag::STEP_STATE)? as u32,
             }),
+            tag::MARK => {
+                let (end, kind) = (self.field()?, *MarkKind::ALL.get(self.field::<usize>()?)?);
+                let (bytes, since) = (self.field()?, self.earlier()?);
+                What::Mark(Mark {
+                    end,
+                    kind,
+                    number: self.counter(end, kind as u64)?,
+                    bytes,
+                    since,
+                })
+            }
             tag::LABEL => {
                 let (qp, step) = (self.field()?, self.field()?);
                 What::Label { qp, step, op: self.counter(0, tag::STEP_STATE)? as u32 }

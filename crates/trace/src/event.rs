@@ -1,5 +1,8 @@
 //! The timed part of a trace. Times are nanoseconds of the host's `CLOCK_MONOTONIC`.
 
+use commprobe_abi::call::{Call, flag, kind};
+use commprobe_abi::verbs::WC_RECV;
+
 /// Indexes the trace's [`QueuePair`](super::QueuePair) notes.
 pub type QpId = u32;
 
@@ -98,6 +101,7 @@ pub enum What {
         bytes: Option<u32>,
     },
     Message(Message),
+    Mark(Mark),
     /// The next data post or receive on `qp` belongs to this step.
     Label {
         qp: QpId,
@@ -210,6 +214,67 @@ impl Stage {
     pub const ALL: [Self; 4] = [Self::Sent, Self::Left, Self::Expected, Self::Received];
 }
 
+/// What one of commprobe's own collectives says of a transfer, whichever its transport.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Mark {
+    pub end: QpId,
+    pub kind: MarkKind,
+    /// Both ends count a connection's transfers from 0.
+    pub number: u64,
+    pub bytes: u32,
+    /// When the sending began, or when the thread last looked for the transfer in vain.
+    pub since: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum MarkKind {
+    /// The transport will not say when it has arrived.
+    Sent,
+    SentWithAck,
+    Acknowledged,
+    Received,
+}
+
+impl MarkKind {
+    /// In the order of their codes in the file.
+    pub const ALL: [Self; 4] = [Self::Sent, Self::SentWithAck, Self::Acknowledged, Self::Received];
+
+    pub fn is_send(self) -> bool {
+        matches!(self, Self::Sent | Self::SentWithAck)
+    }
+}
+
+impl What {
+    /// Absent unless the record is a mark.
+    #[inline]
+    pub fn of_mark(end: QpId, call: &Call) -> Option<Self> {
+        let Call { id: number, bytes, since, .. } = *call;
+        let kind = match call.kind {
+            kind::READY => return Some(Self::Ready { qp: end, since }),
+            kind::FLUSH => return Some(Self::Flush { qp: end, since }),
+            kind::HANDOFF => return Some(Self::Handoff { qp: end }),
+            kind::SENT if call.flags & flag::SIGNALLED == 0 => MarkKind::Sent,
+            kind::SENT => MarkKind::SentWithAck,
+            kind::ACKNOWLEDGED => MarkKind::Acknowledged,
+            kind::RECEIVED => MarkKind::Received,
+            _ => return None,
+        };
+        Some(Self::Mark(Mark { end, kind, number, bytes, since }))
+    }
+
+    /// Whether it begins or ends a transfer, on any kind of path.
+    #[inline]
+    pub fn moves_a_transfer(&self) -> bool {
+        match self {
+            Self::Message(message) => message.stage != Stage::Expected,
+            Self::Post(_) | Self::Completion(_) | Self::BareCompletion { .. } | Self::Mark(_) => {
+                true
+            }
+            _ => false,
+        }
+    }
+}
+
 /// A proxy's part in a collective: the steps of one channel, to or from one peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct ProxyOp {
@@ -249,6 +314,13 @@ pub struct Completion {
     pub immediate: u32,
     pub opcode: u8,
     pub status: u8,
+}
+
+impl Completion {
+    #[inline]
+    pub fn is_receive(&self) -> bool {
+        u32::from(self.opcode) & WC_RECV != 0
+    }
 }
 
 /// Why a thread left its CPU.

@@ -10,7 +10,7 @@ use super::{Event, Note};
 
 /// Like PNG's, it changes when a file is copied as text.
 pub const SIGNATURE: &[u8; 12] = b"\x89commprobe\r\n";
-const VERSION: u32 = 3;
+const VERSION: u32 = 4;
 
 const BLOCK_EVENTS: usize = 1 << 15;
 const NOTES_PER_BLOCK_BYTES: usize = 1 << 20;
@@ -170,7 +170,7 @@ impl<R: Read> Reader<R> {
             columns: Default::default(),
             decompressor: Decompressor::new()?,
             last_checksum: 0,
-            migration: whole.filter(|(version, _)| *version < 3).map(|_| Migration::default()),
+            migration: whole.and_then(|(version, _)| Migration::from_version(version)),
             damage: None,
         })
     }
@@ -199,7 +199,12 @@ impl<R: Read> Reader<R> {
                 "packed more tightly than any recording"
             }
             Some((length, stated)) if self.unpack(block).is_some() => {
-                self.last_checksum = if self.migration.is_some() { 0 } else { stated as u32 };
+                self.last_checksum = if self.migration.as_ref().is_some_and(Migration::is_before_3)
+                {
+                    0
+                } else {
+                    stated as u32
+                };
                 self.offset += 8 + length as u64;
                 return Ok(true);
             }

@@ -1,35 +1,85 @@
-//! Reads the blocks of formats 1 and 2 as those of format 3.
+//! Reads the blocks of older formats as those of the present one.
 //!
-//! Those wrote a connection that only NCCL's profiler showed as a pair of made-up queue pairs, and
-//! its messages as verbs calls. Each such call follows the step's state that it was made from.
+//! Formats 1 to 3 wrote the built-in collectives' marks as verbs calls. Formats 1 and 2 also wrote
+//! a connection that only NCCL's profiler showed as a pair of made-up queue pairs, and its messages
+//! as verbs calls. Each such call follows the step's state that it was made from.
 
-use commprobe_abi::verbs::WC_RECV;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Block, Event, Message, NetEnd, Note, Probe, QpId, QueuePair, Stage, What};
+use super::{
+    Block, Event, Mark, MarkKind, Message, NetEnd, Note, Post, Probe, QpId, QueuePair, Stage, What,
+};
 
 const LIMIT: usize = 1 << 17;
 
+/// Before version 4, only this detail told that a source had been ready.
+const STANDING_BY: &str = "no process needed them";
+
 #[derive(Default)]
 pub struct Migration {
+    version: usize,
+    marked: FxHashSet<QpId>,
     net_ends: FxHashSet<QpId>,
     /// Each thread's latest operation and step.
     steps: FxHashMap<u32, (u32, u32)>,
 }
 
 impl Migration {
+    pub fn from_version(version: usize) -> Option<Self> {
+        (version < 4).then(|| Self { version, ..Self::default() })
+    }
+
+    pub fn is_before_3(&self) -> bool {
+        self.version < 3
+    }
+
     pub fn apply(&mut self, block: &mut Block) {
         for note in &mut block.notes {
-            if let Note::QueuePair(declared) = note {
-                self.declare(declared);
+            match note {
+                Note::QueuePair(declared) => self.declare(declared),
+                Note::Source(source) => source.is_standing_by = source.detail == STANDING_BY,
+                _ => {}
             }
         }
         if !self.net_ends.is_empty() {
             block.events.retain_mut(|event| self.convert(event));
         }
+        if !self.marked.is_empty() {
+            for event in &mut block.events {
+                event.what = self.as_mark(event.what).map_or(event.what, What::Mark);
+            }
+        }
+    }
+
+    fn as_mark(&self, what: What) -> Option<Mark> {
+        let mark = match what {
+            What::Post(Post { qp: end, wr_id: number, bytes, since, signalled, .. }) => {
+                let kind = if signalled { MarkKind::SentWithAck } else { MarkKind::Sent };
+                Mark { end, kind, number, bytes, since }
+            }
+            What::Completion(done) => {
+                let kind =
+                    if done.is_receive() { MarkKind::Received } else { MarkKind::Acknowledged };
+                Mark {
+                    end: done.qp,
+                    kind,
+                    number: done.wr_id,
+                    bytes: done.bytes,
+                    since: done.drained,
+                }
+            }
+            _ => return None,
+        };
+        self.marked.contains(&mark.end).then_some(mark)
     }
 
     fn declare(&mut self, declared: &mut QueuePair) {
+        if declared.probe == Probe::Marks && self.marked.len() < LIMIT {
+            self.marked.insert(declared.id);
+        }
+        if !self.is_before_3() {
+            return;
+        }
         declared.pairs_by_number = declared.address.is_none();
         if declared.probe == Probe::Plugin && self.net_ends.len() < LIMIT {
             let (number, _) = (std::mem::take(&mut declared.number), declared.peer_number.take());
@@ -49,7 +99,7 @@ impl Migration {
             What::Label { qp, .. } | What::Flush { qp, .. } => return !self.net_ends.contains(&qp),
             What::Post(post) => (post.qp, Stage::Sent, Some(post.bytes), post.since),
             What::PostRecv { qp, .. } => (qp, Stage::Expected, None, 0),
-            What::Completion(done) if u32::from(done.opcode) & WC_RECV != 0 => {
+            What::Completion(done) if done.is_receive() => {
                 (done.qp, Stage::Received, Some(done.bytes), 0)
             }
             What::Completion(done) => (done.qp, Stage::Left, None, 0),

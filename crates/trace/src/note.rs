@@ -26,6 +26,7 @@ pub enum Note {
         irq: u32,
         name: String,
     },
+    #[serde(rename = "queue_pair")]
     QueuePair(QueuePair),
     CollectiveKind(CollectiveKind),
     /// A set of CPUs in Linux's list syntax, which events name by its id.
@@ -112,6 +113,9 @@ pub struct Source {
     pub name: String,
     pub state: State,
     pub detail: String,
+    /// It is off only because it has found nothing to trace.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_standing_by: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -128,11 +132,14 @@ pub const SOFT_IRQ_PREFIX: &str = "soft ";
 impl Source {
     pub const SCHED: &str = "sched";
     pub const IRQ: &str = "irq";
-    /// The detail of a source that was ready, and found nothing to trace.
-    pub const NOT_NEEDED: &str = "no process needed them";
 
     pub fn note(name: &str, state: State, detail: impl Into<String>) -> Note {
-        Note::Source(Self { name: name.to_owned(), state, detail: detail.into() })
+        Note::Source(Self {
+            name: name.to_owned(),
+            state,
+            detail: detail.into(),
+            is_standing_by: false,
+        })
     }
 }
 
@@ -215,7 +222,19 @@ pub struct Cost {
     pub empty_poll_ns: u64,
 }
 
-/// One end of a connection that only NCCL's profiler shows, such as a socket.
+/// What carries a connection's data, which decides how its events pair and what its steps show.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PathKind {
+    Verbs,
+    /// A transport of NCCL's that only its profiler shows, such as its sockets.
+    NcclNet,
+    /// A built-in collective's socket.
+    Tcp,
+    /// A built-in collective's FIFO, where size costs no time.
+    Memory,
+}
+
+/// One end of a connection that is no queue pair.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct NetEnd {
     /// The same at both ends.
@@ -264,6 +283,16 @@ pub struct QueuePair {
 }
 
 impl QueuePair {
+    #[inline]
+    pub fn kind(&self) -> PathKind {
+        match (&self.net, self.probe) {
+            _ if self.in_memory => PathKind::Memory,
+            (None, _) => PathKind::Verbs,
+            (Some(_), Probe::Marks) => PathKind::Tcp,
+            (Some(_), _) => PathKind::NcclNet,
+        }
+    }
+
     pub fn knows_peer(&self) -> bool {
         self.peer_number.is_some() || self.net.is_some()
     }

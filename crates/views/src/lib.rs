@@ -3,6 +3,7 @@
 pub mod diff;
 pub mod doctor;
 pub mod findings;
+mod hop_names;
 pub mod html;
 pub mod json;
 pub mod metrics;

@@ -20,7 +20,7 @@ use crate::queue_pair::QueuePair;
 /// System V memory that stands in for it.
 pub const MEMFD_NAME: &str = "commprobe-rings";
 /// Ends in the layout's version: a job may outlive an upgrade of commprobe.
-pub const MAGIC: u64 = u64::from_le_bytes(*b"cprings2");
+pub const MAGIC: u64 = u64::from_le_bytes(*b"cprings3");
 
 pub const RINGS: usize = 1 << 12;
 /// These hold a second at the highest rate that the recorder keeps up with.
@@ -105,8 +105,34 @@ impl Header {
 const DECLARATION_WORDS: usize = size_of::<Declaration>() / 8;
 
 plain! {
-    /// A queue pair, and its own port's address in the peer's form, or zeros where that is not known.
-    struct Declaration[152] { queue_pair: QueuePair, gid: [u8; 16], lid: u16, _padding: [u16; 3] }
+    /// One end of a connection: a stream if that has a key, and else a queue pair. `gid` and `lid` are
+    /// the queue pair's own address in the peer's form, or zeros where that is not known.
+    struct Declaration[168] { queue_pair: QueuePair, gid: [u8; 16], lid: u16, _padding: [u16; 3], stream: Stream }
+}
+
+plain! {
+    /// One end of a built-in collective's connection over TCP or memory.
+    struct Stream[16] {
+        /// What its marks name it by. Only the lowest bit differs between the ends, and is set at the sender.
+        key: u64,
+        transport: [u8; 7],
+        /// Size costs no time on it.
+        is_in_memory: u8,
+    }
+}
+
+impl Declaration {
+    /// What the calls on this end name it by.
+    pub fn key(&self) -> u64 {
+        match self.stream.key {
+            0 => crate::call::queue_key(self.queue_pair.context, self.queue_pair.number),
+            key => key,
+        }
+    }
+
+    pub fn is_marked(&self) -> bool {
+        self.stream.key != 0 || self.queue_pair.flags & crate::queue_pair::flag::MARKED != 0
+    }
 }
 
 #[repr(C, align(4096))]

@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Mutex, OnceLock};
 
-use commprobe_abi::RANK_VARIABLES;
-use commprobe_abi::nccl::{WORLD_SIZE_VARIABLES, member};
+use commprobe_abi::launcher;
+use commprobe_abi::nccl::member;
 use commprobe_abi::segment::{COMMUNICATORS, NO_RANK};
 
 use super::forward::MAX_PLUGINS;
@@ -90,8 +90,7 @@ pub fn add(introduction: &Introduction) -> Option<&'static Communicator> {
 /// The rank that a launcher gave the process, and the job's size if it gave that too.
 fn from_launcher() -> Option<(u32, Option<u32>)> {
     let number = |name: &str| env::var(name).ok()?.parse().ok();
-    let mut launchers = RANK_VARIABLES.into_iter().zip(WORLD_SIZE_VARIABLES);
-    launchers.find_map(|(rank, size)| Some((number(rank)?, size.and_then(number))))
+    launcher::rank(number).map(|(launcher, rank)| (rank, launcher.ranks.and_then(number)))
 }
 
 impl Communicator {

@@ -9,12 +9,11 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::time::Duration;
 use std::{env, ptr, thread};
 
-use commprobe_abi::queue_pair::QueuePair;
+use commprobe_abi::launcher;
 use commprobe_abi::segment::{
     self as layout, CHUNK_BYTES, Chunk, Cursor, Declaration, HEADER_BYTES, Header, Invitation,
     RECORDER_VARIABLE,
 };
-use commprobe_abi::{Plain, RANK_VARIABLES};
 
 use self::queue_pairs::Slots;
 use crate::clock;
@@ -57,12 +56,8 @@ pub fn is_recording() -> bool {
     unsafe { PROCESS.lease.load(Acquire).as_ref() }.is_none_or(|lease| lease.load(Relaxed) != 0)
 }
 
-/// Tells recorders, present and future, about a queue pair that has connected.
-pub fn declare(queue_pair: &QueuePair) {
-    declare_with_address(&Declaration { queue_pair: *queue_pair, ..Plain::zeroed() });
-}
-
-pub fn declare_with_address(declaration: &Declaration) {
+/// Tells recorders, present and future, about a new connection.
+pub fn declare(declaration: &Declaration) {
     sys::keeping_errno(|| {
         let segment = Segment::get_or_create()?;
         segment.slots.lock().ok()?.declare(segment.header, declaration)
@@ -157,7 +152,7 @@ impl Segment {
         memory.open_up(layout::chunk_offset(FIRST_OPEN_CHUNKS)).then_some(())?;
         // SAFETY: the memory is open and never unmapped, and a header is all atomic integers.
         let header = unsafe { &*(memory.address as *const Header) };
-        let rank = RANK_VARIABLES.iter().find_map(|name| env::var(name).ok()?.parse().ok());
+        let rank = launcher::rank(|name| env::var(name).ok()?.parse().ok()).map(|found| found.1);
         header.rank.store(rank.unwrap_or(layout::NO_RANK), Relaxed);
         if counts_cycles {
             header.counts_cycles.store(1, Relaxed);

@@ -16,7 +16,10 @@ pub struct Slots {
 
 impl Slots {
     pub fn declare(&mut self, header: &Header, declaration: &Declaration) -> Option<()> {
-        let address = declaration.queue_pair.address;
+        let address = match declaration.stream.key {
+            0 => declaration.queue_pair.address,
+            key => key,
+        };
         self.retire(header, address);
         let unused =
             Some(self.by_address.len() + self.retired.len()).filter(|it| *it < QUEUE_PAIRS);

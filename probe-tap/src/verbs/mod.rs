@@ -103,7 +103,7 @@ fn modified(address: Address, attr: Address, mask: u32) -> Option<()> {
     if connects {
         add_own_address(&mut declaration);
     }
-    segment::declare_with_address(&declaration);
+    segment::declare(&declaration);
     let provider = provider_of(address)?;
     // SAFETY: these are the entries of those functions, in a live context.
     unsafe {

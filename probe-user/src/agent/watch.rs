@@ -8,6 +8,7 @@ use std::time::Instant;
 use anyhow::Result;
 use commprobe_analysis::jobs::{Jobs, Look};
 use commprobe_diagnosis::{Cause, Finding, Severity, diagnose};
+use commprobe_host::process;
 use commprobe_trace::recent::{Limits, Recent};
 use commprobe_trace::{Block, JobId, Note, Reader, Source, State};
 
@@ -114,8 +115,7 @@ impl Watch {
     fn look(&mut self) -> io::Result<()> {
         let (now, elapsed_ns) = (Instant::now(), self.recent.elapsed_ns());
         let passed_ns = elapsed_ns - std::mem::replace(&mut self.looked_until_ns, elapsed_ns);
-        let stopped =
-            self.jobs.ranks().into_iter().filter(|pid| commprobe_capture::is_stopped(*pid));
+        let stopped = self.jobs.ranks().into_iter().filter(|pid| process::is_stopped(*pid));
         let standings: Vec<_> = commprobe_capture::standings(stopped).collect();
         let (looks, steps) = self.jobs.look(self.recent.now(), &standings);
         self.hangs.follow(&looks, &self.recent)?;

@@ -4,12 +4,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use commprobe_capture::{Target, target};
+use commprobe_capture::Target;
 use commprobe_diagnosis::Severity;
 use commprobe_diagnosis::configuration::{Ignore, Machine, diagnose};
 use commprobe_formats::nccl_log::Log;
 use commprobe_formats::{host_file, nccl_log, text};
-use commprobe_host::{facts, ranks};
+use commprobe_host::{facts, process, ranks};
 use commprobe_topology::Topology;
 use commprobe_topology::rank::Rank;
 use commprobe_views::doctor::Examination;
@@ -121,7 +121,8 @@ fn running_ranks(job: &Target, topology: &Topology) -> Result<Vec<Rank>> {
     let named = if let Target::Running { pids, .. } = job { pids.len() } else { 0 };
     let (named, selected) = roots.split_at(named);
     let groups = named.chunks(1).chain([selected]);
-    let read = |roots: &[u32]| ranks::read(roots, &target::family(roots.iter().copied()), topology);
+    let read =
+        |roots: &[u32]| ranks::read(roots, &process::family(roots.iter().copied()), topology);
     let mut ranks: Vec<_> = groups.flat_map(read).collect();
     ranks.sort_by_key(|rank| rank.pid);
     ranks.dedup_by_key(|rank| rank.pid);

@@ -26,10 +26,10 @@ use std::io::{self, BufWriter, ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use commprobe_trace::OpenError;
 use clap::{CommandFactory, Parser, Subcommand};
 use commprobe_capture::LaunchError;
-use commprobe_text::escape::say;
+use commprobe_text::escape::{inert, say};
+use commprobe_trace::OpenError;
 
 /// The exit code of a check that ran, and found what it looks for.
 const FOUND_A_FAULT: u8 = 3;
@@ -79,7 +79,10 @@ pub fn run() -> ExitCode {
     if cli.verbose {
         env_logger::Builder::new()
             .filter_module("commprobe", log::LevelFilter::Debug)
-            .format_timestamp(None)
+            // A message may quote a job's own names.
+            .format(|out, record| {
+                writeln!(out, "[{}] {}", record.target(), inert(&record.args().to_string()))
+            })
             .init();
     }
     ExitCode::from(perform(cli).unwrap_or_else(|error| fail(&error)))

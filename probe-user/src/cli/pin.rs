@@ -6,8 +6,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use commprobe_analysis::series;
 use commprobe_analysis::series::Series;
-use commprobe_capture::{Options, ProbeChoice, signals, target};
+use commprobe_capture::{Options, ProbeChoice, signals};
 use commprobe_diagnosis::comparison::Comparison;
+use commprobe_host::process;
 use commprobe_trace::Reader;
 use commprobe_views::json;
 
@@ -94,7 +95,7 @@ fn record(targets: &Targets, (duration, budget): (Duration, f64)) -> Result<Seri
 }
 
 fn undo(roots: &[u32]) -> Result<Pinning> {
-    let family = target::family(roots.iter().copied());
+    let family = process::family(roots.iter().copied());
     let restored = Stores::open(family.iter().copied(), false)?.undo(&family)?;
     Ok(Pinning { restored, ..Pinning::new(Outcome::Undone) })
 }

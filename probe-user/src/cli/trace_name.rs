@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-use commprobe_abi::RANK_VARIABLES;
+use commprobe_abi::launcher;
 use commprobe_host::launcher::Task;
 
 /// This process, among those that a launcher may have started with the same command line.
@@ -24,7 +24,7 @@ impl Instance {
 
     fn new(host: &str, pid: u32, variable: impl Fn(&str) -> Option<String>) -> Self {
         let task = Task::find(&variable);
-        let bare_rank = || RANK_VARIABLES.iter().find_map(|name| variable(name)?.parse().ok());
+        let bare_rank = || launcher::rank(|name| variable(name)?.parse().ok()).map(|found| found.1);
         let rank = task.as_ref().map(|task| task.rank).or_else(bare_rank);
         Self { host: host.replace('/', "_"), pid, rank, task }
     }

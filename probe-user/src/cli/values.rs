@@ -47,7 +47,6 @@ pub fn budget(text: &str) -> Result<f64, String> {
         .ok_or("give a percentage from 0.01% to 100%, such as 1%".to_owned())
 }
 
-
 pub fn severity() -> impl TypedValueParser<Value = Severity> {
     let names = Severity::VARIANTS.iter().map(<&str>::from);
     PossibleValuesParser::new(names).try_map(|name| name.parse::<Severity>())

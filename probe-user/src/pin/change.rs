@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use commprobe_capture::target;
-use commprobe_host::affinity;
+use commprobe_host::{affinity, process};
 use nix::errno::Errno;
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::geteuid;
@@ -37,7 +36,7 @@ fn set(step: &Move) -> Result<()> {
 
 /// The moves that take back a record: of its own threads, and of those born since with their masks.
 fn reversal(record: &Record, owner: Option<u32>) -> Vec<Move> {
-    let family = target::family([record.pid]).into_iter().filter(|pid| task::owner(*pid) == owner);
+    let family = process::family([record.pid]).into_iter().filter(|pid| task::owner(*pid) == owner);
     let masked: Vec<_> = family
         .flat_map(Task::all_of)
         .filter_map(|it| Some((affinity::mask(it.tid)?, it)))

@@ -3,12 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
-use commprobe_abi::RANK_VARIABLES;
 use commprobe_analysis::Role;
 use commprobe_analysis::report::Report;
-use commprobe_capture::target;
-use commprobe_host::ranks;
 use commprobe_host::sysfs::Folder;
+use commprobe_host::{process, ranks};
 use commprobe_topology::rank::Rank;
 use commprobe_topology::{Device, Topology};
 
@@ -21,7 +19,7 @@ const LEAST_DEMAND: f64 = 0.2;
 
 /// `recording` is a short trace of the job, where one could be taken.
 pub fn situation(roots: &[u32], recording: Option<&Report>) -> Situation {
-    let (family, topology) = (target::family(roots.iter().copied()), commprobe_host::topology());
+    let (family, topology) = (process::family(roots.iter().copied()), commprobe_host::topology());
     let ranks = ranks::read(roots, &family, &topology);
     let load = load::watch(&family);
     let traced = recording.iter().flat_map(|report| &report.threads);
@@ -36,7 +34,7 @@ pub fn situation(roots: &[u32], recording: Option<&Report>) -> Situation {
         };
         let (pid, rank) = (thread.pid, ranks.iter().find(|rank| rank.pid == Some(thread.pid)));
         proxies.push(Proxy {
-            rank: target::first_number_in_environment(pid, &RANK_VARIABLES),
+            rank: process::rank(pid),
             found_by,
             cpuset: cpuset::allowed(pid),
             home: home(pid, rank, recording, &topology),

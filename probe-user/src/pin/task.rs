@@ -1,7 +1,5 @@
 //! A live thread and its CPU mask.
 
-use std::fs;
-
 use commprobe_host::untrusted;
 use procfs::process::Process;
 
@@ -43,8 +41,7 @@ impl Task {
     }
 
     pub fn all_of(pid: u32) -> impl Iterator<Item = Self> {
-        let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-        entries.filter_map(move |entry| Self::read(pid, entry.file_name().to_str()?.parse().ok()?))
+        commprobe_host::process::tids(pid).filter_map(move |tid| Self::read(pid, tid))
     }
 }
 

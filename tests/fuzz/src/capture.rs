@@ -66,7 +66,7 @@ pub fn rings(script: &[u8], trace: &Path) -> Result<()> {
         let (ring, mut call) = (*ring as usize % RINGS, Call::from_bytes(bytes).context("short")?);
         match verb {
             0 => {
-                let whole = [&[0; 16], &bytes[..], bytes, &[0; 40]].concat();
+                let whole = [&[0; 16], &bytes[..], bytes, &[0; 56]].concat();
                 let serial = header.last_serial.fetch_add(1, Relaxed);
                 let declaration = Declaration::from_bytes(&whole).context("short")?;
                 let slot = &header.queue_pairs[serial as usize % layout::QUEUE_PAIRS];

@@ -1,7 +1,8 @@
 //! Arbitrary events for property tests, dense enough in threads, queues and times to interact.
 
 use commprobe_trace::{
-    Collective, Completion, Event, Leave, Member, Message, Post, ProxyOp, Stage, Summed, What,
+    Collective, Completion, Event, Leave, Mark, MarkKind, Member, Message, Post, ProxyOp, Stage,
+    Summed, What,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -67,6 +68,8 @@ fn what(time: u64) -> impl Strategy<Value = What> {
             .prop_map(|(end, stage, op, step, bytes, since)| {
                 What::Message(Message { end, stage, op, step, bytes, since })
             }),
+        8 => (qp(), select(&MarkKind::ALL), wr_id(), bytes(), earlier())
+            .prop_map(|(end, kind, number, bytes, since)| What::Mark(Mark { end, kind, number, bytes, since })),
         2 => (qp(), 0..3u32, 0..4u32).prop_map(|(qp, op, step)| What::Label { qp, op, step }),
         1 => (0..3u32, any::<bool>()).prop_map(|(cpu_set, exact)| What::Allowed { cpu_set, exact }),
         1 => earlier().prop_map(|since| What::NumaScan { since }),

@@ -4,9 +4,9 @@ pub mod intervals;
 pub mod lateness;
 pub mod losses;
 
-use commprobe_abi::verbs::WC_RECV;
 use commprobe_trace::{
-    Completion, Ending, Event, Message, Note, Post, QpId, Stage, Standing, Surroundings, What,
+    Completion, Ending, Event, Mark, MarkKind, Message, Note, Post, QpId, Stage, Standing,
+    Surroundings, What,
 };
 use rustc_hash::FxHashMap;
 
@@ -29,7 +29,7 @@ const MOST_NOTES: usize = 1 << 15;
 
 /// A call that moves a transfer on, whichever the transport.
 enum Call {
-    Post { since: u64, wr_id: u64 },
+    Post { since: u64, number: Option<u64> },
     Receipt { drained: u64 },
     Acknowledgement { drained: u64 },
 }
@@ -38,17 +38,24 @@ impl Call {
     #[inline]
     fn of(event: &Event) -> Option<(QpId, Self)> {
         Some(match event.what {
-            What::Post(Post { qp, since, wr_id, chained: false, .. }) => {
-                (qp, Self::Post { since, wr_id })
+            What::Post(Post { qp, since, chained: false, .. }) => {
+                (qp, Self::Post { since, number: None })
             }
-            What::Completion(Completion { qp, drained, opcode, .. }) => {
-                match u32::from(opcode) & WC_RECV {
-                    0 => (qp, Self::Acknowledgement { drained }),
-                    _ => (qp, Self::Receipt { drained }),
+            What::Completion(done) if done.is_receive() => {
+                (done.qp, Self::Receipt { drained: done.drained })
+            }
+            What::Completion(Completion { qp, drained, .. }) => {
+                (qp, Self::Acknowledgement { drained })
+            }
+            What::Mark(Mark { end, kind, number, since, .. }) => match kind {
+                MarkKind::Sent | MarkKind::SentWithAck => {
+                    (end, Self::Post { since, number: Some(number) })
                 }
-            }
+                MarkKind::Acknowledged => (end, Self::Acknowledgement { drained: since }),
+                MarkKind::Received => (end, Self::Receipt { drained: since }),
+            },
             What::Message(Message { end, stage: Stage::Sent, since, .. }) => {
-                (end, Self::Post { since, wr_id: 0 })
+                (end, Self::Post { since, number: None })
             }
             // For all that is known, it arrived just now.
             What::Message(Message { end, stage: Stage::Received, .. }) => {
@@ -126,9 +133,9 @@ impl Impact {
         let (qp, idle_at, is_acknowledgement) = match event.what {
             What::Post(post) => (Some(post.qp), 0, false),
             What::Handoff { qp } | What::Flush { qp, .. } => (Some(qp), 0, false),
-            What::Completion(done) => {
-                (Some(done.qp), done.drained, u32::from(done.opcode) & WC_RECV == 0)
-            }
+            What::Completion(done) => (Some(done.qp), done.drained, !done.is_receive()),
+            What::Mark(mark) if mark.kind.is_send() => (Some(mark.end), 0, false),
+            What::Mark(mark) => (Some(mark.end), mark.since, mark.kind == MarkKind::Acknowledged),
             What::BareCompletion { drained, .. } => (None, drained, false),
             What::Message(message) if message.stage != Stage::Expected => {
                 (Some(message.end), 0, message.stage == Stage::Left)
@@ -163,8 +170,7 @@ impl Impact {
             return None;
         }
         match call {
-            Call::Post { since: start, wr_id } => {
-                let number = qp.is_marked().then_some(wr_id);
+            Call::Post { since: start, number } => {
                 if let Some(peer) = qp.peer.and_then(|peer| self.exchange(peer)) {
                     peer.last_offer = event.time;
                     if qp.carries_data() {

@@ -5,6 +5,7 @@
 
 mod bare;
 mod join;
+mod marks;
 mod messages;
 mod pieces;
 mod queues;
@@ -16,8 +17,7 @@ mod told_sizes;
 
 use std::collections::VecDeque;
 
-use commprobe_abi::verbs::WC_RECV;
-use commprobe_trace::{Event, Probe, QpId, QueuePair, What};
+use commprobe_trace::{Event, PathKind, Probe, QpId, QueuePair, What};
 
 use self::pieces::Pieces;
 use self::queues::{Failure, LeftOver};
@@ -151,7 +151,7 @@ impl Pairing {
                 let seen = Seen::new(event, done.drained);
                 if done.status != 0 {
                     self.fail(done.qp, done.status, seen);
-                } else if u32::from(done.opcode) & WC_RECV != 0 {
+                } else if done.is_receive() {
                     self.receive(done.qp, done.wr_id, Some(&done), seen);
                 } else {
                     self.acknowledge(done.qp, done.wr_id, seen);
@@ -171,10 +171,12 @@ impl Pairing {
                 self.queues[qp].is_low_latency = nccl.is_low_latency(op);
             }
             What::Message(message)
-                if known(message.end) && self.queues[message.end].info.net.is_some() =>
+                if known(message.end)
+                    && self.queues[message.end].info.kind() == PathKind::NcclNet =>
             {
                 self.message(event, &message, nccl.tag(message.op));
             }
+            What::Mark(mark) if known(mark.end) => self.mark(event, &mark),
             What::VerbsGap { pid, until } => self.gap(pid, until),
             _ => {}
         }

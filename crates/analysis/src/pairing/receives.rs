@@ -163,17 +163,37 @@ impl Pairing {
             Some(wc) => Size::Piece(wc.bytes.into()),
             None => Size::Unknown,
         };
-        let is_told = qp.is_marked();
-        if !is_told && !cq.inbox.held.is_empty() {
+        if !cq.inbox.held.is_empty() {
             cq.give_up_flushes_before(seen.time);
         }
-        let flushes = is_told || cq.flushing != Flushing::Never && size != Size::Piece(0);
+        let flushes = cq.flushing != Flushing::Never && size != Size::Piece(0);
         let awaits = if flushes { Awaits::FlushPost } else { Awaits::Nothing };
         let received = Received { qp: id, piece, wr_id, size, label, seen, awaits };
-        if seen.time < qp.blind_until || awaits == Awaits::Nothing && cq.inbox.held.is_empty() {
+        self.hold(received);
+    }
+
+    /// Marks always tell of the flush and the handoff that follow.
+    #[inline]
+    pub(super) fn receive_marked(&mut self, id: QpId, wr_id: u64, bytes: u32, mut seen: Seen) {
+        let qp = &mut self.queues[id];
+        qp.proxy = seen.tid;
+        if seen.drained < qp.blind_until {
+            seen.drained = 0;
+        }
+        let (size, awaits) = (Size::Piece(bytes.into()), Awaits::FlushPost);
+        self.hold(Received { qp: id, piece: None, wr_id, size, label: None, seen, awaits });
+    }
+
+    /// Keeps it until its step has ended, and those before it.
+    #[inline(always)]
+    fn hold(&mut self, received: Received) {
+        let qp = &self.queues[received.qp];
+        let (cq_id, is_blind) = (qp.recv_cq, received.seen.time < qp.blind_until);
+        let held = &mut self.queues.cqs[cq_id].inbox.held;
+        if is_blind || received.awaits == Awaits::Nothing && held.is_empty() {
             return self.deliver(received);
         }
-        cq.inbox.held.push_back(received);
+        held.push_back(received);
         self.release_held(cq_id, HELD_LIMIT);
     }
 

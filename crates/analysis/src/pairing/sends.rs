@@ -63,7 +63,22 @@ impl From<Ack> for Seen {
     }
 }
 
-enum Request {
+/// A request as it is posted, on any kind of path.
+#[derive(Clone, Copy)]
+pub(super) struct Outgoing {
+    pub qp: QpId,
+    pub wr_id: u64,
+    pub since: u64,
+    pub signalled: bool,
+}
+
+impl From<&Post> for Outgoing {
+    fn from(&Post { qp, wr_id, since, signalled, .. }: &Post) -> Self {
+        Self { qp, wr_id, since, signalled }
+    }
+}
+
+pub(super) enum Request {
     /// Ends with its completion.
     Data(Sent),
     /// Ends at a traced receiver, in whose queue it has this number.
@@ -169,7 +184,7 @@ impl Pairing {
     fn request(&mut self, event: &Event, post: &Post, bytes: u64) {
         let opcode = u32::from(post.opcode);
         let qp = &self.queues[post.qp];
-        let (cq, is_blind) = (qp.recv_cq, event.time < qp.blind_until);
+        let cq = qp.recv_cq;
         let request = if opcode == WR_RDMA_READ && qp.is_looped() {
             self.flush_posted(post.qp, event.tid, post.since);
             Some(Request::Flush)
@@ -181,7 +196,13 @@ impl Pairing {
         } else {
             self.data(event, post, bytes)
         };
+        self.await_ack(event, post.into(), request);
+    }
+
+    #[inline]
+    pub(super) fn await_ack(&mut self, event: &Event, post: Outgoing, request: Option<Request>) {
         let qp = &mut self.queues[post.qp];
+        let is_blind = event.time < qp.blind_until;
         qp.sends.has_requested = true;
         qp.sends.signals |= post.signalled;
         let request = request
@@ -210,16 +231,30 @@ impl Pairing {
 
     #[inline]
     fn data(&mut self, event: &Event, post: &Post, bytes: u64) -> Option<Request> {
-        let (id, wr_id, opcode) = (post.qp, post.wr_id, u32::from(post.opcode));
+        let (id, opcode) = (post.qp, u32::from(post.opcode));
         let cq = self.queues[id].send_cq;
         let is_nccl_like = opcode == WR_RDMA_WRITE_WITH_IMM && !self.queues.cqs[cq].takes_receives;
         let hop = self.queues.connection(id, is_nccl_like);
         let piece = if is_nccl_like { self.send_piece(cq, post) } else { None };
-        let qp = &mut self.queues.qps[id as usize];
         let notifies = matches!(
             opcode,
             WR_RDMA_WRITE_WITH_IMM | WR_SEND | WR_SEND_WITH_IMM | WR_SEND_WITH_INV
         );
+        self.send(event, post.into(), (hop, piece), bytes, notifies)
+    }
+
+    /// Begins a transfer of data, which `notifies` its receiver or does not.
+    #[inline]
+    pub(super) fn send(
+        &mut self,
+        event: &Event,
+        post: Outgoing,
+        (hop, piece): (QpId, PieceOf),
+        bytes: u64,
+        notifies: bool,
+    ) -> Option<Request> {
+        let Outgoing { qp: id, wr_id, .. } = post;
+        let qp = &mut self.queues.qps[id as usize];
         let joins = notifies && qp.peer.is_some();
         let (ready, label) = (qp.sends.ready.take(), qp.label.take());
         (qp.sends.has_posted, qp.proxy) = (true, event.tid);

@@ -2,8 +2,7 @@
 //!
 //! They are judged only at the end, because a queue or a buffer may be located after its first use.
 
-use commprobe_abi::verbs::WC_RECV;
-use commprobe_trace::{Event, QpId, What};
+use commprobe_trace::{Event, MarkKind, QpId, What};
 use rustc_hash::FxHashMap;
 
 use super::CpuNodes;
@@ -55,14 +54,12 @@ impl Sites {
     #[inline(always)]
     pub fn count(&mut self, event: &Event, cq_users: &FxHashMap<u32, QpId>, nodes: &CpuNodes) {
         let (qp, is_receive) = match event.what {
-            What::Post(post) => {
-                if let Some(calls) = self.calls(post.qp, event, nodes) {
-                    calls.posts += 1;
-                    calls.doorbells += u64::from(!post.chained);
-                }
-                return;
+            What::Post(post) => return self.post(post.qp, !post.chained, event, nodes),
+            What::Mark(mark) if mark.kind.is_send() => {
+                return self.post(mark.end, true, event, nodes);
             }
-            What::Completion(done) => (done.qp, u32::from(done.opcode) & WC_RECV != 0),
+            What::Mark(mark) => (mark.end, mark.kind == MarkKind::Received),
+            What::Completion(done) => (done.qp, done.is_receive()),
             What::BareCompletion { cq, .. } => match cq_users.get(&cq) {
                 Some(qp) => (*qp, false),
                 None => return,
@@ -74,6 +71,14 @@ impl Sites {
             && let Some(calls) = self.calls(qp, event, nodes)
         {
             calls.polls[usize::from(is_receive)] += 1;
+        }
+    }
+
+    #[inline(always)]
+    fn post(&mut self, qp: QpId, rings_doorbell: bool, event: &Event, nodes: &CpuNodes) {
+        if let Some(calls) = self.calls(qp, event, nodes) {
+            calls.posts += 1;
+            calls.doorbells += u64::from(rings_doorbell);
         }
     }
 

@@ -63,17 +63,22 @@ pub struct Capture {
     pub late_events: u64,
     pub truncated: bool,
     pub overhead_percent: Option<f64>,
-    pub sources: Vec<Source>,
+    pub sources: Vec<SourceState>,
     pub windows: Option<Windows>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct SourceState {
+    pub name: String,
+    pub state: State,
+    pub detail: String,
 }
 
 impl Capture {
     pub fn has_losses(&self) -> bool {
         self.lost_events > 0 || !self.unrecorded.is_empty()
     }
-}
 
-impl Capture {
     pub fn sees_scheduler(&self) -> bool {
         self.sources.iter().any(|source| source.name == Source::SCHED && source.state == State::On)
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use commprobe_trace::Probe;
+use commprobe_trace::{PathKind, Probe};
 
 use super::placement::{self, Localities};
 use super::{by_cause, nccl, worst_culprits};
@@ -148,7 +148,7 @@ fn entry(
     let (totals, (sender, receiver)) = (&hop.totals, ends(analyser, hop));
     let sees_transit = hop.basis != Basis::ReceiverOnly && totals.alpha.count > 0;
     // A large message has a flight only where a stall fell into it.
-    let is_net = analyser.pairing.queues()[hop.qp].info.net.is_some();
+    let is_net = analyser.pairing.queues()[hop.qp].info.kind() == PathKind::NcclNet;
     let has_flight = totals.phases[Phase::Flight as usize].count
         > if is_net { totals.alpha.count / 2 } else { 0 };
     report::Hop {

@@ -10,9 +10,11 @@ mod workers;
 
 use std::collections::BTreeMap;
 
+use commprobe_trace::Source;
+
 pub use self::hops::{name as end_name, step};
 use self::placement::Localities;
-use super::report::{Capture, Culprit, Report, Windows};
+use super::report::{Capture, Culprit, Report, SourceState, Windows};
 use super::threads::Culprits;
 use super::{Analyser, Cause};
 
@@ -25,6 +27,9 @@ pub fn report(analyser: &Analyser, damage: Option<&str>) -> Report {
     };
     let duration_ns = capture.duration();
     let localities = Localities::judge(analyser);
+    let sources = capture.sources.iter().cloned();
+    let sources =
+        sources.map(|Source { name, state, detail, .. }| SourceState { name, state, detail });
     let mut report = Report {
         capture: Capture {
             subject: capture.start.subject.clone(),
@@ -37,7 +42,7 @@ pub fn report(analyser: &Analyser, damage: Option<&str>) -> Report {
             late_events: sum(|losses| losses.1),
             truncated: capture.ended.is_none() || damage.is_some(),
             overhead_percent: threads::overhead_percent(analyser),
-            sources: capture.sources.clone(),
+            sources: sources.collect(),
             windows: capture.windows.map(|windows| Windows {
                 count: windows.count,
                 budget_percent: windows.budget_percent,

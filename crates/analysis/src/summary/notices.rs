@@ -1,6 +1,6 @@
 //! What the trace could not see. An unseen data path must never read as a healthy one.
 
-use commprobe_trace::Probe;
+use commprobe_trace::{PathKind, Probe};
 
 use crate::Analyser;
 use crate::nccl::Kind;
@@ -109,7 +109,7 @@ fn hidden_collectives(analyser: &Analyser) -> Vec<String> {
 fn why_no_hop(analyser: &Analyser) -> (NoticeKind, String) {
     let capture = &analyser.capture;
     let ends = &analyser.pairing.queues().qps;
-    let connections = ends.iter().filter(|end| end.info.net.is_none()).count();
+    let connections = ends.iter().filter(|end| end.info.kind() != PathKind::NcclNet).count();
     let unseen = || {
         let text = "The job's data path is unseen, because its verbs calls were not traced. The \
                     sources say why.";

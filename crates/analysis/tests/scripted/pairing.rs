@@ -247,7 +247,10 @@ fn a_failed_completion_is_reported() {
     script.post(SENDER, 1000, write(out, 0, 8));
     script.found(SENDER, 9000, Completion { status: 12, ..ack(out, 0) });
     let report = script.run().0;
-    assert_eq!((report.hops[0].timed_steps, report.notices[0].kind), (0, NoticeKind::CompletionError));
+    assert_eq!(
+        (report.hops[0].timed_steps, report.notices[0].kind),
+        (0, NoticeKind::CompletionError)
+    );
 }
 
 #[test]

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use commprobe_abi::call::{flag, kind};
-use commprobe_abi::verbs::{WC_RECV_RDMA_WITH_IMM, WR_RDMA_WRITE_WITH_IMM};
+use commprobe_abi::call::Call;
 use commprobe_analysis::ledger::Step;
 use commprobe_analysis::pairing::Transfer;
 use commprobe_analysis::{Analyser, Basis, Observer, Phase};
-use commprobe_trace::{Block, Completion, Event, Note, Post, Probe, QueuePair, UNKNOWN_CPU, What};
+use commprobe_trace::{Block, Event, NetEnd, Note, Probe, QueuePair, UNKNOWN_CPU, What};
 use serde::Serialize;
 
 use crate::meeting::protocol::{End, Mark, Measured, Session};
@@ -35,7 +34,6 @@ pub fn explain(sessions: &[Session], measured: &[Measured], rates: &[Option<f64>
     }
     let mut samples = <[Samples; 2]>::default();
     for ((is_remote, _), ends) in groups {
-        let numbers: BTreeMap<End, u32> = ends.iter().map(|(end, _)| *end).zip(0..).collect();
         let mut block = Block::default();
         for ((end, marks), id) in ends.iter().zip(0..) {
             let (position, transport) =
@@ -44,8 +42,7 @@ pub fn explain(sessions: &[Session], measured: &[Measured], rates: &[Option<f64>
                 id,
                 pid: position as u32 + 1,
                 probe: Probe::Marks,
-                number: id,
-                peer_number: Some(numbers.get(&end.opposite()).copied().unwrap_or(u32::MAX)),
+                net: Some(NetEnd { connection: format!("{:?}", end.edge), sends: end.sends }),
                 in_memory: transport.is_in_memory(),
                 bytes_per_second: rates
                     .get(position)
@@ -99,34 +96,12 @@ impl Samples {
     }
 }
 
-fn event(Mark(kind, wr_id, since, time, bytes, flags): Mark, end: End, qp: u32) -> Option<Event> {
-    let what = match kind {
-        kind::READY => What::Ready { qp, since },
-        kind::POST => What::Post(Post {
-            qp,
-            since,
-            wr_id,
-            bytes,
-            immediate: 0,
-            opcode: WR_RDMA_WRITE_WITH_IMM as u8,
-            signalled: flags & flag::SIGNALLED != 0,
-            chained: false,
-        }),
-        kind::COMPLETION => {
-            let opcode = if end.sends { 0 } else { WC_RECV_RDMA_WITH_IMM as u8 };
-            What::Completion(Completion {
-                qp,
-                drained: since,
-                wr_id,
-                bytes,
-                immediate: 0,
-                opcode,
-                status: 0,
-            })
-        }
-        kind::FLUSH => What::Flush { qp, since },
-        kind::HANDOFF => What::Handoff { qp },
-        _ => return None,
-    };
-    Some(Event { time, tid: end.position() as u32 + 1, cpu: UNKNOWN_CPU, what })
+fn event(Mark(kind, id, since, time, bytes, flags): Mark, end: End, qp: u32) -> Option<Event> {
+    let call = Call { id, bytes, flags, ..Call::new(kind, 0, since, time) };
+    Some(Event {
+        time,
+        tid: end.position() as u32 + 1,
+        cpu: UNKNOWN_CPU,
+        what: What::of_mark(qp, &call)?,
+    })
 }

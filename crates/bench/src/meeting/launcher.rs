@@ -1,6 +1,7 @@
 //! Takes a rank's number, and the place to meet the others, from srun, mpirun or torchrun.
 
 use anyhow::{Context, Result, bail, ensure};
+use commprobe_abi::launcher::OPEN_MPI;
 use commprobe_host::launcher::Task;
 
 use crate::plan::MAX_RANKS;
@@ -58,7 +59,7 @@ fn split_address(text: &str) -> Result<(String, Option<u16>)> {
 
 fn first_host(variable: &impl Fn(&str) -> Option<String>) -> Result<String> {
     // Under mpirun, a step's list names only the hosts of its daemons.
-    let is_mpirun = variable("OMPI_COMM_WORLD_RANK").is_some();
+    let is_mpirun = variable(OPEN_MPI.rank).is_some();
     let list = if is_mpirun { "SLURM_JOB_NODELIST" } else { "SLURM_STEP_NODELIST" };
     (variable("MASTER_ADDR").or_else(|| variable(list).map(|list| first_of_hostlist(&list))))
         .context("the launcher does not say where rank 0 is: add --meet with its host's name, or --local")

@@ -3,8 +3,6 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result};
-use commprobe_abi::call::queue_key;
-use commprobe_abi::queue_pair::{QueuePair, flag};
 
 use crate::device::{Port, Ports};
 use crate::fifo::Mailbox;
@@ -101,17 +99,11 @@ impl Joiner {
     fn join<T: ?Sized>(&mut self, end: End, pending: Pending<T>) -> Result<(Box<T>, Port)> {
         let peer = self.made.session.peer(end);
         let offer = self.offers.remove(&end).context("it made no offer");
-        let Connected { end: connected, slots, description, gpu_path } = offer
+        let Connected { end: connected, slots, declaration, gpu_path } = offer
             .and_then(pending.connect)
             .with_context(|| format!("it cannot connect with rank {peer}"))?;
-        commprobe_tap::declare(&QueuePair {
-            flags: description.flags | flag::MARKED,
-            ..description
-        });
-        let (mailbox, key) = (
-            &self.unused[self.made.ends.len()],
-            queue_key(description.context, description.number),
-        );
+        commprobe_tap::declare(&declaration);
+        let (mailbox, key) = (&self.unused[self.made.ends.len()], declaration.key());
         let port = Port { mailbox, slots, key, peer };
         self.made.ports.all.push(port.clone());
         self.made.ends.push(end);

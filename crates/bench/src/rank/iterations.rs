@@ -166,9 +166,7 @@ impl Runner {
 /// One end's marks, from the first transfer whose first mark was kept.
 fn of_end(all: &[Call], key: u64, scale: &Scale) -> Vec<Mark> {
     let own = || all.iter().filter(|call| call.queue == key);
-    let is_opening = |call: &&Call| {
-        call.kind == kind::READY || call.kind == kind::COMPLETION && call.opcode != 0
-    };
+    let is_opening = |call: &&Call| matches!(call.kind, kind::READY | kind::RECEIVED);
     let first = own().find(is_opening).map_or(u64::MAX, |call| call.id);
     let time = |stamp| if stamp == 0 { 0 } else { scale.time_ns(stamp) };
     let mark = |call: &Call| {

@@ -7,14 +7,11 @@ mod tcp;
 mod verbs;
 
 use std::net::IpAddr;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use commprobe_abi::Plain;
-use commprobe_abi::queue_pair::{QueuePair, flag};
-use commprobe_abi::verbs::Qp;
+use commprobe_abi::segment::{Declaration, Stream};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -106,7 +103,7 @@ pub enum GpuPath {
 pub struct Connected<T: ?Sized> {
     pub end: Box<T>,
     pub slots: Slots,
-    pub description: QueuePair,
+    pub declaration: Declaration,
     pub gpu_path: GpuPath,
 }
 
@@ -144,18 +141,10 @@ pub fn receiver(transport: Transport, context: &Context) -> Result<Pending<dyn R
     }
 }
 
-/// A number that only those who were told it know.
-/// Stands for a queue pair's number. Starting from the pid keeps the ranks of one trace apart.
-fn next_number() -> u32 {
-    static SERIAL: AtomicU32 = AtomicU32::new(0);
-    std::process::id().wrapping_mul(0x9e37_79b1).wrapping_add(SERIAL.fetch_add(1, Relaxed))
-        & 0xff_ffff
-}
-
-/// Describes a connection that has no queue pair as if it had one.
-fn describe(transport: Transport, qp_num: u32, peer_number: u32) -> QueuePair {
-    let cq = u64::from(qp_num) + 1;
-    let qp = Qp { qp_num, send_cq: cq, recv_cq: cq, ..Plain::zeroed() };
-    let flags = flag::HAS_PEER | if transport.is_in_memory() { flag::IN_MEMORY } else { 0 };
-    QueuePair { peer_number, flags, ..QueuePair::local(cq, &qp, transport.name().as_bytes()) }
+/// One of a connection's two ends. The receiver draws the `id`, which tells it from any other in the job.
+fn stream(transport: Transport, id: u64, sends: bool) -> Declaration {
+    let (key, is_in_memory) = ((id | 1) << 1 | u64::from(sends), transport.is_in_memory().into());
+    let mut stream = Stream { key, transport: [0; _], is_in_memory };
+    stream.transport.iter_mut().zip(transport.name().bytes()).for_each(|(slot, byte)| *slot = byte);
+    Declaration { stream, ..Plain::zeroed() }
 }

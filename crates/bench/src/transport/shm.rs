@@ -15,7 +15,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use serde::{Deserialize, Serialize};
 
-use super::{Connected, Context, GpuPath, Label, Pending, Receiver, Sender, describe, next_number};
+use super::{Connected, Context, GpuPath, Label, Pending, Receiver, Sender, stream};
 use crate::device::cuda::Gpu;
 use crate::fifo::{LINE_BYTES, Memory, Shape, Slots};
 use crate::plan::Transport;
@@ -25,7 +25,7 @@ const CPU_HEADER_BYTES: usize = 16;
 
 #[derive(Serialize, Deserialize)]
 struct Offer {
-    number: u32,
+    id: u64,
     /// Where to send the shared memory, and with what.
     socket: String,
     token: u64,
@@ -62,7 +62,7 @@ impl End {
     fn connected<T: ?Sized>(
         self,
         on_gpu: Option<Slots>,
-        [number, peer_number]: [u32; 2],
+        (id, sends): (u64, bool),
         boxed: fn(Self) -> Box<T>,
     ) -> Connected<T> {
         let (transport, gpu_path) = match on_gpu {
@@ -70,15 +70,15 @@ impl End {
             None => (Transport::Shm, GpuPath::Staged),
         };
         let slots = on_gpu.unwrap_or_else(|| self.shared.clone());
-        let description = describe(transport, number, peer_number);
-        Connected { end: boxed(self), slots, description, gpu_path }
+        let declaration = stream(transport, id, sends);
+        Connected { end: boxed(self), slots, declaration, gpu_path }
     }
 }
 
 pub fn sender(context: &Context, gpu: Option<&Gpu>) -> Result<Pending<dyn Sender>> {
-    let (number, shape, gpu) = (next_number(), End::shape(context, gpu.is_some()), gpu.cloned());
+    let (shape, gpu) = (End::shape(context, gpu.is_some()), gpu.cloned());
     let gpu_shape = Shape { header_bytes: 0, elements: context.slot_elements };
-    Pending::new(number, move |offer: Offer| {
+    Pending::new((), move |offer: Offer| {
         let file = File::from(memfd_create(c"commprobe-bench", MFdFlags::MFD_CLOEXEC)?);
         file.set_len((shape.bytes() + LINE_BYTES) as u64)?;
         let socket = UnixDatagram::unbound()?;
@@ -94,20 +94,20 @@ pub fn sender(context: &Context, gpu: Option<&Gpu>) -> Result<Pending<dyn Sender
             gpu.zip(offer.gpu_handle).map(|(gpu, peers)| gpu.import(&peers, gpu_shape.bytes()));
         let on_gpu = memory.transpose()?.map(|memory| Slots { memory, shape: gpu_shape });
         let end = End::map(&file, shape)?;
-        Ok(end.connected::<dyn Sender>(on_gpu, [number, offer.number], |end| Box::new(end)))
+        Ok(end.connected::<dyn Sender>(on_gpu, (offer.id, true), |end| Box::new(end)))
     })
 }
 
 pub fn receiver(context: &Context, gpu: Option<&Gpu>) -> Result<Pending<dyn Receiver>> {
-    let (number, shape, token) =
-        (next_number(), End::shape(context, gpu.is_some()), secret::number()?);
+    let (id, shape, token) =
+        (secret::number()?, End::shape(context, gpu.is_some()), secret::number()?);
     let name = format!("commprobe-bench-{:x}", secret::number()?);
     let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
     socket.set_read_timeout(Some(context.timeout))?;
     let gpu_shape = Shape { header_bytes: 0, elements: context.slot_elements };
     let memory = gpu.map(|gpu| gpu.allocate(gpu_shape.bytes())).transpose()?;
     let gpu_handle = gpu.zip(memory.as_ref()).map(|(gpu, own)| gpu.export(own)).transpose()?;
-    Pending::new(Offer { number, socket: name, token, gpu_handle }, move |peer_number: u32| {
+    Pending::new(Offer { id, socket: name, token, gpu_handle }, move |()| {
         let file = loop {
             let letter = descriptors::receive(&socket).context("its shared memory did not come")?;
             if let Some(file) = letter.file.filter(|_| letter.text == token.to_le_bytes()) {
@@ -116,7 +116,7 @@ pub fn receiver(context: &Context, gpu: Option<&Gpu>) -> Result<Pending<dyn Rece
         };
         let on_gpu = memory.map(|memory| Slots { memory, shape: gpu_shape });
         let end = End::map(&file, shape)?;
-        Ok(end.connected::<dyn Receiver>(on_gpu, [number, peer_number], |end| Box::new(end)))
+        Ok(end.connected::<dyn Receiver>(on_gpu, (id, false), |end| Box::new(end)))
     })
 }
 

@@ -10,7 +10,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use commprobe_host::secret;
 use serde::{Deserialize, Serialize};
 
-use super::{Connected, Context, GpuPath, Label, Pending, Receiver, Sender, describe, next_number};
+use super::{Connected, Context, GpuPath, Label, Pending, Receiver, Sender};
 use crate::fifo::{ELEMENT_BYTES, SLOTS, Shape, Slots, slot_of};
 use crate::plan::Transport;
 
@@ -20,7 +20,7 @@ const TOKEN_WAIT: Duration = Duration::from_millis(500);
 
 #[derive(Serialize, Deserialize)]
 struct Offer {
-    number: u32,
+    id: u64,
     address: SocketAddr,
     token: u64,
 }
@@ -38,7 +38,7 @@ struct End {
 fn connected<T: ?Sized>(
     stream: TcpStream,
     elements: usize,
-    [number, peer_number]: [u32; 2],
+    (id, sends): (u64, bool),
     boxed: fn(End) -> Box<T>,
 ) -> Result<Connected<T>> {
     stream.set_nodelay(true)?;
@@ -46,18 +46,17 @@ fn connected<T: ?Sized>(
     let slots = Slots::private(Shape { header_bytes: HEADER_BYTES, elements })?;
     let end =
         End { stream, slots: slots.clone(), offset: 0, posted: 0, written: 0, lengths: [0; _] };
-    let description = describe(Transport::Tcp, number, peer_number);
-    Ok(Connected { end: boxed(end), slots, description, gpu_path: GpuPath::Staged })
+    let declaration = super::stream(Transport::Tcp, id, sends);
+    Ok(Connected { end: boxed(end), slots, declaration, gpu_path: GpuPath::Staged })
 }
 
 pub fn sender(context: &Context) -> Result<Pending<dyn Sender>> {
-    let (number, Context { slot_elements, timeout, .. }) = (next_number(), context);
-    let (elements, timeout) = (*slot_elements, *timeout / 2);
-    Pending::new(number, move |Offer { number: peer_number, address, token }| {
+    let (elements, timeout) = (context.slot_elements, context.timeout / 2);
+    Pending::new((), move |Offer { id, address, token }| {
         let mut stream = TcpStream::connect_timeout(&address, timeout)
             .with_context(|| format!("cannot reach {address}: choose an interface with --nic"))?;
         stream.write_all(&token.to_le_bytes())?;
-        connected::<dyn Sender>(stream, elements, [number, peer_number], |end| Box::new(end))
+        connected::<dyn Sender>(stream, elements, (id, true), |end| Box::new(end))
     })
 }
 
@@ -65,11 +64,11 @@ pub fn receiver(context: &Context) -> Result<Pending<dyn Receiver>> {
     let listener = TcpListener::bind((context.address, 0))
         .with_context(|| format!("cannot listen on {}", context.address))?;
     listener.set_nonblocking(true)?;
-    let (number, token, address) = (next_number(), secret::number()?, listener.local_addr()?);
+    let (id, token, address) = (secret::number()?, secret::number()?, listener.local_addr()?);
     let (elements, timeout) = (context.slot_elements, context.timeout * 3 / 4);
-    Pending::new(Offer { number, address, token }, move |peer_number: u32| {
+    Pending::new(Offer { id, address, token }, move |()| {
         let stream = accept(&listener, token, Instant::now() + timeout)?;
-        connected::<dyn Receiver>(stream, elements, [number, peer_number], |end| Box::new(end))
+        connected::<dyn Receiver>(stream, elements, (id, false), |end| Box::new(end))
     })
 }
 

@@ -8,6 +8,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use anyhow::{Context as _, Result};
 use commprobe_abi::Plain;
+use commprobe_abi::queue_pair::flag;
+use commprobe_abi::segment::Declaration;
 use commprobe_abi::verbs::{self, SendWrHead, Sge};
 use commprobe_host::verbs::{Cq, Endpoint, Library, Nic, Port, Qp, Region};
 use serde::{Deserialize, Serialize};
@@ -123,9 +125,11 @@ impl Queues {
         peer: &Offer,
         boxed: impl FnOnce(Self) -> Box<T>,
     ) -> Result<Connected<T>> {
-        let description = self.qp.connect(&self.port, &peer.endpoint)?;
+        let mut queue_pair = self.qp.connect(&self.port, &peer.endpoint)?;
+        queue_pair.flags |= flag::MARKED;
+        let declaration = Declaration { queue_pair, ..Plain::zeroed() };
         let (slots, gpu_path) = (self.data.slots.clone(), self.gpu_path);
-        Ok(Connected { end: boxed(self), slots, description, gpu_path })
+        Ok(Connected { end: boxed(self), slots, declaration, gpu_path })
     }
 }
 

@@ -8,11 +8,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use commprobe_host::untrusted;
+use commprobe_host::{process, untrusted};
 use nix::sys::stat::{Mode, umask};
+use process::parent_of;
 
 use super::environment::Environment;
-use crate::target::parent_of;
 
 /// Linux has this many kinds of limit.
 const RESOURCES: u32 = 16;

@@ -1,9 +1,9 @@
 //! Records the CPUs that each traced thread may run on.
 
 use std::collections::HashMap;
-use std::fs;
 
 use commprobe_abi::placement::{MASK_CPUS, MaskEvent};
+use commprobe_host::process;
 use commprobe_topology::cpu_list;
 use commprobe_trace::placement_source::AFFINITY;
 use commprobe_trace::{Event, Note, Released, Source, State, UNKNOWN_CPU, What};
@@ -15,7 +15,7 @@ use crate::catalogue::Catalogue;
 use crate::clock::SECOND;
 use crate::recorder::{Recorder, Stream};
 use crate::sink::Sink;
-use crate::{clock, host, target};
+use crate::{clock, host};
 
 /// A job can invent threads and masks without end.
 const MAX_SETS: usize = 1 << 14;
@@ -65,12 +65,11 @@ impl Affinity {
 
     /// Reads the present masks of a process's threads.
     pub fn read(&mut self, recorder: &mut Recorder, pid: u32) {
-        let tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-        for tid in tasks.filter_map(|task| task.file_name().to_str()?.parse().ok()) {
+        for tid in process::tids(pid) {
             let time = clock::now();
-            if let Ok(mask) = sched_getaffinity(Pid::from_raw(tid)) {
+            if let Ok(mask) = sched_getaffinity(Pid::from_raw(tid as i32)) {
                 let has = |cpu| mask.is_set(cpu).unwrap_or(false);
-                self.record(recorder, (time, tid as u32), false, has);
+                self.record(recorder, (time, tid), false, has);
             }
         }
     }
@@ -93,8 +92,9 @@ impl Affinity {
 
     /// Forgets the threads that have ended, and the sets that only they had.
     pub fn release(&mut self, catalogue: &Catalogue, released: &mut Released) {
-        let ended =
-            self.last_set.extract_if(|tid, _| !catalogue.knows_task(*tid) && !target::exists(*tid));
+        let ended = self
+            .last_set
+            .extract_if(|tid, _| !catalogue.knows_task(*tid) && !process::exists(*tid));
         released.tids.extend(ended.map(|(tid, _)| tid));
         released
             .cpu_sets

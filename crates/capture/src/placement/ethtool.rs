@@ -35,6 +35,9 @@ fn ask(socket: &UnixDatagram, interface: &str, command: [u32; 2]) -> Option<Mmap
     // SAFETY: the request is an `ifreq`, and its buffer has room for any answer.
     let result =
         unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) };
+    if result != 0 {
+        log::info!("{interface:?} gives no statistics: {}", std::io::Error::last_os_error());
+    }
     (result == 0).then_some(answer)
 }
 

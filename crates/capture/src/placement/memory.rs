@@ -12,6 +12,7 @@ use super::worker::{self, Finding, Outbox};
 use super::{pages, registered};
 use crate::catalogue::Declared;
 use crate::clock::SECOND;
+use crate::reasons::OrLog;
 use crate::recorder::Recorder;
 use crate::{clock, host};
 
@@ -103,7 +104,9 @@ impl Memory {
     pub fn locate_queues(&mut self, declared: &Declared) {
         let Declared { id: qp, pid, queue_pair, from_start } = *declared;
         let addresses = [queue_pair.address, queue_pair.send_cq, queue_pair.recv_cq];
-        let _ = self.locator.try_send(Request::Queues { pid, qp, addresses });
+        self.locator
+            .try_send(Request::Queues { pid, qp, addresses })
+            .or_log(pid, "a queue pair is not located");
         if !(from_start && self.sees_registrations) {
             let Search { contexts, is_wanted, .. } = self.searches.entry(pid).or_default();
             *is_wanted = true;

@@ -15,7 +15,7 @@ mod worker;
 use std::io;
 
 use commprobe_abi::kernel::kind;
-use commprobe_abi::placement::{MaskEvent, RegionEvent};
+use commprobe_abi::placement::RegionEvent;
 use commprobe_trace::{Event, Note, RegionKind, Released, State, What, placement_source as source};
 
 use self::affinity::Affinity;
@@ -23,9 +23,10 @@ use self::memory::Memory;
 pub use self::survey::Survey;
 use self::survey::Surveyed;
 use self::worker::{Finding, Reports};
-use super::catalogue::Catalogue;
 use super::recorder::{Recorder, Stream};
 use super::sink::Sink;
+use crate::kernel::Happening;
+use crate::source::EventSource;
 
 pub struct Placement {
     affinity: Affinity,
@@ -56,16 +57,7 @@ impl Placement {
         })
     }
 
-    /// Takes up a process that was not born traced.
-    pub fn cover(&mut self, sink: &mut Sink, pid: u32) {
-        self.affinity.read(&mut sink.recorder, pid);
-    }
-
-    pub fn masked(&mut self, sink: &mut Sink, event: &MaskEvent) {
-        self.affinity.changed(&mut sink.recorder, event);
-    }
-
-    pub fn pinned(&mut self, sink: &mut Sink, event: &RegionEvent) {
+    fn pinned(&mut self, sink: &mut Sink, event: &RegionEvent) {
         let RegionEvent { time, since, address, bytes, task, cpu, .. } = *event;
         let (is_buffer, failed) = (event.kind == kind::REGISTRATION, event.failed != 0);
         if is_buffer {
@@ -78,8 +70,14 @@ impl Placement {
             self.memory.locate_region(&mut sink.recorder, (task.pid, kind), address, bytes);
         }
     }
+}
 
-    pub fn drain(&mut self, sink: &mut Sink) {
+impl EventSource for Placement {
+    fn cover(&mut self, sink: &mut Sink, pid: u32) {
+        self.affinity.read(&mut sink.recorder, pid);
+    }
+
+    fn drain(&mut self, sink: &mut Sink) {
         for declared in sink.catalogue.unlocated.drain(..) {
             self.memory.locate_queues(&declared);
             self.affinity.expect_new_threads();
@@ -95,28 +93,28 @@ impl Placement {
         }
     }
 
-    pub fn upkeep(&mut self, sink: &mut Sink) {
+    fn react(&mut self, sink: &mut Sink, happening: &Happening) {
+        match happening {
+            Happening::Masked(event) => self.affinity.changed(&mut sink.recorder, event),
+            Happening::Pinned(event) => self.pinned(sink, event),
+            _ => {}
+        }
+    }
+
+    fn upkeep(&mut self, sink: &mut Sink) {
         self.affinity.poll(sink);
         self.memory.search_due();
     }
 
-    pub fn release(&mut self, catalogue: &Catalogue, released: &mut Released) {
-        self.affinity.release(catalogue, released);
+    fn release(&mut self, sink: &Sink, released: &mut Released) {
+        self.affinity.release(&sink.catalogue, released);
         self.memory.release(&released.pids);
     }
 
-    /// Asks for the devices' last readings.
-    pub fn close(self) -> Closing {
+    fn finish(self: Box<Self>, sink: &mut Sink) {
+        // That asks for the devices' last readings.
         drop((self.devices, self.memory));
-        Closing(self.reports)
-    }
-}
-
-pub struct Closing(Reports);
-
-impl Closing {
-    pub fn wait(self, sink: &mut Sink) {
-        self.0.remaining().for_each(|finding| record(sink, finding));
+        self.reports.remaining().for_each(|finding| record(sink, finding));
     }
 }
 

@@ -10,6 +10,7 @@ use commprobe_host::untrusted;
 
 use crate::heap;
 use crate::heap::{Allowance, ProcessMemory, SMALL_BYTES};
+use crate::reasons::OrLog;
 
 const TIME_LIMIT: Duration = Duration::from_secs(2);
 
@@ -38,7 +39,8 @@ fn is_region(mr: &Mr, memory: &impl Memory, mapped: &[Range<u64>]) -> bool {
 pub fn search(pid: u32, contexts: &[Address], mut found: impl FnMut(u64, u64)) -> Option<()> {
     let (memory, mapped, allowance) =
         (ProcessMemory::open(pid)?, mapped(pid)?, Allowance::of(TIME_LIMIT));
-    let pagemap = File::open(format!("/proc/{pid}/pagemap")).ok()?;
+    let pagemap =
+        File::open(format!("/proc/{pid}/pagemap")).or_log(pid, "its buffers are not located")?;
     let arenas = heap::regions(pid)?.into_iter().filter(|at| at.end - at.start <= SMALL_BYTES);
     for chunk in arenas.flat_map(heap::chunks).take_while(|_| allowance.remains()) {
         for stretch in heap::resident(&pagemap, &chunk) {
@@ -54,7 +56,7 @@ pub fn search(pid: u32, contexts: &[Address], mut found: impl FnMut(u64, u64)) -
             }
         }
     }
-    Some(())
+    allowance.remains().then_some(()).or_log(pid, "the search for its buffers ran out of time")
 }
 
 #[cfg(test)]

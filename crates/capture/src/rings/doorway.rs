@@ -18,6 +18,7 @@ use nix::sys::socket::{getsockopt, sockopt};
 
 use super::memory::reopen;
 use crate::host;
+use crate::reasons::OrLog;
 use crate::user::as_invoker;
 
 const CALLERS_AT_ONCE: usize = 4096;
@@ -70,7 +71,12 @@ impl Doorway {
     pub fn open(folder: Option<&Path>) -> Result<Self> {
         let name = prefix() + &secret::word()?;
         let mut sockets = vec![UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?];
-        sockets.extend(folder.and_then(|folder| as_invoker(|| listen_in(folder, &name)).ok()));
+        sockets.extend(folder.and_then(|folder| {
+            as_invoker(|| listen_in(folder, &name)).or_log(
+                std::process::id(),
+                "jobs in other network namespaces are found only by looking",
+            )
+        }));
         sockets.iter().try_for_each(|socket| socket.set_nonblocking(true))?;
         let most_queued = host::read("/proc/sys/net/core/somaxconn").and_then(|it| it.parse().ok());
         Ok(Self {
@@ -113,7 +119,7 @@ impl Doorway {
                     self.waiting.drain(..self.waiting.len().saturating_sub(MOST_WAITING - 1));
                     self.waiting.push_back(caller);
                 }
-                Err(_) => {}
+                Err(error) => log::info!("a process's rings did not arrive: {error}"),
             }
         }
         self.waiting.extend(earlier);
@@ -126,9 +132,14 @@ impl Doorway {
     }
 
     fn offer_in(&self, letter: Letter, caller: &UnixStream) -> Option<Offer> {
-        (letter.text == self.token.as_bytes()).then_some(())?;
-        let rings = letter.file.and_then(|sent| reopen(Path::new(&untrusted::path_of(&sent))).ok());
-        Some((getsockopt(caller, sockopt::PeerCredentials).ok()?.pid() as u32, rings))
+        let pid = getsockopt(caller, sockopt::PeerCredentials).ok()?.pid() as u32;
+        (letter.text == self.token.as_bytes())
+            .then_some(())
+            .or_log(pid, "it has the wrong token")?;
+        let rings = letter.file.and_then(|sent| {
+            reopen(Path::new(&untrusted::path_of(&sent))).or_log(pid, "its rings cannot be opened")
+        });
+        Some((pid, rings))
     }
 }
 

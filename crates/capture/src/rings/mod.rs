@@ -20,19 +20,21 @@ use std::time::Instant;
 use anyhow::Result;
 use commprobe_abi::call::Call;
 use commprobe_abi::{Plain, TAP_PREFIX};
-use commprobe_host::descriptors;
+use commprobe_host::{descriptors, process};
 use commprobe_tap::clock::stamp;
 use commprobe_trace::{Cost, Note, Omission, Probe, QpId, Source, State};
 
 use self::doorway::Doorway;
 use self::lease::Keeper;
 use self::segment::{Adoption, Segment};
+use super::Span;
 use super::clock::{self, CycleClock, SECOND};
 use super::code::Code;
 use super::headroom::MemoryLimits;
 use super::recorder::Stream;
 use super::sink::Sink;
-use super::{Span, target};
+use crate::reasons::OrLog;
+use crate::source::EventSource;
 
 /// Each exec makes a new set. Beyond this, the oldest goes.
 const MOST_SEGMENTS_OF_A_PROCESS: usize = 4;
@@ -134,7 +136,7 @@ impl Rings {
         let links = entries.into_iter().flatten().flatten().map(|entry| entry.path());
         for link in links.filter(|link| memory::is_named_so(link)).take(MOST_SEGMENTS_OF_A_PROCESS)
         {
-            if let Ok(file) = memory::reopen(&link) {
+            if let Some(file) = memory::reopen(&link).or_log(pid, "its rings cannot be opened") {
                 self.adopt(sink, Candidate { pid, file, found_at: Some(link) });
             }
         }
@@ -143,7 +145,7 @@ impl Rings {
     fn adopt(&mut self, sink: &mut Sink, candidate: Candidate) {
         let (pid, inode) = (candidate.pid, candidate.file.metadata().map_or(0, |it| it.ino()));
         // A child that no fork handler ran in still has its parent's.
-        let owners = [Some(pid), candidate.found_at.as_ref().and_then(|_| target::parent_of(pid))];
+        let owners = [Some(pid), candidate.found_at.as_ref().and_then(|_| process::parent_of(pid))];
         if owners.into_iter().flatten().flat_map(|pid| self.of(pid)).any(|it| it.1.inode == inode) {
             return;
         }
@@ -205,7 +207,28 @@ impl Rings {
         }
     }
 
-    pub fn drain(&mut self, sink: &mut Sink) {
+    fn lend_what_is_wanted(&mut self, sink: &mut Sink) {
+        for (_, mut segment) in self.segments.extract_if(.., |_, segment| segment.is_wanted()) {
+            let (pid, inode, found_at) = (segment.pid, segment.inode, segment.found_at.take());
+            let lent = segment.lend().map(|file| ((pid, inode), Candidate { pid, file, found_at }));
+            self.elsewhere.extend(lent);
+            let why = format!("pid {pid}: its rings are lent to another commprobe");
+            sink.recorder.note(&Source::note(Probe::Tap.name(), State::Failed, why));
+            note_blindness(sink, pid);
+        }
+    }
+
+    /// Lets go of the rings of processes that have ended, after reading them one last time.
+    fn drop_ended(&mut self, sink: &mut Sink) {
+        self.elsewhere.retain(|(pid, _), _| process::is_alive(*pid));
+        for (_, mut ended) in self.segments.extract_if(.., |(pid, _), _| !process::is_alive(*pid)) {
+            ended.drain(sink, &self.clock);
+        }
+    }
+}
+
+impl EventSource for Rings {
+    fn drain(&mut self, sink: &mut Sink) {
         if self.doorway.is_some() || self.reads_any() {
             self.clock.follow();
         }
@@ -229,32 +252,7 @@ impl Rings {
         }
     }
 
-    fn lend_what_is_wanted(&mut self, sink: &mut Sink) {
-        for (_, mut segment) in self.segments.extract_if(.., |_, segment| segment.is_wanted()) {
-            let (pid, inode, found_at) = (segment.pid, segment.inode, segment.found_at.take());
-            let lent = segment.lend().map(|file| ((pid, inode), Candidate { pid, file, found_at }));
-            self.elsewhere.extend(lent);
-            let why = format!("pid {pid}: its rings are lent to another commprobe");
-            sink.recorder.note(&Source::note(Probe::Tap.name(), State::Failed, why));
-            note_blindness(sink, pid);
-        }
-    }
-
-    /// Reads the rings that still wait at the doorway, as far as the descriptors allow.
-    pub fn finish(mut self, sink: &mut Sink) {
-        for _ in 0..MOST_LAST_ROUNDS {
-            if self.has_backlog {
-                self.drop_ended(sink);
-                self.drain(sink);
-            }
-        }
-        if self.has_backlog {
-            let text = "Some processes' rings were never read: raise `ulimit -Hn`.";
-            sink.recorder.omit(Omission::Processes, text);
-        }
-    }
-
-    pub fn upkeep(&mut self, sink: &mut Sink) {
+    fn upkeep(&mut self, sink: &mut Sink) {
         self.drop_ended(sink);
         let held_elsewhere = self.elsewhere.values().filter_map(|it| {
             Some(Candidate {
@@ -274,11 +272,16 @@ impl Rings {
         }
     }
 
-    /// Lets go of the rings of processes that have ended, after reading them one last time.
-    fn drop_ended(&mut self, sink: &mut Sink) {
-        self.elsewhere.retain(|(pid, _), _| target::is_alive(*pid));
-        for (_, mut ended) in self.segments.extract_if(.., |(pid, _), _| !target::is_alive(*pid)) {
-            ended.drain(sink, &self.clock);
+    fn finish(mut self: Box<Self>, sink: &mut Sink) {
+        for _ in 0..MOST_LAST_ROUNDS {
+            if self.has_backlog {
+                self.drop_ended(sink);
+                self.drain(sink);
+            }
+        }
+        if self.has_backlog {
+            let text = "Some processes' rings were never read: raise `ulimit -Hn`.";
+            sink.recorder.omit(Omission::Processes, text);
         }
     }
 }

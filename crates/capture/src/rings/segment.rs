@@ -8,7 +8,6 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use commprobe_abi::queue_pair::flag;
 use commprobe_abi::segment::{self as layout, CHUNK_RECORDS, CHUNKS, Header};
 use commprobe_text::units;
 use commprobe_trace::{Omission, Probe, QpId};
@@ -254,7 +253,7 @@ impl Segment {
         entries.sort_by_key(|(entry, _)| entry.0);
         self.last_serial = newest;
         for ((serial, stamp, declaration), index) in entries {
-            let is_marked = declaration.queue_pair.flags & flag::MARKED != 0;
+            let is_marked = declaration.is_marked();
             let probe = *self.probe.insert(if is_marked { Probe::Marks } else { Probe::Tap });
             let from_start = self.clock.time(stamp, cycles) >= self.recording_since;
             let id = sink.catalogue.declare(

@@ -20,6 +20,7 @@ use nix::unistd::Uid;
 
 use super::launch::Environment;
 use super::user::{Invoker, as_invoker};
+use crate::reasons::OrLog;
 
 const PLUGIN: &str = "NCCL_PROFILER_PLUGIN";
 
@@ -45,7 +46,10 @@ pub fn install(folder: Option<&Path>) -> Result<PathBuf> {
             .with_context(|| format!("cannot put the tap in {}", folder.display()));
     }
     let spare = env::temp_dir().join(format!("commprobe-{uid}"));
-    let cached = cache.and_then(|cache| install_in(&cache.join("commprobe"), Some(uid)).ok());
+    let cached = cache.and_then(|cache| {
+        install_in(&cache.join("commprobe"), Some(uid))
+            .or_log(std::process::id(), "the cache cannot hold the tap")
+    });
     cached.map_or_else(|| install_in(&spare, Some(uid)), Ok).with_context(|| {
         format!(
             "cannot put the tap in ~/.cache or in {}: set TMPDIR to another folder",

@@ -10,16 +10,17 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use commprobe_abi::Memory;
+use commprobe_host::process;
 
 use super::calibration;
 use super::links::{Attacher, Links};
 use super::protocol::{self, Reply, Request};
 use super::sites::{Function, Site};
 use super::windows::Schedule;
+use crate::clock;
 use crate::clock::SECOND;
 use crate::code::Code;
 use crate::heap::ProcessMemory;
-use crate::{clock, target};
 
 const LEASE_NS: u64 = 2 * SECOND;
 /// Detaching makes other attaches wait, and a process that has ended does not mind its probes.
@@ -66,7 +67,7 @@ fn reply(reply: Reply) {
 }
 
 fn report_failure(pid: u32, error: &anyhow::Error) {
-    if pid == 0 || target::is_alive(pid) {
+    if pid == 0 || process::is_alive(pid) {
         reply(Reply::Failed { pid, reason: format!("{error:#}") });
     }
 }

@@ -24,7 +24,9 @@ use commprobe_abi::kernel::QueuePairEvent;
 use commprobe_abi::queue_pair::{QueuePair, flag};
 use commprobe_abi::segment::Declaration;
 use commprobe_host::helper;
-use commprobe_trace::{Event, Note, Omission, Probe, Source, State, UNKNOWN_CPU, What, Windows};
+use commprobe_trace::{
+    Event, Note, Omission, Probe, Released, Source, State, UNKNOWN_CPU, What, Windows,
+};
 
 pub use self::holder::hold_probes;
 use self::protocol::{Reply, Request};
@@ -36,6 +38,8 @@ use super::heap::ProcessMemory;
 use super::kernel::{self, Kernel};
 use super::recorder::Stream;
 use super::sink::Sink;
+use crate::kernel::Happening;
+use crate::source::EventSource;
 
 pub const ATTACH_TIMEOUT: Duration = Duration::from_secs(60);
 const STREAM: Stream = Stream::Calls(Probe::Uprobe);
@@ -59,6 +63,11 @@ pub struct Uprobes {
 
 pub fn state(state: State, detail: impl Into<String>) -> Note {
     Source::note(Probe::Uprobe.name(), state, detail)
+}
+
+pub fn standing_by() -> Note {
+    let (name, detail) = (Probe::Uprobe.name().to_owned(), "no process needed them".to_owned());
+    Note::Source(Source { name, state: State::Off, detail, is_standing_by: true })
 }
 
 impl Uprobes {
@@ -133,24 +142,24 @@ impl Uprobes {
         self.surveyed = survey::run();
         // Fewer probes make for cheaper windows, and a connection shows whether it needs the rest.
         self.surveyed.retain(|site| self.windows.is_none() || !site.function.is_extended());
-        let mut is_pending = self.cover(sink, pid);
+        let mut is_pending = self.probe_surveyed(sink, pid);
         while is_pending && let Ok(reply) = self.replies.recv_timeout(ATTACH_TIMEOUT) {
             is_pending = !matches!(reply, Reply::Attached { .. });
             self.take(sink, reply);
         }
     }
 
-    pub fn cover(&mut self, sink: &mut Sink, pid: u32) -> bool {
+    fn probe_surveyed(&mut self, sink: &mut Sink, pid: u32) -> bool {
         self.request(sink, pid, self.surveyed.clone())
     }
 
     /// Deals with a launched command's new process or program. Most never use verbs, so each gets
     /// just one probe until it does.
-    pub fn watch(&mut self, sink: &mut Sink, pid: u32) {
+    fn watch(&mut self, sink: &mut Sink, pid: u32) {
         let trigger = self.surveyed.iter().filter(|site| site.function == Function::GetDeviceList);
         let trigger: Vec<_> = trigger.cloned().collect();
         if !trigger.is_empty() && elf::links_libibverbs(pid) == Some(true) {
-            self.cover(sink, pid);
+            self.probe_surveyed(sink, pid);
         }
         self.request(sink, pid, trigger);
     }
@@ -166,18 +175,10 @@ impl Uprobes {
         }
     }
 
-    pub fn forget(&mut self, pid: u32) {
+    fn forget(&mut self, pid: u32) {
         self.scanned.remove(&pid);
         if self.requested.remove(&pid).is_some() {
             self.send(&Request::Forget { pid });
-        }
-    }
-
-    /// Also takes away the probes of all that have ended, which otherwise wait for many more.
-    pub fn release(&mut self, pids: &[u32]) {
-        if !pids.is_empty() {
-            pids.iter().for_each(|pid| self.forget(*pid));
-            self.send(&Request::Tidy);
         }
     }
 
@@ -186,7 +187,7 @@ impl Uprobes {
     }
 
     /// Declares a queue pair that a probe met, and probes those of its functions that are new.
-    pub fn connected(&mut self, sink: &mut Sink, event: &QueuePairEvent) {
+    fn connected(&mut self, sink: &mut Sink, event: &QueuePairEvent) {
         let QueuePairEvent { pid, mut queue_pair, .. } = *event;
         let was_connected = queue_pair.flags & flag::WAS_CONNECTED != 0;
         if was_connected && sink.catalogue.knows_peer_of(pid, &queue_pair) {
@@ -207,25 +208,6 @@ impl Uprobes {
         declare(sink, pid, &queue_pair, from_start);
     }
 
-    pub fn renew(&mut self) {
-        self.send(&Request::Renew);
-    }
-
-    /// Takes what the scanner and the holder have to say.
-    pub fn drain(&mut self, sink: &mut Sink) {
-        while let Ok(found) = self.scanner.found.try_recv() {
-            for queue_pair in &found.queue_pairs {
-                if !sink.catalogue.knows_peer_of(found.pid, queue_pair) {
-                    declare(sink, found.pid, queue_pair, false);
-                }
-            }
-            self.request(sink, found.pid, found.sites);
-        }
-        while let Ok(reply) = self.replies.try_recv() {
-            self.take(sink, reply);
-        }
-    }
-
     fn take(&mut self, sink: &mut Sink, reply: Reply) {
         let window =
             |time, open| Event { time, tid: 0, cpu: UNKNOWN_CPU, what: What::Window { open } };
@@ -240,7 +222,7 @@ impl Uprobes {
                     && self.requested.contains_key(&pid)
                     && Code::of(pid).is_some_and(|code| code.has_libibverbs()) =>
             {
-                self.cover(sink, pid);
+                self.probe_surveyed(sink, pid);
             }
             (Reply::Failed { pid: 0, reason }, _) => {
                 self.is_ready = true;
@@ -271,9 +253,46 @@ impl Uprobes {
             _ => {}
         }
     }
+}
 
-    /// Returns once every probe is gone.
-    pub fn stop(mut self, sink: &mut Sink) {
+impl EventSource for Uprobes {
+    fn drain(&mut self, sink: &mut Sink) {
+        while let Ok(found) = self.scanner.found.try_recv() {
+            for queue_pair in &found.queue_pairs {
+                if !sink.catalogue.knows_peer_of(found.pid, queue_pair) {
+                    declare(sink, found.pid, queue_pair, false);
+                }
+            }
+            self.request(sink, found.pid, found.sites);
+        }
+        while let Ok(reply) = self.replies.try_recv() {
+            self.take(sink, reply);
+        }
+    }
+
+    fn react(&mut self, sink: &mut Sink, happening: &Happening) {
+        match happening {
+            Happening::Connected(event) => self.connected(sink, event),
+            Happening::UsesVerbs(pid) => _ = self.probe_surveyed(sink, *pid),
+            Happening::Started(pid) => self.watch(sink, *pid),
+            Happening::Exited(pid) => self.forget(*pid),
+            _ => {}
+        }
+    }
+
+    fn upkeep(&mut self, _: &mut Sink) {
+        self.send(&Request::Renew);
+    }
+
+    /// Also takes away the probes of all that have ended, which otherwise wait for many more.
+    fn release(&mut self, _: &Sink, released: &mut Released) {
+        if !released.pids.is_empty() {
+            released.pids.iter().for_each(|pid| self.forget(*pid));
+            self.send(&Request::Tidy);
+        }
+    }
+
+    fn finish(mut self: Box<Self>, sink: &mut Sink) {
         if self.is_attaching() {
             let why = "the recording ended before they were all in place";
             sink.recorder.note(&state(State::Failed, why));

@@ -14,6 +14,7 @@ use commprobe_abi::verbs::{self, AhAttr, Context, Qp};
 use commprobe_abi::{Memory, Plain};
 
 use super::bpf::owned;
+use crate::reasons::OrLog;
 
 /// From the kernel's `rdma_user_ioctl_cmds.h` and `ib_user_verbs.h`.
 const RDMA_VERBS_IOCTL: libc::c_ulong = 0xc018_1b01;
@@ -42,13 +43,17 @@ struct Call {
     attributes: [Attribute; 3],
 }
 
+const UNKNOWN: &str = "a queue pair's peer is unknown";
+
 /// A copy of the job's descriptor, if that really is an RDMA device.
 fn borrow_device(pid: u32, fd: i32) -> Option<File> {
     // SAFETY: the call takes integers.
-    let process = owned(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) }).ok()?;
+    let process =
+        owned(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) }).or_log(pid, UNKNOWN)?;
     // SAFETY: the call takes integers.
     let device = File::from(
-        owned(unsafe { libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd, 0) }).ok()?,
+        owned(unsafe { libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd, 0) })
+            .or_log(pid, UNKNOWN)?,
     );
     let number = device.metadata().ok().filter(|file| file.file_type().is_char_device())?.rdev();
     let class = fs::read_link(format!(

@@ -19,6 +19,7 @@ use super::tables::queue_pair_sites;
 use super::{elf, peers};
 use crate::code::Code;
 use crate::heap::{Allowance, ProcessMemory, SMALL_BYTES, chunks, regions, resident};
+use crate::reasons::OrLog;
 
 const TIME_LIMIT: Duration = Duration::from_secs(5);
 const MOST_REMEMBERED: usize = 1 << 17;
@@ -114,16 +115,23 @@ fn scan(
     seen: &mut HashSet<(Address, u32, [u8; 64])>,
     results: &Sender<Found>,
 ) -> Option<()> {
-    let (memory, code, allowance) =
-        (ProcessMemory::open(pid)?, Code::of(pid)?, Allowance::of(TIME_LIMIT));
-    let pagemap = File::open(format!("/proc/{pid}/pagemap")).ok()?;
+    let (memory, code, allowance) = (
+        ProcessMemory::open(pid)?,
+        Code::of(pid).or_log(pid, "its maps cannot be read")?,
+        Allowance::of(TIME_LIMIT),
+    );
+    let pagemap =
+        File::open(format!("/proc/{pid}/pagemap")).or_log(pid, "its heap is not scanned")?;
     // This comes first, so that a connection is either seen being made or found in memory.
-    let sites =
-        elf::libibverbs_site(&code, Function::ModifyQp, "ibv_modify_qp").into_iter().collect();
+    let site = elf::libibverbs_site(&code, Function::ModifyQp, "ibv_modify_qp");
+    let sites = Vec::from_iter(
+        site.or_log(pid, "ibv_modify_qp was not found, so new connections are unseen"),
+    );
     results.send(Found { pid, sites, queue_pairs: Vec::new() }).ok()?;
     let mut has_any = false;
-    for region in regions(pid)? {
+    for region in regions(pid).or_log(pid, "its heap cannot be listed")? {
         if region.end - region.start > SMALL_BYTES && (has_any || !code.has_rdma_device_open) {
+            log::info!("pid {pid}: regions over {SMALL_BYTES} bytes are not scanned");
             break;
         }
         for chunk in chunks(region).take_while(|_| allowance.remains()) {
@@ -132,7 +140,10 @@ fn scan(
                 has_any = true;
                 let mut queue_pair = QueuePair::zeroed();
                 // A forked child, such as a data loader, has a copy of its parent's.
-                if queue_pair.read_local(&memory, address).is_some()
+                if queue_pair
+                    .read_local(&memory, address)
+                    .or_log(pid, "a queue pair went away as it was read")
+                    .is_some()
                     && seen.insert((address, queue_pair.number, queue_pair.device))
                 {
                     if queue_pair.flags & flag::WAS_CONNECTED != 0 {
@@ -148,6 +159,11 @@ fn scan(
                 results.send(found).ok()?;
             }
         }
+    }
+    if !allowance.remains() {
+        log::info!("pid {pid}: the scan of its heap ended at its limit of {TIME_LIMIT:?}");
+    } else if !has_any {
+        log::info!("pid {pid}: no queue pair was found in its heap");
     }
     Some(())
 }

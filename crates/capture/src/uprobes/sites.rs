@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::elf;
 use crate::code::Code;
+use crate::reasons::OrLog;
 
 const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 
@@ -99,14 +100,21 @@ impl Code {
     /// The site for the verbs function that starts at `address`.
     pub fn site(&self, function: Function, address: Address) -> Option<Site> {
         let (site, file) = self.site_in_any_file(function, address)?;
-        elf::is_verbs_library(file).then_some(site)
+        let site = elf::is_verbs_library(file).then_some(site);
+        site.or_log(
+            self.pid,
+            format_args!("{function:?} gets no probe: it is not in a verbs library"),
+        )
     }
 
     pub fn site_in_any_file(&self, function: Function, address: Address) -> Option<(Site, File)> {
-        let map = self.mapping(address)?;
+        let map = self
+            .mapping(address)
+            .or_log(self.pid, format_args!("{function:?} is in no file's code"))?;
         let start = address - map.address.0 + map.offset;
         let (file, mut code) = (self.open(map)?, [0; 8]);
-        file.read_at(&mut code, start).ok()?;
+        file.read_at(&mut code, start)
+            .or_log(self.pid, format_args!("{function:?} cannot be read"))?;
         let (skipped, emulated) = cheapest_place(&code);
         let (offset, first_byte) = (start + skipped as u64, code[skipped]);
         let (path, inode) = (self.path(map), map.inode);

@@ -11,6 +11,7 @@ use super::sites::{Function, Site};
 use super::tables::{context_sites, queue_pair_sites};
 use crate::code::Code;
 use crate::heap::ProcessMemory;
+use crate::reasons::OrLog;
 use crate::user::Invoker;
 
 /// `IBV_QP_EX_WITH_*`: all that is probed, and then only writes, sends and reads.
@@ -20,9 +21,12 @@ const SEND_OPERATIONS: [u64; 2] = [0x27f, 0x1f];
 pub fn run() -> Vec<Site> {
     let mut command = helper::command("survey");
     Invoker::find().inspect(|invoker| invoker.apply_to(&mut command));
-    let output = command.stdin(Stdio::null()).output().ok();
-    let sites = output.and_then(|output| serde_json::from_slice(&output.stdout).ok());
-    sites.unwrap_or_default()
+    let sites =
+        command.stdin(Stdio::null()).output().map_err(anyhow::Error::from).and_then(|output| {
+            serde_json::from_slice(&output.stdout)
+                .with_context(|| String::from_utf8_lossy(&output.stderr).trim().to_owned())
+        });
+    sites.or_log(std::process::id(), "the host's verbs providers are unknown").unwrap_or_default()
 }
 
 /// The helper's side: prints the sites, or nothing where there is no device.

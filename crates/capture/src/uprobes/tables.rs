@@ -5,6 +5,7 @@ use commprobe_abi::verbs::{self, Address, Context, CqEx, Qp, QpEx};
 
 use super::sites::{Function, Site};
 use crate::code::Code;
+use crate::reasons::OrLog;
 
 pub fn context_sites(memory: &impl Memory, code: &Code, context: Address) -> Vec<Site> {
     let Some(context) = memory.read::<Context>(context) else { return Vec::new() };
@@ -18,8 +19,9 @@ pub fn context_sites(memory: &impl Memory, code: &Code, context: Address) -> Vec
 
 /// The sites for every call that can be made on a queue pair and its completion queues.
 pub fn queue_pair_sites(memory: &impl Memory, code: &Code, address: Address) -> Option<Vec<Site>> {
-    let qp: Qp = memory.read(address)?;
-    let provider = code.mapping(memory.read::<Context>(qp.context)?.post_send)?;
+    let qp: Qp = memory.read(address).or_log(code.pid, "a queue pair cannot be read")?;
+    let provider = memory.read::<Context>(qp.context).and_then(|it| code.mapping(it.post_send));
+    let provider = provider.or_log(code.pid, "a queue pair's provider was not found")?;
     // Nothing public says that an object is extended, but only then is it full of such pointers.
     let is_in_provider =
         |address: &Address| (provider.address.0..provider.address.1).contains(address);

@@ -16,7 +16,7 @@ pub use self::excerpt::Excerpt;
 use self::excerpt::Slice;
 pub use self::notes::Totals;
 pub use self::split::{Lane, MOST_JOBS, Split};
-use super::{Block, Note, What};
+use super::{Block, Note};
 
 /// A note takes about as much memory as this many packed events.
 const NOTE_WEIGHT: usize = 64;
@@ -126,7 +126,7 @@ impl Recent {
         }
         for event in &block.events {
             self.now = self.now.max(event.time);
-            if matches!(event.what, What::Post(_) | What::Completion(_) | What::Message(_)) {
+            if event.what.moves_a_transfer() {
                 self.last_transfer = event.time;
             }
         }

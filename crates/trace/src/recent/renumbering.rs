@@ -3,7 +3,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::{Collective, Completion, Event, Message, Note, Post, What};
+use crate::{Collective, Completion, Event, Mark, Message, Note, Post, What};
 
 #[derive(Default)]
 pub struct Renumbering {
@@ -37,6 +37,7 @@ impl Renumbering {
             What::Post(Post { qp, .. })
             | What::Completion(Completion { qp, .. })
             | What::Message(Message { end: qp, .. })
+            | What::Mark(Mark { end: qp, .. })
             | What::PostRecv { qp, .. }
             | What::Ready { qp, .. }
             | What::Flush { qp, .. }

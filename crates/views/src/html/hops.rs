@@ -28,7 +28,9 @@ pub fn chosen(report: &Report) -> Vec<usize> {
 }
 
 pub fn named<'a>(report: &'a Report, places: &[usize]) -> Vec<(String, &'a Hop)> {
-    text::named(&Vec::from_iter(places.iter().filter_map(|place| report.hops.get(*place))))
+    crate::hop_names::named(&Vec::from_iter(
+        places.iter().filter_map(|place| report.hops.get(*place)),
+    ))
 }
 
 pub fn figures(report: &Report, places: &[usize], detail: &Detail) -> Value {

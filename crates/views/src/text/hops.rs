@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use commprobe_analysis::report::{BUCKETS_PER_DECADE, Hop, Report};
-use commprobe_analysis::{Basis, Cause, Phase};
+use commprobe_analysis::{Cause, Phase};
 use commprobe_text::names::hop_name;
 use commprobe_text::table::Table;
 use commprobe_text::units::{ABSENT, bytes, count, counted, or_absent, percent, rate, time};
 
 use super::{placement, wrapped};
+use crate::hop_names::named;
 
 const HOPS_SHOWN: usize = 16;
 const STEPS_SHOWN: usize = 5;
@@ -23,28 +24,6 @@ fn shown(report: &Report) -> Vec<(String, &Hop)> {
         hops.truncate(HOPS_SHOWN);
     }
     named(&hops)
-}
-
-/// Gives the hops names that tell them apart.
-pub fn named<'a>(hops: &[&'a Hop]) -> Vec<(String, &'a Hop)> {
-    let plain = |hop: &Hop| hop_name(hop.from.as_deref(), hop.to.as_deref());
-    let name = |hop: &Hop| {
-        let alike = hops.iter().filter(|other| plain(other) == plain(hop));
-        let (mut name, alike): (_, Vec<_>) = (plain(hop), alike.collect());
-        if alike.iter().any(|other| other.channel != hop.channel) {
-            name.extend(hop.channel.map(|channel| format!(" ch {channel}")));
-        }
-        if alike.iter().any(|other| other.id != hop.id && other.channel == hop.channel) {
-            let number = hop.sender.queue_pairs.first().or(hop.receiver.queue_pairs.first());
-            name.extend(number.map(|number| format!(" qp {number}")));
-        }
-        let is_far_end = hop.basis == Basis::ReceiverOnly && hop.sender.host.is_some();
-        if is_far_end || alike.iter().any(|other| other.id == hop.id && other.basis < hop.basis) {
-            name += &format!(" ({})", hop.basis.name());
-        }
-        name
-    };
-    hops.iter().map(|hop| (name(hop), *hop)).collect()
 }
 
 pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {

@@ -11,13 +11,13 @@ pub(super) mod threads;
 use std::collections::BTreeSet;
 use std::io::{self, Write};
 
-use commprobe_analysis::report::{Capture, Report};
+use commprobe_analysis::report::{Capture, Report, SourceState};
 use commprobe_diagnosis::Diagnosed;
 use commprobe_text::escape::inert;
 use commprobe_text::table::Table;
 use commprobe_text::terminal;
 use commprobe_text::units::{counted, percent, rate, time};
-use commprobe_trace::{Omission, Source, State, placement_source};
+use commprobe_trace::{Omission, State, placement_source};
 
 const FINDINGS_SHOWN: usize = 10;
 const PORTS_SHOWN: usize = 8;
@@ -125,12 +125,12 @@ pub(super) fn time_division(report: &Report) -> Option<String> {
     Some(line)
 }
 
-fn tells_of_placement(source: &Source) -> bool {
+fn tells_of_placement(source: &SourceState) -> bool {
     placement_source::ALL.contains(&source.name.as_str())
 }
 
 /// There are many of these sources, so those in the same state share a sentence.
-fn placement_sources(sources: &[&Source]) -> Option<String> {
+fn placement_sources(sources: &[&SourceState]) -> Option<String> {
     let mut groups: Vec<(Option<&str>, Vec<&str>)> = Vec::new();
     for source in sources {
         let why_off = (source.state != State::On).then_some(source.detail.as_str());

@@ -6,8 +6,9 @@ use commprobe_analysis::live::{HopHistory, HopKey};
 use commprobe_analysis::report::{Hop, Report};
 use commprobe_analysis::{Basis, Cause};
 use commprobe_diagnosis::Diagnosed;
-use commprobe_text::names::hop_name;
 use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::hop_names::named;
 
 pub struct Snapshot {
     pub(super) diagnosed: Diagnosed,
@@ -74,29 +75,9 @@ fn main_hops(report: &Report) -> Vec<(usize, &Hop)> {
     report.hops.iter().enumerate().filter(|(_, hop)| !is_sliver(hop)).collect()
 }
 
-/// Each name grows until it is the only one of its kind.
 fn names(hops: &[(usize, &Hop)]) -> Vec<String> {
-    let endings: [fn(&Hop) -> Option<String>; 3] = [
-        |hop| Some(format!(" ch {}", hop.channel?)),
-        |hop| {
-            let number = hop.sender.queue_pairs.first().or(hop.receiver.queue_pairs.first())?;
-            Some(format!(" qp {number}"))
-        },
-        |hop| Some(format!(" {}", hop.basis.name())),
-    ];
-    let mut names: Vec<_> =
-        hops.iter().map(|(_, hop)| hop_name(hop.from.as_deref(), hop.to.as_deref())).collect();
-    for ending in endings {
-        let mut kinds: FxHashMap<String, FxHashSet<_>> = FxHashMap::default();
-        for (name, (_, hop)) in names.iter().zip(hops) {
-            kinds.entry(name.clone()).or_default().insert(ending(hop));
-        }
-        for (name, (_, hop)) in names.iter_mut().zip(hops) {
-            let tells_apart = kinds.get(name).is_some_and(|kinds| kinds.len() > 1);
-            name.extend(ending(hop).filter(|_| tells_apart));
-        }
-    }
-    names
+    let hops = Vec::from_iter(hops.iter().map(|(_, hop)| *hop));
+    named(&hops).into_iter().map(|(name, _)| name).collect()
 }
 
 impl Snapshot {
