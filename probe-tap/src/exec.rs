@@ -20,8 +20,8 @@ type List = *const Text;
 type Exec = unsafe extern "C" fn(Text, List, List) -> c_int;
 
 const PRELOAD: &[u8] = b"LD_PRELOAD=";
-const MOST_VARIABLES: usize = 2048;
-const LONGEST_TEXT: usize = 4096;
+const MAX_VARIABLES: usize = 2048;
+const MAX_TEXT: usize = 4096;
 
 unsafe extern "C" {
     static environ: List;
@@ -92,13 +92,13 @@ unsafe fn without_tap(
     (offender, value): (Text, &[u8]),
     run: &dyn Fn(List) -> c_int,
 ) -> c_int {
-    let (mut list, mut buffer) = ([ptr::null(); MOST_VARIABLES + 1], [0; LONGEST_TEXT]);
+    let (mut list, mut buffer) = ([ptr::null(); MAX_VARIABLES + 1], [0; MAX_TEXT]);
     let kept = libraries(value).filter(|path| !path.is_empty() && !is_unreachable_tap(path));
     let separated = kept.clone().flat_map(|path| [b":", path]).skip(1);
     let shorter = joined(&mut buffer, [PRELOAD].into_iter().chain(separated));
     // SAFETY: the caller vouches for the list.
     let all = || unsafe { entries(environment) };
-    let Some(shorter) = shorter.filter(|_| all().count() <= MOST_VARIABLES) else {
+    let Some(shorter) = shorter.filter(|_| all().count() <= MAX_VARIABLES) else {
         return run(environment);
     };
     let replacement = (kept.count() > 0).then_some(shorter.cast());

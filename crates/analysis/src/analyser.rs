@@ -3,7 +3,7 @@
 use std::io::{self, Read};
 
 use commprobe_abi::nccl::state::RECV_FLUSH_WAIT;
-use commprobe_trace::{Block, Completion, Event, Note, Probe, Reader, What};
+use commprobe_trace::{Block, Completion, Event, EventKind, Note, Probe, Reader};
 
 use crate::capture_state::CaptureState;
 use crate::hops::Hops;
@@ -16,7 +16,7 @@ use crate::placement::Placement;
 use crate::ranks::Ranks;
 use crate::report::Report;
 use crate::scheduler::{self, Scheduler};
-use crate::threads::{LONG_LOSSES_KEPT, Threads};
+use crate::threads::{MAX_LONG_LOSSES, Threads};
 use crate::{Observer, Stall, summary};
 
 #[derive(Default)]
@@ -80,7 +80,7 @@ impl Analyser {
 
     pub fn feed(&mut self, block: &Block, observer: &mut impl Observer) -> io::Result<()> {
         block.notes.iter().for_each(|note| self.note(note));
-        for events in block.events.chunks(LONG_LOSSES_KEPT) {
+        for events in block.events.chunks(MAX_LONG_LOSSES) {
             for event in events {
                 observer.event(self, event);
                 self.event(event, observer);
@@ -105,7 +105,7 @@ impl Analyser {
         self.names.note(note);
         self.ranks.note(note);
         self.nccl.note(note);
-        if let Note::QueuePair(queue_pair) = note {
+        if let Note::Connection(queue_pair) = note {
             self.pairing.declare(queue_pair, self.capture.start.time);
         }
         self.impact.note(note, self.pairing.queues());
@@ -115,62 +115,65 @@ impl Analyser {
     /// It names every kind of event, so that a new one cannot be taken for a proxy's call.
     pub(crate) fn event(&mut self, event: &Event, observer: &mut dyn Observer) {
         self.capture.last_event = self.capture.last_event.max(event.time);
-        match event.what {
-            What::Post(_)
-            | What::PostRecv { .. }
-            | What::Completion(_)
-            | What::BareCompletion { .. }
-            | What::EmptyPolls { .. }
-            | What::Ready { .. }
-            | What::Flush { .. }
-            | What::Handoff { .. }
-            | What::Message(_)
-            | What::Mark(_)
-            | What::Label { .. } => {
+        match event.kind {
+            EventKind::Post(_)
+            | EventKind::PostRecv { .. }
+            | EventKind::Completion(_)
+            | EventKind::BareCompletion { .. }
+            | EventKind::EmptyPolls { .. }
+            | EventKind::Ready { .. }
+            | EventKind::Flush { .. }
+            | EventKind::Handoff { .. }
+            | EventKind::Message(_)
+            | EventKind::Mark(_)
+            | EventKind::Label { .. } => {
                 if !self.is_outside_window(event) {
                     self.call(event);
                     self.book_transfers(observer);
                 }
             }
-            What::Switch { .. }
-            | What::Wake { .. }
-            | What::Migrate { .. }
-            | What::Irq { .. }
-            | What::Hiccup { .. }
-            | What::Exit
-            | What::Found { .. }
-            | What::SchedGap { .. } => self.scheduler.event(event, &mut self.threads, &self.names),
-            What::Setup { since } => {
+            EventKind::Switch { .. }
+            | EventKind::Wake { .. }
+            | EventKind::Migrate { .. }
+            | EventKind::Irq { .. }
+            | EventKind::Hiccup { .. }
+            | EventKind::Exit
+            | EventKind::Found { .. }
+            | EventKind::SchedGap { .. } => {
+                self.scheduler.event(event, &mut self.threads, &self.names)
+            }
+            EventKind::Setup { since } => {
                 self.threads.get_or_add(event.tid, &self.names).set_up(since, event.time)
             }
-            What::Spawn => {
+            EventKind::Spawn => {
                 self.impact.spawned(event);
                 self.scheduler.event(event, &mut self.threads, &self.names);
             }
-            What::Collective(_) | What::ProxyOp(_) | What::StepState { .. } => {
+            EventKind::Collective(_) | EventKind::ProxyOp(_) | EventKind::StepState { .. } => {
                 let pid = self.threads.count_callback(event, &self.names);
                 self.nccl.event(event, pid, &mut self.ranks);
-                if let What::StepState { op, step, state: RECV_FLUSH_WAIT, bytes } = event.what {
+                if let EventKind::StepState { op, step, state: RECV_FLUSH_WAIT, bytes } = event.kind
+                {
                     self.pairing.tell_size(event.tid, (op, step), bytes);
                     self.book_transfers(observer);
                 }
             }
-            What::Allowed { .. }
-            | What::NumaScan { .. }
-            | What::NumaMove { .. }
-            | What::Registration { .. }
-            | What::Sum { .. } => self.placement.event(event, &mut self.threads, &self.names),
-            What::Window { open } => {
+            EventKind::Allowed { .. }
+            | EventKind::NumaScan { .. }
+            | EventKind::NumaMove { .. }
+            | EventKind::Registration { .. }
+            | EventKind::Sum { .. } => self.placement.event(event, &mut self.threads, &self.names),
+            EventKind::Window { open } => {
                 let opened =
                     std::mem::replace(&mut self.capture.window_opened, open.then_some(event.time));
-                self.impact.forget_debts();
+                self.impact.reset_pending();
                 self.pairing.forget_uprobes(event.time);
                 self.book_transfers(observer);
                 self.threads.pause_probed(self.pairing.queues(), opened);
                 observer.gap(self, event.time);
             }
-            What::VerbsGap { .. } => {
-                self.impact.forget_debts();
+            EventKind::CallGap { .. } => {
+                self.impact.reset_pending();
                 self.pairing.event(event, &mut self.nccl);
                 self.book_transfers(observer);
                 observer.gap(self, event.time);
@@ -196,10 +199,12 @@ impl Analyser {
     /// While probes are being attached or detached, only some of a transfer's calls are seen.
     #[inline]
     fn is_outside_window(&self, event: &Event) -> bool {
-        let (qp, since) = match event.what {
+        let (qp, since) = match event.kind {
             _ if self.capture.windows.is_none() => return false,
-            What::Post(post) => (post.qp, post.since),
-            What::PostRecv { qp, .. } | What::Completion(Completion { qp, .. }) => (qp, event.time),
+            EventKind::Post(post) => (post.qp, post.since),
+            EventKind::PostRecv { qp, .. } | EventKind::Completion(Completion { qp, .. }) => {
+                (qp, event.time)
+            }
             _ => return false,
         };
         let qp = self.pairing.queues().qps.get(qp as usize);

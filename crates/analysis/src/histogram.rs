@@ -7,11 +7,11 @@ use hdrhistogram::Histogram;
 use super::report::Bucket;
 
 const MEMORY_CAP: usize = 96 << 20;
-const MOST_LISTED: usize = 64;
+const MAX_LISTED: usize = 64;
 /// Percentiles are within 1 %.
 pub const SIGNIFICANT_DIGITS: u8 = 2;
 /// An hour. Longer times count as this in percentiles.
-pub const LONGEST_NS: u64 = 3_600_000_000_000;
+pub const MAX_LATENCY_NS: u64 = 3_600_000_000_000;
 pub const BUCKETS_PER_DECADE: u32 = 8;
 
 #[derive(Default)]
@@ -70,7 +70,7 @@ impl Values {
 
     fn with(mut self, ns: u64) -> Option<Self> {
         match &mut self {
-            Self::Listed(all) if all.len() < MOST_LISTED => all.push(ns),
+            Self::Listed(all) if all.len() < MAX_LISTED => all.push(ns),
             Self::Counted(histogram) => histogram.record(ns).ok()?,
             _ => return Self::Counted(Box::new(self.histogram()?.into_owned())).with(ns),
         }
@@ -83,7 +83,7 @@ impl Latencies {
     pub fn add(&mut self, ns: u64, used: &mut MemoryUsed) {
         match &mut self.values {
             Values::Counted(histogram) if ns <= self.max => {
-                histogram.saturating_record(ns.min(LONGEST_NS))
+                histogram.saturating_record(ns.min(MAX_LATENCY_NS))
             }
             _ => self.grow(ns, used),
         }
@@ -95,7 +95,7 @@ impl Latencies {
     fn grow(&mut self, ns: u64, used: &mut MemoryUsed) {
         self.max = self.max.max(ns);
         used.0 -= self.values.bytes();
-        let grown = std::mem::take(&mut self.values).with(ns.min(LONGEST_NS));
+        let grown = std::mem::take(&mut self.values).with(ns.min(MAX_LATENCY_NS));
         self.values =
             grown.filter(|it| used.0 + it.bytes() <= MEMORY_CAP).unwrap_or(Values::Dropped);
         used.0 += self.values.bytes();

@@ -1,6 +1,6 @@
 //! Each hop's totals and histograms, and the slowest steps of all.
 
-use commprobe_trace::QpId;
+use commprobe_trace::ConnectionId;
 
 use super::histogram::{Latencies, MemoryUsed};
 use super::ledger::Step;
@@ -10,10 +10,10 @@ use super::terms::add;
 use super::threads::Culprits;
 use super::{Basis, Cause, Phase};
 
-pub const SLOWEST_KEPT: usize = 10;
+pub const MAX_SLOWEST: usize = 10;
 
 pub struct Hop {
-    pub qp: QpId,
+    pub qp: ConnectionId,
     pub basis: Basis,
     pub totals: Totals,
     pub last_complete: Option<Step>,
@@ -47,7 +47,7 @@ pub struct Totals {
 #[derive(Default)]
 pub struct Hops {
     pub all: Vec<Hop>,
-    pub slowest: Slowest<SLOWEST_KEPT>,
+    pub slowest: Slowest<MAX_SLOWEST>,
     by_qp: Vec<[Option<u32>; Basis::COUNT]>,
     memory: MemoryUsed,
 }
@@ -58,7 +58,7 @@ impl Hops {
     }
 
     #[inline]
-    pub fn index(&mut self, qp: QpId, basis: Basis) -> usize {
+    pub fn index(&mut self, qp: ConnectionId, basis: Basis) -> usize {
         if qp as usize >= self.by_qp.len() {
             self.by_qp.resize(qp as usize + 1, [None; Basis::COUNT]);
         }
@@ -68,7 +68,7 @@ impl Hops {
         }) as usize
     }
 
-    pub fn has(&self, qp: QpId) -> bool {
+    pub fn has(&self, qp: ConnectionId) -> bool {
         self.by_qp.get(qp as usize).is_some_and(|bases| bases.iter().any(Option::is_some))
     }
 

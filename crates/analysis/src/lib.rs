@@ -33,7 +33,7 @@ mod threads;
 mod timeline;
 
 pub use self::analyser::{Analyser, analyse, report};
-pub use self::histogram::{LONGEST_NS, SIGNIFICANT_DIGITS};
+pub use self::histogram::{MAX_LATENCY_NS, SIGNIFICANT_DIGITS};
 pub use self::observer::{Observer, Stall, each_step};
 pub use self::scheduler::TICK;
 pub use self::terms::{Basis, Cause, Phase, Role};

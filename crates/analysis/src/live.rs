@@ -6,13 +6,13 @@ use std::io;
 use commprobe_trace::recent::Excerpt;
 use rustc_hash::FxHashMap;
 
-use super::hops::{SLOWEST_KEPT, Slowest};
+use super::hops::{MAX_SLOWEST, Slowest};
 use super::ledger::Step;
 use super::pairing::Transfer;
 use super::report::{Report, StepEntry};
 use super::{Analyser, Basis, Observer, summary};
 
-const LOOKS_KEPT: usize = 60;
+const MAX_LOOKS: usize = 60;
 
 /// A hop's id and basis, which stay the same from look to look.
 pub type HopKey = (String, Basis);
@@ -25,7 +25,7 @@ pub struct HopHistory {
     pub trend: Vec<Option<u64>>,
 }
 
-pub struct Look {
+pub struct LiveReport {
     pub report: Report,
     pub histories: FxHashMap<HopKey, HopHistory>,
 }
@@ -38,7 +38,7 @@ pub struct Live {
 
 #[derive(Default)]
 struct Gathered {
-    slowest: Slowest<SLOWEST_KEPT>,
+    slowest: Slowest<MAX_SLOWEST>,
     new_alphas: Vec<u64>,
 }
 
@@ -73,14 +73,14 @@ impl Observer for Tails {
 }
 
 impl Live {
-    pub fn look(&mut self, excerpt: &Excerpt) -> io::Result<Look> {
+    pub fn look(&mut self, excerpt: &Excerpt) -> io::Result<LiveReport> {
         let mut analyser = Analyser::default();
         let mut tails = Tails { hops: Vec::new(), seen_until: self.seen_until };
         excerpt.each_block(|block| analyser.feed(block, &mut tails))?;
         analyser.close(&mut tails);
         self.seen_until = excerpt.end;
         let histories = self.histories(&analyser, tails.hops);
-        Ok(Look { report: analyser.report(None), histories })
+        Ok(LiveReport { report: analyser.report(None), histories })
     }
 
     fn histories(
@@ -100,7 +100,7 @@ impl Live {
         });
         let histories = histories.collect();
         self.trends.retain(|_, trend| {
-            trend.drain(..trend.len().saturating_sub(LOOKS_KEPT - 1));
+            trend.drain(..trend.len().saturating_sub(MAX_LOOKS - 1));
             trend.iter().any(Option::is_some)
         });
         histories

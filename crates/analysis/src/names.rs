@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use super::Cause;
 
 /// Past this many entries, a table takes no new one.
-const LIMIT: usize = 1 << 18;
+const MAX_ENTRIES: usize = 1 << 18;
 
 /// A task or an interrupt that took time from a thread, under the name that it had then.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -32,14 +32,14 @@ impl Names {
     pub fn note(&mut self, note: &Note) {
         match note {
             Note::Start(start) => self.tracer_pids = start.tracer_pids.clone(),
-            Note::Process(process) if self.processes.len() < LIMIT => {
+            Note::Process(process) if self.processes.len() < MAX_ENTRIES => {
                 self.processes.insert(process.pid, process.clone());
             }
-            Note::Task { tid, pid, name } if self.tasks.len() < LIMIT => {
+            Note::Task { tid, pid, name } if self.tasks.len() < MAX_ENTRIES => {
                 let id = self.intern(name, Some(*pid));
                 self.tasks.extend(id.map(|id| (*tid, id)));
             }
-            Note::Irq { irq, name } if self.irqs.len() < LIMIT => {
+            Note::Irq { irq, name } if self.irqs.len() < MAX_ENTRIES => {
                 let id = self.intern(name, None);
                 self.irqs.extend(id.map(|id| (*irq, id)));
             }
@@ -49,7 +49,7 @@ impl Names {
 
     fn intern(&mut self, name: &str, pid: Option<u32>) -> Option<CulpritId> {
         let culprit = Culprit { name: name.chars().take(64).collect(), pid };
-        if !self.ids.contains_key(&culprit) && self.culprits.len() < LIMIT {
+        if !self.ids.contains_key(&culprit) && self.culprits.len() < MAX_ENTRIES {
             self.ids.insert(culprit.clone(), self.culprits.len() as CulpritId);
             self.culprits.push(culprit.clone());
         }

@@ -1,7 +1,7 @@
 //! What NCCL's profiler adds: the collective behind each step, and the time in its states.
 
 use commprobe_abi::nccl::{BROADCAST_CALL, state};
-use commprobe_trace::{Collective, CollectiveKind, Event, Note, ProxyOp, What};
+use commprobe_trace::{Collective, CollectiveKind, Event, EventKind, Note, ProxyOp};
 
 use super::Basis;
 use super::latest::Latest;
@@ -98,8 +98,8 @@ impl Nccl {
 
     #[inline]
     pub fn event(&mut self, event: &Event, pid: Option<u32>, ranks: &mut Ranks) -> Option<()> {
-        match event.what {
-            What::Collective(Collective { id, kind: index, sequence, member }) => {
+        match event.kind {
+            EventKind::Collective(Collective { id, kind: index, sequence, member }) => {
                 let kind = self.kinds.get_mut(index as usize)?;
                 kind.calls += 1;
                 // A call of the API has no id, as an operation of an unknown collective has none.
@@ -114,7 +114,7 @@ impl Nccl {
                 }
                 ranks.add_member(kind.communicator, member, pid?);
             }
-            What::ProxyOp(ProxyOp {
+            EventKind::ProxyOp(ProxyOp {
                 op,
                 collective,
                 communicator,
@@ -133,7 +133,7 @@ impl Nccl {
                 self.operations.insert(op, Operation { origin, tag, slots: Default::default() });
                 ranks.add_proxy(event.tid, (communicator, rank), is_send);
             }
-            What::StepState { op, step, state, .. } => {
+            EventKind::StepState { op, step, state, .. } => {
                 let operation = self.operations.get(&op)?;
                 let slot = &mut operation.slots[step as usize % SLOTS];
                 if (slot.0, slot.1) != (step, state) {

@@ -11,8 +11,8 @@ use super::terms::add;
 const LARGE_BYTES: u64 = 64 << 10;
 /// Stands in for the flight of a hop that has had no small transfer. A round trip over three tiers
 /// of switches takes about half as long.
-const LONGEST_FLIGHT_NS: u64 = 20_000;
-const PERIODS_KEPT: usize = 64;
+const MAX_FLIGHT_NS: u64 = 20_000;
+const MAX_PERIODS: usize = 64;
 
 #[derive(Default)]
 pub struct PortUse {
@@ -31,7 +31,7 @@ impl PortUse {
         if let Some(seen) = transfer.seen.filter(|_| bytes >= LARGE_BYTES) {
             self.large_steps += 1;
             // Its last byte had not yet left one flight before the last poll that missed it.
-            let flight = usual_flight().unwrap_or(LONGEST_FLIGHT_NS);
+            let flight = usual_flight().unwrap_or(MAX_FLIGHT_NS);
             self.cover(posted.call.end, seen.drained.min(seen.time).saturating_sub(flight));
         }
     }
@@ -48,7 +48,7 @@ impl PortUse {
         }
         add(&mut self.busy_ns, end - start);
         self.periods.insert(first, (start, end));
-        if self.periods.len() > PERIODS_KEPT {
+        if self.periods.len() > MAX_PERIODS {
             self.periods.pop_front();
         }
     }

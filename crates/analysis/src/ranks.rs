@@ -3,9 +3,9 @@
 use commprobe_trace::{Member, Note};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-const LIMIT: usize = 1 << 18;
+const MAX_ENTRIES: usize = 1 << 18;
 /// Pids are used again, so parents can form a loop.
-const MOST_ANCESTORS: usize = 64;
+const MAX_ANCESTORS: usize = 64;
 
 /// A communicator's hash, and a rank in it.
 pub type Seat = (u64, u32);
@@ -37,13 +37,13 @@ pub struct Ranks {
 impl Ranks {
     pub fn note(&mut self, note: &Note) {
         match note {
-            Note::Process(found) if self.processes.len() < LIMIT => {
+            Note::Process(found) if self.processes.len() < MAX_ENTRIES => {
                 let process = self.processes.entry(found.pid).or_default();
                 (process.parent, process.number) = (found.parent, found.rank);
                 process.communicates |= found.has_rdma_device_open;
                 self.find_launchers(found.pid);
             }
-            Note::QueuePair(declared) => {
+            Note::Connection(declared) => {
                 self.processes.entry(declared.pid).and_modify(|it| it.communicates = true);
             }
             _ => {}
@@ -52,7 +52,7 @@ impl Ranks {
 
     fn find_launchers(&mut self, pid: u32) -> Option<()> {
         let Process { number, mut parent, has_several, .. } = *self.processes.get(&pid)?;
-        for _ in 0..MOST_ANCESTORS {
+        for _ in 0..MAX_ANCESTORS {
             let ancestor = self.processes.get_mut(&parent?)?;
             if ancestor.number? != number? || has_several {
                 ancestor.launches = true;
@@ -66,7 +66,7 @@ impl Ranks {
     #[inline]
     pub fn add_member(&mut self, communicator: u64, member: Member, pid: u32) {
         let seat = (communicator, member.rank);
-        if self.members.get(&seat) == Some(&(pid, member)) || self.members.len() >= LIMIT {
+        if self.members.get(&seat) == Some(&(pid, member)) || self.members.len() >= MAX_ENTRIES {
             return;
         }
         self.members.insert(seat, (pid, member));
@@ -86,7 +86,7 @@ impl Ranks {
     #[inline]
     pub fn add_proxy(&mut self, tid: u32, seat: Seat, is_send: bool) {
         if self.any_has_several
-            && self.proxies.len() < LIMIT
+            && self.proxies.len() < MAX_ENTRIES
             && self.proxies.get(&tid).is_none_or(|(_, is_sure)| !is_sure)
             && let Some(rank) = self.of_seat(seat)
         {

@@ -3,7 +3,7 @@
 
 use std::io::{self, Read};
 
-use commprobe_trace::{Event, Reader, UNKNOWN_CPU, What};
+use commprobe_trace::{Event, EventKind, Reader, UNKNOWN_CPU};
 use rustc_hash::FxHashMap;
 
 use super::ledger::Step;
@@ -92,18 +92,18 @@ impl<F: FnMut(Moment) -> io::Result<()>> Observer for Replay<F> {
 }
 
 impl<F> Replay<F> {
-    fn follow_cpus(&mut self, analyser: &Analyser, &Event { time, tid, cpu, what }: &Event) {
-        match what {
-            What::SchedGap { .. } => self.holders.clear(),
+    fn follow_cpus(&mut self, analyser: &Analyser, &Event { time, tid, cpu, kind }: &Event) {
+        match kind {
+            EventKind::SchedGap { .. } => self.holders.clear(),
             _ if cpu == UNKNOWN_CPU => {}
-            What::Switch { next, .. } => {
+            EventKind::Switch { next, .. } => {
                 if let Some((holder, start)) = self.holders.insert(cpu, (next, time))
                     && holder == tid
                 {
                     self.add_turn(analyser, cpu, tid, start, time);
                 }
             }
-            What::Irq { irq, since } => {
+            EventKind::Irq { irq, since } => {
                 let Analyser { names, capture, .. } = analyser;
                 let name = names.irq(irq).map(|id| names.culprit(id).name.clone());
                 let [start_ns, end_ns] =
@@ -119,7 +119,10 @@ impl<F> Replay<F> {
                 });
             }
             // A thread that spins from before the trace is never switched in.
-            What::Post(_) | What::Completion(_) | What::Message(_) | What::Mark(_)
+            EventKind::Post(_)
+            | EventKind::Completion(_)
+            | EventKind::Message(_)
+            | EventKind::Mark(_)
                 if analyser.capture.sees_scheduler =>
             {
                 self.holders.entry(cpu).or_insert((tid, time));

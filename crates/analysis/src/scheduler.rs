@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use commprobe_abi::kernel::WATCHED_SWITCHES;
-use commprobe_trace::{Event, Leave, What};
+use commprobe_trace::{Event, EventKind, Leave};
 use rustc_hash::FxHashMap;
 
 use super::Cause;
@@ -16,7 +16,7 @@ const FROZEN_TICK_NS: u64 = 1_000_000;
 const IDLE: u32 = 0;
 /// Stands for whichever tasks had the CPU while its switches were not recorded.
 const UNSEEN: u32 = u32::MAX;
-const TURNS_KEPT: usize = 256;
+const MAX_TURNS: usize = 256;
 /// A move this soon after a wake-up is the wake-up choosing a CPU, and ends no wait.
 const PLACEMENT_NS: u64 = 20_000;
 /// More than a job's clock and the kernel's ever disagree by.
@@ -88,7 +88,7 @@ impl Cpu {
     }
 
     fn end_turn(&mut self, time: u64, holder: u32) {
-        if self.turns.len() == TURNS_KEPT {
+        if self.turns.len() == MAX_TURNS {
             self.turns.pop_front();
             self.turns[0].1 = UNSEEN;
         }
@@ -127,32 +127,32 @@ pub fn seen_running(thread: &mut Thread, time: u64) {
 
 impl Scheduler {
     pub fn event(&mut self, event: &Event, threads: &mut Threads, names: &Names) {
-        let Event { time, tid, cpu, what } = *event;
-        match what {
-            What::SchedGap { until } => return self.go_blind(time, until, threads, names),
-            What::Switch { next, leave } if time >= self.blind_until => {
+        let Event { time, tid, cpu, kind } = *event;
+        match kind {
+            EventKind::SchedGap { until } => return self.go_blind(time, until, threads, names),
+            EventKind::Switch { next, leave } if time >= self.blind_until => {
                 return self.switch(event, next, leave, threads, names);
             }
             _ => {}
         }
         let Some(thread) = traced(threads, tid, names) else { return };
-        if matches!(what, What::Irq { .. } | What::Hiccup { .. }) {
+        if matches!(kind, EventKind::Irq { .. } | EventKind::Hiccup { .. }) {
             seen_running(thread, time);
         }
-        match what {
-            What::Wake { .. } => self.cpus.entry(cpu).or_default().watch_from(time),
-            What::Migrate { to } => self.cpus.entry(to).or_default().watch_from(time),
+        match kind {
+            EventKind::Wake { .. } => self.cpus.entry(cpu).or_default().watch_from(time),
+            EventKind::Migrate { to } => self.cpus.entry(to).or_default().watch_from(time),
             _ => {}
         }
         let lasting = |start, cause, culprit| Stretch { start, end: time, cause, culprit };
-        match (what, thread.state) {
-            (What::Migrate { to }, _) => self.migrate(thread, time, (cpu, to), names),
-            (What::Exit, _) => {
+        match (kind, thread.state) {
+            (EventKind::Migrate { to }, _) => self.migrate(thread, time, (cpu, to), names),
+            (EventKind::Exit, _) => {
                 self.stop(thread, time, names);
                 (thread.state, thread.ended) = (RunState::Gone, Some(time));
             }
             _ if time < self.blind_until => {}
-            (What::Irq { irq, since }, state) => {
+            (EventKind::Irq { irq, since }, state) => {
                 thread.seen_on(cpu);
                 let culprit = names.irq(irq);
                 let is_tick = || culprit.is_some_and(|id| names.culprit(id).name == TICK);
@@ -167,21 +167,23 @@ impl Scheduler {
                     thread.state = RunState::Running { since: time };
                 }
             }
-            (What::Hiccup { since }, _) => thread.lose(lasting(since, Cause::Unexplained, None)),
-            (What::Wake { throttled }, RunState::Asleep { .. } | RunState::Unknown) => {
+            (EventKind::Hiccup { since }, _) => {
+                thread.lose(lasting(since, Cause::Unexplained, None))
+            }
+            (EventKind::Wake { throttled }, RunState::Asleep { .. } | RunState::Unknown) => {
                 self.stop(thread, time, names);
                 thread.last_woken = time;
                 let otherwise = if throttled { Cause::Throttled } else { Cause::Wakeup };
                 thread.state = RunState::Waiting(Wait::new(time, cpu, otherwise));
             }
-            (What::Spawn, _) => {
+            (EventKind::Spawn, _) => {
                 thread.state = RunState::Waiting(Wait::new(time, cpu, Cause::Wakeup));
             }
-            (What::Found { runnable: true }, RunState::Unknown) => {
+            (EventKind::Found { runnable: true }, RunState::Unknown) => {
                 thread.seen_on(cpu);
                 thread.state = RunState::Found { since: time, cpu };
             }
-            (What::Found { .. }, RunState::Unknown) => {
+            (EventKind::Found { .. }, RunState::Unknown) => {
                 thread.state = RunState::Asleep { since: time }
             }
             _ => {}

@@ -10,8 +10,8 @@ use super::{Analyser, Cause, Observer, Phase, Role, analyse};
 
 const SHORTEST_BATCH_NS: u64 = 10_000_000;
 /// At this many, neighbours merge. A long trace therefore ends with at least half as many.
-const MOST_BATCHES: usize = 32;
-pub const MOST_HOPS: usize = 4096;
+const MAX_BATCHES: usize = 32;
+pub const MAX_HOPS: usize = 4096;
 
 #[derive(Clone, Copy, Default)]
 pub struct HopTotals {
@@ -49,7 +49,7 @@ pub struct Series {
 }
 
 fn totals(analyser: &Analyser, elapsed_ns: u64) -> Totals {
-    let hops = analyser.hops.all.iter().take(MOST_HOPS).map(|hop| HopTotals {
+    let hops = analyser.hops.all.iter().take(MAX_HOPS).map(|hop| HopTotals {
         steps: hop.totals.steps,
         timed_steps: hop.totals.alpha.count,
         alpha_ns: hop.totals.alpha.total,
@@ -80,7 +80,7 @@ impl Observer for Batches {
             self.batch_ns.checked_mul(self.all.len() as u64).filter(|due| *due <= elapsed_ns)
         {
             self.all.push(totals(analyser, due));
-            if self.all.len() > MOST_BATCHES {
+            if self.all.len() > MAX_BATCHES {
                 self.all = self.all.drain(..).step_by(2).collect();
                 self.batch_ns *= 2;
             }
@@ -95,6 +95,6 @@ pub fn read(reader: Reader<impl Read + Send>) -> io::Result<Series> {
     // A sliver at the end joins the batch before it.
     all.pop_if(|last| last.elapsed_ns > 0 && end_ns.saturating_sub(last.elapsed_ns) < batch_ns / 2);
     all.push(totals(&analyser, end_ns));
-    let hops = report.places_of_hops().into_iter().take(MOST_HOPS).collect();
+    let hops = report.places_of_hops().into_iter().take(MAX_HOPS).collect();
     Ok(Series { hops, report, totals: all })
 }

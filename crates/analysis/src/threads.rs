@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use commprobe_trace::{Event, Leave, Probe, Stage, UNKNOWN_CPU, What};
+use commprobe_trace::{Event, EventKind, Leave, Probe, Stage, UNKNOWN_CPU};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::impact::losses::Losses;
@@ -15,10 +15,10 @@ use super::timeline::{Stretch, Timeline};
 use super::{Cause, Role};
 
 /// A step that outlasts this many stretches of its thread is partly `unexplained`.
-const STRETCHES_KEPT: usize = 2048;
+const MAX_STRETCHES: usize = 2048;
 /// A thread with no role needs only enough to explain its first call.
 const STRETCHES_KEPT_IN_CASE: usize = 16;
-pub const LONG_LOSSES_KEPT: usize = 1024;
+pub const MAX_LONG_LOSSES: usize = 1024;
 /// A shorter loss is nothing that another host would notice.
 const LONG_LOSS_NS: u64 = 8000;
 const MAX_THREADS: usize = 1 << 15;
@@ -131,7 +131,7 @@ impl Thread {
     /// Puts `stretch` on the timeline, and gives how much of it was new.
     pub fn mark(&mut self, stretch: Stretch) -> u64 {
         let capacity =
-            if self.role == Role::Other { STRETCHES_KEPT_IN_CASE } else { STRETCHES_KEPT };
+            if self.role == Role::Other { STRETCHES_KEPT_IN_CASE } else { MAX_STRETCHES };
         self.timeline.fill(stretch, capacity)
     }
 
@@ -140,7 +140,7 @@ impl Thread {
         let ns = self.mark(stretch);
         add(&mut self.lost_ns[stretch.cause as usize], ns);
         let is_long = ns >= LONG_LOSS_NS && self.role != Role::Other;
-        if is_long && self.long_losses.len() < LONG_LOSSES_KEPT {
+        if is_long && self.long_losses.len() < MAX_LONG_LOSSES {
             self.long_losses.push(Stretch { start: stretch.end - ns, ..stretch });
         }
         if ns > 0 {
@@ -190,36 +190,36 @@ impl Thread {
         self.seen_on(event.cpu);
         let calls = &mut self.calls;
         let mut role = Role::Proxy;
-        match event.what {
-            What::Post(post) => {
+        match event.kind {
+            EventKind::Post(post) => {
                 calls.posts += 1;
                 calls.bracketed += u64::from(!post.chained);
             }
-            What::Mark(mark) if mark.kind.is_send() => {
+            EventKind::Mark(mark) if mark.kind.is_send() => {
                 calls.posts += 1;
                 calls.bracketed += 1;
             }
-            What::Completion(_) | What::BareCompletion { .. } | What::Mark(_) => {
+            EventKind::Completion(_) | EventKind::BareCompletion { .. } | EventKind::Mark(_) => {
                 calls.completions += 1;
                 calls.bracketed += u64::from(event.time != calls.last);
             }
-            What::EmptyPolls { count } => add(&mut calls.empty_polls, count),
+            EventKind::EmptyPolls { count } => add(&mut calls.empty_polls, count),
             // Programs post their first receives from whichever thread sets the connection up.
-            What::PostRecv { .. } => {
+            EventKind::PostRecv { .. } => {
                 calls.points += 1;
                 role = Role::Other;
             }
             // Their cost is that of the profiler's callbacks, which are counted already.
-            What::Message(message) => match message.stage {
+            EventKind::Message(message) => match message.stage {
                 Stage::Sent => calls.posts += 1,
                 Stage::Left | Stage::Received => calls.completions += 1,
                 Stage::Expected => {}
             },
-            What::Label { .. } => role = Role::Other,
-            What::Handoff { .. } => role = Role::Compute,
+            EventKind::Label { .. } => role = Role::Other,
+            EventKind::Handoff { .. } => role = Role::Compute,
             _ => {}
         }
-        if event.what.moves_a_transfer() {
+        if event.kind.moves_a_transfer() {
             calls.last_transfer = event.time;
         }
         self.role = self.role.max(role);

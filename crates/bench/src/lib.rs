@@ -1,18 +1,18 @@
 //! The built-in collectives, with NCCL's shape and a mark for every phase.
 //!
 //! Each rank is a process. Its `device` runs a `schedule`'s steps on the slots of each connection's
-//! `fifo`, and its `proxy` moves them over a `transport`. The `conductor` directs the ranks through
-//! their `meeting`.
+//! `fifo`, and its `proxy` moves them over a `transport`. The `coordinator` directs the ranks through
+//! their `rendezvous`.
 
-mod conductor;
+mod coordinator;
 mod delay;
 mod device;
 mod facts;
 mod fifo;
-mod meeting;
 mod plan;
 mod proxy;
 mod rank;
+mod rendezvous;
 mod schedule;
 mod signals;
 mod spinner;
@@ -21,16 +21,16 @@ mod transport;
 
 use anyhow::Result;
 
-pub use self::conductor::pairs::{self, Pairs};
-pub use self::conductor::results::{Placed, Row, Sweep};
-pub use self::conductor::{Conductor, sweep};
+pub use self::coordinator::pairs::{self, Pairs};
+pub use self::coordinator::results::{Placed, Row, Sweep};
+pub use self::coordinator::{Coordinator, sweep};
 pub use self::delay::Delay;
 pub use self::device::cuda::compile as compile_kernels;
 pub use self::fifo::ELEMENT_BYTES;
-use self::meeting::Guest;
-pub use self::meeting::Launch;
 pub use self::plan::*;
 pub use self::rank::run_as_child as run_rank;
+pub use self::rendezvous::Launch;
+use self::rendezvous::Peer;
 pub use self::transport::GpuPath;
 
 /// Where the ranks come from.
@@ -50,14 +50,14 @@ pub fn suitable_ranks() -> u32 {
 pub fn run(
     plan: &Plan,
     ranks: &Ranks,
-    work: impl FnOnce(&mut Conductor) -> Result<()>,
+    work: impl FnOnce(&mut Coordinator) -> Result<()>,
 ) -> Result<()> {
     // An all-to-all has thousands of connections.
     commprobe_host::descriptors::raise_limit();
     if let Ranks::Launched(launch @ Launch { rank: 1.., .. }) = ranks {
         rank::shed_tap()?;
         return rank::serve(
-            meeting::knock(launch, plan.timeout)?,
+            rendezvous::connect(launch, plan.timeout)?,
             launch.rank,
             Some(plan.timeout * 3 / 2),
         );
@@ -65,8 +65,8 @@ pub fn run(
     signals::note_interrupts()?;
     let (own, others) = match ranks {
         Ranks::Local(count) => (*count, Vec::new()),
-        Ranks::Launched(launch) => (1, meeting::admit(launch, plan.timeout)?),
+        Ranks::Launched(launch) => (1, rendezvous::admit(launch, plan.timeout)?),
     };
-    let own = (0..own).map(|rank| Guest::start(rank, plan.timeout));
-    conductor::conduct(own.chain(others.into_iter().map(Ok)).collect::<Result<_>>()?, plan, work)
+    let own = (0..own).map(|rank| Peer::start(rank, plan.timeout));
+    coordinator::conduct(own.chain(others.into_iter().map(Ok)).collect::<Result<_>>()?, plan, work)
 }

@@ -2,13 +2,13 @@
 
 use commprobe_trace::{Note, Probe, Source, State};
 
-use super::Span;
+use super::Mode;
 use super::kernel::{Kernel, requirements};
 
 /// The kernel's families are attached for a moment, with no process to follow, because only that
 /// shows whether this kernel takes them.
 pub fn available_sources() -> Vec<Source> {
-    let (kernel, kernel_notes) = Kernel::start(Span::Limited);
+    let (kernel, kernel_notes) = Kernel::start(Mode::Limited);
     let judged = |name: &str, obstacle: Option<String>, ready: &str| match obstacle {
         Some(why) => Source::note(name, State::Off, why),
         None => Source::note(name, State::On, ready),

@@ -7,17 +7,17 @@ use commprobe_abi::queue_pair::{self as wire, flag};
 use commprobe_abi::segment::Declaration;
 use commprobe_host::process;
 use commprobe_topology::BusId;
-use commprobe_trace::{NetEnd, Note, Probe, Process, QpId, QueuePair, Released};
+use commprobe_trace::{Connection, ConnectionId, NetEnd, Note, Probe, Process, Released};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::port::{self, Port};
 use super::recorder::Recorder;
-use super::{Span, target};
+use super::{Mode, target};
 use crate::reasons::OrLog;
 
 /// A job can invent threads and queue pairs without end. The report of this many fits in 512 MiB.
-const MOST_TASKS: usize = 1 << 17;
-const MOST_QUEUE_PAIRS: usize = 1 << 16;
+const MAX_TASKS: usize = 1 << 17;
+const MAX_QUEUE_PAIRS: usize = 1 << 16;
 
 #[derive(Default)]
 pub struct Catalogue {
@@ -26,15 +26,15 @@ pub struct Catalogue {
     tasks: FxHashMap<u32, (u32, [u8; 16])>,
     irqs: FxHashMap<(u16, u32), u32>,
     /// By pid and queue key.
-    queue_pairs: FxHashMap<(u32, u64), QpId>,
+    queue_pairs: FxHashMap<(u32, u64), ConnectionId>,
     /// Those whose peer is not known. Receives are posted before a queue pair connects.
-    peerless: FxHashSet<QpId>,
+    peerless: FxHashSet<ConnectionId>,
     /// By pid and address.
     cqs: FxHashMap<(u32, u64), u32>,
-    next_qp: QpId,
+    next_qp: ConnectionId,
     next_cq: u32,
     /// Each process's queue pairs, until it is released, and how many they are in all.
-    owned: FxHashMap<u32, Vec<QpId>>,
+    owned: FxHashMap<u32, Vec<ConnectionId>>,
     owned_count: usize,
     /// What was found to have ended at the last release.
     ended_pids: FxHashSet<u32>,
@@ -44,7 +44,7 @@ pub struct Catalogue {
 }
 
 pub struct Declared {
-    pub id: QpId,
+    pub id: ConnectionId,
     pub pid: u32,
     pub queue_pair: wire::QueuePair,
     pub from_start: bool,
@@ -88,7 +88,7 @@ impl Catalogue {
             parent: known.and_then(|known| known.parent).or_else(|| process::parent_of(pid)),
             has_rdma_device_open: known.is_some_and(|known| known.has_rdma_device_open),
             gpu: known.and_then(|known| known.gpu),
-            job: (recorder.span == Span::Lasting).then(|| {
+            job: (recorder.mode == Mode::Continuous).then(|| {
                 self.owned.entry(pid).or_default();
                 target::job_of(pid).or_else(|| known?.job.clone()).unwrap_or_default()
             }),
@@ -128,8 +128,8 @@ impl Catalogue {
     pub fn release(
         &mut self,
         has_rings: impl Fn(u32) -> bool,
-        destroyed: Vec<(u32, QpId)>,
-    ) -> (Released, Vec<QpId>) {
+        destroyed: Vec<(u32, ConnectionId)>,
+    ) -> (Released, Vec<ConnectionId>) {
         let pids = self.owned.keys().filter(|pid| !self.is_traced(**pid) && !has_rings(**pid));
         let (pids, ended): (FxHashSet<_>, _) = pids.partition(|pid| self.ended_pids.contains(pid));
         self.ended_pids = ended;
@@ -155,7 +155,7 @@ impl Catalogue {
         if tid == 0 || self.tasks.get(&tid) == Some(&(pid, name)) {
             return;
         }
-        if self.tasks.len() == MOST_TASKS {
+        if self.tasks.len() == MAX_TASKS {
             self.tasks.clear();
         }
         self.tasks.insert(tid, (pid, name));
@@ -194,14 +194,14 @@ impl Catalogue {
         (pid, probe): (u32, Probe),
         declaration: &Declaration,
         from_start: bool,
-    ) -> Option<QpId> {
+    ) -> Option<ConnectionId> {
         let (Declaration { queue_pair: seen, gid, lid, stream, .. }, key) =
             (declaration, declaration.key());
         if stream.key != 0 {
             let transport = text(&stream.transport);
             let net =
                 NetEnd { connection: format!("{transport}/{:x}", key >> 1), sends: key & 1 == 1 };
-            let note = QueuePair {
+            let note = Connection {
                 id: self.next_qp,
                 pid,
                 probe,
@@ -209,7 +209,7 @@ impl Catalogue {
                 in_memory: stream.is_in_memory != 0,
                 from_start,
                 net: Some(net),
-                ..QueuePair::default()
+                ..Connection::default()
             };
             return self.add(recorder, key, note);
         }
@@ -219,7 +219,7 @@ impl Catalogue {
         let port = Port::find(pid, &device, seen.port)
             .or_log(pid, format_args!("{device:?} is not in sysfs, so its rate is unknown"));
         let known = self.queue_pairs.get(&(pid, key)).filter(|id| self.peerless.remove(id));
-        let note = QueuePair {
+        let note = Connection {
             id: known.copied().unwrap_or(self.next_qp),
             pid,
             probe,
@@ -240,7 +240,7 @@ impl Catalogue {
             peer_number: has_peer.then_some(seen.peer_number),
             device: Some(device).filter(|name| !name.is_empty()),
             from_start,
-            ..QueuePair::default()
+            ..Connection::default()
         };
         let id = self.add(recorder, key, note)?;
         self.unlocated.push(Declared { id, pid, queue_pair: *seen, from_start });
@@ -249,7 +249,7 @@ impl Catalogue {
 
     fn cq(&mut self, pid: u32, address: u64) -> u32 {
         let next = self.next_cq;
-        if self.owned_count >= MOST_QUEUE_PAIRS {
+        if self.owned_count >= MAX_QUEUE_PAIRS {
             return next;
         }
         *self.cqs.entry((pid, address)).or_insert_with(|| {
@@ -258,10 +258,10 @@ impl Catalogue {
         })
     }
 
-    fn add(&mut self, recorder: &mut Recorder, key: u64, note: QueuePair) -> Option<QpId> {
+    fn add(&mut self, recorder: &mut Recorder, key: u64, note: Connection) -> Option<ConnectionId> {
         let id = note.id;
         if id == self.next_qp {
-            if self.owned_count >= MOST_QUEUE_PAIRS {
+            if self.owned_count >= MAX_QUEUE_PAIRS {
                 return None;
             }
             self.owned.entry(note.pid).or_default().push(id);
@@ -271,7 +271,7 @@ impl Catalogue {
         if !note.knows_peer() {
             self.peerless.insert(id);
         }
-        recorder.note(&Note::QueuePair(note));
+        recorder.note(&Note::Connection(note));
         Some(id)
     }
 
@@ -282,13 +282,13 @@ impl Catalogue {
         recorder: &mut Recorder,
         (pid, probe): (u32, Probe),
         key: u64,
-    ) -> Option<QpId> {
+    ) -> Option<ConnectionId> {
         self.queue_pairs.get(&(pid, key)).copied().or_else(|| {
             let number = key as u32 & 0xff_ffff;
             self.add(
                 recorder,
                 key,
-                QueuePair { id: self.next_qp, pid, probe, number, ..QueuePair::default() },
+                Connection { id: self.next_qp, pid, probe, number, ..Connection::default() },
             )
         })
     }
@@ -298,8 +298,8 @@ impl Catalogue {
         id.is_some_and(|id| !self.peerless.contains(id))
     }
 
-    pub fn net_end(&mut self, recorder: &mut Recorder, note: QueuePair) -> Option<QpId> {
-        self.add(recorder, u64::MAX, QueuePair { id: self.next_qp, ..note })
+    pub fn net_end(&mut self, recorder: &mut Recorder, note: Connection) -> Option<ConnectionId> {
+        self.add(recorder, u64::MAX, Connection { id: self.next_qp, ..note })
     }
 
     pub fn cq_number(&self, pid: u32, address: u64) -> Option<u32> {

@@ -17,7 +17,7 @@ const NAMES: [(&str, &str, [&str; 2]); 3] = [
     ),
 ];
 /// Version 1 has a number near 2⁶³ for no limit.
-const NO_LIMIT: u64 = 1 << 60;
+const MAX_NO: u64 = 1 << 60;
 /// Taken to be left under a limit that cannot be read from here.
 const UNKNOWN_BYTES: u64 = 512 << 20;
 
@@ -27,7 +27,7 @@ pub struct MemoryLimits(Option<Vec<PathBuf>>);
 
 fn left_in(folder: Folder) -> Option<u64> {
     let each = NAMES.into_iter().filter_map(|(limit, used, cache)| {
-        let limit = folder.number::<u64>(limit).filter(|bytes| *bytes < NO_LIMIT)?;
+        let limit = folder.number::<u64>(limit).filter(|bytes| *bytes < MAX_NO)?;
         let statistics = folder.text("memory.stat").unwrap_or_default();
         let counts = statistics.lines().filter_map(|line| line.split_once(' '));
         let cached = counts.filter(|it| cache.contains(&it.0)).flat_map(|it| it.1.parse::<u64>());

@@ -17,9 +17,9 @@ const CHUNK_BYTES: u64 = 1 << 20;
 pub const SMALL_BYTES: u64 = 128 << 20;
 
 /// How much of this thread's CPU time a search may take. A busy host only makes it last longer.
-pub struct Allowance(Duration);
+pub struct CpuBudget(Duration);
 
-impl Allowance {
+impl CpuBudget {
     pub fn of(length: Duration) -> Self {
         Self(cpu_time() + length)
     }

@@ -4,7 +4,7 @@ use commprobe_abi::launcher::{self, Family};
 use commprobe_host::cgroup::Cgroup;
 use commprobe_host::process::{self, Environment};
 use commprobe_host::sysfs::Folder;
-use commprobe_trace::{Launcher, Note, Quota, Standing, Surroundings};
+use commprobe_trace::{LaunchContext, Launcher, Note, Quota, ThreadState};
 use procfs::{CurrentSI, KernelStats};
 use rustc_hash::FxHashMap;
 
@@ -15,10 +15,10 @@ use crate::source::EventSource;
 const KUBERNETES_VARIABLE: &str = "KUBERNETES_SERVICE_HOST";
 const OPENMP_VARIABLES: [&str; 4] =
     ["OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"];
-const MOST_STANDINGS: usize = 8192;
+const MAX_THREAD_STATES: usize = 8192;
 
 pub struct JobNotes {
-    noted: FxHashMap<u32, Surroundings>,
+    noted: FxHashMap<u32, LaunchContext>,
     stolen_at_start: Vec<u64>,
 }
 
@@ -29,8 +29,9 @@ impl JobNotes {
 
     /// A process may have been started by a wrapper, or moved to another cgroup since.
     pub fn look_at(&mut self, sink: &mut Sink, pid: u32) {
-        if let Some(found) = surroundings(pid).filter(|found| self.noted.get(&pid) != Some(found)) {
-            sink.recorder.note(&Note::Surroundings(found.clone()));
+        if let Some(found) = launch_context(pid).filter(|found| self.noted.get(&pid) != Some(found))
+        {
+            sink.recorder.note(&Note::LaunchContext(found.clone()));
             self.noted.insert(pid, found);
         }
     }
@@ -46,7 +47,7 @@ impl EventSource for JobNotes {
 
     fn finish(mut self: Box<Self>, sink: &mut Sink) {
         let pids: Vec<_> = sink.catalogue.pids().collect();
-        standings(pids.iter().copied()).for_each(|note| sink.recorder.note(&note));
+        thread_states(pids.iter().copied()).for_each(|note| sink.recorder.note(&note));
         pids.into_iter().for_each(|pid| self.look_at(sink, pid));
         let stolen = stolen_ms()
             .into_iter()
@@ -57,14 +58,14 @@ impl EventSource for JobNotes {
 }
 
 /// What each thread of these processes is doing now.
-pub fn standings(pids: impl IntoIterator<Item = u32>) -> impl Iterator<Item = Note> {
+pub fn thread_states(pids: impl IntoIterator<Item = u32>) -> impl Iterator<Item = Note> {
     let threads =
         pids.into_iter().flat_map(|pid| process::thread_stats(pid).map(move |it| (pid, it)));
-    threads.take(MOST_STANDINGS).map(|(pid, stat)| {
+    threads.take(MAX_THREAD_STATES).map(|(pid, stat)| {
         let (tid, state) = (stat.pid as u32, stat.state);
         let folder = Folder(format!("/proc/{pid}/task/{tid}").into());
         let waits_in = folder.text("wchan").filter(|name| name != "0");
-        Note::Standing(Standing { pid, tid, state, waits_in })
+        Note::ThreadState(ThreadState { pid, tid, state, waits_in })
     })
 }
 
@@ -73,7 +74,7 @@ fn stolen_ms() -> Vec<u64> {
     cpus.iter().map(|cpu| cpu.steal_ms().unwrap_or(0)).collect()
 }
 
-fn surroundings(pid: u32) -> Option<Surroundings> {
+fn launch_context(pid: u32) -> Option<LaunchContext> {
     let environment =
         Environment::of(pid).or_log(pid, "its launcher is unknown").unwrap_or_default();
     let binds = |name| {
@@ -90,7 +91,7 @@ fn surroundings(pid: u32) -> Option<Surroundings> {
         Family::Mpirun => Launcher::Mpirun,
         Family::Srun => Launcher::Srun,
     });
-    Some(Surroundings {
+    Some(LaunchContext {
         pid,
         launchers: launchers
             .chain(environment.get(KUBERNETES_VARIABLE).map(|_| Launcher::Kubernetes))

@@ -7,20 +7,20 @@ mod availability;
 mod catalogue;
 pub mod clock;
 mod code;
+mod continuous;
 mod headroom;
 mod heap;
 pub mod host;
 mod job;
 pub mod kernel;
-mod lasting;
 mod launch;
-mod lookout;
 mod nccl;
 mod output;
 mod placement;
 mod port;
 mod reasons;
 pub mod recorder;
+mod rescan;
 pub mod rings;
 mod sequencer;
 mod session;
@@ -36,8 +36,8 @@ mod user;
 use std::time::Duration;
 
 pub use self::availability::available_sources;
-pub use self::job::standings;
-pub use self::lasting::record_until_stopped;
+pub use self::continuous::record_until_stopped;
+pub use self::job::thread_states;
 pub use self::launch::inheritance::lift_file_size_limit;
 pub use self::launch::{Environment, Job, Launch, LaunchError, leave_pipes_to_command};
 pub use self::output::Output;
@@ -59,11 +59,11 @@ pub enum ProbeChoice {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Span {
+pub enum Mode {
     /// It ends with its job, or at a time limit.
     Limited,
     /// It outlasts its jobs, so it lets go of what has ended, and spares memory and idle CPUs.
-    Lasting,
+    Continuous,
 }
 
 pub struct Options {

@@ -7,18 +7,18 @@ use commprobe_abi::call::{Call, flag, kind};
 use commprobe_abi::nccl::{ALGORITHMS, FUNCTIONS, PROTOCOLS, STEP_BITS, member, state};
 use commprobe_abi::segment::NO_RANK;
 use commprobe_trace::{
-    Collective, CollectiveKind, Member, Message, NetEnd, Note, Probe, ProxyOp, QpId, QueuePair,
-    Released, Stage, What,
+    Collective, CollectiveKind, Connection, ConnectionId, EventKind, Member, Message, NetEnd, Note,
+    Probe, ProxyOp, Released, Stage,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::sink::{Caller, Sink};
 
-const LIMIT: usize = 1 << 16;
+const MAX_ENTRIES: usize = 1 << 16;
 
 /// One direction between two ranks, on one channel.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Connection {
+struct Channel {
     communicator: u64,
     channel: u8,
     is_point_to_point: bool,
@@ -29,7 +29,7 @@ struct Connection {
 #[derive(Clone, Copy)]
 struct Operation {
     number: u32,
-    connection: Connection,
+    connection: Channel,
 }
 
 /// A process, and whether it has been recorded since it started.
@@ -46,7 +46,7 @@ pub struct Nccl {
     /// Proxies whose verbs calls are seen.
     verbs_threads: FxHashSet<u32>,
     /// By pid, connection and whether it is the sending end.
-    net_ends: FxHashMap<(u32, Connection, bool), QpId>,
+    net_ends: FxHashMap<(u32, Channel, bool), ConnectionId>,
     /// By communicator and rank.
     members: FxHashMap<(u64, u32), Recorded>,
 }
@@ -55,7 +55,7 @@ fn step_number(id: u64) -> u32 {
     (id & ((1 << STEP_BITS) - 1)) as u32
 }
 
-impl Connection {
+impl Channel {
     fn name(&self) -> String {
         let Self { communicator, from, to, channel, .. } = self;
         let suffix = if self.is_point_to_point { "/p2p" } else { "" };
@@ -75,7 +75,7 @@ fn member_of(call: &Call) -> Member {
 
 impl Nccl {
     pub fn add_member(&mut self, (communicator, rank): (u64, u32), process: Recorded) {
-        if self.members.len() == LIMIT {
+        if self.members.len() == MAX_ENTRIES {
             self.members.clear();
         }
         self.members.insert((communicator, rank), process);
@@ -95,13 +95,13 @@ impl Nccl {
 
 impl Sink {
     #[inline]
-    pub(super) fn label(&mut self, caller: Caller, qp: QpId, call: &Call) {
+    pub(super) fn label(&mut self, caller: Caller, qp: ConnectionId, call: &Call) {
         self.nccl.verbs_threads.insert(caller.tid);
         if let Some(operation) = self.nccl.operations.get(&(caller.pid, call.id >> STEP_BITS)) {
             self.emit(
                 caller,
                 call,
-                What::Label { qp, op: operation.number, step: step_number(call.id) },
+                EventKind::Label { qp, op: operation.number, step: step_number(call.id) },
             );
         }
     }
@@ -115,7 +115,7 @@ impl Sink {
                 self.emit(
                     caller,
                     call,
-                    What::Collective(Collective { id, kind, sequence, member }),
+                    EventKind::Collective(Collective { id, kind, sequence, member }),
                 );
             }
             kind::PROXY_OP => self.operation(caller, call),
@@ -127,7 +127,7 @@ impl Sink {
 
     fn collective_kind(&mut self, pid: u32, call: &Call) -> Option<u32> {
         let (key, id) = ((call.queue, call.opcode, call.flags), self.nccl.next_kind);
-        if !self.nccl.kinds.contains_key(&key) && self.nccl.kinds.len() < LIMIT {
+        if !self.nccl.kinds.contains_key(&key) && self.nccl.kinds.len() < MAX_ENTRIES {
             let name = |names: &[&str], code: u8| {
                 names.get(usize::from(code)).map(|name| (*name).to_owned())
             };
@@ -152,16 +152,16 @@ impl Sink {
         let (communicator, is_send) = (call.since, call.id & 1 == 1);
         let (from, to) = if is_send { (rank, peer) } else { (peer, rank) };
         let connection =
-            Connection { communicator, channel, is_point_to_point: collective & 1 == 1, from, to };
+            Channel { communicator, channel, is_point_to_point: collective & 1 == 1, from, to };
         let Nccl { operations, operations_seen: number, .. } = &mut self.nccl;
         // Operations whose end was lost would pile up.
-        if operations.len() == LIMIT {
+        if operations.len() == MAX_ENTRIES {
             operations.clear();
         }
         *number = number.wrapping_add(1);
         operations.insert((caller.pid, call.id), Operation { number: *number, connection });
         let op = ProxyOp { op: *number, collective, communicator, channel, rank, peer, is_send };
-        self.emit(caller, call, What::ProxyOp(op));
+        self.emit(caller, call, EventKind::ProxyOp(op));
     }
 
     #[inline]
@@ -172,7 +172,7 @@ impl Sink {
         let sees_verbs = self.nccl.verbs_threads.contains(&caller.tid);
         // A post or a message has the size already.
         let told = bytes.filter(|_| sees_verbs && state == state::RECV_FLUSH_WAIT);
-        self.emit(caller, call, What::StepState { op, step, state, bytes: told });
+        self.emit(caller, call, EventKind::StepState { op, step, state, bytes: told });
         let (sends, process) = (id & 1 == 1, (caller.pid, caller.from_start));
         let (stage, since) = match state {
             _ if sees_verbs => return None,
@@ -188,13 +188,18 @@ impl Sink {
             None if matches!(stage, Stage::Left | Stage::Received) => return None,
             None => self.connect(process, connection, sends)?,
         };
-        self.emit(caller, call, What::Message(Message { end, stage, op, step, bytes, since }));
+        self.emit(caller, call, EventKind::Message(Message { end, stage, op, step, bytes, since }));
         Some(())
     }
 
     /// A socket takes messages long before its receiver asks for one, so that end is added with it.
     #[cold]
-    fn connect(&mut self, process: Recorded, connection: Connection, sends: bool) -> Option<QpId> {
+    fn connect(
+        &mut self,
+        process: Recorded,
+        connection: Channel,
+        sends: bool,
+    ) -> Option<ConnectionId> {
         let receiver = self.nccl.members.get(&(connection.communicator, connection.to)).copied();
         if let Some(receiver) = receiver.filter(|_| sends)
             && !self.nccl.net_ends.contains_key(&(receiver.0, connection, false))
@@ -202,13 +207,13 @@ impl Sink {
             self.connect(receiver, connection, false);
         }
         let (pid, from_start) = process;
-        let note = QueuePair {
+        let note = Connection {
             pid,
             probe: Probe::Plugin,
             device: Some(NetEnd::DEVICE.to_owned()),
             net: Some(NetEnd { connection: connection.name(), sends }),
             from_start,
-            ..QueuePair::default()
+            ..Connection::default()
         };
         let end = self.catalogue.net_end(&mut self.recorder, note)?;
         self.nccl.net_ends.insert((pid, connection, sends), end);

@@ -11,7 +11,7 @@ use commprobe_host::untrusted;
 
 /// libibverbs looks there instead of in `/sys`.
 const SYSFS_VARIABLE: &str = "SYSFS_PATH";
-const LONGEST_VALUE: u64 = 256;
+const MAX_VALUE: u64 = 256;
 
 pub fn gid_address(gid: Ipv6Addr) -> Option<String> {
     (!gid.is_unspecified()).then(|| gid.to_canonical().to_string())
@@ -57,7 +57,7 @@ impl Port {
 
     fn read(&self, name: &str) -> Option<String> {
         let file = untrusted::open_attribute(&self.pin(name)?)?;
-        Some(read_to_string(file.take(LONGEST_VALUE)).ok()?.trim().to_owned())
+        Some(read_to_string(file.take(MAX_VALUE)).ok()?.trim().to_owned())
     }
 
     pub fn gid(&self, index: u8) -> Option<String> {

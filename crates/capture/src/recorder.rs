@@ -2,9 +2,9 @@
 
 use std::io::{self, Write};
 
-use commprobe_trace::{Event, Note, Omission, Probe, Source, UNKNOWN_CPU, What, Writer};
+use commprobe_trace::{Event, EventKind, Note, Omission, Probe, Source, UNKNOWN_CPU, Writer};
 
-use super::Span;
+use super::Mode;
 use super::clock::{self, MILLISECOND, SECOND};
 use super::headroom::MemoryLimits;
 use super::sequencer::Sequencer;
@@ -22,7 +22,7 @@ const MEMORY_SHARES: u64 = 16;
 const LASTING_HOLD_EVENTS: usize = 100_000;
 const LASTING_MOST_EVENTS: u64 = 280_000;
 const LASTING_LARGEST_SPARE: usize = 256;
-const MOST_CAVEATS_OF_A_KIND: usize = 4;
+const MAX_CAVEATS_OF_A_KIND: usize = 4;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stream {
@@ -52,7 +52,7 @@ struct Counts {
 }
 
 pub struct Recorder {
-    pub span: Span,
+    pub mode: Mode,
     writer: Writer<Box<dyn Write>>,
     sequencer: Sequencer,
     counts: [Counts; Stream::COUNT],
@@ -66,16 +66,16 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn new(output: Box<dyn Write>, start: u64, span: Span) -> io::Result<Self> {
+    pub fn new(output: Box<dyn Write>, start: u64, mode: Mode) -> io::Result<Self> {
         let mut sequencer = Sequencer::new(start);
         let bytes = MemoryLimits::of(std::process::id()).bytes_left() / MEMORY_SHARES;
         let mut most_held = (bytes / HELD_EVENT_BYTES) as usize;
-        if span == Span::Lasting {
+        if mode == Mode::Continuous {
             most_held = LASTING_HOLD_EVENTS;
             sequencer.largest_spare = LASTING_LARGEST_SPARE;
         }
         Ok(Self {
-            span,
+            mode,
             writer: Writer::new(output)?,
             sequencer,
             counts: Default::default(),
@@ -112,13 +112,13 @@ impl Recorder {
     }
 
     /// Names calls that were not recorded, and that nobody could count.
-    pub fn omit(&mut self, what: Omission, text: impl Into<String>) {
-        self.remark(Some(what), text.into());
+    pub fn omit(&mut self, kind: Omission, text: impl Into<String>) {
+        self.remark(Some(kind), text.into());
     }
 
     fn remark(&mut self, omits: Option<Omission>, text: String) {
         let alike = || self.caveats.iter().filter(|known| known.0 == omits);
-        if alike().count() < MOST_CAVEATS_OF_A_KIND && alike().all(|known| known.1 != text) {
+        if alike().count() < MAX_CAVEATS_OF_A_KIND && alike().all(|known| known.1 != text) {
             self.caveats.push((omits, text.clone()));
             self.note(&Note::Caveat { text, omits });
         }
@@ -134,7 +134,7 @@ impl Recorder {
     }
 
     pub fn has_room_for(&self, events: u64) -> bool {
-        self.span == Span::Limited || self.sequencer.held() as u64 + events <= LASTING_MOST_EVENTS
+        self.mode == Mode::Limited || self.sequencer.held() as u64 + events <= LASTING_MOST_EVENTS
     }
 
     pub fn count_lost(&mut self, stream: Stream, events: u64) {
@@ -144,17 +144,17 @@ impl Recorder {
 
     /// Marks a stretch in which events of `pid`, or of any process if it is 0, may be missing.
     pub fn gap(&mut self, stream: Stream, pid: u32, from: u64, until: u64) {
-        let what = match stream {
-            Stream::Sched => What::SchedGap { until },
-            Stream::Calls(_) => What::VerbsGap { pid, until },
+        let kind = match stream {
+            Stream::Sched => EventKind::SchedGap { until },
+            Stream::Calls(_) => EventKind::CallGap { pid, until },
             // Nothing is paired across these events, so their count says enough.
             Stream::Placement => return,
         };
         log::info!(
-            "pid {pid}: events of {} ns may be missing ({what:?})",
+            "pid {pid}: events of {} ns may be missing ({kind:?})",
             until.saturating_sub(from)
         );
-        self.sequencer.push(Event { time: from.max(self.start), tid: 0, cpu: UNKNOWN_CPU, what });
+        self.sequencer.push(Event { time: from.max(self.start), tid: 0, cpu: UNKNOWN_CPU, kind });
     }
 
     /// Writes what can no longer be overtaken. All sources have been read since `read_at`.
@@ -187,7 +187,7 @@ impl Recorder {
         let names = [Source::SCHED, "placement"].into_iter().chain(Probe::ALL.map(Probe::name));
         for (name, Counts { events, lost, late }) in names.zip(self.counts) {
             // Its reader follows the time by these notes, also while no job runs.
-            let keeps_time = self.span == Span::Lasting && name == Source::SCHED;
+            let keeps_time = self.mode == Mode::Continuous && name == Source::SCHED;
             if events > 0 || lost > 0 || keeps_time {
                 self.note(&Note::Progress { source: name.to_owned(), watermark, lost, late });
             }

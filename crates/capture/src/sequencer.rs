@@ -92,7 +92,7 @@ impl Sequencer {
 #[cfg(test)]
 mod tests {
     use commprobe_testing::strategies::seeded;
-    use commprobe_trace::What;
+    use commprobe_trace::EventKind;
     use proptest::prelude::*;
 
     use super::*;
@@ -102,7 +102,7 @@ mod tests {
         let mut sequencer = Sequencer::new(0);
         for number in 0..100 {
             let time = (number / 10) << BUCKET_BITS;
-            sequencer.push(Event { time, tid: 0, cpu: 0, what: What::Exit });
+            sequencer.push(Event { time, tid: 0, cpu: 0, kind: EventKind::Exit });
         }
         assert_eq!(sequencer.time_leaving(100), 0);
         sequencer.release(sequencer.time_leaving(35), |_| ());
@@ -116,7 +116,7 @@ mod tests {
         fn only_late_events_leave_out_of_order(times in prop::collection::vec(0..40_000_000u64, 0..200)) {
             let (mut sequencer, mut released, mut late) = (Sequencer::new(0), Vec::new(), Vec::new());
             for (tid, &time) in (0..).zip(&times) {
-                if !sequencer.push(Event { time, tid, cpu: 0, what: What::Exit }) {
+                if !sequencer.push(Event { time, tid, cpu: 0, kind: EventKind::Exit }) {
                     late.push(tid);
                 }
                 sequencer.release(u64::from(tid) * 100_000, |events| released.extend_from_slice(events));

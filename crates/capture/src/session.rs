@@ -22,7 +22,7 @@ use super::launch::{Job, Launch};
 use super::output::BackgroundFile;
 use super::sources::Sources;
 use super::uprobes::ATTACH_TIMEOUT;
-use super::{Options, ProbeChoice, Span, Target, signals, tap};
+use super::{Mode, Options, ProbeChoice, Target, signals, tap};
 
 pub(super) const DRAIN_EVERY: Duration = Duration::from_millis(5);
 /// A command that ends sooner than this did no real work.
@@ -78,8 +78,8 @@ pub fn record_watched(
     runtime.block_on(async {
         let roots = options.target.roots()?;
         let (subject, output) = (options.target.subject(&roots), BackgroundFile::new(file)?);
-        let mut sources = Sources::start(options, subject, Box::new(output), Span::Limited)?;
-        let doorbell = Doorbell::of(sources.kernel.as_ref())?;
+        let mut sources = Sources::start(options, subject, Box::new(output), Mode::Limited)?;
+        let wakeup = KernelWakeup::of(sources.kernel.as_ref())?;
         let job = match launch_of(&options.target) {
             Some(mut launch) => {
                 if let Some(watcher) = watcher {
@@ -103,7 +103,7 @@ pub fn record_watched(
                 || watcher.is_some_and(|watcher| watcher.has_left.load(Relaxed))
                 || signals::is_stop_requested()
         };
-        read_until_done(&mut sources, job.as_ref(), is_over, &doorbell).await;
+        read_until_done(&mut sources, job.as_ref(), is_over, &wakeup).await;
         Ok(Recorded { write_error: sources.finish().err(), job })
     })
 }
@@ -141,7 +141,7 @@ fn start(mut launch: Launch, sources: &mut Sources, options: &Options) -> Result
                 .for_each(|(name, value)| environment.set(name, value));
             note(State::On, "preloaded into the command");
         }
-        let invitation = rings.open_doorway(library.as_deref().and_then(Path::parent));
+        let invitation = rings.open_socket(library.as_deref().and_then(Path::parent));
         environment.set(RECORDER_VARIABLE, invitation.context("cannot open a socket")?);
     }
     let held = launch.hold()?;
@@ -150,12 +150,12 @@ fn start(mut launch: Launch, sources: &mut Sources, options: &Options) -> Result
 }
 
 /// Rings when the kernel has an event that must not wait for the next drain.
-pub(super) struct Doorbell(Option<AsyncFd<OwnedFd>>);
+pub(super) struct KernelWakeup(Option<AsyncFd<OwnedFd>>);
 
-impl Doorbell {
+impl KernelWakeup {
     #[allow(unsafe_code)]
     pub fn of(kernel: Option<&Kernel>) -> io::Result<Self> {
-        let Some(bell) = kernel.map(Kernel::doorbell).transpose()? else { return Ok(Self(None)) };
+        let Some(bell) = kernel.map(Kernel::wakeup).transpose()? else { return Ok(Self(None)) };
         // SAFETY: the descriptor is owned, so it stays the same and open for as long as it is watched.
         Ok(Self(Some(unsafe { AsyncFd::register_with_interest(bell, Interest::READABLE) }?)))
     }
@@ -172,10 +172,10 @@ async fn read_until_done(
     sources: &mut Sources,
     job: Option<&Job>,
     mut is_over: impl FnMut(&Sources) -> bool,
-    doorbell: &Doorbell,
+    wakeup: &KernelWakeup,
 ) {
     while !is_over(sources) && !sources.sink.recorder.has_failed() {
-        let _ = tokio::time::timeout(DRAIN_EVERY, doorbell.rung()).await;
+        let _ = tokio::time::timeout(DRAIN_EVERY, wakeup.rung()).await;
         sources.drain();
         let Sources { sink, .. } = sources;
         if job.map_or_else(|| sink.catalogue.pids().next().is_none(), Job::has_ended) {

@@ -1,14 +1,14 @@
 //! Turns a job's records into the trace's events, whichever probe wrote them.
 
 use commprobe_abi::call::{Call, flag, kind};
-use commprobe_trace::{Completion, Event, Post, Probe, QpId, Released, What};
+use commprobe_trace::{Completion, ConnectionId, Event, EventKind, Post, Probe, Released};
 use rustc_hash::FxHashMap;
 
 use super::catalogue::Catalogue;
 use super::nccl::Nccl;
 use super::recorder::{Recorder, Stream};
 
-const STAGED_LIMIT: usize = 1 << 16;
+const MAX_STAGED: usize = 1 << 16;
 
 /// Who made a call, and how it was seen.
 #[derive(Clone, Copy)]
@@ -25,16 +25,16 @@ pub struct Sink {
     pub recorder: Recorder,
     pub catalogue: Catalogue,
     /// Requests of the `ibv_wr_*` API that have not been posted yet.
-    staged: FxHashMap<QpId, Vec<Call>>,
+    staged: FxHashMap<ConnectionId, Vec<Call>>,
     staged_count: usize,
     pub(super) nccl: Nccl,
 }
 
 #[inline(always)]
-fn post(qp: QpId, request: &Call, since: u64, chained: bool) -> What {
+fn post(qp: ConnectionId, request: &Call, since: u64, chained: bool) -> EventKind {
     let Call { id: wr_id, bytes, immediate, opcode, flags, .. } = *request;
     let signalled = flags & flag::SIGNALLED != 0;
-    What::Post(Post { qp, since, wr_id, bytes, immediate, opcode, signalled, chained })
+    EventKind::Post(Post { qp, since, wr_id, bytes, immediate, opcode, signalled, chained })
 }
 
 impl Sink {
@@ -52,7 +52,7 @@ impl Sink {
     pub fn release(
         &mut self,
         has_rings: impl Fn(u32) -> bool,
-        destroyed: Vec<(u32, QpId)>,
+        destroyed: Vec<(u32, ConnectionId)>,
     ) -> Released {
         let (mut released, queue_pairs) = self.catalogue.release(has_rings, destroyed);
         for staged in queue_pairs.iter().filter_map(|id| self.staged.remove(id)) {
@@ -71,8 +71,8 @@ impl Sink {
     }
 
     #[inline(always)]
-    pub(super) fn emit(&mut self, caller: Caller, call: &Call, what: What) {
-        let event = Event { time: call.time, tid: caller.tid, cpu: call.cpu, what };
+    pub(super) fn emit(&mut self, caller: Caller, call: &Call, kind: EventKind) {
+        let event = Event { time: call.time, tid: caller.tid, cpu: call.cpu, kind };
         self.recorder.event(Stream::Calls(caller.probe), event);
     }
 
@@ -82,12 +82,12 @@ impl Sink {
         let mut qp = || {
             self.catalogue.queue_pair(&mut self.recorder, (caller.pid, caller.probe), call.queue)
         };
-        let what = match call.kind {
+        let kind = match call.kind {
             kind::POST => post(qp()?, call, since, flags & flag::CHAINED != 0),
-            kind::POST_RECV => What::PostRecv { qp: qp()?, wr_id, buffers: bytes },
+            kind::POST_RECV => EventKind::PostRecv { qp: qp()?, wr_id, buffers: bytes },
             kind::COMPLETION => {
                 let (drained, status) = (since, flags);
-                What::Completion(Completion {
+                EventKind::Completion(Completion {
                     qp: qp()?,
                     drained,
                     wr_id,
@@ -102,17 +102,17 @@ impl Sink {
                 let Some(cq) = self.catalogue.cq_number(caller.pid, call.queue) else {
                     return Some(());
                 };
-                What::BareCompletion { cq, drained: since, wr_id, status: flags }
+                EventKind::BareCompletion { cq, drained: since, wr_id, status: flags }
             }
-            kind::EMPTY_POLLS => What::EmptyPolls { count: call.id },
+            kind::EMPTY_POLLS => EventKind::EmptyPolls { count: call.id },
             kind::READY
             | kind::SENT
             | kind::ACKNOWLEDGED
             | kind::RECEIVED
             | kind::FLUSH
-            | kind::HANDOFF => What::of_mark(qp()?, call)?,
-            kind::HICCUP => What::Hiccup { since },
-            kind::SETUP => What::Setup { since },
+            | kind::HANDOFF => EventKind::of_mark(qp()?, call)?,
+            kind::HICCUP => EventKind::Hiccup { since },
+            kind::SETUP => EventKind::Setup { since },
             kind::GAP => {
                 self.recorder.gap(
                     Stream::Calls(caller.probe),
@@ -136,14 +136,14 @@ impl Sink {
             }
             _ => return None,
         };
-        self.emit(caller, call, what);
+        self.emit(caller, call, kind);
         Some(())
     }
 
-    fn stage(&mut self, caller: Caller, qp: QpId, call: &Call) -> Option<()> {
+    fn stage(&mut self, caller: Caller, qp: ConnectionId, call: &Call) -> Option<()> {
         let staged = self.staged.entry(qp).or_default();
         match call.kind {
-            kind::STAGE if self.staged_count == STAGED_LIMIT => return None,
+            kind::STAGE if self.staged_count == MAX_STAGED => return None,
             kind::STAGE => {
                 staged.push(*call);
                 self.staged_count += 1;

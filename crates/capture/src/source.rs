@@ -2,7 +2,7 @@
 
 use commprobe_trace::Released;
 
-use crate::kernel::Happening;
+use crate::kernel::KernelEvent;
 use crate::sink::Sink;
 
 pub trait EventSource {
@@ -13,7 +13,7 @@ pub trait EventSource {
     fn drain(&mut self, _: &mut Sink) {}
 
     /// Hears of something that the kernel's programs saw.
-    fn react(&mut self, _: &mut Sink, _: &Happening) {}
+    fn react(&mut self, _: &mut Sink, _: &KernelEvent) {}
 
     /// Runs four times a second.
     fn upkeep(&mut self, _: &mut Sink) {}

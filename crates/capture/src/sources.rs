@@ -5,19 +5,19 @@ use std::io::Write;
 use anyhow::{Result, bail};
 use commprobe_abi::kernel::CallEvent;
 use commprobe_host::process;
-use commprobe_trace::{Event, Note, Probe, Released, Source, State, What};
+use commprobe_trace::{Event, EventKind, Note, Probe, Released, Source, State};
 
 use super::clock::{self, MILLISECOND};
 use super::code::Code;
 use super::job::JobNotes;
-use super::kernel::{Happening, Kernel, requirements};
-use super::lookout::Lookout;
+use super::kernel::{Kernel, KernelEvent, requirements};
 use super::placement::{Placement, Survey};
 use super::recorder::{Recorder, Stream};
+use super::rescan::RescanSchedule;
 use super::rings::Rings;
 use super::sink::{Caller, Sink};
 use super::uprobes::{self, Uprobes};
-use super::{Options, ProbeChoice, Selector, Span, Target, host, target};
+use super::{Mode, Options, ProbeChoice, Selector, Target, host, target};
 use crate::reasons::OrLog;
 use crate::source::EventSource;
 
@@ -66,7 +66,7 @@ pub struct Sources {
     choice: ProbeChoice,
     selectors: Vec<Selector>,
     /// For the traced processes, and for the others. A limited recording looks at all, each time.
-    lookouts: Option<[Lookout; 2]>,
+    rescans: Option<[RescanSchedule; 2]>,
     has_seen_tap: bool,
     last_upkeep: u64,
     upkeeps: u64,
@@ -77,10 +77,10 @@ impl Sources {
         options: &Options,
         subject: String,
         output: Box<dyn Write>,
-        span: Span,
+        mode: Mode,
     ) -> Result<Self> {
         let survey = Survey::begin()?;
-        let (kernel, kernel_states) = Kernel::start(span);
+        let (kernel, kernel_states) = Kernel::start(mode);
         let off = |why| Err(uprobes::state(State::Off, why).into());
         let uprobes = match (options.probe, &options.target) {
             (ProbeChoice::Sched | ProbeChoice::Tap, _) => off("another --probe was chosen"),
@@ -92,7 +92,7 @@ impl Sources {
         let surveyed = survey.wait();
         let mut start = host::start_note(clock::now(), subject);
         start.tracer_pids.extend(uprobes.as_ref().map(Uprobes::holder_pid));
-        let mut recorder = Recorder::new(output, start.time, span)?;
+        let mut recorder = Recorder::new(output, start.time, mode)?;
         recorder.note(&Note::Start(start));
         let unused = uprobes::standing_by();
         let uprobe_state = uprobes.as_ref().err().map_or(&unused, |why| why);
@@ -104,7 +104,7 @@ impl Sources {
             set: Set { rings, uprobes: uprobes.ok(), job: JobNotes::new(), placement },
             choice: options.probe,
             selectors: options.target.selectors().to_vec(),
-            lookouts: (span == Span::Lasting).then(Default::default),
+            rescans: (mode == Mode::Continuous).then(Default::default),
             has_seen_tap: false,
             last_upkeep: 0,
             upkeeps: 0,
@@ -134,7 +134,7 @@ impl Sources {
             ));
         }
         self.cover_families(roots);
-        if self.sink.recorder.span == Span::Lasting && self.set.rings.is_some() {
+        if self.sink.recorder.mode == Mode::Continuous && self.set.rings.is_some() {
             // A job with the tap may yet come.
             return Ok(());
         }
@@ -192,7 +192,7 @@ impl Sources {
         set.each().for_each(|source| source.drain(sink));
         // It comes last, so that a process's rings are read before it is known to have gone.
         if let Some(kernel) = kernel {
-            kernel.drain(sink, |sink, happening| react(sink, set, &happening));
+            kernel.drain(sink, |sink, kernel_event| react(sink, set, &kernel_event));
         }
         if began >= self.last_upkeep + UPKEEP_NS {
             self.last_upkeep = began;
@@ -206,7 +206,7 @@ impl Sources {
         self.set.each().for_each(|source| source.upkeep(sink));
         self.kernel.iter_mut().for_each(|kernel| kernel.read_tallies(sink));
         self.upkeeps += 1;
-        if self.lookouts.is_some() && sink.catalogue.pids().next().is_none() {
+        if self.rescans.is_some() && sink.catalogue.pids().next().is_none() {
             // An idle recorder wakes only as often as it has to look for jobs.
             self.upkeeps = self.upkeeps.next_multiple_of(INSPECT_EVERY_UPKEEPS);
         }
@@ -216,7 +216,7 @@ impl Sources {
         let (alive, ended): (Vec<_>, Vec<_>) =
             sink.catalogue.pids().partition(|pid| process::is_alive(*pid));
         ended.into_iter().for_each(|pid| sink.catalogue.forget_process(pid));
-        let mut new = match &mut self.lookouts {
+        let mut new = match &mut self.rescans {
             Some([_, others]) => others.select(&self.selectors),
             None => target::select(&self.selectors),
         };
@@ -226,7 +226,7 @@ impl Sources {
         if !new.is_empty() {
             self.cover_families(&new);
         }
-        let due = match &mut self.lookouts {
+        let due = match &mut self.rescans {
             Some([traced, _]) => traced.due(alive),
             None => alive,
         };
@@ -236,7 +236,7 @@ impl Sources {
                 self.inspect(pid);
             }
         }
-        if self.sink.recorder.span == Span::Lasting
+        if self.sink.recorder.mode == Mode::Continuous
             && self.upkeeps.is_multiple_of(RELEASE_EVERY_UPKEEPS)
         {
             self.release();
@@ -277,9 +277,9 @@ impl Sources {
 }
 
 #[inline]
-fn react(sink: &mut Sink, set: &mut Set, happening: &Happening) {
-    match *happening {
-        Happening::Called(CallEvent { pid, tid, ref call, .. }) => {
+fn react(sink: &mut Sink, set: &mut Set, kernel_event: &KernelEvent) {
+    match *kernel_event {
+        KernelEvent::Called(CallEvent { pid, tid, ref call, .. }) => {
             // The holder's calibration makes calls too.
             if sink.catalogue.is_traced(pid) {
                 sink.catalogue.thread(&mut sink.recorder, pid, tid);
@@ -287,11 +287,11 @@ fn react(sink: &mut Sink, set: &mut Set, happening: &Happening) {
             }
             return;
         }
-        Happening::Started(pid) => sink.catalogue.process(&mut sink.recorder, pid, None),
-        Happening::Exited(pid) => sink.catalogue.forget_process(pid),
+        KernelEvent::Started(pid) => sink.catalogue.process(&mut sink.recorder, pid, None),
+        KernelEvent::Exited(pid) => sink.catalogue.forget_process(pid),
         _ => {}
     }
-    set.each().for_each(|source| source.react(sink, happening));
+    set.each().for_each(|source| source.react(sink, kernel_event));
 }
 
 /// A thread that spins, or sleeps, for the whole trace causes no event of its own.
@@ -301,9 +301,9 @@ fn note_threads(sink: &mut Sink, pid: u32) {
     for stat in process::thread_stats(pid) {
         let tid = stat.pid as u32;
         sink.catalogue.thread(&mut sink.recorder, pid, tid);
-        let (cpu, what) =
-            (stat.processor.unwrap_or(-1) as u16, What::Found { runnable: stat.state == 'R' });
-        sink.recorder.event(Stream::Sched, Event { time, tid, cpu, what });
+        let (cpu, kind) =
+            (stat.processor.unwrap_or(-1) as u16, EventKind::Found { runnable: stat.state == 'R' });
+        sink.recorder.event(Stream::Sched, Event { time, tid, cpu, kind });
         time = clock::now();
     }
 }

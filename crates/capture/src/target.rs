@@ -12,7 +12,7 @@ use procfs::process::{Process, all_processes};
 
 use super::code::Code;
 
-const LONGEST_POD_UID: usize = 36;
+const MAX_POD_UID: usize = 36;
 
 pub enum Target {
     /// One of commprobe's own collectives.
@@ -115,7 +115,7 @@ fn job_of_cgroups<'a>(paths: impl Iterator<Item = &'a str> + Clone) -> JobId {
     let pod_uid = |part: &str| {
         let uid = part.trim_end_matches(".slice").rsplit_once("pod")?.1.replace('_', "-");
         let is_uid = uid.starts_with(|c: char| c.is_ascii_hexdigit())
-            && uid.len() <= LONGEST_POD_UID
+            && uid.len() <= MAX_POD_UID
             && uid.chars().all(|c| c.is_ascii_hexdigit() || c == '-');
         is_uid.then_some(uid)
     };

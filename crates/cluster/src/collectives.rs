@@ -11,7 +11,7 @@ use super::holders::{Held, Holds};
 use super::path::{Graph, Hold, NodeId, Stage};
 use super::store::{Stamp, Store};
 
-const MOST_COLLECTIVES: usize = 1 << 21;
+const MAX_COLLECTIVES: usize = 1 << 21;
 const LISTED: usize = 20;
 
 /// A communicator and a function, which number their collectives together.
@@ -100,7 +100,7 @@ fn join<'a>(graph: &Graph<'a>, store: &Store) -> BTreeMap<Series<'a>, Vec<(u32, 
             let series = all.entry((&*kind.communicator, kind.function.as_deref())).or_default();
             let mut cursor = list.cursor(store);
             for Stamp { time, extras: [ns, sequence] } in (0..list.len()).map(|at| cursor.get(at)) {
-                if count == MOST_COLLECTIVES && !series.contains_key(&sequence) {
+                if count == MAX_COLLECTIVES && !series.contains_key(&sequence) {
                     continue;
                 }
                 let whole = series.entry(sequence).or_insert_with(|| {

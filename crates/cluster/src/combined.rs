@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use commprobe_analysis::hops::SLOWEST_KEPT;
+use commprobe_analysis::hops::MAX_SLOWEST;
 use commprobe_analysis::report::{
     Capture, Cluster, Collective, Placement, ProxyTime, Report, SourceState,
 };
@@ -48,7 +48,7 @@ pub fn report(reports: Vec<Report>, mut cluster: Cluster) -> Report {
     all.collectives.sort_by_key(|collective| Reverse(collective.totals.alpha_ns));
     all.hops.sort_by_key(|hop| (hop.sender.rank, hop.receiver.rank, hop.channel, hop.basis));
     all.slowest_steps.sort_by_key(|step| Reverse(step.alpha_ns));
-    all.slowest_steps.truncate(SLOWEST_KEPT);
+    all.slowest_steps.truncate(MAX_SLOWEST);
     cluster.outliers = outliers::find(&cluster.hosts, &all.hops);
     Report { cluster: Some(cluster.into()), ..all }
 }

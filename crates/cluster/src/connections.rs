@@ -1,7 +1,7 @@
 //! Finds the other end of each queue pair among the traces, and which traces share a clock.
 
 use commprobe_analysis::pairing::may_reach;
-use commprobe_trace::{QpId, QueuePair};
+use commprobe_trace::{Connection, ConnectionId};
 use rustc_hash::FxHashMap;
 
 use super::clock::hosts::ClockId;
@@ -14,7 +14,7 @@ const SAME_BOOT_NS: u64 = 1_000_000_000;
 const CANDIDATES: usize = 1 << 14;
 
 /// A trace's place in the list, and one of its queue pairs.
-pub type Place = (usize, QpId);
+pub type Place = (usize, ConnectionId);
 
 pub fn endpoint(traces: &[Traced], (trace, qp): Place) -> &Endpoint {
     &traces[trace].endpoints[qp as usize]
@@ -55,7 +55,7 @@ pub fn open_ends(traces: &[Traced]) -> impl Iterator<Item = (Place, &Endpoint)> 
 }
 
 /// What an end is known by, and what its peer is.
-fn names(end: &QueuePair) -> [(Option<&str>, Option<u32>); 2] {
+fn names(end: &Connection) -> [(Option<&str>, Option<u32>); 2] {
     match &end.net {
         Some(net) => {
             [net.sends, !net.sends].map(|sends| (Some(&*net.connection), Some(sends.into())))
@@ -90,14 +90,14 @@ pub fn peers(traces: &[Traced]) -> FxHashMap<Place, Place> {
 
 /// The two lanes of one direction of a connection.
 #[derive(Clone, Copy)]
-pub struct Connection<'a> {
+pub struct LanePair<'a> {
     pub sender: Place,
     pub receiver: Place,
     pub sent: &'a Lane,
     pub received: &'a Lane,
 }
 
-impl Connection<'_> {
+impl LanePair<'_> {
     pub fn is_in_one_trace(&self) -> bool {
         self.sender.0 == self.receiver.0
     }
@@ -108,7 +108,7 @@ pub fn all<'a>(
     traces: &'a [Traced],
     peers: &FxHashMap<Place, Place>,
     nothing: &'a Lane,
-) -> Vec<Connection<'a>> {
+) -> Vec<LanePair<'a>> {
     let each = traces.iter().enumerate().flat_map(|(at, trace)| {
         trace.endpoints.iter().filter_map(move |end| {
             let (sender, sent) = ((at, end.info.id), end.sent.as_deref()?);
@@ -119,7 +119,7 @@ pub fn all<'a>(
                 _ => peer,
             };
             let received = endpoint(traces, receiver).received.as_deref().unwrap_or(nothing);
-            Some(Connection { sender, receiver, sent, received })
+            Some(LanePair { sender, receiver, sent, received })
         })
     });
     each.collect()

@@ -10,13 +10,13 @@ use commprobe_analysis::terms::add;
 use rustc_hash::FxHashSet;
 
 use super::path::{Graph, Hold, NodeId, Stage};
-use super::stalls::TakerId;
+use super::stalls::InterferenceId;
 
 /// What one process did to the path. Times are on its own clock.
 #[derive(Clone, Default)]
 pub struct Held {
     pub stalled: Delays,
-    takers: BTreeMap<TakerId, u64>,
+    interferences: BTreeMap<InterferenceId, u64>,
     /// It had its CPU, and others are known to have waited.
     pub late: Delays,
     /// It had its CPU, and may have been late.
@@ -27,8 +27,8 @@ pub struct Held {
 impl Held {
     pub fn add_stalls(&mut self, hold: &Hold) {
         self.stalled.add(hold.end, hold.stalled.ns);
-        if let Some(taker) = hold.stalled.taker {
-            add(self.takers.entry(taker).or_default(), hold.stalled.ns);
+        if let Some(interference) = hold.stalled.interference {
+            add(self.interferences.entry(interference).or_default(), hold.stalled.ns);
         }
     }
 
@@ -46,8 +46,10 @@ impl Held {
         let trace = &graph.traces[graph.nodes[node].trace];
         let is_late = self.late.total_ns > self.stalled.total_ns;
         let most = if is_late { self.late } else { self.stalled };
-        let taker = self.takers.iter().max_by_key(|(_, ns)| **ns).filter(|_| !is_late);
-        let taker = taker.and_then(|(id, _)| trace.stalls.takers.get(*id as usize));
+        let interference =
+            self.interferences.iter().max_by_key(|(_, ns)| **ns).filter(|_| !is_late);
+        let interference =
+            interference.and_then(|(id, _)| trace.stalls.interferences.get(*id as usize));
         let sees_stalls = trace.report.capture.sees_scheduler();
         let siblings = graph.nodes[node].siblings.iter().filter(|_| is_late && self.came_unseen);
         Holder {
@@ -56,8 +58,10 @@ impl Held {
             count: most.count,
             longest_ns: most.longest_ns,
             longest_at_ns: most.longest_at.saturating_sub(trace.start),
-            cause: taker.map(|taker| taker.0).or(sees_stalls.then_some(Cause::Running)),
-            culprit: taker.and_then(|taker| taker.1.clone()),
+            cause: interference
+                .map(|interference| interference.0)
+                .or(sees_stalls.then_some(Cause::Running)),
+            culprit: interference.and_then(|interference| interference.1.clone()),
             or_ranks: siblings.filter_map(|other| party(graph, *other).rank).collect(),
         }
     }

@@ -8,7 +8,7 @@ use commprobe_analysis::report::OneWay;
 
 use super::clock::hosts::{ClockId, Pairs};
 use super::clock::{Between, Bounds, DRIFT_PARTS, Direction, Limits, PairClock};
-use super::connections::Connection;
+use super::connections::LanePair;
 use super::lane::{Received, Segment, Sent};
 use super::matching::{Matcher, Run};
 use super::store::Store;
@@ -23,7 +23,7 @@ const ERROR_EVERY: usize = 64;
 const TWO_RECORDERS_NS: u64 = 500;
 
 pub struct Joined<'a> {
-    pub connection: Connection<'a>,
+    pub connection: LanePair<'a>,
     pub clocks: (ClockId, ClockId),
     pub direction: Direction,
     /// In the order of the receipts.
@@ -64,7 +64,7 @@ pub fn offset(clock: &PairClock, direction: Direction, time: u64) -> Between {
 }
 
 pub fn all<'a>(
-    connections: &[Connection<'a>],
+    connections: &[LanePair<'a>],
     clocks: &[ClockId],
     store: &'a Store,
 ) -> (Vec<Joined<'a>>, Pairs) {

@@ -55,12 +55,12 @@ pub fn gather(traces: Vec<Traced>, mut left_out: Vec<LeftOut>, store: &Store) ->
     let mut holds = Holds::on_whole_path(&mut graph);
     let collectives = collectives::explain(&mut graph, &mut holds, store);
 
-    let mut news = remote::of_peers(&traces, &peers);
+    let mut remote_info = remote::of_peers(&traces, &peers);
     for link in joined.iter().filter(|link| !link.connection.is_in_one_trace()) {
-        remote::add_unclaimed(&mut news, &traces, link, &pairs, store);
-        remote::add_sizes(&mut news, &traces, link, store);
+        remote::add_unclaimed(&mut remote_info, &traces, link, &pairs, store);
+        remote::add_sizes(&mut remote_info, &traces, link, store);
     }
-    remote::add_path(&mut news, &mut graph, &holds);
+    remote::add_path(&mut remote_info, &mut graph, &holds);
 
     let hosts = overview::hosts(&traces, &clocks, offsets.as_ref());
     let starts = overview::starts(&traces, &clocks, &hosts);
@@ -86,11 +86,12 @@ pub fn gather(traces: Vec<Traced>, mut left_out: Vec<LeftOut>, store: &Store) ->
         outliers: Vec::new(),
     };
     let usual_flights = remote::usual_flights(&traces);
-    let told = traces.into_iter().zip(news).map(|(Traced { mut report, .. }, news)| {
-        report.evidence.usual_flights = usual_flights;
-        let names = news.tell(&mut report);
-        (report, names)
-    });
+    let told =
+        traces.into_iter().zip(remote_info).map(|(Traced { mut report, .. }, remote_info)| {
+            report.evidence.usual_flights = usual_flights;
+            let names = remote_info.apply(&mut report);
+            (report, names)
+        });
     let (reports, hop_names) = told.unzip();
     Gathered { reports, hop_names, cluster }
 }

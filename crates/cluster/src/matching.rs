@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::clock::{Between, Bounds, DRIFT_PARTS, Direction, Limits};
-use super::connections::Connection;
+use super::connections::LanePair;
 use super::lane::{Received, Segment, Sent};
 use super::store::{Cursor, Store};
 
@@ -17,8 +17,8 @@ const PROBE: usize = 64;
 const SHORTEST_BLIND_PROBE: usize = 8;
 /// The longest pause among this many transfers tells shifts apart soonest.
 const NEIGHBOURHOOD: usize = 4096;
-const MOST_SURVIVORS: usize = 16;
-const MOST_GUIDED_CANDIDATES: usize = 1024;
+const MAX_SURVIVORS: usize = 16;
+const MAX_GUIDED_CANDIDATES: usize = 1024;
 
 /// Transfers that follow one another in both lanes.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,13 +47,13 @@ impl Run {
 }
 
 pub struct Matcher<'a> {
-    pub connection: Connection<'a>,
+    pub connection: LanePair<'a>,
     sent: Cursor<'a>,
     received: Cursor<'a>,
 }
 
 impl<'a> Matcher<'a> {
-    pub fn new(connection: Connection<'a>, store: &'a Store) -> Self {
+    pub fn new(connection: LanePair<'a>, store: &'a Store) -> Self {
         let [sent, received] =
             [connection.sent, connection.received].map(|lane| lane.list.cursor(store));
         Self { connection, sent, received }
@@ -165,7 +165,7 @@ impl<'a> Matcher<'a> {
         let allowed = later.take_while(|at| {
             Limits::of(sent, self.received(*at)).low.is_none_or(|own| own <= high)
         });
-        let allowed = Vec::from_iter(allowed.take(MOST_GUIDED_CANDIDATES));
+        let allowed = Vec::from_iter(allowed.take(MAX_GUIDED_CANDIDATES));
         self.only_fit((probe, sends), allowed.into_iter().map(|at| (at, receipts)))
     }
 
@@ -186,8 +186,8 @@ impl<'a> Matcher<'a> {
             self.misfits(Run { sent: probe, received: at, length }, 0)?;
             Some(Run::through((probe, at), sends, receipts))
         });
-        let survivors = Vec::from_iter(survivors.take(MOST_SURVIVORS + 1));
-        let few = Some(survivors).filter(|all| all.len() <= MOST_SURVIVORS)?.into_iter();
+        let survivors = Vec::from_iter(survivors.take(MAX_SURVIVORS + 1));
+        let few = Some(survivors).filter(|all| all.len() <= MAX_SURVIVORS)?.into_iter();
         let rated = few.filter_map(|run| Some((self.misfits(run, run.length / PROBE)?, run)));
         let mut rated = Vec::from_iter(rated);
         rated.sort_by_key(|(misfits, _)| *misfits);

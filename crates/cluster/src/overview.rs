@@ -12,7 +12,7 @@ use super::joining::Joined;
 use super::traffic::Traced;
 
 /// A rank's number comes from a job's environment, and may be anything.
-const MOST_MISSING_RANKS: usize = 1 << 16;
+const MAX_MISSING_RANKS: usize = 1 << 16;
 
 /// One for each clock.
 pub fn hosts(traces: &[Traced], clocks: &[ClockId], offsets: Option<&Offsets>) -> Vec<Host> {
@@ -106,5 +106,5 @@ pub fn missing_addresses(traces: &[Traced], peers: &FxHashMap<Place, Place>) -> 
 pub fn missing_ranks(hosts: &[Host]) -> Vec<u32> {
     let seen = BTreeSet::from_iter(hosts.iter().flat_map(|host| host.ranks.iter().copied()));
     let below_highest = 0..seen.last().copied().unwrap_or(0);
-    below_highest.filter(|rank| !seen.contains(rank)).take(MOST_MISSING_RANKS).collect()
+    below_highest.filter(|rank| !seen.contains(rank)).take(MAX_MISSING_RANKS).collect()
 }

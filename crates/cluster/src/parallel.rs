@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 /// Each thread may hold an analyser, so this bounds the memory on a large host.
-const MOST_THREADS: usize = 16;
+const MAX_THREADS: usize = 16;
 
 /// The results are in the order of the items.
 pub fn map<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
@@ -16,7 +16,7 @@ pub fn map<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<
     let cpus = thread::available_parallelism().map_or(1, usize::from);
     let mut results = thread::scope(|scope| {
         // This thread takes part, and so does the work of any that could not start.
-        let others = (1..cpus.min(MOST_THREADS).min(items.len()))
+        let others = (1..cpus.min(MAX_THREADS).min(items.len()))
             .filter_map(|_| thread::Builder::new().spawn_scoped(scope, share).ok());
         let (others, mut results) = (Vec::from_iter(others), share());
         for other in others {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use commprobe_analysis::report::{Delays, End, Report, StepEntry};
 use commprobe_analysis::summary::end_name;
 use commprobe_analysis::{Basis, Phase};
-use commprobe_trace::QpId;
+use commprobe_trace::ConnectionId;
 use rustc_hash::FxHashMap;
 
 use super::clock::hosts::Pairs;
@@ -25,10 +25,10 @@ pub type HopNames = FxHashMap<String, [Option<String>; 2]>;
 
 /// What one trace lacks.
 #[derive(Default)]
-pub struct News {
-    far_ends: FxHashMap<QpId, End>,
+pub struct RemoteInfo {
+    far_ends: FxHashMap<ConnectionId, End>,
     /// For a receiving end, how many of its steps the sender's trace has sizes of, and their sum.
-    sizes: FxHashMap<QpId, (u64, u64)>,
+    sizes: FxHashMap<ConnectionId, (u64, u64)>,
     members: BTreeMap<u32, OfMember>,
 }
 
@@ -42,8 +42,8 @@ struct OfMember {
     on_path: Option<(Delays, u64)>,
 }
 
-pub fn of_peers(traces: &[Traced], peers: &FxHashMap<Place, Place>) -> Vec<News> {
-    let mut all = Vec::from_iter(traces.iter().map(|_| News::default()));
+pub fn of_peers(traces: &[Traced], peers: &FxHashMap<Place, Place>) -> Vec<RemoteInfo> {
+    let mut all = Vec::from_iter(traces.iter().map(|_| RemoteInfo::default()));
     let hops = traces
         .iter()
         .enumerate()
@@ -52,8 +52,8 @@ pub fn of_peers(traces: &[Traced], peers: &FxHashMap<Place, Place>) -> Vec<News>
     let ranks: FxHashMap<Place, _> =
         ends.filter_map(|(at, end)| Some(((at, end.id?), end.rank))).collect();
     for (place, near) in connections::open_ends(traces) {
-        let news = &mut all[place.0];
-        let member = news.members.entry(near.info.pid).or_default();
+        let remote_info = &mut all[place.0];
+        let member = remote_info.members.entry(near.info.pid).or_default();
         let Some(&peer) = peers.get(&place) else {
             member.has_untraced_peer = true;
             continue;
@@ -70,13 +70,13 @@ pub fn of_peers(traces: &[Traced], peers: &FxHashMap<Place, Place>) -> Vec<News>
             device: far.device.clone(),
             ..End::default()
         };
-        news.far_ends.insert(place.1, end);
+        remote_info.far_ends.insert(place.1, end);
     }
     all
 }
 
 pub fn add_unclaimed(
-    all: &mut [News],
+    all: &mut [RemoteInfo],
     traces: &[Traced],
     link: &Joined,
     pairs: &Pairs,
@@ -97,7 +97,7 @@ pub fn add_unclaimed(
 }
 
 /// Under adaptive routing a receiver may not know its sizes, and its sender always does.
-pub fn add_sizes(all: &mut [News], traces: &[Traced], link: &Joined, store: &Store) {
+pub fn add_sizes(all: &mut [RemoteInfo], traces: &[Traced], link: &Joined, store: &Store) {
     let (trace, end) = link.connection.receiver;
     let mut hops = traces[trace].report.hops.iter();
     if hops.any(|hop| hop.receiver.id == Some(end) && hop.unsized_steps > 0) {
@@ -111,7 +111,7 @@ pub fn add_sizes(all: &mut [News], traces: &[Traced], link: &Joined, store: &Sto
     }
 }
 
-pub fn add_path(all: &mut [News], graph: &mut Graph, holds: &Holds) {
+pub fn add_path(all: &mut [RemoteInfo], graph: &mut Graph, holds: &Holds) {
     for (id, held) in holds.nodes.iter().enumerate() {
         let is_on_a_path = graph.receipt_before(id, u64::MAX).is_some();
         let (trace, pid) = (graph.nodes[id].trace, graph.nodes[id].pid);
@@ -135,8 +135,8 @@ pub fn usual_flights(traces: &[Traced]) -> [Option<u64>; 2] {
     })
 }
 
-impl News {
-    pub fn tell(self, report: &mut Report) -> HopNames {
+impl RemoteInfo {
+    pub fn apply(self, report: &mut Report) -> HopNames {
         let (host, mut names) = (Some(report.capture.host.clone()), HopNames::default());
         let complete = |near: &mut End, far: &mut End| {
             near.host = host.clone();
@@ -183,14 +183,14 @@ impl News {
         for step in report.slowest_steps.iter_mut().chain(slow).chain(last) {
             name_step(step, &report.capture.host, &names);
         }
-        for (pid, news) in self.members {
+        for (pid, remote_info) in self.members {
             let Some(member) = evidence.members.get_mut(&pid) else { continue };
-            member.remote_peers = news.peers;
-            member.has_untraced_peer = news.has_untraced_peer;
-            member.has_polling_remote_peer = news.has_polling_peer;
-            member.unclaimed += news.unclaimed;
+            member.remote_peers = remote_info.peers;
+            member.has_untraced_peer = remote_info.has_untraced_peer;
+            member.has_polling_remote_peer = remote_info.has_polling_peer;
+            member.unclaimed += remote_info.unclaimed;
             // A rank that answered late off the critical path kept nobody waiting.
-            if let Some((late, quiet_ns)) = news.on_path {
+            if let Some((late, quiet_ns)) = remote_info.on_path {
                 member.late.total_ns = member.late.total_ns.min(quiet_ns);
                 member.late =
                     if late.total_ns >= member.late.total_ns { late } else { member.late };

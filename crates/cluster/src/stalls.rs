@@ -8,26 +8,26 @@ use rustc_hash::FxHashMap;
 
 use super::store::{Cursor, List, Stamp, Store};
 
-pub type TakerId = u32;
+pub type InterferenceId = u32;
 
 #[derive(Default)]
 pub struct Stalls {
     /// By pid and tid. Each stamp has a stall's end, its length and its taker.
     threads: BTreeMap<(u32, u32), List>,
-    pub takers: Vec<(Cause, Option<String>)>,
-    ids: FxHashMap<(Cause, Option<CulpritId>), TakerId>,
+    pub interferences: Vec<(Cause, Option<String>)>,
+    ids: FxHashMap<(Cause, Option<CulpritId>), InterferenceId>,
 }
 
 impl Stalls {
     pub fn add(&mut self, Stall { pid, tid, stretch }: &Stall, names: &Names, store: &Store) {
-        let taker = *self.ids.entry((stretch.cause, stretch.culprit)).or_insert_with(|| {
+        let interference = *self.ids.entry((stretch.cause, stretch.culprit)).or_insert_with(|| {
             let name = stretch.culprit.map(|id| names.culprit(id).name.clone());
-            self.takers.push((stretch.cause, name));
-            self.takers.len() as TakerId - 1
+            self.interferences.push((stretch.cause, name));
+            self.interferences.len() as InterferenceId - 1
         });
         let length = u32::try_from(stretch.end - stretch.start).unwrap_or(u32::MAX);
         let list = self.threads.entry((pid.unwrap_or(0), *tid)).or_default();
-        list.push(Stamp { time: stretch.end, extras: [length, taker] }, store);
+        list.push(Stamp { time: stretch.end, extras: [length, interference] }, store);
     }
 
     pub fn of_process<'a>(&'a self, pid: u32, store: &'a Store) -> ProcessStalls<'a> {
@@ -42,7 +42,7 @@ pub struct ProcessStalls<'a>(Vec<(Cursor<'a>, usize)>);
 #[derive(Clone, Copy, Default)]
 pub struct Stalled {
     pub ns: u64,
-    pub taker: Option<TakerId>,
+    pub interference: Option<InterferenceId>,
 }
 
 impl ProcessStalls<'_> {
@@ -52,14 +52,14 @@ impl ProcessStalls<'_> {
         let each = self.0.iter_mut().map(|(stalls, count)| {
             let (mut found, mut longest, mut reached) = (Stalled::default(), 0, end);
             for at in (0..(stalls.count_before(end) + 1).min(*count)).rev() {
-                let Stamp { time, extras: [length, taker] } = stalls.get(at);
+                let Stamp { time, extras: [length, interference] } = stalls.get(at);
                 if time <= start || time.saturating_add(reaction) < reached {
                     break;
                 }
                 let began = time.saturating_sub(length.into()).max(start);
                 let ns = time.min(reached).saturating_sub(began);
                 if ns > longest {
-                    (longest, found.taker) = (ns, Some(taker));
+                    (longest, found.interference) = (ns, Some(interference));
                 }
                 (found.ns, reached) = (found.ns + ns, reached.min(began));
             }

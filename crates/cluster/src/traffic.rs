@@ -7,7 +7,7 @@ use commprobe_analysis::ledger::Step;
 use commprobe_analysis::pairing::{Load, Qp, Transfer};
 use commprobe_analysis::report::{Party, Report};
 use commprobe_analysis::{Analyser, Basis, Observer, Stall, analyse};
-use commprobe_trace::{PathKind, QpId, QueuePair, Reader};
+use commprobe_trace::{Connection, ConnectionId, PathKind, Reader};
 use rustc_hash::FxHashMap;
 
 use super::lane::{Lane, Received, Sent};
@@ -30,10 +30,10 @@ pub struct Traced {
 /// A queue pair. A connection's transfers are kept by its lead.
 #[derive(Default)]
 pub struct Endpoint {
-    pub info: QueuePair,
-    pub lead: QpId,
+    pub info: Connection,
+    pub lead: ConnectionId,
     /// In the same trace. The two ends' lanes then have the same transfers in the same places.
-    pub peer: Option<QpId>,
+    pub peer: Option<ConnectionId>,
     pub is_looped: bool,
     pub sent: Option<Box<Lane>>,
     pub received: Option<Box<Lane>>,

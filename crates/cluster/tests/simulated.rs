@@ -2,10 +2,10 @@
 
 #![allow(clippy::unwrap_used, reason = "a failure here is the test's failure")]
 
-use commprobe_analysis::Cause as Booked;
+use commprobe_analysis::Cause;
 use commprobe_analysis::report::{Cluster, OutlierKind};
 use commprobe_cluster::*;
-use commprobe_diagnosis::{Cause, Diagnosed, diagnose_cluster};
+use commprobe_diagnosis::{Diagnosed, FindingKind, diagnose_cluster};
 use commprobe_simulator::{Plan, Truth};
 use commprobe_testing::strategies::seeded;
 use commprobe_trace::Reader;
@@ -32,7 +32,7 @@ fn notices(diagnosed: &Diagnosed) -> Vec<String> {
     diagnosed.report.notices.iter().map(|notice| notice.kind.to_string()).collect()
 }
 
-fn findings(diagnosed: &Diagnosed) -> Vec<(Cause, Option<u32>)> {
+fn findings(diagnosed: &Diagnosed) -> Vec<(FindingKind, Option<u32>)> {
     diagnosed.findings.iter().map(|finding| (finding.cause, finding.rank)).collect()
 }
 
@@ -110,7 +110,7 @@ fn a_healthy_job_has_no_finding_and_no_one_way_figure_below_the_error() {
 fn a_starved_proxy_is_the_cause_of_the_others_waiting() {
     for start in ["", "--plugin", "--attached", "--attached --windows"] {
         let diagnosed = merged(&simulate(&format!("--starved 5 --collectives 200 {start}")).1);
-        assert_eq!(findings(&diagnosed), [(Cause::CpuContention, Some(5))], "{start}");
+        assert_eq!(findings(&diagnosed), [(FindingKind::CpuContention, Some(5))], "{start}");
         assert_eq!(diagnosed.findings[0].price.as_ref().unwrap().victims, [1, 3, 7]);
         let cluster = cluster(&diagnosed);
         let [holder] = &cluster.critical_path[..] else {
@@ -125,7 +125,7 @@ fn a_starved_proxy_is_the_cause_of_the_others_waiting() {
         assert_eq!(cluster.slow_collectives.is_empty(), start != "--plugin");
         for slow in cluster.slow_collectives.iter().take(5) {
             let holder = slow.holder.as_ref().unwrap();
-            assert_eq!((holder.party.rank, holder.cause), (Some(5), Some(Booked::Preempted)));
+            assert_eq!((holder.party.rank, holder.cause), (Some(5), Some(Cause::Preempted)));
         }
     }
 }
@@ -143,7 +143,7 @@ fn a_host_that_waited_to_send_to_a_starved_proxy_does_not_hold_the_path() {
 fn a_late_rank_is_named_and_those_that_waited_for_it_are_not() {
     for start in ["", "--plugin"] {
         let diagnosed = merged(&simulate(&format!("--late 2 {start}")).1);
-        assert_eq!(findings(&diagnosed), [(Cause::LateRank, Some(2))], "{start}");
+        assert_eq!(findings(&diagnosed), [(FindingKind::LateRank, Some(2))], "{start}");
         let cost = diagnosed.findings[0].cost_ns.unwrap();
         assert!((40_000_000..55_000_000).contains(&cost), "{start} {cost}");
     }
@@ -165,7 +165,7 @@ fn a_slow_nic_is_an_outlier_and_its_neighbours_are_not() {
     assert_eq!(Vec::from_iter(outliers), [(OutlierKind::Nic, Some("node002"), Some("mlx5_1"))]);
     let mut found = findings(&diagnosed);
     found.sort();
-    assert_eq!(found, [(Cause::SlowLink, Some(3)), (Cause::SlowLink, Some(5))]);
+    assert_eq!(found, [(FindingKind::SlowLink, Some(3)), (FindingKind::SlowLink, Some(5))]);
 }
 
 #[test]
@@ -180,7 +180,7 @@ fn what_is_missing_or_foreign_is_named_and_the_rest_is_analysed() {
     let cluster = cluster(&diagnosed);
     assert_eq!(cluster.missing_ranks, [4, 5]);
     assert_eq!(cluster.missing_addresses, ["10.0.0.2", "10.1.0.2"]);
-    assert_eq!(findings(&diagnosed)[0], (Cause::CpuContention, Some(0)));
+    assert_eq!(findings(&diagnosed)[0], (FindingKind::CpuContention, Some(0)));
 }
 
 #[test]

@@ -21,7 +21,7 @@ use crate::Fix;
 )]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
-pub enum Cause {
+pub enum FindingKind {
     NarrowBinding,
     EmptyAffinity,
     ProxyCpusetSyntax,
@@ -52,7 +52,7 @@ pub enum Cause {
     PcieErrors,
 }
 
-impl Cause {
+impl FindingKind {
     /// Whether `doctor` can find it.
     pub fn is_configuration(self) -> bool {
         self <= Self::RailMismatch
@@ -84,7 +84,7 @@ pub enum Severity {
 /// In a finding on several subjects, a field that they do not all share is absent.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Finding {
-    pub cause: Cause,
+    pub cause: FindingKind,
     pub severity: Severity,
     pub host: Option<String>,
     pub rank: Option<u32>,
@@ -108,7 +108,7 @@ pub struct Finding {
 /// How sure a cost is, and who paid it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Price {
-    pub cost_basis: Option<Basis>,
+    pub cost_basis: Option<CostBasis>,
     pub cost_at_least_ns: Option<u64>,
     /// The ranks that only waited.
     pub victims: Vec<u32>,
@@ -117,7 +117,7 @@ pub struct Price {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Basis {
+pub enum CostBasis {
     Measured,
     UpperBound,
     Estimate,
@@ -145,7 +145,7 @@ pub struct Subject {
 /// Findings that share it are one fault, seen at different times.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Identity {
-    cause: Cause,
+    cause: FindingKind,
     pid: Option<u32>,
     culprit: Option<String>,
     device: Option<String>,
@@ -158,7 +158,7 @@ impl Finding {
     }
 
     /// One that is on nothing in particular.
-    pub fn new(cause: Cause, severity: Severity, evidence: String) -> Self {
+    pub fn new(cause: FindingKind, severity: Severity, evidence: String) -> Self {
         Self {
             cause,
             severity,

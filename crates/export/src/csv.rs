@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use commprobe_analysis::replay::TimedStep;
 use commprobe_analysis::report::Report;
-use commprobe_text::escape::inert;
+use commprobe_text::escape::escape_control;
 
 use super::columns::{self, Column, Value};
 use super::{Exporter, Source};
@@ -58,7 +58,7 @@ fn write_text(cell: &mut String, text: &str) -> std::fmt::Result {
     if text.bytes().all(|byte| byte.is_ascii_graphic()) {
         cell.write_str(text)
     } else {
-        cell.write_str(&inert(text))
+        cell.write_str(&escape_control(text))
     }
 }
 

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use commprobe_analysis::replay::TimedStep;
 use commprobe_analysis::report::{Report, StepEntry};
-use commprobe_analysis::{LONGEST_NS, SIGNIFICANT_DIGITS};
-use commprobe_text::escape::inert;
+use commprobe_analysis::{MAX_LATENCY_NS, SIGNIFICANT_DIGITS};
+use commprobe_text::escape::escape_control;
 use hdrhistogram::Histogram;
 use hdrhistogram::serialization::V2DeflateSerializer;
 use hdrhistogram::serialization::interval_log::{IntervalLogWriterBuilder, Tag};
@@ -59,7 +59,7 @@ impl<'a> Log<'a> {
         };
         if !self.tags.contains_key(&step.hop_number) {
             let tag = self.new_tag(source, &step.entry);
-            let (hop, name) = (inert(&step.entry.hop), inert(&source.name));
+            let (hop, name) = (escape_control(&step.entry.hop), escape_control(&source.name));
             writeln!(self.out, "# {tag} is hop {hop} of {name}")?;
             self.tags.insert(step.hop_number, tag);
         }
@@ -69,7 +69,7 @@ impl<'a> Log<'a> {
                 room.insert(Histogram::new(SIGNIFICANT_DIGITS).map_err(io::Error::other)?)
             }
         };
-        histogram.record(alpha.min(LONGEST_NS)).map_err(io::Error::other)?;
+        histogram.record(alpha.min(MAX_LATENCY_NS)).map_err(io::Error::other)?;
         self.steps += 1;
         if self.open.len() > OPEN_HISTOGRAMS {
             self.spool_oldest(source, u64::MAX)?;

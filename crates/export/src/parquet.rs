@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use commprobe_analysis::replay::TimedStep;
 use commprobe_analysis::report::Report;
-use commprobe_text::escape::inert;
+use commprobe_text::escape::escape_control;
 use parquet::basic::{Compression, LogicalType, Repetition, Type as Physical, ZstdLevel};
 use parquet::data_type::{BoolType, ByteArray, ByteArrayType, Int64Type};
 use parquet::errors::{ParquetError, Result};
@@ -90,7 +90,7 @@ impl Chunk {
             Value::Text(read) => read(source, step).map(|text| {
                 // Most rows repeat the one before, and can share its bytes.
                 let same = self.texts.last().filter(|last| last.data() == text.as_bytes()).cloned();
-                self.texts.push(same.unwrap_or_else(|| inert(text).into_bytes().into()));
+                self.texts.push(same.unwrap_or_else(|| escape_control(text).into_bytes().into()));
             }),
             Value::Number(read) => read(source, step)
                 .and_then(|number| i64::try_from(number).ok())

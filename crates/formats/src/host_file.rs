@@ -66,7 +66,7 @@ fn from_trace(input: impl Read, settings: &mut Settings) -> Result<Topology> {
             match note {
                 Note::Topology(stored) => topology = Some(*stored),
                 Note::Process(process) => gpus.extend(process.gpu.map(|gpu| (process.pid, gpu))),
-                Note::QueuePair(pair) if !pair.in_memory => {
+                Note::Connection(pair) if !pair.in_memory => {
                     nics.extend(pair.device.map(|nic| (pair.pid, nic)))
                 }
                 _ => {}

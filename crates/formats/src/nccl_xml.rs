@@ -3,12 +3,12 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use commprobe_topology::cpu_list::CpuSet;
 use commprobe_topology::{
-    BusId, DEEPEST_PCI_TREE, Device, Fabric, Gpu, Link, LinkEnd, MOST_DEVICES, MOST_PCI_DEVICES,
-    Nic, NumaNode, Origin, PciDevice, Port, Processor, Topology, hexadecimal,
+    BusId, DEEPEST_PCI_TREE, Device, Fabric, Gpu, Link, LinkEnd, MAX_DEVICES, MAX_PCI_DEVICES, Nic,
+    NumaNode, Origin, PciDevice, Port, Processor, Topology, hexadecimal,
 };
 use roxmltree::{Document, Node, ParsingOptions};
 
-const MOST_ELEMENTS: u32 = 100_000;
+const MAX_ELEMENTS: u32 = 100_000;
 /// The parser recurses, so depth is checked before it runs.
 const DEEPEST_NESTING: usize = 32;
 
@@ -71,10 +71,10 @@ fn isolate(text: &str) -> Result<String> {
 
 pub fn read(text: &str) -> Result<Topology> {
     let text = isolate(text)?;
-    let options = ParsingOptions { nodes_limit: MOST_ELEMENTS, ..ParsingOptions::default() };
+    let options = ParsingOptions { nodes_limit: MAX_ELEMENTS, ..ParsingOptions::default() };
     let document = Document::parse_with_options(&text, options).map_err(|error| match error {
         roxmltree::Error::NodesLimitReached => {
-            anyhow!("it has more than {MOST_ELEMENTS} XML nodes")
+            anyhow!("it has more than {MAX_ELEMENTS} XML nodes")
         }
         error => anyhow!("line {}: broken XML: {error}", error.pos().row),
     })?;
@@ -162,9 +162,9 @@ impl<'a> Reading<'a> {
     fn pci(&mut self, element: Node<'a, 'a>, above: &Device, depth: usize) -> Result<()> {
         let bus_id = attribute(element, "busid", BusId::parse)?
             .ok_or_else(|| fault(element, "has no busid"))?;
-        if depth > DEEPEST_PCI_TREE || self.topology.pci.len() == MOST_PCI_DEVICES {
+        if depth > DEEPEST_PCI_TREE || self.topology.pci.len() == MAX_PCI_DEVICES {
             let limits =
-                format!("is past the limit of {MOST_PCI_DEVICES} devices, {DEEPEST_PCI_TREE} deep");
+                format!("is past the limit of {MAX_PCI_DEVICES} devices, {DEEPEST_PCI_TREE} deep");
             return Err(fault(element, &limits));
         }
         let device = PciDevice {
@@ -201,8 +201,8 @@ impl<'a> Reading<'a> {
 
     fn net(&mut self, element: Node, place: &Device) -> Result<()> {
         let name = element.attribute("name").filter(|name| !name.is_empty()).unwrap_or(&place.name);
-        if self.topology.nics.len() > MOST_DEVICES {
-            return Err(fault(element, &format!("makes more than {MOST_DEVICES} NICs")));
+        if self.topology.nics.len() > MAX_DEVICES {
+            return Err(fault(element, &format!("makes more than {MAX_DEVICES} NICs")));
         }
         // NCCL numbers a socket's port 0.
         let port: Option<u8> = number(element, "port")?;

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use anyhow::{Result, bail, ensure};
 use commprobe_topology::cpu_list::CpuSet;
 use commprobe_topology::{
-    Class, Device, Gpu, LinkEnd, MOST_DEVICES, Nic, NumaNode, Origin, Topology,
+    Class, Device, Gpu, LinkEnd, MAX_DEVICES, Nic, NumaNode, Origin, Topology,
 };
 
 /// A line's number, and its words.
@@ -116,8 +116,8 @@ fn read_at(lines: &[Line], start: usize) -> Result<Topology> {
         );
     };
     ensure!(
-        header.devices.len() <= MOST_DEVICES,
-        "line {}: it has more than {MOST_DEVICES} devices",
+        header.devices.len() <= MAX_DEVICES,
+        "line {}: it has more than {MAX_DEVICES} devices",
         header.line
     );
     let mut rows: Vec<Line> = Vec::new();
@@ -136,7 +136,7 @@ fn read_at(lines: &[Line], start: usize) -> Result<Topology> {
         }
         rows.push((number, cells));
     }
-    let legend = rest.take(2 * MOST_DEVICES).filter_map(|line| match line.1[..] {
+    let legend = rest.take(2 * MAX_DEVICES).filter_map(|line| match line.1[..] {
         [.., label, name] => Some((label.strip_suffix(':')?, name)),
         _ => None,
     });

@@ -18,14 +18,14 @@ pub fn raise_limit() -> u64 {
     setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard)
 }
 
-pub struct Letter {
+pub struct FdMessage {
     /// Its first 64 bytes.
     pub text: Vec<u8>,
     /// Absent unless exactly one came.
     pub file: Option<File>,
 }
 
-pub fn receive(socket: &impl AsRawFd) -> io::Result<Letter> {
+pub fn receive(socket: &impl AsRawFd) -> io::Result<FdMessage> {
     let mut text = [0; 64];
     let mut parts = [IoSliceMut::new(&mut text)];
     let mut control = nix::cmsg_space!([RawFd; MAX_DESCRIPTORS]);
@@ -40,5 +40,5 @@ pub fn receive(socket: &impl AsRawFd) -> io::Result<Letter> {
     }
     let length = message.bytes;
     let file = files.pop().filter(|_| files.is_empty());
-    Ok(Letter { text: text.into_iter().take(length).collect(), file })
+    Ok(FdMessage { text: text.into_iter().take(length).collect(), file })
 }

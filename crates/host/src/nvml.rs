@@ -5,7 +5,7 @@ use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
 /// More than any GPU has.
-const MOST_LINKS: u32 = 36;
+const MAX_LINKS: u32 = 36;
 
 pub fn load() -> Result<Nvml, NvmlError> {
     Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init()
@@ -47,7 +47,7 @@ pub fn add_to(topology: &mut Topology) {
             links: Some(Vec::new()),
             ..Gpu::numbered(*index, topology.place("", Some(*bus_id)))
         };
-        for link in (0..MOST_LINKS).map(|number| handle.link_wrapper_for(number)) {
+        for link in (0..MAX_LINKS).map(|number| handle.link_wrapper_for(number)) {
             let Ok(is_active) = link.is_active() else { continue };
             *gpu.inactive_links.get_or_insert(0) += u32::from(!is_active);
             // A switch that a virtual machine cannot see has no address.

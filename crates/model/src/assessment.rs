@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::curve::by_size;
 use super::fit::{Scale, gb_s};
-use super::healthy::{self, Link, Standing, UsualAlpha};
+use super::healthy::{self, Link, ThreadState, UsualAlpha};
 use super::run::{Kind, Run, pooled};
 use super::statistics::{median, median_interval};
 use super::{Algorithm, Collective, Fit, Operation, Sides};
@@ -42,7 +42,7 @@ pub struct Assessment {
     #[serde(flatten)]
     pub fit: Fit,
     pub scope: Option<Scope>,
-    pub link: Option<Standing>,
+    pub link: Option<ThreadState>,
     pub usual_alpha: Option<UsualAlpha>,
     #[serde(flatten)]
     pub run: Run,

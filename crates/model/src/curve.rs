@@ -6,7 +6,7 @@ use super::line::{Line, Trimmed};
 use super::statistics::median;
 
 /// The search takes the fifth power of this. A longer sweep is thinned.
-const MOST_SIZES: usize = 48;
+const MAX_SIZES: usize = 48;
 const SHORTEST_SEGMENT: usize = 3;
 /// A point within this share of its line is never an outlier, however quiet the sweep.
 const LEAST_TOLERANCE: f64 = 0.1;
@@ -53,11 +53,10 @@ pub fn by_size(measured: &[(u64, f64)]) -> Vec<Point> {
 /// Medians of neighbours. Groups span equal ratios of size, so that the small sizes survive.
 fn thinned(points: &[Point]) -> Vec<Point> {
     let (first, last) = match points {
-        [first, .., last] if points.len() > MOST_SIZES => (first.bytes, last.bytes),
+        [first, .., last] if points.len() > MAX_SIZES => (first.bytes, last.bytes),
         _ => return points.to_vec(),
     };
-    let group =
-        |it: &Point| ((it.bytes / first).log(last / first) * (MOST_SIZES - 1) as f64) as u32;
+    let group = |it: &Point| ((it.bytes / first).log(last / first) * (MAX_SIZES - 1) as f64) as u32;
     let middles = points.chunk_by(|a, b| group(a) == group(b)).filter_map(|near| {
         let bytes = median(near.iter().map(|it| it.bytes))?;
         Some(Point { bytes, time_us: median(near.iter().map(|it| it.time_us))? })

@@ -41,7 +41,7 @@ pub enum Verdict {
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
-pub struct Standing {
+pub struct ThreadState {
     #[serde(flatten)]
     pub link: Link,
     pub rails: u32,
@@ -85,7 +85,7 @@ impl Link {
         }
     }
 
-    pub fn judge(self, beta_gb_s: f64, rails: u32) -> Standing {
+    pub fn judge(self, beta_gb_s: f64, rails: u32) -> ThreadState {
         let each = beta_gb_s / f64::from(rails);
         let verdict = match each / self.usual_gb_s[0] {
             _ if each > self.nominal_gb_s => Verdict::AboveNominal,
@@ -93,7 +93,7 @@ impl Link {
             ..1.0 => Verdict::Near,
             _ => Verdict::Healthy,
         };
-        Standing {
+        ThreadState {
             link: self,
             rails,
             percent_of_nominal: each / self.nominal_gb_s * 100.0,

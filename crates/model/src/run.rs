@@ -9,7 +9,7 @@ use super::statistics::median;
 use super::{Algorithm, Operation};
 
 /// Runs whose times differ by more than this factor measured different things.
-const MOST_DISAGREEMENT: f64 = 1.25;
+const MAX_DISAGREEMENT: f64 = 1.25;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Run {
@@ -101,7 +101,7 @@ impl Run {
         }
         let times = BTreeMap::from_iter(self.points());
         let gap = |row: &Row| Some((times.get(&row.size)? / row.time_us).ln().abs());
-        median(other.rows.iter().filter_map(gap)).is_none_or(|gap| gap < MOST_DISAGREEMENT.ln())
+        median(other.rows.iter().filter_map(gap)).is_none_or(|gap| gap < MAX_DISAGREEMENT.ln())
     }
 }
 

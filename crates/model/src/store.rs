@@ -16,7 +16,7 @@ use super::assessment::{Assessment, Scope};
 const FORMAT: &str = "commprobe-measurements";
 const VERSION: u64 = 1;
 const LIMIT_MIB: u64 = 64;
-const LONGEST_WAIT: Duration = Duration::from_secs(10);
+const MAX_WAIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Measurement {
@@ -180,7 +180,7 @@ fn lock(path: &Path) -> Result<File> {
     while let Err(error) = file.try_lock() {
         match error {
             fs::TryLockError::Error(error) => return Err(error.into()),
-            _ if start.elapsed() > LONGEST_WAIT => {
+            _ if start.elapsed() > MAX_WAIT => {
                 bail!("another commprobe is using it. Try again")
             }
             _ => std::thread::sleep(Duration::from_millis(10)),

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 /// Makes text from a job or a file harmless in a terminal, by spelling out control characters.
-pub fn inert(text: &str) -> String {
+pub fn escape_control(text: &str) -> String {
     let is_invisible = |c: char| {
         c.is_control()
             || matches!(c, '\u{200e}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
@@ -20,13 +20,13 @@ pub fn inert(text: &str) -> String {
 
 /// Tells the user something, without failing if standard error has closed.
 pub fn say(message: &str) {
-    let _ = io::stderr().write_all(format!("commprobe: {}\n", inert(message)).as_bytes());
+    let _ = io::stderr().write_all(format!("commprobe: {}\n", escape_control(message)).as_bytes());
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
     fn escape_sequences_stay_text() {
-        assert_eq!(super::inert("a\x1b[2J\n\u{202e}µ"), "a\\u{1b}[2J\\n\\u{202e}µ");
+        assert_eq!(super::escape_control("a\x1b[2J\n\u{202e}µ"), "a\\u{1b}[2J\\n\\u{202e}µ");
     }
 }

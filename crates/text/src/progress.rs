@@ -24,7 +24,7 @@ impl Progress {
     pub fn show(&self, text: &str) {
         if self.is_shown {
             let _ = io::stderr()
-                .write_all(format!("\r{}\x1b[K", crate::escape::inert(text)).as_bytes());
+                .write_all(format!("\r{}\x1b[K", crate::escape::escape_control(text)).as_bytes());
         }
     }
 }

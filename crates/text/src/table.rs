@@ -5,7 +5,7 @@ use std::fmt;
 use unicode_width::UnicodeWidthStr;
 
 use super::terminal;
-use crate::escape::inert;
+use crate::escape::escape_control;
 
 const GAP: &str = "  ";
 
@@ -23,14 +23,17 @@ impl Table {
             .into_iter()
             .map(|heading| {
                 let heading = heading.as_ref();
-                (heading.starts_with('<'), inert(heading.strip_prefix('<').unwrap_or(heading)))
+                (
+                    heading.starts_with('<'),
+                    escape_control(heading.strip_prefix('<').unwrap_or(heading)),
+                )
             })
             .unzip();
         Self { rows: vec![titles], left_aligned }
     }
 
     pub fn row(&mut self, cells: impl IntoIterator<Item = String>) {
-        self.rows.push(cells.into_iter().map(|cell| inert(&cell)).collect());
+        self.rows.push(cells.into_iter().map(|cell| escape_control(&cell)).collect());
     }
 
     pub fn unless_empty(self) -> Option<Self> {

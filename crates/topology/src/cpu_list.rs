@@ -6,14 +6,14 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 /// The kernel's largest `NR_CPUS`.
-const CPU_LIMIT: u16 = 8192;
+const MAX_CPUS: u16 = 8192;
 
 pub fn parse(text: &str) -> Option<Vec<u16>> {
     let mut cpus = Vec::new();
     for range in text.trim().split(',').filter(|range| !range.is_empty()) {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         let (first, last): (u16, u16) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
-        if first > last || last >= CPU_LIMIT || cpus.len() > usize::from(CPU_LIMIT) {
+        if first > last || last >= MAX_CPUS || cpus.len() > usize::from(MAX_CPUS) {
             return None;
         }
         cpus.extend(first..=last);
@@ -46,7 +46,7 @@ impl CpuSet {
         let mut cpus = BTreeSet::new();
         for (index, group) in text.trim().rsplit(',').enumerate() {
             let bits = u32::from_str_radix(group, 16).ok()?;
-            let first = u16::try_from(index * 32).ok().filter(|first| *first < CPU_LIMIT)?;
+            let first = u16::try_from(index * 32).ok().filter(|first| *first < MAX_CPUS)?;
             cpus.extend((0..32).filter(|bit| bits >> bit & 1 == 1).map(|bit| first + bit));
         }
         Some(Self(cpus))

@@ -22,8 +22,8 @@ pub use self::pci::{BridgePort, Link, PciDevice};
 use crate::cpu_list::CpuSet;
 
 /// Limits that keep the work on any file small. Real hosts stay far below them.
-pub const MOST_DEVICES: usize = 256;
-pub const MOST_PCI_DEVICES: usize = 2048;
+pub const MAX_DEVICES: usize = 256;
+pub const MAX_PCI_DEVICES: usize = 2048;
 pub const DEEPEST_PCI_TREE: usize = 16;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -154,13 +154,13 @@ impl Topology {
             self.pci_device(device.bus_id).is_some_and(|first| !std::ptr::eq(first, device))
                 || top.is_some_and(|top| top.parent.is_some())
         };
-        if self.gpus.len() + self.nics.len() > MOST_DEVICES {
-            Some(format!("it has more than {MOST_DEVICES} GPUs and NICs"))
+        if self.gpus.len() + self.nics.len() > MAX_DEVICES {
+            Some(format!("it has more than {MAX_DEVICES} GPUs and NICs"))
         } else if [devices, self.pci.len(), self.nodes.len()]
             .iter()
-            .any(|count| *count > MOST_PCI_DEVICES)
+            .any(|count| *count > MAX_PCI_DEVICES)
         {
-            Some(format!("it has more than {MOST_PCI_DEVICES} PCI devices or NUMA nodes"))
+            Some(format!("it has more than {MAX_PCI_DEVICES} PCI devices or NUMA nodes"))
         } else {
             let misplaced = self.pci.iter().find(|device| is_misplaced(device))?;
             Some(format!(

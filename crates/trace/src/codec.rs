@@ -3,8 +3,8 @@
 //! The shapes repeat and compress to almost nothing, as long as the noisy timings stay out of them.
 
 use super::{
-    Collective, Completion, Event, Leave, Mark, MarkKind, Member, Message, Post, ProxyOp, Stage,
-    Summed, What,
+    Collective, Completion, Event, EventKind, Leave, Mark, MarkKind, Member, Message, Post,
+    ProxyOp, Stage, Summed,
 };
 
 /// Later times are damage. The limit keeps sums of a few times from overflowing.
@@ -31,7 +31,7 @@ mod tag {
     pub const EXIT: u64 = 14;
     pub const FOUND: u64 = 15;
     pub const SCHED_GAP: u64 = 16;
-    pub const VERBS_GAP: u64 = 17;
+    pub const CALL_GAP: u64 = 17;
     pub const WINDOW: u64 = 18;
     pub const COLLECTIVE: u64 = 19;
     pub const PROXY_OP: u64 = 20;
@@ -145,8 +145,8 @@ impl Encoder {
 
     #[inline]
     pub fn push(&mut self, event: &Event) {
-        match event.what {
-            What::Post(post) => {
+        match event.kind {
+            EventKind::Post(post) => {
                 let mode = u64::from(post.opcode) << 2
                     | u64::from(post.chained) << 1
                     | u64::from(post.signalled);
@@ -155,41 +155,43 @@ impl Encoder {
                 self.counter(post.qp, tag::POST, post.wr_id);
                 self.earlier(post.since);
             }
-            What::PostRecv { qp, wr_id, buffers } => {
+            EventKind::PostRecv { qp, wr_id, buffers } => {
                 self.begin(tag::POST_RECV, event, [qp.into(), buffers.into()]);
                 self.counter(qp, tag::POST_RECV, wr_id);
             }
-            What::Completion(done) => {
+            EventKind::Completion(done) => {
                 let mode = u64::from(done.status) << 8 | u64::from(done.opcode);
                 let fields = [done.qp.into(), mode, done.bytes.into(), done.immediate.into()];
                 self.begin(tag::COMPLETION, event, fields);
                 self.counter(done.qp, tag::COMPLETION, done.wr_id);
                 self.earlier(done.drained);
             }
-            What::BareCompletion { cq, drained, wr_id, status } => {
+            EventKind::BareCompletion { cq, drained, wr_id, status } => {
                 self.begin(tag::BARE_COMPLETION, event, [cq.into(), status.into()]);
                 self.counter(cq, tag::BARE_COMPLETION, wr_id);
                 self.earlier(drained);
             }
-            What::EmptyPolls { count } => self.begin(tag::EMPTY_POLLS, event, [count]),
-            What::Ready { qp, since } => self.lasting(tag::READY, event, [qp.into()], since),
-            What::Flush { qp, since } => self.lasting(tag::FLUSH, event, [qp.into()], since),
-            What::Handoff { qp } => self.begin(tag::HANDOFF, event, [qp.into()]),
-            What::Hiccup { since } => self.lasting(tag::HICCUP, event, [], since),
-            What::Setup { since } => self.lasting(tag::SETUP, event, [], since),
-            What::Switch { next, leave } => {
+            EventKind::EmptyPolls { count } => self.begin(tag::EMPTY_POLLS, event, [count]),
+            EventKind::Ready { qp, since } => self.lasting(tag::READY, event, [qp.into()], since),
+            EventKind::Flush { qp, since } => self.lasting(tag::FLUSH, event, [qp.into()], since),
+            EventKind::Handoff { qp } => self.begin(tag::HANDOFF, event, [qp.into()]),
+            EventKind::Hiccup { since } => self.lasting(tag::HICCUP, event, [], since),
+            EventKind::Setup { since } => self.lasting(tag::SETUP, event, [], since),
+            EventKind::Switch { next, leave } => {
                 self.begin(tag::SWITCH, event, [next.into(), leave as u64]);
             }
-            What::Wake { throttled } => self.begin(tag::WAKE, event, [throttled.into()]),
-            What::Migrate { to } => self.begin(tag::MIGRATE, event, [to.into()]),
-            What::Irq { irq, since } => self.lasting(tag::IRQ, event, [irq.into()], since),
-            What::Spawn => self.begin(tag::SPAWN, event, []),
-            What::Exit => self.begin(tag::EXIT, event, []),
-            What::Found { runnable } => self.begin(tag::FOUND, event, [runnable.into()]),
-            What::SchedGap { until } => self.begin(tag::SCHED_GAP, event, [until]),
-            What::VerbsGap { pid, until } => self.begin(tag::VERBS_GAP, event, [pid.into(), until]),
-            What::Window { open } => self.begin(tag::WINDOW, event, [open.into()]),
-            What::Collective(Collective { id, kind, sequence, member }) => {
+            EventKind::Wake { throttled } => self.begin(tag::WAKE, event, [throttled.into()]),
+            EventKind::Migrate { to } => self.begin(tag::MIGRATE, event, [to.into()]),
+            EventKind::Irq { irq, since } => self.lasting(tag::IRQ, event, [irq.into()], since),
+            EventKind::Spawn => self.begin(tag::SPAWN, event, []),
+            EventKind::Exit => self.begin(tag::EXIT, event, []),
+            EventKind::Found { runnable } => self.begin(tag::FOUND, event, [runnable.into()]),
+            EventKind::SchedGap { until } => self.begin(tag::SCHED_GAP, event, [until]),
+            EventKind::CallGap { pid, until } => {
+                self.begin(tag::CALL_GAP, event, [pid.into(), until])
+            }
+            EventKind::Window { open } => self.begin(tag::WINDOW, event, [open.into()]),
+            EventKind::Collective(Collective { id, kind, sequence, member }) => {
                 let tag = member.map_or(tag::COLLECTIVE, |_| tag::MEMBERS_COLLECTIVE);
                 self.begin(tag, event, [kind.into()]);
                 self.counter(0, tag::COLLECTIVE, id);
@@ -203,7 +205,7 @@ impl Encoder {
                     }
                 }
             }
-            What::ProxyOp(op) => {
+            EventKind::ProxyOp(op) => {
                 let fields = [op.channel.into(), op.rank.into(), op.peer.into()];
                 self.begin(tag::DIRECTED_PROXY_OP, event, fields);
                 self.counter(0, tag::COLLECTIVE, op.collective);
@@ -211,34 +213,34 @@ impl Encoder {
                 self.counter(0, tag::DIRECTED_PROXY_OP, op.communicator);
                 put(&mut self.shapes, op.is_send.into());
             }
-            What::StepState { op, step, state, bytes } => {
+            EventKind::StepState { op, step, state, bytes } => {
                 let tag = bytes.map_or(tag::STEP_STATE, |_| tag::SIZED_STEP_STATE);
                 self.begin(tag, event, [step.into(), state.into()]);
                 self.counter(0, tag::STEP_STATE, op.into());
                 bytes.into_iter().for_each(|bytes| put(&mut self.shapes, bytes.into()));
             }
-            What::Message(Message { end, stage, op, step, bytes, since }) => {
+            EventKind::Message(Message { end, stage, op, step, bytes, since }) => {
                 let fields = [end.into(), stage as u64, step.into(), optional(bytes)];
                 self.lasting(tag::MESSAGE, event, fields, since);
                 self.counter(0, tag::STEP_STATE, op.into());
             }
-            What::Mark(Mark { end, kind, number, bytes, since }) => {
+            EventKind::Mark(Mark { end, kind, number, bytes, since }) => {
                 self.lasting(tag::MARK, event, [end.into(), kind as u64, bytes.into()], since);
                 self.counter(end, kind as u64, number);
             }
-            What::Label { qp, op, step } => {
+            EventKind::Label { qp, op, step } => {
                 self.begin(tag::LABEL, event, [qp.into(), step.into()]);
                 self.counter(0, tag::STEP_STATE, op.into());
             }
-            What::Allowed { cpu_set, exact } => {
+            EventKind::Allowed { cpu_set, exact } => {
                 self.begin(tag::ALLOWED, event, [cpu_set.into(), exact.into()]);
             }
-            What::NumaScan { since } => self.lasting(tag::NUMA_SCAN, event, [], since),
-            What::NumaMove { to } => self.begin(tag::NUMA_MOVE, event, [to.into()]),
-            What::Registration { since, bytes, failed } => {
+            EventKind::NumaScan { since } => self.lasting(tag::NUMA_SCAN, event, [], since),
+            EventKind::NumaMove { to } => self.begin(tag::NUMA_MOVE, event, [to.into()]),
+            EventKind::Registration { since, bytes, failed } => {
                 self.lasting(tag::REGISTRATION, event, [bytes, failed.into()], since);
             }
-            What::Sum { kind, count, amount, ns } => {
+            EventKind::Sum { kind, count, amount, ns } => {
                 self.begin(tag::SUM, event, [kind as u64, count, amount, ns]);
             }
         }
@@ -328,16 +330,16 @@ impl Decoder<'_> {
         }
         self.context.time = unzigzag(take(&mut self.timings)?, self.context.time);
         let Context { time, thread: (tid, cpu), .. } = self.context;
-        let what = self.what(head >> 1)?;
-        (time < TIME_LIMIT).then_some(Event { time, tid, cpu, what })
+        let kind = self.kind(head >> 1)?;
+        (time < TIME_LIMIT).then_some(Event { time, tid, cpu, kind })
     }
 
     #[inline(always)]
-    fn what(&mut self, tag: u64) -> Option<What> {
+    fn kind(&mut self, tag: u64) -> Option<EventKind> {
         Some(match tag {
             tag::POST => {
                 let (qp, mode): (_, u16) = (self.field()?, self.field()?);
-                What::Post(Post {
+                EventKind::Post(Post {
                     qp,
                     opcode: (mode >> 2) as u8,
                     chained: mode & 2 != 0,
@@ -350,11 +352,11 @@ impl Decoder<'_> {
             }
             tag::POST_RECV => {
                 let qp = self.field()?;
-                What::PostRecv { qp, buffers: self.field()?, wr_id: self.counter(qp, tag)? }
+                EventKind::PostRecv { qp, buffers: self.field()?, wr_id: self.counter(qp, tag)? }
             }
             tag::COMPLETION => {
                 let (qp, mode): (_, u16) = (self.field()?, self.field()?);
-                What::Completion(Completion {
+                EventKind::Completion(Completion {
                     qp,
                     status: (mode >> 8) as u8,
                     opcode: mode as u8,
@@ -367,34 +369,34 @@ impl Decoder<'_> {
             tag::BARE_COMPLETION => {
                 let (cq, status) = (self.field()?, self.field()?);
                 let wr_id = self.counter(cq, tag)?;
-                What::BareCompletion { cq, status, wr_id, drained: self.earlier()? }
+                EventKind::BareCompletion { cq, status, wr_id, drained: self.earlier()? }
             }
-            tag::EMPTY_POLLS => What::EmptyPolls { count: self.field()? },
-            tag::READY => What::Ready { qp: self.field()?, since: self.earlier()? },
-            tag::FLUSH => What::Flush { qp: self.field()?, since: self.earlier()? },
-            tag::HANDOFF => What::Handoff { qp: self.field()? },
-            tag::HICCUP => What::Hiccup { since: self.earlier()? },
-            tag::SETUP => What::Setup { since: self.earlier()? },
-            tag::SWITCH => What::Switch {
+            tag::EMPTY_POLLS => EventKind::EmptyPolls { count: self.field()? },
+            tag::READY => EventKind::Ready { qp: self.field()?, since: self.earlier()? },
+            tag::FLUSH => EventKind::Flush { qp: self.field()?, since: self.earlier()? },
+            tag::HANDOFF => EventKind::Handoff { qp: self.field()? },
+            tag::HICCUP => EventKind::Hiccup { since: self.earlier()? },
+            tag::SETUP => EventKind::Setup { since: self.earlier()? },
+            tag::SWITCH => EventKind::Switch {
                 next: self.field()?,
                 leave: *Leave::ALL.get(self.field::<usize>()?)?,
             },
-            tag::WAKE => What::Wake { throttled: self.flag()? },
-            tag::MIGRATE => What::Migrate { to: self.field()? },
-            tag::IRQ => What::Irq { irq: self.field()?, since: self.earlier()? },
-            tag::SPAWN => What::Spawn,
-            tag::EXIT => What::Exit,
-            tag::FOUND => What::Found { runnable: self.flag()? },
-            tag::SCHED_GAP => What::SchedGap { until: self.later()? },
-            tag::VERBS_GAP => What::VerbsGap { pid: self.field()?, until: self.later()? },
-            tag::WINDOW => What::Window { open: self.flag()? },
+            tag::WAKE => EventKind::Wake { throttled: self.flag()? },
+            tag::MIGRATE => EventKind::Migrate { to: self.field()? },
+            tag::IRQ => EventKind::Irq { irq: self.field()?, since: self.earlier()? },
+            tag::SPAWN => EventKind::Spawn,
+            tag::EXIT => EventKind::Exit,
+            tag::FOUND => EventKind::Found { runnable: self.flag()? },
+            tag::SCHED_GAP => EventKind::SchedGap { until: self.later()? },
+            tag::CALL_GAP => EventKind::CallGap { pid: self.field()?, until: self.later()? },
+            tag::WINDOW => EventKind::Window { open: self.flag()? },
             tag::COLLECTIVE | tag::MEMBERS_COLLECTIVE => {
                 let (kind, id) = (self.field()?, self.counter(0, tag::COLLECTIVE)?);
                 let sequence = self.counter(kind, tag::PROXY_OP)? as u32;
                 let member = if tag == tag::COLLECTIVE { None } else { Some(self.member()?) };
-                What::Collective(Collective { id, kind, sequence, member })
+                EventKind::Collective(Collective { id, kind, sequence, member })
             }
-            tag::PROXY_OP | tag::DIRECTED_PROXY_OP => What::ProxyOp(ProxyOp {
+            tag::PROXY_OP | tag::DIRECTED_PROXY_OP => EventKind::ProxyOp(ProxyOp {
                 channel: self.field()?,
                 rank: self.field()?,
                 peer: self.field()?,
@@ -403,13 +405,13 @@ impl Decoder<'_> {
                 communicator: if tag == tag::PROXY_OP { 0 } else { self.counter(0, tag)? },
                 is_send: tag != tag::PROXY_OP && self.flag()?,
             }),
-            tag::STEP_STATE | tag::SIZED_STEP_STATE => What::StepState {
+            tag::STEP_STATE | tag::SIZED_STEP_STATE => EventKind::StepState {
                 step: self.field()?,
                 state: self.field()?,
                 op: self.counter(0, tag::STEP_STATE)? as u32,
                 bytes: if tag == tag::STEP_STATE { None } else { Some(self.field()?) },
             },
-            tag::MESSAGE => What::Message(Message {
+            tag::MESSAGE => EventKind::Message(Message {
                 end: self.field()?,
                 stage: *Stage::ALL.get(self.field::<usize>()?)?,
                 step: self.field()?,
@@ -420,7 +422,7 @@ impl Decoder<'_> {
             tag::MARK => {
                 let (end, kind) = (self.field()?, *MarkKind::ALL.get(self.field::<usize>()?)?);
                 let (bytes, since) = (self.field()?, self.earlier()?);
-                What::Mark(Mark {
+                EventKind::Mark(Mark {
                     end,
                     kind,
                     number: self.counter(end, kind as u64)?,
@@ -430,17 +432,17 @@ impl Decoder<'_> {
             }
             tag::LABEL => {
                 let (qp, step) = (self.field()?, self.field()?);
-                What::Label { qp, step, op: self.counter(0, tag::STEP_STATE)? as u32 }
+                EventKind::Label { qp, step, op: self.counter(0, tag::STEP_STATE)? as u32 }
             }
-            tag::ALLOWED => What::Allowed { cpu_set: self.field()?, exact: self.flag()? },
-            tag::NUMA_SCAN => What::NumaScan { since: self.earlier()? },
-            tag::NUMA_MOVE => What::NumaMove { to: self.field()? },
-            tag::REGISTRATION => What::Registration {
+            tag::ALLOWED => EventKind::Allowed { cpu_set: self.field()?, exact: self.flag()? },
+            tag::NUMA_SCAN => EventKind::NumaScan { since: self.earlier()? },
+            tag::NUMA_MOVE => EventKind::NumaMove { to: self.field()? },
+            tag::REGISTRATION => EventKind::Registration {
                 bytes: self.field()?,
                 failed: self.flag()?,
                 since: self.earlier()?,
             },
-            tag::SUM => What::Sum {
+            tag::SUM => EventKind::Sum {
                 kind: *Summed::ALL.get(self.field::<usize>()?)?,
                 count: self.field()?,
                 amount: self.field()?,

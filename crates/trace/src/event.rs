@@ -3,8 +3,8 @@
 use commprobe_abi::call::{Call, flag, kind};
 use commprobe_abi::verbs::WC_RECV;
 
-/// Indexes the trace's [`QueuePair`](super::QueuePair) notes.
-pub type QpId = u32;
+/// Indexes the trace's [`Connection`](super::Connection) notes.
+pub type ConnectionId = u32;
 
 pub const UNKNOWN_CPU: u16 = u16::MAX;
 
@@ -14,14 +14,14 @@ pub struct Event {
     pub time: u64,
     pub tid: u32,
     pub cpu: u16,
-    pub what: What,
+    pub kind: EventKind,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum What {
+pub enum EventKind {
     Post(Post),
     PostRecv {
-        qp: QpId,
+        qp: ConnectionId,
         wr_id: u64,
         buffers: u32,
     },
@@ -38,16 +38,16 @@ pub enum What {
     },
     /// The data and the peer of the next post were ready at `since`.
     Ready {
-        qp: QpId,
+        qp: ConnectionId,
         since: u64,
     },
     Flush {
-        qp: QpId,
+        qp: ConnectionId,
         since: u64,
     },
     /// The consumer took the oldest flushed transfer.
     Handoff {
-        qp: QpId,
+        qp: ConnectionId,
     },
     /// A spinning thread made no progress.
     Hiccup {
@@ -82,7 +82,7 @@ pub enum What {
         until: u64,
     },
     /// Some verbs events or marks from now to `until` are missing. Pid 0 stands for any process.
-    VerbsGap {
+    CallGap {
         pid: u32,
         until: u64,
     },
@@ -104,7 +104,7 @@ pub enum What {
     Mark(Mark),
     /// The next data post or receive on `qp` belongs to this step.
     Label {
-        qp: QpId,
+        qp: ConnectionId,
         op: u32,
         step: u32,
     },
@@ -189,7 +189,7 @@ pub struct Member {
 /// One of NCCL's steps got further on a [`NetEnd`](super::NetEnd).
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Message {
-    pub end: QpId,
+    pub end: ConnectionId,
     pub stage: Stage,
     pub op: u32,
     pub step: u32,
@@ -217,7 +217,7 @@ impl Stage {
 /// What one of commprobe's own collectives says of a transfer, whichever its transport.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Mark {
-    pub end: QpId,
+    pub end: ConnectionId,
     pub kind: MarkKind,
     /// Both ends count a connection's transfers from 0.
     pub number: u64,
@@ -244,10 +244,10 @@ impl MarkKind {
     }
 }
 
-impl What {
+impl EventKind {
     /// Absent unless the record is a mark.
     #[inline]
-    pub fn of_mark(end: QpId, call: &Call) -> Option<Self> {
+    pub fn of_mark(end: ConnectionId, call: &Call) -> Option<Self> {
         let Call { id: number, bytes, since, .. } = *call;
         let kind = match call.kind {
             kind::READY => return Some(Self::Ready { qp: end, since }),
@@ -293,7 +293,7 @@ pub struct ProxyOp {
 /// One send request.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Post {
-    pub qp: QpId,
+    pub qp: ConnectionId,
     pub since: u64,
     pub wr_id: u64,
     pub bytes: u32,
@@ -306,7 +306,7 @@ pub struct Post {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Completion {
-    pub qp: QpId,
+    pub qp: ConnectionId,
     /// The last poll that left the queue empty, or 0.
     pub drained: u64,
     pub wr_id: u64,

@@ -15,11 +15,11 @@ const VERSION: u32 = 4;
 const BLOCK_EVENTS: usize = 1 << 15;
 const NOTES_PER_BLOCK_BYTES: usize = 1 << 20;
 /// A note has more than 8 bytes, and the writer ends a block when it has enough.
-const MOST_NOTES: usize = NOTES_PER_BLOCK_BYTES / 8;
+const MAX_NOTES: usize = NOTES_PER_BLOCK_BYTES / 8;
 /// No block or column that the writer makes comes near this.
 const LIMIT_BYTES: usize = 8 << 20;
 /// Past its first blocks, a recording unpacks to well under this many times its size.
-const MOST_EXPANSION: u64 = 256;
+const MAX_EXPANSION: u64 = 256;
 const FIRST_BYTES: u64 = 4 * LIMIT_BYTES as u64;
 
 #[derive(Debug, thiserror::Error)]
@@ -195,7 +195,7 @@ impl<R: Read> Reader<R> {
             Some((_, stated)) if checksum(self.last_checksum, &self.body) as usize != stated => {
                 "damaged, or has a part missing or repeated,"
             }
-            _ if self.unpacked > FIRST_BYTES + MOST_EXPANSION * self.offset => {
+            _ if self.unpacked > FIRST_BYTES + MAX_EXPANSION * self.offset => {
                 "packed more tightly than any recording"
             }
             Some((length, stated)) if self.unpack(block).is_some() => {
@@ -233,7 +233,7 @@ impl<R: Read> Reader<R> {
         }
         let [notes, shapes, timings] = &self.columns;
         for note in serde_json::Deserializer::from_slice(notes).into_iter() {
-            block.notes.push(note.ok().filter(|_| block.notes.len() < MOST_NOTES)?);
+            block.notes.push(note.ok().filter(|_| block.notes.len() < MAX_NOTES)?);
         }
         codec::decode(shapes, timings, BLOCK_EVENTS, &mut block.events)?;
         self.migration.iter_mut().for_each(|migration| migration.apply(block));

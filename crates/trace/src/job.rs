@@ -36,7 +36,7 @@ pub struct Released {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Surroundings {
+pub struct LaunchContext {
     pub pid: u32,
     /// One may run inside another.
     pub launchers: Vec<Launcher>,
@@ -58,7 +58,7 @@ pub struct Quota {
 /// The end of a process's main thread.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Ending {
+pub struct ExitStatus {
     pub pid: u32,
     pub time: u64,
     /// As `wait` gives it.
@@ -68,7 +68,7 @@ pub struct Ending {
 /// What a thread was doing when the recording ended.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Standing {
+pub struct ThreadState {
     pub pid: u32,
     pub tid: u32,
     /// As `ps` shows it.

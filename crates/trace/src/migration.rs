@@ -7,10 +7,11 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
-    Block, Event, Mark, MarkKind, Message, NetEnd, Note, Post, Probe, QpId, QueuePair, Stage, What,
+    Block, Connection, ConnectionId, Event, EventKind, Mark, MarkKind, Message, NetEnd, Note, Post,
+    Probe, Stage,
 };
 
-const LIMIT: usize = 1 << 17;
+const MAX_ENTRIES: usize = 1 << 17;
 
 /// Before version 4, only this detail told that a source had been ready.
 const STANDING_BY: &str = "no process needed them";
@@ -18,8 +19,8 @@ const STANDING_BY: &str = "no process needed them";
 #[derive(Default)]
 pub struct Migration {
     version: usize,
-    marked: FxHashSet<QpId>,
-    net_ends: FxHashSet<QpId>,
+    marked: FxHashSet<ConnectionId>,
+    net_ends: FxHashSet<ConnectionId>,
     /// Each thread's latest operation and step.
     steps: FxHashMap<u32, (u32, u32)>,
 }
@@ -36,7 +37,7 @@ impl Migration {
     pub fn apply(&mut self, block: &mut Block) {
         for note in &mut block.notes {
             match note {
-                Note::QueuePair(declared) => self.declare(declared),
+                Note::Connection(declared) => self.declare(declared),
                 Note::Source(source) => source.is_standing_by = source.detail == STANDING_BY,
                 _ => {}
             }
@@ -46,18 +47,18 @@ impl Migration {
         }
         if !self.marked.is_empty() {
             for event in &mut block.events {
-                event.what = self.as_mark(event.what).map_or(event.what, What::Mark);
+                event.kind = self.as_mark(event.kind).map_or(event.kind, EventKind::Mark);
             }
         }
     }
 
-    fn as_mark(&self, what: What) -> Option<Mark> {
-        let mark = match what {
-            What::Post(Post { qp: end, wr_id: number, bytes, since, signalled, .. }) => {
+    fn as_mark(&self, kind: EventKind) -> Option<Mark> {
+        let mark = match kind {
+            EventKind::Post(Post { qp: end, wr_id: number, bytes, since, signalled, .. }) => {
                 let kind = if signalled { MarkKind::SentWithAck } else { MarkKind::Sent };
                 Mark { end, kind, number, bytes, since }
             }
-            What::Completion(done) => {
+            EventKind::Completion(done) => {
                 let kind =
                     if done.is_receive() { MarkKind::Received } else { MarkKind::Acknowledged };
                 Mark {
@@ -73,15 +74,15 @@ impl Migration {
         self.marked.contains(&mark.end).then_some(mark)
     }
 
-    fn declare(&mut self, declared: &mut QueuePair) {
-        if declared.probe == Probe::Marks && self.marked.len() < LIMIT {
+    fn declare(&mut self, declared: &mut Connection) {
+        if declared.probe == Probe::Marks && self.marked.len() < MAX_ENTRIES {
             self.marked.insert(declared.id);
         }
         if !self.is_before_3() {
             return;
         }
         declared.pairs_by_number = declared.address.is_none();
-        if declared.probe == Probe::Plugin && self.net_ends.len() < LIMIT {
+        if declared.probe == Probe::Plugin && self.net_ends.len() < MAX_ENTRIES {
             let (number, _) = (std::mem::take(&mut declared.number), declared.peer_number.take());
             let connection = format!("{}/{}", NetEnd::DEVICE, number >> 1);
             declared.net = Some(NetEnd { connection, sends: number & 1 == 1 });
@@ -91,23 +92,25 @@ impl Migration {
 
     /// Gives whether the event stays.
     fn convert(&mut self, event: &mut Event) -> bool {
-        let (end, stage, bytes, since) = match event.what {
-            What::StepState { op, step, .. } if self.steps.len() < LIMIT => {
+        let (end, stage, bytes, since) = match event.kind {
+            EventKind::StepState { op, step, .. } if self.steps.len() < MAX_ENTRIES => {
                 self.steps.insert(event.tid, (op, step));
                 return true;
             }
-            What::Label { qp, .. } | What::Flush { qp, .. } => return !self.net_ends.contains(&qp),
-            What::Post(post) => (post.qp, Stage::Sent, Some(post.bytes), post.since),
-            What::PostRecv { qp, .. } => (qp, Stage::Expected, None, 0),
-            What::Completion(done) if done.is_receive() => {
+            EventKind::Label { qp, .. } | EventKind::Flush { qp, .. } => {
+                return !self.net_ends.contains(&qp);
+            }
+            EventKind::Post(post) => (post.qp, Stage::Sent, Some(post.bytes), post.since),
+            EventKind::PostRecv { qp, .. } => (qp, Stage::Expected, None, 0),
+            EventKind::Completion(done) if done.is_receive() => {
                 (done.qp, Stage::Received, Some(done.bytes), 0)
             }
-            What::Completion(done) => (done.qp, Stage::Left, None, 0),
+            EventKind::Completion(done) => (done.qp, Stage::Left, None, 0),
             _ => return true,
         };
         if self.net_ends.contains(&end) {
             let (op, step) = self.steps.get(&event.tid).copied().unwrap_or_default();
-            event.what = What::Message(Message { end, stage, op, step, bytes, since });
+            event.kind = EventKind::Message(Message { end, stage, op, step, bytes, since });
         }
         true
     }

@@ -6,8 +6,8 @@ use commprobe_topology::{BusId, Topology};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    DeviceEvent, Ending, GpuSample, JobId, NicCounters, QpId, QueueNodes, Region, Released,
-    Standing, Surroundings,
+    ConnectionId, DeviceEvent, ExitStatus, GpuSample, JobId, LaunchContext, NicCounters,
+    QueueNodes, Region, Released, ThreadState,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,7 +27,7 @@ pub enum Note {
         name: String,
     },
     #[serde(rename = "queue_pair")]
-    QueuePair(QueuePair),
+    Connection(Connection),
     CollectiveKind(CollectiveKind),
     /// A set of CPUs in Linux's list syntax, which events name by its id.
     CpuSet {
@@ -39,9 +39,12 @@ pub enum Note {
     DeviceEvent(DeviceEvent),
     NicCounters(NicCounters),
     GpuSample(GpuSample),
-    Surroundings(Surroundings),
-    Ending(Ending),
-    Standing(Standing),
+    #[serde(rename = "surroundings")]
+    LaunchContext(LaunchContext),
+    #[serde(rename = "ending")]
+    ExitStatus(ExitStatus),
+    #[serde(rename = "standing")]
+    ThreadState(ThreadState),
     /// Only in a recording without an end.
     Released(Released),
     /// The most that a hypervisor took from any one CPU during the recording.
@@ -254,8 +257,8 @@ impl NetEnd {
 /// One end of a connection: a queue pair, unless it has `net`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct QueuePair {
-    pub id: QpId,
+pub struct Connection {
+    pub id: ConnectionId,
     pub pid: u32,
     pub probe: Probe,
     pub number: u32,
@@ -282,7 +285,7 @@ pub struct QueuePair {
     pub pairs_by_number: bool,
 }
 
-impl QueuePair {
+impl Connection {
     #[inline]
     pub fn kind(&self) -> PathKind {
         match (&self.net, self.probe) {

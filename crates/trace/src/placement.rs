@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use commprobe_topology::BusId;
 use serde::{Deserialize, Serialize};
 
-use super::QpId;
+use super::ConnectionId;
 
 /// The names of the sources that tell of placement and devices.
 pub mod placement_source {
@@ -44,7 +44,7 @@ pub mod placement_source {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct QueueNodes {
-    pub qp: QpId,
+    pub qp: ConnectionId,
     pub queue_pair: Option<u32>,
     pub send_cq: Option<u32>,
     pub recv_cq: Option<u32>,
@@ -81,7 +81,8 @@ pub struct DeviceEvent {
     pub time: u64,
     /// The kernel's name for it, which for a PCI function is its bus id.
     pub device: String,
-    pub what: DeviceChange,
+    #[serde(rename = "what")]
+    pub change: DeviceChange,
 }
 
 /// The numbers are the kernel's own.

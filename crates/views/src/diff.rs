@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use commprobe_diagnosis::comparison::{
     Comparison, HopChange, Measure, ThreadChange, Trace, Unit, Verdict,
 };
-use commprobe_text::escape::inert;
+use commprobe_text::escape::escape_control;
 use commprobe_text::table::Table;
 use commprobe_text::units;
 
@@ -76,7 +76,7 @@ pub fn traces(comparison: &Comparison) -> [(&'static str, &Trace); 2] {
 
 pub fn facts(trace: &Trace) -> String {
     let duration = units::time(trace.duration_ns);
-    [&trace.subject, &trace.host, &duration, &trace.probes].map(|it| inert(it)).join(" · ")
+    [&trace.subject, &trace.host, &duration, &trace.probes].map(|it| escape_control(it)).join(" · ")
 }
 
 pub fn shown_hops(comparison: &Comparison) -> Vec<&HopChange> {
@@ -114,7 +114,7 @@ pub fn remarks(comparison: &Comparison) -> Vec<String> {
     for (which, trace) in traces(comparison).into_iter().filter(|it| !it.1.unmatched.is_empty()) {
         let shown = &trace.unmatched[..trace.unmatched.len().min(HOPS_SHOWN)];
         let more = if shown.len() < trace.unmatched.len() { "; more in --json" } else { "" };
-        remarks.push(format!("Only {which}: {}{more}", inert(&shown.join("; "))));
+        remarks.push(format!("Only {which}: {}{more}", escape_control(&shown.join("; "))));
     }
     remarks
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io::{self, Write};
 
 use commprobe_diagnosis::configuration::{Diagnosis, Machine};
-use commprobe_diagnosis::{Cause, Severity};
+use commprobe_diagnosis::{FindingKind, Severity};
 use commprobe_formats::nccl_log::Log;
 use commprobe_text::units::{count, counted};
 use commprobe_trace::{Source, State};
@@ -63,7 +63,7 @@ impl Examination {
             writeln!(out, "\nNot checked:")?;
         }
         for entry in &self.diagnosis.not_checked {
-            let causes: Vec<_> = entry.causes.iter().map(Cause::to_string).collect();
+            let causes: Vec<_> = entry.causes.iter().map(FindingKind::to_string).collect();
             let how =
                 entry.how.as_ref().map(|how| format!(" To check, {how}.")).unwrap_or_default();
             writeln!(

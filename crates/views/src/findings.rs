@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use commprobe_diagnosis::Finding;
-use commprobe_text::escape::inert;
+use commprobe_text::escape::escape_control;
 use commprobe_text::terminal;
 use unicode_width::UnicodeWidthStr;
 
@@ -45,7 +45,7 @@ pub fn hanging(margin: &str, text: &str) -> String {
 }
 
 pub fn hanging_within(columns: usize, margin: &str, text: &str) -> String {
-    let (text, mut is_quoted) = (inert(text), false);
+    let (text, mut is_quoted) = (escape_control(text), false);
     let words = text.split(|c| {
         is_quoted ^= c == '`';
         c == ' ' && !is_quoted
@@ -64,14 +64,15 @@ pub fn hanging_within(columns: usize, margin: &str, text: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use commprobe_diagnosis::{Action, Cause, FixStep, Severity, When};
+    use commprobe_diagnosis::{Action, FindingKind, FixStep, Severity, When};
 
     use super::*;
 
     #[test]
     fn prose_wraps_and_commands_do_not() {
         let command = format!("echo{}", " word".repeat(30));
-        let mut finding = Finding::new(Cause::FarNic, Severity::Info, "far \x1b[2J ".repeat(12));
+        let mut finding =
+            Finding::new(FindingKind::FarNic, Severity::Info, "far \x1b[2J ".repeat(12));
         for (when, action) in [(When::Now, Action::run(&command)), (When::Repair, "reboot".into())]
         {
             finding.fix.0.push(FixStep { when, action });

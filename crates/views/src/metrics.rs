@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use commprobe_analysis::Phase;
 use commprobe_analysis::jobs::{BUCKET_EDGES_NS, Distribution, Steps, Sums};
-use commprobe_diagnosis::{Cause, Severity};
+use commprobe_diagnosis::{FindingKind, Severity};
 use commprobe_trace::JobId;
 use prometheus::TextEncoder;
 use prometheus::proto::{
@@ -16,8 +16,8 @@ pub struct JobMetrics {
     pub is_running: bool,
     pub steps: Steps,
     pub sums: Sums,
-    pub lost_ns: BTreeMap<Cause, u64>,
-    pub findings: BTreeMap<(Cause, Severity), u64>,
+    pub lost_ns: BTreeMap<FindingKind, u64>,
+    pub findings: BTreeMap<(FindingKind, Severity), u64>,
 }
 
 #[derive(Clone, Default)]

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use commprobe_analysis::report::StepEntry;
 use commprobe_analysis::{Cause, Phase};
-use commprobe_text::escape::inert;
+use commprobe_text::escape::escape_control;
 use commprobe_text::names::hop_name;
 use commprobe_text::units::or_absent;
 
@@ -32,15 +32,15 @@ pub fn write(out: &mut dyn Write, step: &StepEntry) -> io::Result<()> {
     write!(
         out,
         "  {} {}",
-        inert(&hop_name(step.from.as_deref(), step.to.as_deref())),
+        escape_control(&hop_name(step.from.as_deref(), step.to.as_deref())),
         step.basis.name()
     )?;
     if let Some(host) = &step.host {
-        write!(out, " on {}", inert(host))?;
+        write!(out, " on {}", escape_control(host))?;
     }
     if let Some(nccl) = &step.nccl {
         let sequence = nccl.sequence.map(|sequence| format!(" #{sequence}")).unwrap_or_default();
-        let function = inert(nccl.function.as_deref().unwrap_or("NCCL"));
+        let function = escape_control(nccl.function.as_deref().unwrap_or("NCCL"));
         write!(out, ", {function}{sequence} ch {} step {}", nccl.channel, nccl.step)?;
     }
     for (cause, ns) in step.causes.iter().flatten() {
@@ -49,7 +49,7 @@ pub fn write(out: &mut dyn Write, step: &StepEntry) -> io::Result<()> {
         }
     }
     if let Some(culprit) = &step.culprit {
-        write!(out, " ({})", inert(culprit))?;
+        write!(out, " ({})", escape_control(culprit))?;
     }
     writeln!(out, "{}", if step.estimated { ", estimated" } else { "" })
 }

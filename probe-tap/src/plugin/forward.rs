@@ -21,7 +21,7 @@ use super::{Introduction, Profiler, SUCCESS, discovery};
 pub const MAX_PLUGINS: usize = 4;
 const SHARD_BITS: u32 = 6;
 /// Of the stopped events that may yet have children, each shard keeps at least this many.
-const STOPPED_KEPT: usize = 1024;
+const MAX_STOPPED: usize = 1024;
 
 static FORWARDER: OnceLock<Option<Forwarder>> = OnceLock::new();
 
@@ -65,7 +65,7 @@ impl Shard {
     }
 
     fn keep(&mut self, handle: u64, stopped: Forwarded) {
-        if self.stopped[0].len() == STOPPED_KEPT {
+        if self.stopped[0].len() == MAX_STOPPED {
             self.stopped.swap(0, 1);
             self.stopped[0].clear();
         }

@@ -24,7 +24,7 @@ const FIRST_LEASE: u64 = 1 << 33;
 const FIRST_OPEN_CHUNKS: usize = 256;
 /// For a recorder to take up memory that would otherwise end with this process.
 const PAUSE: Duration = Duration::from_millis(1);
-const MOST_PAUSES: u32 = 100;
+const MAX_PAUSES: u32 = 100;
 
 /// A forked child finds both null, and so never writes to its parent's rings.
 #[repr(align(4096))]
@@ -170,7 +170,7 @@ impl Segment {
     }
 
     fn await_recorder(&self) {
-        let pauses = if self.memory.is_fleeting { MOST_PAUSES } else { 0 };
+        let pauses = if self.memory.is_fleeting { MAX_PAUSES } else { 0 };
         let pauses = (0..pauses).take_while(|_| self.header.is_on_offer.load(Relaxed) != 0);
         pauses.for_each(|_| thread::sleep(PAUSE));
     }

@@ -6,14 +6,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use commprobe_diagnosis::{Cause, Severity};
+use commprobe_diagnosis::{FindingKind, Severity};
 use commprobe_trace::JobId;
-use commprobe_trace::recent::MOST_JOBS;
+use commprobe_trace::recent::MAX_JOBS;
 use commprobe_views::metrics::{JobMetrics, Metrics};
 use strum::VariantArray;
 
 /// The recorder writes at least once a second.
-const LONGEST_SILENCE: Duration = Duration::from_secs(10);
+const MAX_SILENCE: Duration = Duration::from_secs(10);
 /// Several scrapes get an ended job's last values.
 const ENDED_JOBS_STAY: Duration = Duration::from_secs(300);
 
@@ -42,7 +42,7 @@ impl Board {
     }
 
     pub fn is_healthy(&self, now: Instant) -> bool {
-        now.saturating_duration_since(*locked(&self.last_progress)) < LONGEST_SILENCE
+        now.saturating_duration_since(*locked(&self.last_progress)) < MAX_SILENCE
     }
 
     pub fn ask_for_dump(&self) {
@@ -62,10 +62,11 @@ pub struct Roll {
 
 /// `increase` misses a counter's first value, so these begin at zero.
 fn new_job() -> JobMetrics {
-    let is_traced = |cause: &Cause| {
-        !cause.is_configuration() || matches!(cause, Cause::NarrowBinding | Cause::NumaBalancing)
+    let is_traced = |cause: &FindingKind| {
+        !cause.is_configuration()
+            || matches!(cause, FindingKind::NarrowBinding | FindingKind::NumaBalancing)
     };
-    let causes = Cause::VARIANTS.iter().copied().filter(is_traced);
+    let causes = FindingKind::VARIANTS.iter().copied().filter(is_traced);
     let findings = causes
         .clone()
         .flat_map(|cause| Severity::VARIANTS.iter().map(move |severity| ((cause, *severity), 0)));
@@ -90,7 +91,7 @@ impl Roll {
         latest_first.retain(|(_, active)| now.duration_since(*active) < ENDED_JOBS_STAY);
         latest_first.sort_by_key(|(_, active)| std::cmp::Reverse(*active));
         // The job without a name is beyond the limit on running ones.
-        self.last_active = latest_first.into_iter().take(MOST_JOBS + 1).collect();
+        self.last_active = latest_first.into_iter().take(MAX_JOBS + 1).collect();
         metrics.jobs.retain(|id, _| self.last_active.contains_key(id));
     }
 }
@@ -127,7 +128,7 @@ mod tests {
             roll.active(&mut metrics, &named(number), now);
             roll.expire(&mut metrics, now);
         }
-        assert_eq!((metrics.jobs.len(), metrics.jobs[&named(0)].steps.count), (MOST_JOBS + 1, 200));
+        assert_eq!((metrics.jobs.len(), metrics.jobs[&named(0)].steps.count), (MAX_JOBS + 1, 200));
         assert!(metrics.jobs.contains_key(&named(200)) && !metrics.jobs.contains_key(&named(1)));
     }
 
@@ -135,6 +136,6 @@ mod tests {
     fn a_recorder_that_makes_no_progress_is_unhealthy() {
         let (before, board) = (Instant::now(), Board::new());
         assert!(board.is_healthy(before + SECOND));
-        assert!(!board.is_healthy(Instant::now() + LONGEST_SILENCE));
+        assert!(!board.is_healthy(Instant::now() + MAX_SILENCE));
     }
 }

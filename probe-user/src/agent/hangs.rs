@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::io;
 
 use commprobe_analysis::jobs;
-use commprobe_analysis::jobs::Look;
+use commprobe_analysis::jobs::PeriodReport;
 use commprobe_diagnosis::{Finding, diagnose};
 use commprobe_trace::JobId;
 use commprobe_trace::recent::Recent;
@@ -37,7 +37,7 @@ impl Hangs {
         Self { checks_after_ns: [FIRST_CHECK_NS, kept_ns / 5 * 3], silences: BTreeMap::new() }
     }
 
-    pub fn follow(&mut self, looks: &[(JobId, Look)], recent: &Recent) -> io::Result<()> {
+    pub fn follow(&mut self, looks: &[(JobId, PeriodReport)], recent: &Recent) -> io::Result<()> {
         let (mut before, mut due) = (std::mem::take(&mut self.silences), Vec::new());
         for (id, look) in looks.iter().filter(|(_, look)| look.is_running) {
             let (mut job, members) =
@@ -70,7 +70,7 @@ impl Hangs {
         let mut excerpt = recent.excerpt();
         excerpt
             .closing
-            .extend(commprobe_capture::standings(due.iter().flat_map(|job| job.1.clone())));
+            .extend(commprobe_capture::thread_states(due.iter().flat_map(|job| job.1.clone())));
         for (id, look) in jobs::look_back(&excerpt)? {
             if let Some(silence) = self.silences.get_mut(&id)
                 && due.iter().any(|job| *job.0 == id)

@@ -21,9 +21,9 @@ use super::board::Board;
 use super::own_cost;
 
 /// The oldest makes way for a new one, so that idle connections cannot lock a scraper out.
-const MOST_CONNECTIONS: usize = 64;
-const LONGEST_CONNECTION: Duration = Duration::from_secs(10);
-const LONGEST_HEAD_BYTES: usize = 16 << 10;
+const MAX_CONNECTIONS: usize = 64;
+const MAX_CONNECTION: Duration = Duration::from_secs(10);
+const MAX_HEAD_BYTES: usize = 16 << 10;
 /// A page is served again for this long per byte, which bounds the time spent on making pages, and
 /// how many of them slow clients can hold.
 const FRESH_PER_BYTE: Duration = Duration::from_micros(1);
@@ -80,9 +80,9 @@ async fn converse(stream: TcpStream, site: Arc<Site>) {
     let connection = http1::Builder::new()
         .keep_alive(false)
         .half_close(true)
-        .max_buf_size(LONGEST_HEAD_BYTES)
+        .max_buf_size(MAX_HEAD_BYTES)
         .serve_connection(TokioIo::new(stream), service);
-    let _ = tokio::time::timeout(LONGEST_CONNECTION, connection).await;
+    let _ = tokio::time::timeout(MAX_CONNECTION, connection).await;
 }
 
 /// Never returns.
@@ -95,7 +95,7 @@ pub async fn serve(listener: TcpListener, board: Arc<Board>) {
             continue;
         };
         open.retain(|connection| !connection.is_finished());
-        if open.len() == MOST_CONNECTIONS {
+        if open.len() == MAX_CONNECTIONS {
             open.pop_front().inspect(JoinHandle::abort);
         }
         open.push_back(tokio::spawn(converse(stream, Arc::clone(&site))));

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 use commprobe_diagnosis::Finding;
-use commprobe_text::escape::inert;
+use commprobe_text::escape::escape_control;
 use commprobe_trace::{JobId, Source};
 use serde::Serialize;
 use tokio::sync::oneshot;
@@ -56,7 +56,7 @@ pub struct Log(SyncSender<String>);
 /// JSON lets some characters through that a terminal acts on.
 fn escaped(json: &str) -> String {
     json.chars().fold(String::new(), |mut line, c| {
-        match c.is_ascii_graphic() || inert(c.encode_utf8(&mut [0; 4])).starts_with(c) {
+        match c.is_ascii_graphic() || escape_control(c.encode_utf8(&mut [0; 4])).starts_with(c) {
             true => line.push(c),
             false => line += &format!("\\u{:04x}", u32::from(c)),
         }

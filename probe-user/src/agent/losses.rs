@@ -3,18 +3,18 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use commprobe_diagnosis::{Cause, Finding, Severity};
+use commprobe_diagnosis::{Finding, FindingKind, Severity};
 
 /// A job that only keeps polling may be waiting for its GPU.
 pub fn is_hang(finding: &Finding) -> bool {
-    finding.cause == Cause::StalledRank && finding.severity >= Severity::Warning
+    finding.cause == FindingKind::StalledRank && finding.severity >= Severity::Warning
 }
 
 /// Ranks may lose the same moments, so a cause costs what its costliest finding does, and all
 /// causes together at most the time that has passed.
-pub fn by_cause(findings: &[Finding], mut left_ns: u64) -> BTreeMap<Cause, u64> {
+pub fn by_cause(findings: &[Finding], mut left_ns: u64) -> BTreeMap<FindingKind, u64> {
     let mut costliest_first: Vec<_> =
-        findings.iter().filter(|it| it.cause != Cause::StalledRank || is_hang(it)).collect();
+        findings.iter().filter(|it| it.cause != FindingKind::StalledRank || is_hang(it)).collect();
     costliest_first.sort_by_key(|finding| Reverse(finding.cost_ns));
     let mut lost = BTreeMap::new();
     for finding in costliest_first {
@@ -34,16 +34,16 @@ mod tests {
     #[test]
     fn ranks_and_causes_never_add_up_to_more_than_the_time() {
         let findings = [
-            (Cause::CpuContention, Severity::Critical, 500),
-            (Cause::CpuContention, Severity::Critical, 700),
-            (Cause::LateRank, Severity::Critical, 600),
-            (Cause::StalledRank, Severity::Info, 900),
+            (FindingKind::CpuContention, Severity::Critical, 500),
+            (FindingKind::CpuContention, Severity::Critical, 700),
+            (FindingKind::LateRank, Severity::Critical, 600),
+            (FindingKind::StalledRank, Severity::Info, 900),
         ];
         let findings = findings.map(|(cause, severity, ns)| Finding {
             cost_ns: Some(ns),
             ..Finding::new(cause, severity, String::new())
         });
-        let expected = [(Cause::CpuContention, 700), (Cause::LateRank, 300)];
+        let expected = [(FindingKind::CpuContention, 700), (FindingKind::LateRank, 300)];
         assert_eq!(by_cause(&findings, 1000), expected.into());
     }
 }

@@ -10,7 +10,7 @@ use commprobe_trace::JobId;
 const OVER_AFTER: Duration = Duration::from_secs(60);
 const REMIND_EVERY: Duration = Duration::from_secs(600);
 /// A job can invent culprits without end.
-const MOST_OF_A_JOB: usize = 128;
+const MAX_OF_A_JOB: usize = 128;
 
 #[derive(Debug, PartialEq)]
 pub enum Novelty {
@@ -38,7 +38,7 @@ impl News {
         let of_job = self.0.entry(job.clone()).or_default();
         let Some(known) = of_job.get_mut(&identity) else {
             // Trifles cannot use up the room for graver findings.
-            if of_job.values().filter(|known| known.severity >= severity).count() >= MOST_OF_A_JOB {
+            if of_job.values().filter(|known| known.severity >= severity).count() >= MAX_OF_A_JOB {
                 return Novelty::Known;
             }
             of_job.insert(identity, Known { severity, began: now, told: now, seen: now });
@@ -66,12 +66,12 @@ impl News {
 
 #[cfg(test)]
 mod tests {
-    use commprobe_diagnosis::Cause;
+    use commprobe_diagnosis::FindingKind;
 
     use super::*;
 
     fn contention(severity: Severity, culprit: &str) -> Finding {
-        let finding = Finding::new(Cause::CpuContention, severity, String::new());
+        let finding = Finding::new(FindingKind::CpuContention, severity, String::new());
         Finding { culprit: Some(culprit.to_owned()), ..finding }
     }
 
@@ -97,7 +97,7 @@ mod tests {
         let (mut news, job, now) = (News::default(), JobId::default(), Instant::now());
         let trifles = (0..1000).map(|number| contention(Severity::Info, &number.to_string()));
         let told = trifles.filter(|trifle| news.judge(&job, trifle, now) == Novelty::New);
-        assert_eq!(told.count(), MOST_OF_A_JOB);
+        assert_eq!(told.count(), MAX_OF_A_JOB);
         assert_eq!(news.judge(&job, &contention(Severity::Warning, "hog"), now), Novelty::New);
     }
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
-use commprobe_analysis::jobs::{Jobs, Look};
-use commprobe_diagnosis::{Cause, Finding, Severity, diagnose};
+use commprobe_analysis::jobs::{Jobs, PeriodReport};
+use commprobe_diagnosis::{Finding, FindingKind, Severity, diagnose};
 use commprobe_host::process;
 use commprobe_trace::recent::{Limits, Recent};
 use commprobe_trace::{Block, JobId, Note, Reader, Source, State};
@@ -22,7 +22,7 @@ use super::{Settings, losses, own_cost};
 /// The recorder ends a block each quarter of a second, so a look covers about one.
 const LOOK_AFTER_NS: u64 = 850_000_000;
 /// 5 to 15 MB.
-const MOST_EVENTS: usize = 5_000_000;
+const MAX_EVENTS: usize = 5_000_000;
 
 pub struct Watch {
     board: Arc<Board>,
@@ -42,7 +42,7 @@ pub struct Watch {
 
 /// A rank has stopped, or a proxy could not run.
 fn is_stall(finding: &Finding) -> bool {
-    use Cause::*;
+    use FindingKind::*;
     finding.severity >= Severity::Warning
         && matches!(
             finding.cause,
@@ -64,7 +64,7 @@ impl Watch {
             log,
             dumps,
             spike_ns: (settings.spike.as_nanos() as u64).max(1),
-            recent: Recent::new(Limits { span_ns, silent_span_ns: span_ns, events: MOST_EVENTS }),
+            recent: Recent::new(Limits { span_ns, silent_span_ns: span_ns, events: MAX_EVENTS }),
             jobs: Jobs::default(),
             hangs: Hangs::new(span_ns),
             news: News::default(),
@@ -116,8 +116,8 @@ impl Watch {
         let (now, elapsed_ns) = (Instant::now(), self.recent.elapsed_ns());
         let passed_ns = elapsed_ns - std::mem::replace(&mut self.looked_until_ns, elapsed_ns);
         let stopped = self.jobs.ranks().into_iter().filter(|pid| process::is_stopped(*pid));
-        let standings: Vec<_> = commprobe_capture::standings(stopped).collect();
-        let (looks, steps) = self.jobs.look(self.recent.now(), &standings);
+        let thread_states: Vec<_> = commprobe_capture::thread_states(stopped).collect();
+        let (looks, steps) = self.jobs.look(self.recent.now(), &thread_states);
         self.hangs.follow(&looks, &self.recent)?;
 
         let has_spike = steps.values().any(|steps| steps.longest_alpha_ns >= self.spike_ns);
@@ -143,13 +143,13 @@ impl Watch {
     }
 
     /// Counts and logs what one job did, and tells whether a stall has begun.
-    fn book(&mut self, id: &JobId, look: Look, passed_ns: u64, now: Instant) -> bool {
+    fn book(&mut self, id: &JobId, look: PeriodReport, passed_ns: u64, now: Instant) -> bool {
         if !look.is_running && look.report.evidence.members.is_empty() {
             return false;
         }
         let mut findings = diagnose(look.report).findings;
         if let Some(hang) = self.hangs.of(id) {
-            findings.retain(|finding| finding.cause != Cause::StalledRank);
+            findings.retain(|finding| finding.cause != FindingKind::StalledRank);
             findings.insert(0, hang.clone());
         }
         let (mut metrics, mut has_stall) = (self.board.metrics(), false);

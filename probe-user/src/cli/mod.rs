@@ -28,7 +28,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use commprobe_capture::LaunchError;
-use commprobe_text::escape::{inert, say};
+use commprobe_text::escape::{escape_control, say};
 use commprobe_trace::OpenError;
 
 /// The exit code of a check that ran, and found what it looks for.
@@ -81,7 +81,12 @@ pub fn run() -> ExitCode {
             .filter_module("commprobe", log::LevelFilter::Debug)
             // A message may quote a job's own names.
             .format(|out, record| {
-                writeln!(out, "[{}] {}", record.target(), inert(&record.args().to_string()))
+                writeln!(
+                    out,
+                    "[{}] {}",
+                    record.target(),
+                    escape_control(&record.args().to_string())
+                )
             })
             .init();
     }

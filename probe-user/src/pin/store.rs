@@ -19,8 +19,8 @@ use super::record::Record;
 use super::task::Task;
 
 const PLACE_VARIABLE: &str = "COMMPROBE_STATE_DIR";
-const LONGEST_RECORD: u64 = 16 << 20;
-const LONGEST_WAIT: Duration = Duration::from_secs(10);
+const MAX_RECORD: u64 = 16 << 20;
+const MAX_WAIT: Duration = Duration::from_secs(10);
 
 /// Locked for as long as it is open, so that two runs cannot give out one CPU.
 pub struct Store {
@@ -71,7 +71,7 @@ impl Store {
         while let Err(error) = folder.try_lock() {
             match error {
                 fs::TryLockError::Error(error) => return Err(error.into()),
-                _ if start.elapsed() > LONGEST_WAIT => bail!("another commprobe pin is using it"),
+                _ if start.elapsed() > MAX_WAIT => bail!("another commprobe pin is using it"),
                 _ => std::thread::sleep(Duration::from_millis(10)),
             }
         }
@@ -93,7 +93,7 @@ impl Store {
             };
             let facts = file.metadata()?;
             ensure!(facts.is_file() && facts.uid() == self.owner, "it is not this user's file");
-            file.take(LONGEST_RECORD).read_to_end(&mut bytes)?;
+            file.take(MAX_RECORD).read_to_end(&mut bytes)?;
             Ok(Some(Record::parse(&bytes)?).filter(|it| it.pid == pid && it.is_current()))
         };
         read().with_context(|| {

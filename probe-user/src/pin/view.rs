@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io::{self, Write};
 
 use commprobe_diagnosis::comparison::{Comparison, Verdict};
-use commprobe_text::escape::inert;
+use commprobe_text::escape::escape_control;
 use commprobe_text::table::Table;
 use commprobe_text::units;
 use commprobe_views::diff;
@@ -128,10 +128,10 @@ impl Pinning {
         let Some(table) = table.unless_empty() else { return Ok(()) };
         write!(out, "{table}")?;
         for proxy in self.plan.proxies.iter().filter(|proxy| !proxy.notes.is_empty()) {
-            writeln!(out, "tid {}: {}", proxy.tid, inert(&proxy.notes.join(" ")))?;
+            writeln!(out, "tid {}: {}", proxy.tid, escape_control(&proxy.notes.join(" ")))?;
         }
         if let Some(why) = &self.not_recorded {
-            writeln!(out, "The job's calls were not seen: {}.", inert(why))?;
+            writeln!(out, "The job's calls were not seen: {}.", escape_control(why))?;
         }
         writeln!(out)
     }

@@ -16,7 +16,7 @@ use commprobe_capture::recorder::Recorder;
 use commprobe_capture::rings::memory::Mapping;
 use commprobe_capture::rings::segment::{Adoption, Segment};
 use commprobe_capture::sink::Sink;
-use commprobe_capture::{Span, clock, host};
+use commprobe_capture::{Mode, clock, host};
 use commprobe_trace::Note;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -57,8 +57,8 @@ pub fn rings(script: &[u8], trace: &Path) -> Result<()> {
     header.is_on_offer.store(1, Relaxed);
     let mut rings = [(); RINGS].map(|()| (header.rings.claim(RINGS), 0, None));
 
-    let span = if script.len().is_multiple_of(4) { Span::Lasting } else { Span::Limited };
-    let mut sink = Sink::new(Recorder::new(Box::new(File::create(trace)?), start, span)?);
+    let mode = if script.len().is_multiple_of(4) { Mode::Continuous } else { Mode::Limited };
+    let mut sink = Sink::new(Recorder::new(Box::new(File::create(trace)?), start, mode)?);
     sink.recorder.note(&Note::Start(host::start_note(start, String::new())));
     let adopted = Segment::adopt((std::process::id(), &file), false, &mut sink, &CYCLES)?;
     let Adoption::Done(mut segment) = adopted else { bail!("the rings are not ready") };

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use crate::library::{Nccl, out};
 
-const MOST_NODES: usize = 256;
+const MAX_NODES: usize = 256;
 /// More than NCCL's `ncclXmlNode` takes.
 const NODE_WORDS: usize = 2048;
 const CHANNELS: u64 = 32;
@@ -22,9 +22,9 @@ pub struct Options {
 pub fn run(options: &Options) {
     let nccl = Nccl::load(&options.library);
     let path = CString::new(options.xml.as_str()).unwrap();
-    let (mut xml, mut system) = (vec![0u64; MOST_NODES * NODE_WORDS], 0u64);
+    let (mut xml, mut system) = (vec![0u64; MAX_NODES * NODE_WORDS], 0u64);
     // Its second field is the capacity.
-    xml[0] = (MOST_NODES as u64) << 32;
+    xml[0] = (MAX_NODES as u64) << 32;
     let xml = xml.as_mut_ptr() as u64;
     nccl.call("ncclTopoGetXmlFromFile", &[path.as_ptr() as u64, xml, 1]);
     nccl.call("ncclTopoGetSystemFromXml", &[xml, out(&mut system), 0]);

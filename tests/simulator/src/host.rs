@@ -3,8 +3,8 @@
 use std::io::{self, Write};
 
 use commprobe_trace::{
-    CollectiveKind, Event, Leave, Note, Probe, Process, QueuePair, Source, Start, State, What,
-    Windows, Writer,
+    CollectiveKind, Connection, Event, EventKind, Leave, Note, Probe, Process, Source, Start,
+    State, Windows, Writer,
 };
 
 use super::{COMMUNICATOR, Clock, MILLISECOND, Plan, Random};
@@ -75,7 +75,7 @@ impl<W: Write> Host<W> {
         };
         host.notes(number, name, plan).iter().try_for_each(|note| host.writer.note(note))?;
         for rail in 0..plan.rails {
-            host.add(host.recorded_from, rail, What::Found { runnable: true });
+            host.add(host.recorded_from, rail, EventKind::Found { runnable: true });
         }
         Ok(host)
     }
@@ -105,7 +105,7 @@ impl<W: Write> Host<W> {
             let address = |host: u32| Some(format!("10.{rail}.{}.{}", host / 256, host % 256));
             for (end, peer) in [(0, number + 1), (1, number + plan.hosts - 1)] {
                 let id = 2 * rail + end;
-                notes.push(Note::QueuePair(QueuePair {
+                notes.push(Note::Connection(Connection {
                     id,
                     pid,
                     probe,
@@ -118,7 +118,7 @@ impl<W: Write> Host<W> {
                     address: address(number),
                     peer_address: address(peer % plan.hosts),
                     from_start: !plan.attached,
-                    ..QueuePair::default()
+                    ..Connection::default()
                 }));
             }
         }
@@ -146,15 +146,15 @@ impl<W: Write> Host<W> {
     }
 
     #[inline]
-    pub fn add(&mut self, time: u64, rail: u32, what: What) {
+    pub fn add(&mut self, time: u64, rail: u32, kind: EventKind) {
         self.busy_until = self.busy_until.max(time);
-        self.add_of(time, pid(rail) + 1, rail, what);
+        self.add_of(time, pid(rail) + 1, rail, kind);
     }
 
     #[inline]
-    fn add_of(&mut self, time: u64, tid: u32, rail: u32, what: What) {
+    fn add_of(&mut self, time: u64, tid: u32, rail: u32, kind: EventKind) {
         if time >= self.recorded_from {
-            let event = Event { time: self.clock.at(time), tid, cpu: rail as u16, what };
+            let event = Event { time: self.clock.at(time), tid, cpu: rail as u16, kind };
             self.pending.push((time, event));
         }
     }
@@ -168,15 +168,15 @@ impl<W: Write> Host<W> {
                     start,
                     proxy,
                     rail,
-                    What::Switch { next: HOG, leave: Leave::Preempted },
+                    EventKind::Switch { next: HOG, leave: Leave::Preempted },
                 );
-                self.add_of(end, HOG, rail, What::Switch { next: proxy, leave: Leave::Slept });
+                self.add_of(end, HOG, rail, EventKind::Switch { next: proxy, leave: Leave::Slept });
             }
             if self.has_windows {
                 // No two hosts' wall clocks agree exactly.
                 let opens = self.periods * PERIOD + WINDOW_BEGINS + self.recorded_from / 16;
-                self.add_of(opens, 0, 0, What::Window { open: true });
-                self.add_of(opens + WINDOW, 0, 0, What::Window { open: false });
+                self.add_of(opens, 0, 0, EventKind::Window { open: true });
+                self.add_of(opens + WINDOW, 0, 0, EventKind::Window { open: false });
             }
             self.periods += 1;
         }

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use commprobe_abi::verbs::{WC_RECV_RDMA_WITH_IMM, WR_RDMA_WRITE, WR_RDMA_WRITE_WITH_IMM};
-use commprobe_trace::{Collective, Completion, Member, Post, ProxyOp, What};
+use commprobe_trace::{Collective, Completion, EventKind, Member, Post, ProxyOp};
 
 use super::host::Host;
 use super::{COMMUNICATOR, MICROSECOND, MILLISECOND, Plan, Random};
@@ -77,8 +77,8 @@ impl<W: Write> Ring<'_, W> {
 
     fn label(&mut self, at: usize, time: u64, end: u32, step: u32) {
         if self.plan.plugin {
-            let what = What::Label { qp: self.qp(end), op: self.op(end), step };
-            self.hosts[at].add(time, self.rail, what);
+            let kind = EventKind::Label { qp: self.qp(end), op: self.op(end), step };
+            self.hosts[at].add(time, self.rail, kind);
         }
     }
 
@@ -91,14 +91,14 @@ impl<W: Write> Ring<'_, W> {
             let member =
                 Some(Member { rank, job_rank, numbers_as_job, spans_hosts, shares_process: false });
             let begun = Collective { id: collective, kind: 0, sequence, member };
-            self.hosts[at].add(time, self.rail, What::Collective(begun));
+            self.hosts[at].add(time, self.rail, EventKind::Collective(begun));
             for (end, peer) in
                 [(0, self.next(at)), (1, (at + self.hosts.len() - 1) % self.hosts.len())]
             {
                 let (op, peer, channel) = (self.op(end), self.ranks[peer].number, self.rail as u8);
                 let (communicator, is_send) = (COMMUNICATOR, end == 0);
                 let op = ProxyOp { op, collective, communicator, channel, rank, peer, is_send };
-                self.hosts[at].add(time, self.rail, What::ProxyOp(op));
+                self.hosts[at].add(time, self.rail, EventKind::ProxyOp(op));
             }
         }
         (0..SLOTS.min(self.plan.steps)).for_each(|step| self.expect(at, step, time));
@@ -108,7 +108,7 @@ impl<W: Write> Ring<'_, W> {
         let (qp, wr_id) = (self.qp(1), self.wr_id(step));
         self.label(at, time, 1, step);
         let host = &mut self.hosts[at];
-        host.add(time, self.rail, What::PostRecv { qp, wr_id, buffers: 0 });
+        host.add(time, self.rail, EventKind::PostRecv { qp, wr_id, buffers: 0 });
         let (since, opcode) = (host.clock.at(time), WR_RDMA_WRITE as u8);
         let credit = Post {
             qp,
@@ -120,7 +120,7 @@ impl<W: Write> Ring<'_, W> {
             signalled: false,
             chained: false,
         };
-        host.add(time, self.rail, What::Post(credit));
+        host.add(time, self.rail, EventKind::Post(credit));
         self.ranks[at].credits[(step % SLOTS) as usize] = time;
     }
 
@@ -150,7 +150,7 @@ impl<W: Write> Ring<'_, W> {
             chained: false,
         };
         self.label(at, start + CALL_NS, 0, step);
-        self.hosts[at].add(start + CALL_NS, self.rail, What::Post(post));
+        self.hosts[at].add(start + CALL_NS, self.rail, EventKind::Post(post));
         self.ranks[at].last_post = start + CALL_NS;
         let arrival = start + CALL_NS + self.flight(at, false);
         let acknowledged = (arrival + self.flight(at, true), self.ranks[at].last_ack);
@@ -178,7 +178,7 @@ impl<W: Write> Ring<'_, W> {
         let opcode = if end == 0 { 1 } else { WC_RECV_RDMA_WITH_IMM as u8 };
         let done =
             Completion { qp, drained, wr_id, bytes: BYTES, immediate: BYTES, opcode, status: 0 };
-        host.add(seen, self.rail, What::Completion(done));
+        host.add(seen, self.rail, EventKind::Completion(done));
         seen
     }
 }

@@ -5,8 +5,8 @@ use commprobe_analysis::Analyser;
 use commprobe_analysis::ledger::Step;
 use commprobe_analysis::report::Report;
 use commprobe_trace::{
-    Block, Collective, CollectiveKind, Completion, Event, Message, NetEnd, Note, Post, Probe,
-    Process, ProxyOp, QpId, QueuePair, Source, Stage, Start, State, What,
+    Block, Collective, CollectiveKind, Completion, Connection, ConnectionId, Event, EventKind,
+    Message, NetEnd, Note, Post, Probe, Process, ProxyOp, Source, Stage, Start, State,
 };
 
 pub const SENDER: u32 = 1;
@@ -19,7 +19,7 @@ pub const TRACER: u32 = 5;
 pub struct Script {
     pub notes: Vec<Note>,
     pub events: Vec<Event>,
-    queue_pairs: QpId,
+    queue_pairs: ConnectionId,
 }
 
 impl Default for Script {
@@ -52,9 +52,9 @@ impl Script {
         &mut self,
         pid: u32,
         (number, peer): (u32, u32),
-        change: impl Fn(&mut QueuePair),
-    ) -> QpId {
-        let mut queue_pair = QueuePair {
+        change: impl Fn(&mut Connection),
+    ) -> ConnectionId {
+        let mut queue_pair = Connection {
             id: self.queue_pairs,
             pid,
             number,
@@ -63,16 +63,16 @@ impl Script {
             send_cq: Some(pid),
             recv_cq: Some(pid),
             from_start: true,
-            ..QueuePair::default()
+            ..Connection::default()
         };
         change(&mut queue_pair);
-        self.notes.push(Note::QueuePair(queue_pair));
+        self.notes.push(Note::Connection(queue_pair));
         self.queue_pairs += 1;
         self.queue_pairs - 1
     }
 
     /// The sender's and the receiver's end of a new connection.
-    pub fn connection(&mut self, change: impl Fn(&mut QueuePair)) -> (QpId, QpId) {
+    pub fn connection(&mut self, change: impl Fn(&mut Connection)) -> (ConnectionId, ConnectionId) {
         let number = 100 + self.queue_pairs;
         (
             self.queue_pair(SENDER, (number, number + 1), &change),
@@ -81,7 +81,7 @@ impl Script {
     }
 
     /// The same, of a connection that only NCCL's profiler shows.
-    pub fn socket(&mut self) -> (QpId, QpId) {
+    pub fn socket(&mut self) -> (ConnectionId, ConnectionId) {
         let ends = [(SENDER, true), (RECEIVER, false)].map(|(pid, sends)| {
             self.queue_pair(pid, (0, 0), |end| {
                 (end.probe, end.peer_number) = (Probe::Plugin, None);
@@ -97,30 +97,38 @@ impl Script {
         let protocol = Some(protocol.to_owned());
         self.notes.push(Note::CollectiveKind(CollectiveKind { protocol, ..Default::default() }));
         let id = 2 * u64::from(op);
-        self.at(time, tid, What::Collective(Collective { id, kind: 0, sequence, member: None }));
-        self.at(time, tid, What::ProxyOp(ProxyOp { op, collective: id, ..ProxyOp::default() }));
+        self.at(
+            time,
+            tid,
+            EventKind::Collective(Collective { id, kind: 0, sequence, member: None }),
+        );
+        self.at(
+            time,
+            tid,
+            EventKind::ProxyOp(ProxyOp { op, collective: id, ..ProxyOp::default() }),
+        );
     }
 
-    pub fn message(&mut self, time: u64, tid: u32, (end, op): (QpId, u32), stage: Stage) {
+    pub fn message(&mut self, time: u64, tid: u32, (end, op): (ConnectionId, u32), stage: Stage) {
         let since = if stage == Stage::Sent { time - 100 } else { 0 };
         self.at(
             time,
             tid,
-            What::Message(Message { end, stage, op, step: 0, bytes: Some(64), since }),
+            EventKind::Message(Message { end, stage, op, step: 0, bytes: Some(64), since }),
         );
     }
 
-    pub fn on(&mut self, cpu: u16, time: u64, tid: u32, what: What) {
-        self.events.push(Event { time, tid, cpu, what });
+    pub fn on(&mut self, cpu: u16, time: u64, tid: u32, kind: EventKind) {
+        self.events.push(Event { time, tid, cpu, kind });
     }
 
-    pub fn at(&mut self, time: u64, tid: u32, what: What) {
-        self.on(tid as u16 - 1, time, tid, what);
+    pub fn at(&mut self, time: u64, tid: u32, kind: EventKind) {
+        self.on(tid as u16 - 1, time, tid, kind);
     }
 
     /// A post call of 100 ns that begins at `since`.
     pub fn post(&mut self, tid: u32, since: u64, post: Post) {
-        self.at(since + 100, tid, What::Post(Post { since, ..post }));
+        self.at(since + 100, tid, EventKind::Post(Post { since, ..post }));
     }
 
     /// A completion that a busy poller finds 50 ns after `arrival`.
@@ -128,7 +136,7 @@ impl Script {
         self.at(
             arrival + 50,
             tid,
-            What::Completion(Completion { drained: arrival - 50, ..completion }),
+            EventKind::Completion(Completion { drained: arrival - 50, ..completion }),
         );
     }
 
@@ -147,15 +155,15 @@ impl Script {
     }
 }
 
-pub fn write(qp: QpId, wr_id: u64, bytes: u32) -> Post {
+pub fn write(qp: ConnectionId, wr_id: u64, bytes: u32) -> Post {
     let opcode = WR_RDMA_WRITE_WITH_IMM as u8;
     Post { qp, since: 0, wr_id, bytes, immediate: bytes, opcode, signalled: true, chained: false }
 }
 
-pub fn ack(qp: QpId, wr_id: u64) -> Completion {
+pub fn ack(qp: ConnectionId, wr_id: u64) -> Completion {
     Completion { qp, drained: 0, wr_id, bytes: 0, immediate: 0, opcode: 1, status: 0 }
 }
 
-pub fn receipt(qp: QpId, wr_id: u64, bytes: u32) -> Completion {
+pub fn receipt(qp: ConnectionId, wr_id: u64, bytes: u32) -> Completion {
     Completion { bytes, immediate: bytes, opcode: WC_RECV_RDMA_WITH_IMM as u8, ..ack(qp, wr_id) }
 }

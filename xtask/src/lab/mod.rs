@@ -17,7 +17,7 @@ pub use self::kernel::Kernel;
 use crate::shell::target;
 use crate::{run, setup};
 
-const BOOT_LIMIT: Duration = Duration::from_secs(120);
+const MAX_BOOT: Duration = Duration::from_secs(120);
 const QEMU_PACKAGE: &str = "qemu-system-x86";
 const PACKAGES: &[&str] = &[
     "busybox-static",
@@ -176,7 +176,7 @@ fn job(options: &Options, index: u8, programs: &Path, scratch: &Path) -> Result<
 fn start(qemu: &mut Command, booted: &Path) -> Result<Child> {
     let mut guest = qemu.spawn().context("cannot start qemu-system-x86_64")?;
     ensure!(
-        waits_for(&mut guest, BOOT_LIMIT, || booted.exists())?,
+        waits_for(&mut guest, MAX_BOOT, || booted.exists())?,
         "the guest does not boot; its log is in {}",
         booted.with_file_name("console.log").display()
     );

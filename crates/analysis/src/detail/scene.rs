@@ -6,12 +6,12 @@ use std::collections::BTreeSet;
 use crate::replay::{Stage, TimedStep, Turn, TurnKind};
 use crate::report::{Hop, Report, StepEntry};
 
-const MOST_HOPS: usize = 10;
-const MOST_CPUS: usize = 8;
-const MOST_STEPS: usize = 120;
-const MOST_TURNS: usize = 200;
+const MAX_HOPS: usize = 10;
+const MAX_CPUS: usize = 8;
+const MAX_STEPS: usize = 120;
+const MAX_TURNS: usize = 200;
 /// Which CPUs matter is known only at the end, so until then the turns of all are kept.
-const MOST_TURNS_ON_ANY_CPU: usize = 4096;
+const MAX_TURNS_ON_ANY_CPU: usize = 4096;
 const SHORTEST_MARGIN_NS: u64 = 10_000;
 
 /// A step to look at.
@@ -95,7 +95,7 @@ fn nearest_hops(step: &StepEntry, hops: &[Hop]) -> Vec<usize> {
     };
     let mut ranked: Vec<_> = hops.iter().map(remoteness).zip(0..).collect();
     ranked.sort_unstable();
-    ranked.into_iter().take(MOST_HOPS).map(|(_, place)| place).collect()
+    ranked.into_iter().take(MAX_HOPS).map(|(_, place)| place).collect()
 }
 
 impl<'a> Watch<'a> {
@@ -108,8 +108,8 @@ impl<'a> Watch<'a> {
             hops: nearest_hops(step, &report.hops),
             span: [start, start.saturating_add(length)],
             margin_ns: (length / 4).max(SHORTEST_MARGIN_NS).max(spotlight.margin_ns),
-            steps: Best::new(MOST_STEPS),
-            turns: Best::new(MOST_TURNS_ON_ANY_CPU),
+            steps: Best::new(MAX_STEPS),
+            turns: Best::new(MAX_TURNS_ON_ANY_CPU),
         }
     }
 
@@ -151,8 +151,8 @@ impl<'a> Watch<'a> {
         let (mut turns, dropped_turn) = self.turns.finish();
         let cpus = cpus_of([&threads, &all_threads], &turns);
         turns.retain(|it| cpus.contains(&it.cpu) && it.end_ns > from_ns && it.start_ns < to_ns);
-        let is_thinned = margin == 0 || dropped_turn.is_some() || turns.len() > MOST_TURNS;
-        turns.truncate(MOST_TURNS);
+        let is_thinned = margin == 0 || dropped_turn.is_some() || turns.len() > MAX_TURNS;
+        turns.truncate(MAX_TURNS);
         self.hops.sort_unstable();
         Scene { from_ns, to_ns, hops: self.hops, steps, turns, threads, is_thinned }
     }
@@ -164,7 +164,7 @@ fn cpus_of(threads: [&BTreeSet<u32>; 2], turns: &[Turn]) -> BTreeSet<u16> {
     for threads in threads {
         let is_theirs = |it: &&Turn| it.kind == TurnKind::Traced && threads.contains(&it.tid);
         for turn in turns.iter().filter(is_theirs) {
-            if cpus.len() < MOST_CPUS {
+            if cpus.len() < MAX_CPUS {
                 cpus.insert(turn.cpu);
             }
         }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-const KEPT: usize = 4096;
+const MAX_ENTRIES: usize = 4096;
 
 /// One thread's latest intervals of one kind, in order.
 #[derive(Default)]
@@ -14,7 +14,7 @@ pub struct Intervals {
 
 impl Intervals {
     pub fn push(&mut self, start: u64, end: u64) {
-        if self.latest.len() == KEPT {
+        if self.latest.len() == MAX_ENTRIES {
             self.horizon = self.latest.pop_front().map_or(0, |oldest| oldest.1);
         }
         self.latest.push_back((start, end));

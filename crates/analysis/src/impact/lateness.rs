@@ -8,7 +8,7 @@
 use crate::terms::add;
 
 /// A process whose counts drift further apart than this is in no collective that they describe.
-const MOST_UNANSWERED: u64 = 256;
+const MAX_UNANSWERED: u64 = 256;
 
 /// How many delays there were of each length, by powers of two, and their sum.
 #[derive(Clone)]
@@ -88,7 +88,7 @@ impl Exchange {
         if let (Some(inputs), Some(posts)) = (self.inputs, self.posts)
             && inputs > posts
         {
-            self.is_lopsided |= inputs - posts > MOST_UNANSWERED;
+            self.is_lopsided |= inputs - posts > MAX_UNANSWERED;
             self.owing_since = self.owing_since.max(Some(time));
         }
     }
@@ -118,7 +118,7 @@ impl Exchange {
 
     /// It could not have answered before this.
     #[inline]
-    pub fn excuse_until(&mut self, time: u64) {
+    pub fn not_late_before(&mut self, time: u64) {
         if let Some(since) = &mut self.owing_since {
             *since = time.max(*since);
         }

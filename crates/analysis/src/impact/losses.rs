@@ -17,9 +17,9 @@ use crate::terms::add;
 use crate::threads::Tally;
 use crate::timeline::Stretch;
 
-const UNJUDGED_KEPT: usize = 256;
+const MAX_UNJUDGED: usize = 256;
 /// Further culprits are counted without their names.
-const MOST_TAKERS: usize = 256;
+const MAX_CULPRITS: usize = 256;
 /// A shorter sleep is no pause.
 const SHORTEST_SLEEP_NS: u64 = 200_000;
 /// A thread that has work gets to it within this time, or within this part of its stall.
@@ -43,7 +43,7 @@ pub struct Loss {
 
 #[derive(Default)]
 pub struct Losses {
-    pub by_taker: FxHashMap<(Cause, Option<CulpritId>), Loss>,
+    pub by_culprit: FxHashMap<(Cause, Option<CulpritId>), Loss>,
     pub sleeps: Intervals,
     pub throttled: Intervals,
     /// That is how its present wait began.
@@ -65,11 +65,11 @@ pub struct Resumption {
 
 impl Losses {
     fn loss(&mut self, stretch: &Stretch) -> &mut Loss {
-        let has_room = self.by_taker.len() < MOST_TAKERS;
-        let culprit = stretch
-            .culprit
-            .filter(|_| has_room || self.by_taker.contains_key(&(stretch.cause, stretch.culprit)));
-        self.by_taker.entry((stretch.cause, culprit)).or_default()
+        let has_room = self.by_culprit.len() < MAX_CULPRITS;
+        let culprit = stretch.culprit.filter(|_| {
+            has_room || self.by_culprit.contains_key(&(stretch.cause, stretch.culprit))
+        });
+        self.by_culprit.entry((stretch.cause, culprit)).or_default()
     }
 
     /// `ns` is the part of the stretch that nothing more specific covers.
@@ -85,7 +85,7 @@ impl Losses {
         if stretch.cause == Cause::Throttled && on_cpu_ns >= BUSY_NS {
             self.throttled.push(stretch.start, stretch.end);
         }
-        if self.unjudged.len() == UNJUDGED_KEPT {
+        if self.unjudged.len() == MAX_UNJUDGED {
             self.unjudged.pop_front();
         }
         let own = Stretch { start: stretch.end.saturating_sub(ns), ..stretch };

@@ -5,8 +5,8 @@ pub mod lateness;
 pub mod losses;
 
 use commprobe_trace::{
-    Completion, Ending, Event, Mark, MarkKind, Message, Note, Post, QpId, Stage, Standing,
-    Surroundings, What,
+    Completion, ConnectionId, Event, EventKind, ExitStatus, LaunchContext, Mark, MarkKind, Message,
+    Note, Post, Stage, ThreadState,
 };
 use rustc_hash::FxHashMap;
 
@@ -22,10 +22,10 @@ use super::{Basis, Cause, Phase, Role};
 pub const NOTICEABLE_NS: u64 = 1 << 16;
 /// Steps from this α on may serve as evidence.
 const SLOW_STEP_NS: u64 = 8000;
-const SLOW_STEPS_KEPT: usize = 6;
-const MOST_HOPS_WITH_EVIDENCE: usize = 4096;
-const MOST_PROCESSES: usize = 1 << 12;
-const MOST_NOTES: usize = 1 << 15;
+const MAX_SLOW_STEPS: usize = 6;
+const MAX_HOPS_WITH_EVIDENCE: usize = 4096;
+const MAX_PROCESSES: usize = 1 << 12;
+const MAX_NOTES: usize = 1 << 15;
 
 /// A call that moves a transfer on, whichever the transport.
 enum Call {
@@ -36,29 +36,29 @@ enum Call {
 
 impl Call {
     #[inline]
-    fn of(event: &Event) -> Option<(QpId, Self)> {
-        Some(match event.what {
-            What::Post(Post { qp, since, chained: false, .. }) => {
+    fn of(event: &Event) -> Option<(ConnectionId, Self)> {
+        Some(match event.kind {
+            EventKind::Post(Post { qp, since, chained: false, .. }) => {
                 (qp, Self::Post { since, number: None })
             }
-            What::Completion(done) if done.is_receive() => {
+            EventKind::Completion(done) if done.is_receive() => {
                 (done.qp, Self::Receipt { drained: done.drained })
             }
-            What::Completion(Completion { qp, drained, .. }) => {
+            EventKind::Completion(Completion { qp, drained, .. }) => {
                 (qp, Self::Acknowledgement { drained })
             }
-            What::Mark(Mark { end, kind, number, since, .. }) => match kind {
+            EventKind::Mark(Mark { end, kind, number, since, .. }) => match kind {
                 MarkKind::Sent | MarkKind::SentWithAck => {
                     (end, Self::Post { since, number: Some(number) })
                 }
                 MarkKind::Acknowledged => (end, Self::Acknowledgement { drained: since }),
                 MarkKind::Received => (end, Self::Receipt { drained: since }),
             },
-            What::Message(Message { end, stage: Stage::Sent, since, .. }) => {
+            EventKind::Message(Message { end, stage: Stage::Sent, since, .. }) => {
                 (end, Self::Post { since, number: None })
             }
             // For all that is known, it arrived just now.
-            What::Message(Message { end, stage: Stage::Received, .. }) => {
+            EventKind::Message(Message { end, stage: Stage::Received, .. }) => {
                 (end, Self::Receipt { drained: event.time })
             }
             _ => return None,
@@ -75,23 +75,23 @@ pub struct Impact {
     /// Each process's threads that post, poll or consume.
     workers: FxHashMap<u32, Vec<u32>>,
     /// For each hop and the cause that took most of a step, the slowest such steps.
-    pub slow_steps: FxHashMap<(usize, Cause), Slowest<SLOW_STEPS_KEPT>>,
-    pub surroundings: FxHashMap<u32, Surroundings>,
-    pub endings: FxHashMap<u32, Ending>,
-    pub standings: Vec<Standing>,
+    pub slow_steps: FxHashMap<(usize, Cause), Slowest<MAX_SLOW_STEPS>>,
+    pub launch_context: FxHashMap<u32, LaunchContext>,
+    pub endings: FxHashMap<u32, ExitStatus>,
+    pub thread_states: Vec<ThreadState>,
     pub stolen_ns: u64,
 }
 
 impl Impact {
     pub fn note(&mut self, note: &Note, queues: &Queues) {
         match note {
-            Note::QueuePair(declared) => {
+            Note::Connection(declared) => {
                 for qp in queues.qps.iter().skip(self.exchange_of.len()) {
                     let pid = qp.info.pid;
                     let (known, next) =
                         (self.exchange_by_pid.get(&pid).copied(), self.exchanges.len() as u16);
                     self.exchange_of.push(known.unwrap_or(next));
-                    if known.is_none() && self.exchanges.len() < MOST_PROCESSES {
+                    if known.is_none() && self.exchanges.len() < MAX_PROCESSES {
                         self.exchange_by_pid.insert(pid, next);
                         self.exchanges.push(Exchange::new(pid));
                     }
@@ -101,14 +101,14 @@ impl Impact {
                     .into_iter()
                     .for_each(Exchange::lose_count);
             }
-            Note::Surroundings(found) if self.surroundings.len() < MOST_NOTES => {
-                self.surroundings.insert(found.pid, found.clone());
+            Note::LaunchContext(found) if self.launch_context.len() < MAX_NOTES => {
+                self.launch_context.insert(found.pid, found.clone());
             }
-            Note::Ending(ending) if self.endings.len() < MOST_NOTES => {
+            Note::ExitStatus(ending) if self.endings.len() < MAX_NOTES => {
                 _ = self.endings.insert(ending.pid, *ending)
             }
-            Note::Standing(standing) if self.standings.len() < MOST_NOTES => {
-                self.standings.push(standing.clone())
+            Note::ThreadState(thread_state) if self.thread_states.len() < MAX_NOTES => {
+                self.thread_states.push(thread_state.clone())
             }
             Note::Stolen { most_ms } => self.stolen_ns = most_ms.saturating_mul(1_000_000),
             _ => {}
@@ -123,28 +123,30 @@ impl Impact {
     }
 
     #[inline]
-    fn exchange(&mut self, qp: QpId) -> Option<&mut Exchange> {
+    fn exchange(&mut self, qp: ConnectionId) -> Option<&mut Exchange> {
         self.exchanges.get_mut(usize::from(*self.exchange_of.get(qp as usize)?))
     }
 
     /// Judges the stalls before a call. The queues are still as the thread left them.
     #[cold]
     pub fn resume(&mut self, event: &Event, thread: &mut Thread, queues: &Queues, ledger: &Ledger) {
-        let (qp, idle_at, is_acknowledgement) = match event.what {
-            What::Post(post) => (Some(post.qp), 0, false),
-            What::Handoff { qp } | What::Flush { qp, .. } => (Some(qp), 0, false),
-            What::Completion(done) => (Some(done.qp), done.drained, !done.is_receive()),
-            What::Mark(mark) if mark.kind.is_send() => (Some(mark.end), 0, false),
-            What::Mark(mark) => (Some(mark.end), mark.since, mark.kind == MarkKind::Acknowledged),
-            What::BareCompletion { drained, .. } => (None, drained, false),
-            What::Message(message) if message.stage != Stage::Expected => {
+        let (qp, idle_at, is_acknowledgement) = match event.kind {
+            EventKind::Post(post) => (Some(post.qp), 0, false),
+            EventKind::Handoff { qp } | EventKind::Flush { qp, .. } => (Some(qp), 0, false),
+            EventKind::Completion(done) => (Some(done.qp), done.drained, !done.is_receive()),
+            EventKind::Mark(mark) if mark.kind.is_send() => (Some(mark.end), 0, false),
+            EventKind::Mark(mark) => {
+                (Some(mark.end), mark.since, mark.kind == MarkKind::Acknowledged)
+            }
+            EventKind::BareCompletion { drained, .. } => (None, drained, false),
+            EventKind::Message(message) if message.stage != Stage::Expected => {
                 (Some(message.end), 0, message.stage == Stage::Left)
             }
             _ => return,
         };
         let qp = qp.and_then(|qp| queues.qps.get(qp as usize));
         // The GPU has had that data since the NIC wrote it.
-        let is_receipt = matches!(event.what, What::Completion(_)) && !is_acknowledgement;
+        let is_receipt = matches!(event.kind, EventKind::Completion(_)) && !is_acknowledgement;
         if is_receipt && qp.is_some_and(|qp| qp.is_low_latency) {
             return thread.losses.doubt();
         }
@@ -176,7 +178,7 @@ impl Impact {
                     if qp.carries_data() {
                         peer.input(event.time, number)
                     } else {
-                        peer.excuse_until(event.time)
+                        peer.not_late_before(event.time)
                     }
                 }
                 let since = self
@@ -190,23 +192,23 @@ impl Impact {
                 let own = self.exchange(id)?;
                 // A lone receiver's data came no sooner than its last vain poll, or than it was woken.
                 match qp.peer {
-                    Some(_) => own.excuse_until(drained.max(woken)),
+                    Some(_) => own.not_late_before(drained.max(woken)),
                     None => own.input(drained.max(woken), None),
                 }
             }
-            Call::Acknowledgement { drained } => self.exchange(qp.peer?)?.excuse_until(drained),
+            Call::Acknowledgement { drained } => self.exchange(qp.peer?)?.not_late_before(drained),
         }
         Some(())
     }
 
     /// Nothing that was owed before a gap, or before a window closed, can be timed.
-    pub fn forget_debts(&mut self) {
+    pub fn reset_pending(&mut self) {
         self.exchanges.iter_mut().for_each(Exchange::lose_count);
     }
 
     fn count_delay(
         &mut self,
-        qp: QpId,
+        qp: ConnectionId,
         is_response: bool,
         (start, end): (u64, u64),
         threads: &mut Threads,
@@ -284,7 +286,7 @@ impl Impact {
             .filter(|pair| pair.1 > 0)
             .max_by_key(|pair| pair.1)
             .map_or(Cause::Running, |pair| pair.0);
-        if step.hop < MOST_HOPS_WITH_EVIDENCE {
+        if step.hop < MAX_HOPS_WITH_EVIDENCE {
             self.slow_steps.entry((step.hop, cause)).or_default().add(step, step.alpha());
         }
     }

@@ -1,7 +1,7 @@
 //! Counts a job's steps, and sorts their α into fixed buckets.
 
 use commprobe_trace::recent::Lane;
-use commprobe_trace::{Event, Note, What};
+use commprobe_trace::{Event, EventKind, Note};
 
 use crate::ledger::Step;
 use crate::pairing::Transfer;
@@ -102,8 +102,11 @@ impl Lane for Meter {
     fn event(&mut self, event: &Event) {
         // These only name the steps, and their tables take megabytes.
         if !matches!(
-            event.what,
-            What::Collective(_) | What::ProxyOp(_) | What::StepState { .. } | What::Label { .. }
+            event.kind,
+            EventKind::Collective(_)
+                | EventKind::ProxyOp(_)
+                | EventKind::StepState { .. }
+                | EventKind::Label { .. }
         ) {
             self.analyser.event(event, &mut self.steps);
         }

@@ -17,7 +17,7 @@ use commprobe_trace::{Block, JobId, Note};
 use self::meter::Meter;
 pub use self::meter::{BUCKET_EDGES_NS, Distribution, Steps};
 use self::period::Period;
-pub use self::period::{Look, Sums};
+pub use self::period::{PeriodReport, Sums};
 
 /// The meters are replaced once they hold this much that has ended, and no less of what has not.
 const STALE_NOTES: usize = 2048;
@@ -55,7 +55,7 @@ impl Jobs {
         &mut self,
         now: u64,
         closing: &[Note],
-    ) -> (Vec<(JobId, Look)>, BTreeMap<JobId, Steps>) {
+    ) -> (Vec<(JobId, PeriodReport)>, BTreeMap<JobId, Steps>) {
         self.earlier.expire(now);
         self.totals = self.earlier.totals();
         let opening = self.earlier.restated(now);
@@ -89,7 +89,7 @@ impl Jobs {
 }
 
 /// Each job's whole time in an excerpt.
-pub fn look_back(excerpt: &Excerpt) -> io::Result<Vec<(JobId, Look)>> {
+pub fn look_back(excerpt: &Excerpt) -> io::Result<Vec<(JobId, PeriodReport)>> {
     let mut periods = Split::<Period>::default();
     excerpt.each_block(|block| {
         periods.feed(block);

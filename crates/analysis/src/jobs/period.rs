@@ -41,7 +41,7 @@ impl Sums {
     }
 }
 
-pub struct Look {
+pub struct PeriodReport {
     pub report: Report,
     pub sums: Sums,
     /// It has a process that is busy, or has a rank, a queue pair or an RDMA device.
@@ -78,14 +78,14 @@ impl Period {
         known.map(|process| process.pid).chain(connected).collect()
     }
 
-    pub fn close(mut self) -> Look {
+    pub fn close(mut self) -> PeriodReport {
         self.0.close(&mut ());
         let report = self.0.report(None);
         let mut pids = self.ranks().into_iter().chain(report.evidence.members.keys().copied());
         let members = report.evidence.members.iter();
         let transfers = members
             .filter_map(|(pid, it)| Some((*pid, self.0.capture.start.time + it.last_transfer?)));
-        Look {
+        PeriodReport {
             sums: self.sums(&report),
             is_running: pids.any(|pid| !self.0.impact.endings.contains_key(&pid)),
             last_transfers: transfers.collect(),

@@ -1,8 +1,8 @@
 use commprobe_abi::verbs::{WC_RECV_RDMA_WITH_IMM, WR_RDMA_WRITE_WITH_IMM};
-use commprobe_trace::recent::{Limits, MOST_JOBS, Recent};
+use commprobe_trace::recent::{Limits, MAX_JOBS, Recent};
 use commprobe_trace::{
-    Completion, Event, Leave, Post, Process, QueuePair, Reader, Released, Source, Start, State,
-    What,
+    Completion, Connection, Event, EventKind, Leave, Post, Process, Reader, Released, Source,
+    Start, State,
 };
 
 use super::*;
@@ -27,8 +27,8 @@ fn host() -> Block {
 fn process(pid: u32, job: JobId) -> Block {
     let end = |id: u32| {
         let (number, peer_number, cq) = (id, Some(id ^ 1), Some(id));
-        let known = QueuePair { id, pid, number, peer_number, ..QueuePair::default() };
-        Note::QueuePair(QueuePair { send_cq: cq, recv_cq: cq, from_start: true, ..known })
+        let known = Connection { id, pid, number, peer_number, ..Connection::default() };
+        Note::Connection(Connection { send_cq: cq, recv_cq: cq, from_start: true, ..known })
     };
     let notes = vec![
         Note::Process(Process { pid, job: Some(job), ..Process::default() }),
@@ -44,8 +44,8 @@ fn release(pid: u32) -> Block {
     Block { notes: vec![Note::Released(released)], events: Vec::new() }
 }
 
-fn events(tid: u32, all: impl IntoIterator<Item = (u64, What)>) -> Block {
-    let events = all.into_iter().map(|(time, what)| Event { time, tid, cpu: 0, what }).collect();
+fn events(tid: u32, all: impl IntoIterator<Item = (u64, EventKind)>) -> Block {
+    let events = all.into_iter().map(|(time, kind)| Event { time, tid, cpu: 0, kind }).collect();
     Block { notes: Vec::new(), events }
 }
 
@@ -56,10 +56,16 @@ fn step_across(pid: u32, time: u64) -> [Block; 2] {
     let post = Post { qp, since, wr_id, bytes, immediate, opcode, signalled: true, chained: false };
     let ack = Completion { qp, drained: time + 400, wr_id, bytes, immediate, opcode: 1, status: 0 };
     let receipt = Completion { qp: qp + 1, opcode: WC_RECV_RDMA_WITH_IMM as u8, ..ack };
-    let receive = What::PostRecv { qp: qp + 1, wr_id, buffers: 0 };
+    let receive = EventKind::PostRecv { qp: qp + 1, wr_id, buffers: 0 };
     [
-        events(pid, [(time - 900, receive), (time - 400, What::Post(post))]),
-        events(pid, [(time + 500, What::Completion(receipt)), (time + 600, What::Completion(ack))]),
+        events(pid, [(time - 900, receive), (time - 400, EventKind::Post(post))]),
+        events(
+            pid,
+            [
+                (time + 500, EventKind::Completion(receipt)),
+                (time + 600, EventKind::Completion(ack)),
+            ],
+        ),
     ]
 }
 
@@ -109,8 +115,11 @@ fn processes_come_and_go_without_end_and_every_step_counts_once() {
 fn a_stall_across_looks_is_summed_once_and_for_its_own_job() {
     let mut jobs = Jobs::default();
     [host(), process(10, named(7)), process(11, named(8))].iter().for_each(|it| jobs.push(it));
-    jobs.push(&events(10, [(0, What::Found { runnable: true })]));
-    jobs.push(&events(10, [(SECOND / 2, What::Switch { next: HOG, leave: Leave::Preempted })]));
+    jobs.push(&events(10, [(0, EventKind::Found { runnable: true })]));
+    jobs.push(&events(
+        10,
+        [(SECOND / 2, EventKind::Switch { next: HOG, leave: Leave::Preempted })],
+    ));
     let mut sums = BTreeMap::<_, Sums>::new();
     for second in 1..=3 {
         for (id, look) in jobs.look(second * SECOND, &[]).0 {
@@ -126,7 +135,7 @@ fn jobs_beyond_the_limit_lose_their_names() {
     let mut jobs = Jobs::default();
     (10..200).for_each(|pid| jobs.push(&process(pid, named(pid))));
     let looks = jobs.look(SECOND, &[]).0;
-    assert!(looks.len() == MOST_JOBS + 1 && looks.iter().any(|look| look.0 == JobId::default()));
+    assert!(looks.len() == MAX_JOBS + 1 && looks.iter().any(|look| look.0 == JobId::default()));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Completions of the extended API, which name only their CQ and their request's id.
 
-use commprobe_trace::QpId;
+use commprobe_trace::ConnectionId;
 
 use super::{Pairing, Qp, Seen};
 
@@ -18,14 +18,14 @@ fn oldest(qp: &Qp, cq: usize, wr_id: u64) -> impl Iterator<Item = (bool, u64)> {
 
 impl Pairing {
     #[inline]
-    pub(super) fn note_requester(&mut self, cq: usize, qp: QpId, wr_id: u64) {
+    pub(super) fn note_requester(&mut self, cq: usize, qp: ConnectionId, wr_id: u64) {
         if self.queues.cqs[cq].members.get(FEW).is_some_and(|first_of_rest| qp >= *first_of_rest) {
             self.index_request(cq, qp, wr_id);
         }
     }
 
     #[cold]
-    fn index_request(&mut self, cq: usize, qp: QpId, wr_id: u64) {
+    fn index_request(&mut self, cq: usize, qp: ConnectionId, wr_id: u64) {
         let (qps, all) = (&self.queues.qps, &mut self.queues.cqs[cq].requesters);
         if all.len() >= IDS_BEFORE_CLEARING && all.len() == all.capacity() {
             all.retain(|id, known| {
@@ -44,7 +44,7 @@ impl Pairing {
         let Some(cq) = self.queues.numbered_cq(cq) else { return };
         let (qps, own) = (&self.queues.qps, &mut self.queues.cqs[cq]);
         let outstanding =
-            |id: QpId| oldest(&qps[id as usize], cq, wr_id).map(move |it| (it.0, it.1, id));
+            |id: ConnectionId| oldest(&qps[id as usize], cq, wr_id).map(move |it| (it.0, it.1, id));
         let indexed = own.requesters.get_mut(&wr_id).map_or(&[][..], |known| {
             known.retain(|id| outstanding(*id).next().is_some());
             known

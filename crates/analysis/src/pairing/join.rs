@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 
-use commprobe_trace::{Probe, QpId};
+use commprobe_trace::{ConnectionId, Probe};
 
 use super::receives::Received;
 use super::sends::Sent;
-use super::{Pairing, QUEUE_LIMIT, Seen};
+use super::{MAX_QUEUE, Pairing, Seen};
 use crate::Basis;
 
-const EARLY_LIMIT: usize = 1024;
+const MAX_EARLY: usize = 1024;
 /// By how much an acknowledgement may seem to overtake the receiver's completion.
 const OVERTAKING_NS: [u64; 2] = [2000, 50_000];
 /// Posts and receipts that take this many turns are a ping-pong.
@@ -76,11 +76,11 @@ impl Join {
 impl Pairing {
     /// Queues a post for its receiver, and gives its number in that queue.
     #[inline]
-    pub(super) fn await_receiver(&mut self, sender: QpId, sent: Sent) -> u64 {
+    pub(super) fn await_receiver(&mut self, sender: ConnectionId, sent: Sent) -> u64 {
         let join = &mut self.queues[sender].join;
         let number = join.first_number + join.unreceived.len() as u64;
         join.unreceived.push_back(sent);
-        if join.unreceived.len() > QUEUE_LIMIT {
+        if join.unreceived.len() > MAX_QUEUE {
             (join.in_step, join.anchored) = (false, false);
             self.skip_post(sender);
         }
@@ -93,7 +93,7 @@ impl Pairing {
     }
 
     #[inline]
-    pub(super) fn note_ack(&mut self, sender: QpId, number: u64, ack: Seen) {
+    pub(super) fn note_ack(&mut self, sender: ConnectionId, number: u64, ack: Seen) {
         let qp = &mut self.queues.qps[sender as usize];
         let position = number.checked_sub(qp.join.first_number);
         let Some(at) = position.map(|at| at as usize).filter(|at| *at < qp.join.unreceived.len())
@@ -109,13 +109,13 @@ impl Pairing {
     }
 
     #[inline]
-    pub(super) fn join(&mut self, sender: QpId, received: Received) {
+    pub(super) fn join(&mut self, sender: ConnectionId, received: Received) {
         let is_marked = self.queues[sender].is_marked();
         self.skip_posts_before(sender, &received, is_marked);
         let join = &mut self.queues[sender].join;
         let Some(oldest) = join.unreceived.front() else {
             join.early.push_back(received);
-            if join.early.len() > EARLY_LIMIT {
+            if join.early.len() > MAX_EARLY {
                 self.drop_early(sender);
             }
             return;
@@ -135,7 +135,7 @@ impl Pairing {
 
     /// Finds the place again after a late start or a missed event. Marks carry the transfer's number.
     #[inline]
-    fn skip_posts_before(&mut self, sender: QpId, received: &Received, is_marked: bool) {
+    fn skip_posts_before(&mut self, sender: ConnectionId, received: &Received, is_marked: bool) {
         let join = &mut self.queues[sender].join;
         join.has_receipts = true;
         let is_lost = !is_marked && !join.in_step && !join.anchored;
@@ -156,7 +156,7 @@ impl Pairing {
     }
 
     /// Ends the oldest post without its receiver.
-    fn skip_post(&mut self, sender: QpId) {
+    fn skip_post(&mut self, sender: ConnectionId) {
         let qp = &mut self.queues[sender];
         if let Some(sent) = qp.join.pop() {
             // The odd step makes no hop of its own. In a window, most steps may be such.
@@ -169,7 +169,7 @@ impl Pairing {
         }
     }
 
-    fn drop_early(&mut self, sender: QpId) {
+    fn drop_early(&mut self, sender: ConnectionId) {
         let qp = &mut self.queues[sender];
         // A sender that never posts bypasses the provider, and only the receiver can count.
         if let Some(received) = qp.join.early.pop_front().filter(|_| !qp.sends.has_posted) {
@@ -177,13 +177,13 @@ impl Pairing {
         }
     }
 
-    pub(super) fn drop_all_early(&mut self, sender: QpId) {
+    pub(super) fn drop_all_early(&mut self, sender: ConnectionId) {
         while !self.queues[sender].join.early.is_empty() {
             self.drop_early(sender);
         }
     }
 
-    pub(super) fn give_up_joins(&mut self, sender: QpId) {
+    pub(super) fn give_up_joins(&mut self, sender: ConnectionId) {
         while !self.queues[sender].join.unreceived.is_empty() {
             self.skip_post(sender);
         }

@@ -4,9 +4,9 @@
 
 use std::collections::VecDeque;
 
-use commprobe_trace::{Event, Message, QpId, Stage};
+use commprobe_trace::{ConnectionId, Event, Message, Stage};
 
-use super::{Label, Load, Pairing, Posted, QUEUE_LIMIT, Seen, Span, Transfer};
+use super::{Label, Load, MAX_QUEUE, Pairing, Posted, Seen, Span, Transfer};
 use crate::Basis;
 use crate::nccl::Tag;
 
@@ -82,7 +82,7 @@ impl Pairing {
             Stage::Left => _ = self.message_left(end, label, Seen::new(event, 0)),
             Stage::Expected => {
                 let expected = &mut self.queues[end].messages.expected;
-                push_bounded(expected, ((op, step), event.time), QUEUE_LIMIT);
+                push_bounded(expected, ((op, step), event.time), MAX_QUEUE);
             }
             Stage::Received => {
                 let expected = &mut self.queues[end].messages.expected;
@@ -94,7 +94,7 @@ impl Pairing {
         }
     }
 
-    fn send_message(&mut self, end: QpId, sent: Sent) {
+    fn send_message(&mut self, end: ConnectionId, sent: Sent) {
         let qp = &mut self.queues[end];
         qp.sends.has_posted = true;
         let (name, start) = (sent.name, sent.posted.call.start);
@@ -107,12 +107,12 @@ impl Pairing {
             Some(receipt) => {
                 self.finish_messages(end, self.queues[end].messages.sent.len(), Some(receipt))
             }
-            None if qp.messages.sent.len() > QUEUE_LIMIT => self.finish_messages(end, 1, None),
+            None if qp.messages.sent.len() > MAX_QUEUE => self.finish_messages(end, 1, None),
             None => {}
         }
     }
 
-    fn message_left(&mut self, end: QpId, label: Label, seen: Seen) -> Option<()> {
+    fn message_left(&mut self, end: ConnectionId, label: Label, seen: Seen) -> Option<()> {
         let qp = &mut self.queues[end];
         let is_it = |sent: &Sent| (sent.label.op, sent.label.step) == (label.op, label.step);
         let from = qp.messages.sent.len().saturating_sub(2 * SLOTS);
@@ -123,7 +123,7 @@ impl Pairing {
         qp.peer.is_none().then(|| self.finish_messages(end, at + 1, Some(receipt)))
     }
 
-    fn receive_message(&mut self, end: QpId, label: Label, receipt: Receipt) {
+    fn receive_message(&mut self, end: ConnectionId, label: Label, receipt: Receipt) {
         let Some(sender) = self.queues[end].peer else {
             return self.done.push_back(Transfer {
                 qp: end,
@@ -146,7 +146,7 @@ impl Pairing {
     }
 
     /// Ends the oldest `count` messages. The receipt is the last one's.
-    fn finish_messages(&mut self, end: QpId, count: usize, receipt: Option<Receipt>) {
+    fn finish_messages(&mut self, end: ConnectionId, count: usize, receipt: Option<Receipt>) {
         let qp = &mut self.queues.qps[end as usize];
         let basis = if qp.peer.is_some() { Basis::OneWay } else { Basis::SenderAck };
         for (at, sent) in qp.messages.sent.drain(..count).enumerate() {
@@ -166,7 +166,7 @@ impl Pairing {
         }
     }
 
-    pub(super) fn give_up_messages(&mut self, end: QpId) {
+    pub(super) fn give_up_messages(&mut self, end: ConnectionId) {
         self.finish_messages(end, self.queues[end].messages.sent.len(), None);
         self.queues[end].messages = Messages::default();
     }

@@ -17,7 +17,7 @@ mod told_sizes;
 
 use std::collections::VecDeque;
 
-use commprobe_trace::{Event, PathKind, Probe, QpId, QueuePair, What};
+use commprobe_trace::{Connection, ConnectionId, Event, EventKind, PathKind, Probe};
 
 use self::pieces::Pieces;
 use self::queues::{Failure, LeftOver};
@@ -27,12 +27,12 @@ use super::Basis;
 use super::nccl::Nccl;
 
 /// The longest queue kept for one queue pair. Older entries are given up on.
-const QUEUE_LIMIT: usize = 8192;
+const MAX_QUEUE: usize = 8192;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Transfer {
     /// Stands for the hop: the sender's first queue pair, or the receiver's if only it was seen.
-    pub qp: QpId,
+    pub qp: ConnectionId,
     pub basis: Basis,
     pub bytes: Option<u64>,
     pub posted: Option<Posted>,
@@ -109,7 +109,7 @@ pub struct Pairing {
 }
 
 impl Pairing {
-    pub fn declare(&mut self, queue_pair: &QueuePair, trace_start: u64) {
+    pub fn declare(&mut self, queue_pair: &Connection, trace_start: u64) {
         self.queues.declare(queue_pair, trace_start);
     }
 
@@ -137,17 +137,17 @@ impl Pairing {
 
     #[inline]
     pub fn event(&mut self, event: &Event, nccl: &mut Nccl) {
-        let known = |qp: QpId| (qp as usize) < self.queues.qps.len();
-        match event.what {
-            What::Post(post) if known(post.qp) => {
+        let known = |qp: ConnectionId| (qp as usize) < self.queues.qps.len();
+        match event.kind {
+            EventKind::Post(post) if known(post.qp) => {
                 self.note_requester(self.queues[post.qp].send_cq, post.qp, post.wr_id);
                 self.post(event, &post);
             }
-            What::PostRecv { qp, wr_id, buffers } if known(qp) => {
+            EventKind::PostRecv { qp, wr_id, buffers } if known(qp) => {
                 self.note_requester(self.queues[qp].recv_cq, qp, wr_id);
                 self.post_recv(qp, event.time, wr_id, buffers);
             }
-            What::Completion(done) if known(done.qp) => {
+            EventKind::Completion(done) if known(done.qp) => {
                 let seen = Seen::new(event, done.drained);
                 if done.status != 0 {
                     self.fail(done.qp, done.status, seen);
@@ -157,39 +157,41 @@ impl Pairing {
                     self.acknowledge(done.qp, done.wr_id, seen);
                 }
             }
-            What::BareCompletion { cq, drained, wr_id, status } => {
+            EventKind::BareCompletion { cq, drained, wr_id, status } => {
                 self.bare_completion(cq, wr_id, status, Seen::new(event, drained));
             }
-            What::Ready { qp, since } if known(qp) => self.queues[qp].sends.ready = Some(since),
-            What::Flush { qp, since } if known(qp) => {
+            EventKind::Ready { qp, since } if known(qp) => {
+                self.queues[qp].sends.ready = Some(since)
+            }
+            EventKind::Flush { qp, since } if known(qp) => {
                 self.flush_posted(qp, event.tid, since);
                 self.flush_done(qp, event.time);
             }
-            What::Handoff { qp } if known(qp) => self.hand_off(qp, event),
-            What::Label { qp, op, step } if known(qp) => {
+            EventKind::Handoff { qp } if known(qp) => self.hand_off(qp, event),
+            EventKind::Label { qp, op, step } if known(qp) => {
                 self.queues[qp].label = Some(Label { op, step, parts: 0 });
                 self.queues[qp].is_low_latency = nccl.is_low_latency(op);
             }
-            What::Message(message)
+            EventKind::Message(message)
                 if known(message.end)
                     && self.queues[message.end].info.kind() == PathKind::NcclNet =>
             {
                 self.message(event, &message, nccl.tag(message.op));
             }
-            What::Mark(mark) if known(mark.end) => self.mark(event, &mark),
-            What::VerbsGap { pid, until } => self.gap(pid, until),
+            EventKind::Mark(mark) if known(mark.end) => self.mark(event, &mark),
+            EventKind::CallGap { pid, until } => self.gap(pid, until),
             _ => {}
         }
     }
 
     /// A failed queue pair completes nothing more, so all that it has outstanding is given up.
-    fn fail(&mut self, qp: QpId, status: u8, Seen { time, tid, .. }: Seen) {
+    fn fail(&mut self, qp: ConnectionId, status: u8, Seen { time, tid, .. }: Seen) {
         self.queues[qp].failure.get_or_insert(Failure { status, time, tid, count: 0 }).count += 1;
         self.give_up(qp);
     }
 
     fn gap(&mut self, pid: u32, until: u64) {
-        for id in 0..self.queues.qps.len() as QpId {
+        for id in 0..self.queues.qps.len() as ConnectionId {
             let affected = |qp: &Qp| pid == 0 || qp.info.pid == pid;
             let qp = &self.queues[id];
             if affected(qp) || qp.peer.is_some_and(|peer| affected(&self.queues[peer])) {
@@ -202,7 +204,7 @@ impl Pairing {
 
     /// A window has opened or closed, and no call outside it was seen.
     pub fn forget_uprobes(&mut self, time: u64) {
-        for id in 0..self.queues.qps.len() as QpId {
+        for id in 0..self.queues.qps.len() as ConnectionId {
             if self.queues[id].info.probe == Probe::Uprobe {
                 self.give_up(id);
                 self.queues[id].blind_until = self.queues[id].blind_until.max(time);
@@ -211,7 +213,7 @@ impl Pairing {
     }
 
     /// Books what the queue pair has outstanding as it stands, and forgets its place in the order.
-    fn give_up(&mut self, qp: QpId) {
+    fn give_up(&mut self, qp: ConnectionId) {
         self.release_all_held(qp);
         self.give_up_sends(qp);
         self.give_up_joins(qp);
@@ -223,7 +225,7 @@ impl Pairing {
     }
 
     pub fn close(&mut self) {
-        let ids = 0..self.queues.qps.len() as QpId;
+        let ids = 0..self.queues.qps.len() as ConnectionId;
         ids.clone().for_each(|qp| self.release_all_held(qp));
         ids.clone().for_each(|qp| self.drop_all_early(qp));
         for qp in &mut self.queues.qps {

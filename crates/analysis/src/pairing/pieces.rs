@@ -6,13 +6,13 @@
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
 
-use commprobe_trace::{Post, QpId};
+use commprobe_trace::{ConnectionId, Post};
 use rustc_hash::FxHashMap;
 
 use super::sizes::Size;
 use super::{Pairing, Transfer};
 
-const OPEN_LIMIT: usize = 1 << 14;
+const MAX_OPEN: usize = 1 << 14;
 
 /// The split transfer that something is a piece of, if any.
 pub type PieceOf = Option<NonZeroU64>;
@@ -21,7 +21,7 @@ pub type PieceOf = Option<NonZeroU64>;
 #[derive(Clone, Copy)]
 pub struct Run {
     whole: NonZeroU64,
-    first_qp: QpId,
+    first_qp: ConnectionId,
     wr_id: u64,
     immediate: u32,
 }
@@ -65,7 +65,7 @@ impl Pieces {
         };
         if !slot.as_ref().is_some_and(continues) {
             self.end(slot, done);
-            if self.open.len() >= OPEN_LIMIT {
+            if self.open.len() >= MAX_OPEN {
                 self.give_up(done);
             }
             self.started += 1;
@@ -127,7 +127,12 @@ impl Pairing {
     }
 
     #[inline]
-    pub(super) fn receive_piece(&mut self, cq: usize, first_qp: QpId, wr_id: u64) -> PieceOf {
+    pub(super) fn receive_piece(
+        &mut self,
+        cq: usize,
+        first_qp: ConnectionId,
+        wr_id: u64,
+    ) -> PieceOf {
         // Receives that are posted ahead of any transfer all have an id of all ones.
         let cq =
             Some(&mut self.queues.cqs[cq]).filter(|cq| cq.has_siblings && wr_id != u64::MAX)?;

@@ -2,7 +2,7 @@
 
 use std::ops::{Index, IndexMut};
 
-use commprobe_trace::{NetEnd, Probe, QpId, QueuePair};
+use commprobe_trace::{Connection, ConnectionId, NetEnd, Probe};
 use rustc_hash::FxHashMap;
 
 use super::Label;
@@ -18,12 +18,12 @@ const MAX_QUEUE_PAIRS: usize = 1 << 17;
 
 #[derive(Default)]
 pub struct Qp {
-    pub info: QueuePair,
-    pub peer: Option<QpId>,
+    pub info: Connection,
+    pub peer: Option<ConnectionId>,
     /// The first queue pair that may belong to the same connection.
-    pub lead: QpId,
+    pub lead: ConnectionId,
     /// The others whose lead it is.
-    followers: Vec<QpId>,
+    followers: Vec<ConnectionId>,
     pub port: usize,
     /// The thread that last sent or received data on it, or 0.
     pub proxy: u32,
@@ -69,7 +69,7 @@ impl Qp {
 
     /// NCCL flushes a GPU's memory by reading it through such a queue pair.
     pub fn is_looped(&self) -> bool {
-        let QueuePair { number, peer_number, address, peer_address, .. } = &self.info;
+        let Connection { number, peer_number, address, peer_address, .. } = &self.info;
         *peer_number == Some(*number)
             && address.as_ref().zip(peer_address.as_ref()).is_none_or(|(own, peers)| own == peers)
     }
@@ -87,9 +87,9 @@ impl Qp {
 
 #[derive(Default)]
 pub(super) struct Cq {
-    pub members: Vec<QpId>,
+    pub members: Vec<ConnectionId>,
     /// By request id, those beyond the first few members that may have such a request outstanding.
-    pub requesters: FxHashMap<u64, Vec<QpId>>,
+    pub requesters: FxHashMap<u64, Vec<ConnectionId>>,
     /// Several members may belong to one connection.
     pub has_siblings: bool,
     pub flushing: Flushing,
@@ -100,7 +100,7 @@ pub(super) struct Cq {
     pub takes_notifications: bool,
     pub sends_credits: bool,
     /// Where the latest receive was posted.
-    pub last_receiver: Option<QpId>,
+    pub last_receiver: Option<ConnectionId>,
     pub inbox: Inbox,
     pub sizes: SizeReader,
     pub send_run: Option<Run>,
@@ -120,15 +120,15 @@ pub struct Queues {
     pub qps: Vec<Qp>,
     pub(super) cqs: Vec<Cq>,
     pub(super) ports: Vec<Port>,
-    cq_ids: FxHashMap<Result<u32, QpId>, usize>,
+    cq_ids: FxHashMap<Result<u32, ConnectionId>, usize>,
     port_ids: FxHashMap<(Option<String>, Option<u8>), usize>,
     /// Queue pairs without a peer so far, by their own number and their peer's.
-    unmatched: FxHashMap<(u32, u32), Vec<QpId>>,
-    unmatched_net_ends: FxHashMap<NetEnd, QpId>,
+    unmatched: FxHashMap<(u32, u32), Vec<ConnectionId>>,
+    unmatched_net_ends: FxHashMap<NetEnd, ConnectionId>,
 }
 
 /// Hosts that are alike number their queue pairs alike, so numbers alone prove nothing.
-pub fn may_reach(from: &QueuePair, to: &QueuePair) -> bool {
+pub fn may_reach(from: &Connection, to: &Connection) -> bool {
     match (&from.peer_address, &to.address) {
         (Some(wanted), Some(found)) => wanted == found,
         (Some(_), None) if !to.pairs_by_number => false,
@@ -138,7 +138,7 @@ pub fn may_reach(from: &QueuePair, to: &QueuePair) -> bool {
 
 impl Queues {
     /// Adds a queue pair, or completes one whose peer was not known.
-    pub(super) fn declare(&mut self, info: &QueuePair, trace_start: u64) {
+    pub(super) fn declare(&mut self, info: &Connection, trace_start: u64) {
         let id = info.id;
         if id as usize == self.qps.len() && self.qps.len() < MAX_QUEUE_PAIRS {
             self.qps.push(Qp { blind_until: trace_start, ..Qp::default() });
@@ -165,7 +165,7 @@ impl Queues {
         self.match_peer(id);
     }
 
-    fn cq(&mut self, number: Option<u32>, member: QpId) -> usize {
+    fn cq(&mut self, number: Option<u32>, member: ConnectionId) -> usize {
         let cq = *self.cq_ids.entry(number.ok_or(member)).or_insert_with(|| {
             self.cqs.push(Cq::default());
             self.cqs.len() - 1
@@ -193,7 +193,7 @@ impl Queues {
     }
 
     /// NCCL gives each connection one CQ for each device, for all its queue pairs and both queues.
-    fn sibling_of(&self, qp: &Qp) -> Option<QpId> {
+    fn sibling_of(&self, qp: &Qp) -> Option<ConnectionId> {
         let earlier = self.cqs[qp.send_cq].members.iter().filter(|id| **id != qp.info.id).take(2);
         earlier.copied().find(|id| {
             let other = &self[*id];
@@ -205,7 +205,7 @@ impl Queues {
         })
     }
 
-    fn match_peer(&mut self, id: QpId) {
+    fn match_peer(&mut self, id: ConnectionId) {
         let info = &self.qps[id as usize].info;
         if let Some(end) = info.net.clone() {
             match self.unmatched_net_ends.remove(&end.other()) {
@@ -234,32 +234,36 @@ impl Queues {
 
     /// The queue pair that stands for `id`'s connection, if its traffic has NCCL's pattern.
     #[inline]
-    pub(super) fn connection(&self, id: QpId, is_nccl_like: bool) -> QpId {
+    pub(super) fn connection(&self, id: ConnectionId, is_nccl_like: bool) -> ConnectionId {
         let lead = self[id].lead;
-        let peer_cq = |id: QpId| self[id].peer.map(|peer| self[peer].recv_cq);
+        let peer_cq = |id: ConnectionId| self[id].peer.map(|peer| self[peer].recv_cq);
         if lead != id && is_nccl_like && peer_cq(id) == peer_cq(lead) { lead } else { id }
     }
 
     /// The queue pairs of the connection that `lead` stands for.
-    pub fn members(&self, lead: QpId, hops: impl Fn(QpId) -> bool) -> impl Iterator<Item = &Qp> {
+    pub fn members(
+        &self,
+        lead: ConnectionId,
+        hops: impl Fn(ConnectionId) -> bool,
+    ) -> impl Iterator<Item = &Qp> {
         let followers =
             self[lead].followers.iter().filter(move |id| self[**id].lead == lead && !hops(**id));
         std::iter::once(&self[lead]).chain(followers.map(|id| &self[*id]))
     }
 }
 
-impl Index<QpId> for Queues {
+impl Index<ConnectionId> for Queues {
     type Output = Qp;
 
     #[inline]
-    fn index(&self, id: QpId) -> &Qp {
+    fn index(&self, id: ConnectionId) -> &Qp {
         &self.qps[id as usize]
     }
 }
 
-impl IndexMut<QpId> for Queues {
+impl IndexMut<ConnectionId> for Queues {
     #[inline]
-    fn index_mut(&mut self, id: QpId) -> &mut Qp {
+    fn index_mut(&mut self, id: ConnectionId) -> &mut Qp {
         &mut self.qps[id as usize]
     }
 }

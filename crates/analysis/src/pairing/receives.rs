@@ -3,21 +3,21 @@
 use std::collections::VecDeque;
 
 use commprobe_abi::verbs::WC_RECV_RDMA_WITH_IMM;
-use commprobe_trace::{Completion, Event, QpId};
+use commprobe_trace::{Completion, ConnectionId, Event};
 
 use super::pieces::PieceOf;
 use super::queues::Cq;
 use super::reuse::Reuse;
 use super::sizes::Size;
-use super::{Label, Pairing, QUEUE_LIMIT, Seen, Span, Transfer};
+use super::{Label, MAX_QUEUE, Pairing, Seen, Span, Transfer};
 use crate::Basis;
 
 /// A connection has eight slots, so an older transfer that was not flushed never will be.
-const HELD_LIMIT: usize = 8;
+const MAX_HELD: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Received {
-    qp: QpId,
+    qp: ConnectionId,
     piece: PieceOf,
     pub wr_id: u64,
     size: Size,
@@ -60,7 +60,7 @@ impl Cq {
     /// NCCL flushes only its Simple protocol, and before it polls for the next transfer.
     fn give_up_flushes_before(&mut self, poll: u64) {
         let has_pieces = self.has_siblings || self.is_merged;
-        if has_pieces && self.inbox.held.len() < HELD_LIMIT {
+        if has_pieces && self.inbox.held.len() < MAX_HELD {
             return;
         }
         let is_passed = |it: &&mut Received| it.awaits == Awaits::FlushPost && it.seen.time < poll;
@@ -70,7 +70,7 @@ impl Cq {
             }
             self.inbox.never_flushed += 1;
         }
-        if self.flushing == Flushing::Possible && self.inbox.never_flushed >= HELD_LIMIT {
+        if self.flushing == Flushing::Possible && self.inbox.never_flushed >= MAX_HELD {
             self.flushing = Flushing::Never;
         }
     }
@@ -113,7 +113,7 @@ impl Receives {
 
 impl Pairing {
     #[inline]
-    pub(super) fn post_recv(&mut self, id: QpId, time: u64, wr_id: u64, buffers: u32) {
+    pub(super) fn post_recv(&mut self, id: ConnectionId, time: u64, wr_id: u64, buffers: u32) {
         let (cq, has_peer) = (self.queues[id].recv_cq, self.queues[id].peer.is_some());
         self.queues.cqs[cq].takes_receives = true;
         self.queues.cqs[cq].takes_notifications |= buffers == 0;
@@ -125,7 +125,7 @@ impl Pairing {
         let label = self.queues[id].label.take();
         let label = label.map(|label| if has_peer { label } else { self.told.add_part(label) });
         let Receives { posted, reuse } = &mut self.queues[id].receives;
-        if reuse.ends(posted.iter().map(|it| it.wr_id), wr_id) || posted.len() == QUEUE_LIMIT {
+        if reuse.ends(posted.iter().map(|it| it.wr_id), wr_id) || posted.len() == MAX_QUEUE {
             posted.pop_front();
         }
         posted.push_back(Expected { wr_id, time, piece, label, is_grouped: false });
@@ -134,7 +134,7 @@ impl Pairing {
     #[inline]
     pub(super) fn receive(
         &mut self,
-        id: QpId,
+        id: ConnectionId,
         wr_id: u64,
         wc: Option<&Completion>,
         mut seen: Seen,
@@ -174,7 +174,13 @@ impl Pairing {
 
     /// Marks always tell of the flush and the handoff that follow.
     #[inline]
-    pub(super) fn receive_marked(&mut self, id: QpId, wr_id: u64, bytes: u32, mut seen: Seen) {
+    pub(super) fn receive_marked(
+        &mut self,
+        id: ConnectionId,
+        wr_id: u64,
+        bytes: u32,
+        mut seen: Seen,
+    ) {
         let qp = &mut self.queues[id];
         qp.proxy = seen.tid;
         if seen.drained < qp.blind_until {
@@ -194,7 +200,7 @@ impl Pairing {
             return self.deliver(received);
         }
         held.push_back(received);
-        self.release_held(cq_id, HELD_LIMIT);
+        self.release_held(cq_id, MAX_HELD);
     }
 
     /// A clear-to-send follows the receive that it is for.
@@ -208,7 +214,7 @@ impl Pairing {
         self.end_runs(cq);
     }
 
-    pub(super) fn flush_posted(&mut self, id: QpId, tid: u32, start: u64) {
+    pub(super) fn flush_posted(&mut self, id: ConnectionId, tid: u32, start: u64) {
         let cq = self.queues[id].recv_cq;
         self.queues.cqs[cq].flushing = Flushing::Seen;
         if let Some(received) = self.queues.cqs[cq].inbox.oldest(Awaits::FlushPost) {
@@ -217,23 +223,23 @@ impl Pairing {
         }
     }
 
-    pub(super) fn flush_done(&mut self, id: QpId, end: u64) {
+    pub(super) fn flush_done(&mut self, id: ConnectionId, end: u64) {
         let (cq, is_marked) = (self.queues[id].recv_cq, self.queues[id].is_marked());
         if let Some(received) = self.queues.cqs[cq].inbox.oldest(Awaits::FlushCompletion) {
             received.seen.flush = received.seen.flush.map(|flush| Span { end, ..flush });
             received.awaits = if is_marked { Awaits::Handoff } else { Awaits::Nothing };
         }
-        self.release_held(cq, HELD_LIMIT);
+        self.release_held(cq, MAX_HELD);
     }
 
-    pub(super) fn hand_off(&mut self, id: QpId, event: &Event) {
+    pub(super) fn hand_off(&mut self, id: ConnectionId, event: &Event) {
         let cq = self.queues[id].recv_cq;
         if let Some(received) = self.queues.cqs[cq].inbox.oldest(Awaits::Handoff) {
             let start = received.seen.flush.map_or(received.seen.time, |flush| flush.end);
             received.seen.handoff = Some(Span { tid: event.tid, start, end: event.time });
             received.awaits = Awaits::Nothing;
         }
-        self.release_held(cq, HELD_LIMIT);
+        self.release_held(cq, MAX_HELD);
     }
 
     #[inline]
@@ -250,7 +256,7 @@ impl Pairing {
         }
     }
 
-    pub(super) fn release_all_held(&mut self, id: QpId) {
+    pub(super) fn release_all_held(&mut self, id: ConnectionId) {
         self.release_held(self.queues[id].recv_cq, 0);
     }
 

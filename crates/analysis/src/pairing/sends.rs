@@ -6,12 +6,12 @@ use commprobe_abi::verbs::{
     WR_ATOMIC_FETCH_AND_ADD, WR_RDMA_READ, WR_RDMA_WRITE, WR_RDMA_WRITE_WITH_IMM, WR_SEND,
     WR_SEND_WITH_IMM, WR_SEND_WITH_INV,
 };
-use commprobe_trace::{Event, Post, QpId};
+use commprobe_trace::{ConnectionId, Event, Post};
 
 use super::pieces::PieceOf;
 use super::queues::Port;
 use super::reuse::Reuse;
-use super::{Label, Load, Pairing, Posted, QUEUE_LIMIT, Seen, Span, Transfer};
+use super::{Label, Load, MAX_QUEUE, Pairing, Posted, Seen, Span, Transfer};
 use crate::Basis;
 
 /// NCCL's clear-to-send is one entry of this size for each of up to eight grouped receives.
@@ -24,7 +24,7 @@ const LIGHT_LOAD_TRANSFERS: u64 = 32;
 /// A data transfer that has been posted.
 #[derive(Clone, Copy)]
 pub struct Sent {
-    pub hop: QpId,
+    pub hop: ConnectionId,
     pub piece: PieceOf,
     pub wr_id: u64,
     pub bytes: u64,
@@ -66,7 +66,7 @@ impl From<Ack> for Seen {
 /// A request as it is posted, on any kind of path.
 #[derive(Clone, Copy)]
 pub(super) struct Outgoing {
-    pub qp: QpId,
+    pub qp: ConnectionId,
     pub wr_id: u64,
     pub since: u64,
     pub signalled: bool,
@@ -162,7 +162,7 @@ impl Pairing {
     }
 
     #[inline]
-    fn release_chain(&mut self, qp: QpId) {
+    fn release_chain(&mut self, qp: ConnectionId) {
         if !self.queues[qp].sends.chain.is_empty() {
             for (event, write) in std::mem::take(&mut self.queues[qp].sends.chain) {
                 self.request(&event, &write, write.bytes.into());
@@ -224,7 +224,7 @@ impl Pairing {
             && (early_id == wr_id && seen.time >= post.since)
         {
             self.acknowledge(post.qp, wr_id, seen);
-        } else if sends.unacknowledged.len() > QUEUE_LIMIT {
+        } else if sends.unacknowledged.len() > MAX_QUEUE {
             self.retire(post.qp, None);
         }
     }
@@ -249,7 +249,7 @@ impl Pairing {
         &mut self,
         event: &Event,
         post: Outgoing,
-        (hop, piece): (QpId, PieceOf),
+        (hop, piece): (ConnectionId, PieceOf),
         bytes: u64,
         notifies: bool,
     ) -> Option<Request> {
@@ -306,7 +306,7 @@ impl Pairing {
     }
 
     #[inline]
-    pub(super) fn acknowledge(&mut self, id: QpId, wr_id: u64, seen: Seen) {
+    pub(super) fn acknowledge(&mut self, id: ConnectionId, wr_id: u64, seen: Seen) {
         self.end_runs(self.queues[id].send_cq);
         let qp = &mut self.queues[id];
         match qp.sends.position_of(wr_id) {
@@ -327,7 +327,7 @@ impl Pairing {
 
     /// Ends the oldest request, with its own completion if it had one.
     #[inline]
-    fn retire(&mut self, id: QpId, ack: Option<Seen>) {
+    fn retire(&mut self, id: ConnectionId, ack: Option<Seen>) {
         let Some(entry) = self.queues[id].sends.unacknowledged.pop_front() else { return };
         match (entry.request, ack) {
             (Request::Data(sent), _) => self.finish(sent, Basis::SenderAck, ack),
@@ -348,7 +348,7 @@ impl Pairing {
         );
     }
 
-    pub(super) fn give_up_sends(&mut self, id: QpId) {
+    pub(super) fn give_up_sends(&mut self, id: ConnectionId) {
         self.release_chain(id);
         while !self.queues[id].sends.unacknowledged.is_empty() {
             self.retire(id, None);

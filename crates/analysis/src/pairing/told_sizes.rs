@@ -12,8 +12,8 @@ use crate::latest::Latest;
 
 /// NCCL splits a transfer over its queue pairs at multiples of this.
 const ALIGNMENT: u64 = 128;
-const HELD_LIMIT: usize = 256;
-const MOST_THREADS: usize = 1 << 12;
+const MAX_HELD: usize = 256;
+const MAX_THREADS: usize = 1 << 12;
 
 /// The latest first.
 type Sizes = [Option<u32>; MAX_GROUP];
@@ -74,7 +74,7 @@ impl ToldSizes {
         bytes: Option<u32>,
         done: &mut VecDeque<Transfer>,
     ) {
-        if self.by_thread.len() == MOST_THREADS {
+        if self.by_thread.len() == MAX_THREADS {
             self.by_thread.clear();
         }
         let sizes = self.by_thread.entry(tid).or_default();
@@ -97,7 +97,7 @@ impl ToldSizes {
         match self.receives.get(&(label.op, label.step)) {
             Some(Receive { sizes: None, .. }) if !self.is_closed => {
                 self.held.push_back(transfer);
-                let is_full = self.held.len() > HELD_LIMIT;
+                let is_full = self.held.len() > MAX_HELD;
                 self.held.pop_front_if(|_| is_full)
             }
             receive => Some(Transfer {

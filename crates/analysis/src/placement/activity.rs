@@ -1,6 +1,6 @@
 //! Sums the kernel's work on a job's memory: NUMA balancing, migration, registration and mapping.
 
-use commprobe_trace::{Event, Summed, What, placement_source as source};
+use commprobe_trace::{Event, EventKind, Summed, placement_source as source};
 
 use crate::capture_state::CaptureState;
 use crate::report::{Activity, Mappings, PageMigrations, Registrations, Timed};
@@ -30,15 +30,15 @@ fn add_interval(timed: &mut Timed, since: u64, until: u64) {
 
 impl Work {
     pub fn add(&mut self, event: &Event) {
-        match event.what {
-            What::NumaScan { since } => add_interval(&mut self.scans, since, event.time),
-            What::NumaMove { .. } => self.moves += 1,
-            What::Registration { since, bytes, failed } => {
+        match event.kind {
+            EventKind::NumaScan { since } => add_interval(&mut self.scans, since, event.time),
+            EventKind::NumaMove { .. } => self.moves += 1,
+            EventKind::Registration { since, bytes, failed } => {
                 add_interval(&mut self.registrations.calls, since, event.time);
                 self.registrations.failed += u64::from(failed);
                 add(&mut self.registrations.bytes, if failed { 0 } else { bytes });
             }
-            What::Sum { kind, count, amount, ns } => {
+            EventKind::Sum { kind, count, amount, ns } => {
                 let sum = &mut self.sums[kind as usize];
                 add(&mut sum.count, count);
                 add(&mut sum.amount, amount);

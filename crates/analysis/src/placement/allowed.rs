@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use crate::report::AllowedCpus;
 
-const CHANGES_KEPT: usize = 64;
+const MAX_CHANGES: usize = 64;
 /// Summed over all sets.
 const MAX_CPUS_HELD: usize = 1 << 21;
 
@@ -46,7 +46,7 @@ impl Allowed {
             Some(last) if Arc::ptr_eq(&last.cpus, cpus) => return,
             last => self.changes += u64::from(last.is_some()),
         }
-        if self.latest.len() == CHANGES_KEPT {
+        if self.latest.len() == MAX_CHANGES {
             self.latest.pop_front();
         }
         self.latest.push_back(AllowedCpus { from_ns: time, cpus: cpus.clone(), exact });

@@ -8,7 +8,7 @@ use crate::report::{CounterChange, CounterKind, PortCounters};
 
 const MAX_PORTS: usize = 64;
 const MAX_COUNTERS: usize = 1024;
-const LONGEST_NAME: usize = 128;
+const MAX_NAME: usize = 128;
 
 /// Drivers name their counters as they like. The first kind with the start of a word of the name applies.
 const KINDS: [(CounterKind, &[&str]); 4] = [
@@ -46,7 +46,7 @@ pub struct Counters(BTreeMap<(String, u8), (NicCounters, Option<NicCounters>)>);
 impl Counters {
     pub fn add(&mut self, reading: &NicCounters) {
         let mut names = reading.values.keys().chain([&reading.device]);
-        if reading.values.len() > MAX_COUNTERS || names.any(|name| name.len() > LONGEST_NAME) {
+        if reading.values.len() > MAX_COUNTERS || names.any(|name| name.len() > MAX_NAME) {
             return;
         }
         let (port, has_room) = ((reading.device.clone(), reading.port), self.0.len() < MAX_PORTS);

@@ -64,7 +64,7 @@ pub struct Devices {
 
 impl Devices {
     pub fn add(&mut self, event: &DeviceEvent) {
-        let like = match event.what {
+        let like = match event.change {
             DeviceChange::IommuFault { write, .. } => {
                 DeviceChange::IommuFault { write, address: 0 }
             }
@@ -88,7 +88,7 @@ impl Devices {
     /// In the order in which they began.
     pub fn report(&self, topology: Option<&Topology>, start: u64) -> Vec<DeviceEvents> {
         let entries = self.groups.values().map(|Group { first, last, count }| {
-            let (kind, severity, status) = match first.what {
+            let (kind, severity, status) = match first.change {
                 DeviceChange::PcieError { severity, status } => (
                     DeviceEventKind::PcieError,
                     SEVERITIES.get(usize::from(severity)).copied(),
@@ -105,7 +105,7 @@ impl Devices {
                 affects: place.map(|(topology, at)| affected(topology, at)).unwrap_or_default(),
                 severity,
                 status,
-                detail: detail(first.what, severity),
+                detail: detail(first.change, severity),
                 count: *count,
                 first_ns: first.time.saturating_sub(start),
                 last_ns: last.saturating_sub(start),
@@ -133,8 +133,8 @@ fn affected(topology: &Topology, at: BusId) -> Vec<String> {
         .collect()
 }
 
-fn detail(what: DeviceChange, severity: Option<PcieSeverity>) -> String {
-    match what {
+fn detail(change: DeviceChange, severity: Option<PcieSeverity>) -> String {
+    match change {
         DeviceChange::PcieError { status, .. } => {
             let names = match severity {
                 Some(Corrected) => CORRECTABLE,

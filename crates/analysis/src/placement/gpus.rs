@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use commprobe_topology::{BusId, MOST_DEVICES, Topology};
+use commprobe_topology::{BusId, MAX_DEVICES, Topology};
 use commprobe_trace::GpuSample;
 
 use crate::report::GpuClocks;
@@ -56,7 +56,7 @@ pub struct Gpus {
 
 impl Gpus {
     pub fn add(&mut self, sample: &GpuSample) {
-        if self.all.len() == MOST_DEVICES && !self.all.contains_key(&sample.bus_id) {
+        if self.all.len() == MAX_DEVICES && !self.all.contains_key(&sample.bus_id) {
             return;
         }
         let (gpu, time) = (self.all.entry(sample.bus_id).or_default(), sample.time.max(self.start));

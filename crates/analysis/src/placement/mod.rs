@@ -10,7 +10,9 @@ pub mod sides;
 pub mod sites;
 
 use commprobe_topology::{Topology, cpu_list};
-use commprobe_trace::{Event, Note, QpId, QueueNodes, QueuePair, Start, Summed, What};
+use commprobe_trace::{
+    Connection, ConnectionId, Event, EventKind, Note, QueueNodes, Start, Summed,
+};
 use rustc_hash::FxHashMap;
 
 use self::activity::Work;
@@ -79,7 +81,7 @@ pub struct Placement {
     pub gpus: Gpus,
     cpu_sets: CpuSets,
     /// A queue pair that completes to each CQ, and so shares its NIC.
-    cq_users: FxHashMap<u32, QpId>,
+    cq_users: FxHashMap<u32, ConnectionId>,
 }
 
 impl Placement {
@@ -94,7 +96,7 @@ impl Placement {
             Note::Topology(topology) if topology.excess().is_none() => {
                 self.topology = Some(topology.clone());
             }
-            Note::QueuePair(queue_pair) => _ = self.declare(queue_pair),
+            Note::Connection(queue_pair) => _ = self.declare(queue_pair),
             Note::QueueNodes(nodes) => {
                 let known = self.qp_nodes.get_mut(nodes.qp as usize);
                 known.into_iter().for_each(|known| known.queues = *nodes);
@@ -108,7 +110,7 @@ impl Placement {
         }
     }
 
-    fn declare(&mut self, queue_pair: &QueuePair) -> Option<()> {
+    fn declare(&mut self, queue_pair: &Connection) -> Option<()> {
         let known = self.qp_nodes.get_mut(queue_pair.id as usize)?;
         if self.cq_users.len() < 1 << 18 {
             for cq in [queue_pair.send_cq, queue_pair.recv_cq].into_iter().flatten() {
@@ -122,12 +124,12 @@ impl Placement {
 
     /// Takes an event that only this module is concerned with.
     pub fn event(&mut self, event: &Event, threads: &mut Threads, names: &Names) {
-        if let What::Sum { kind: Summed::UnlistedDeviceEvents, count, .. } = event.what {
+        if let EventKind::Sum { kind: Summed::UnlistedDeviceEvents, count, .. } = event.kind {
             return add(&mut self.devices.unlisted, count);
         }
         let thread = threads.get_or_add(event.tid, names).placement.get_or_insert_default();
-        match event.what {
-            What::Allowed { cpu_set, exact } => {
+        match event.kind {
+            EventKind::Allowed { cpu_set, exact } => {
                 let cpus = self.cpu_sets.get(cpu_set);
                 cpus.into_iter().for_each(|cpus| thread.allowed.change(event.time, cpus, exact));
             }
@@ -143,8 +145,9 @@ impl Placement {
     /// A step is remote if its doorbell or its poll was.
     #[inline]
     pub fn side(&self, transfer: &Transfer, queues: &Queues) -> Side {
-        let is_remote =
-            |qp: QpId, cpu| Some(self.qp_nodes.get(qp as usize)?.nic? != self.cpu_nodes.get(cpu)?);
+        let is_remote = |qp: ConnectionId, cpu| {
+            Some(self.qp_nodes.get(qp as usize)?.nic? != self.cpu_nodes.get(cpu)?)
+        };
         let posted = transfer.posted.map_or(Some(false), |it| is_remote(transfer.qp, it.cpu));
         let polled = transfer.seen.and_then(|seen| match transfer.basis {
             Basis::OneWay => is_remote(queues[transfer.qp].peer?, seen.cpu),

@@ -2,7 +2,7 @@
 //!
 //! They are judged only at the end, because a queue or a buffer may be located after its first use.
 
-use commprobe_trace::{Event, MarkKind, QpId, What};
+use commprobe_trace::{ConnectionId, Event, EventKind, MarkKind};
 use rustc_hash::FxHashMap;
 
 use super::CpuNodes;
@@ -12,7 +12,7 @@ const MAX_SITES: usize = 1 << 18;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Site {
     pub tid: u32,
-    pub qp: QpId,
+    pub qp: ConnectionId,
     pub node: u32,
 }
 
@@ -40,7 +40,7 @@ pub struct Sites {
 }
 
 impl Run {
-    fn site(&self, qp: QpId, nodes: &CpuNodes) -> Option<Site> {
+    fn site(&self, qp: ConnectionId, nodes: &CpuNodes) -> Option<Site> {
         let (tid, cpu) = self.thread;
         Some(Site { tid, qp, node: nodes.get(cpu).filter(|_| self.calls != Calls::default())? })
     }
@@ -52,15 +52,20 @@ impl Sites {
     }
 
     #[inline(always)]
-    pub fn count(&mut self, event: &Event, cq_users: &FxHashMap<u32, QpId>, nodes: &CpuNodes) {
-        let (qp, is_receive) = match event.what {
-            What::Post(post) => return self.post(post.qp, !post.chained, event, nodes),
-            What::Mark(mark) if mark.kind.is_send() => {
+    pub fn count(
+        &mut self,
+        event: &Event,
+        cq_users: &FxHashMap<u32, ConnectionId>,
+        nodes: &CpuNodes,
+    ) {
+        let (qp, is_receive) = match event.kind {
+            EventKind::Post(post) => return self.post(post.qp, !post.chained, event, nodes),
+            EventKind::Mark(mark) if mark.kind.is_send() => {
                 return self.post(mark.end, true, event, nodes);
             }
-            What::Mark(mark) => (mark.end, mark.kind == MarkKind::Received),
-            What::Completion(done) => (done.qp, done.is_receive()),
-            What::BareCompletion { cq, .. } => match cq_users.get(&cq) {
+            EventKind::Mark(mark) => (mark.end, mark.kind == MarkKind::Received),
+            EventKind::Completion(done) => (done.qp, done.is_receive()),
+            EventKind::BareCompletion { cq, .. } => match cq_users.get(&cq) {
                 Some(qp) => (*qp, false),
                 None => return,
             },
@@ -75,7 +80,7 @@ impl Sites {
     }
 
     #[inline(always)]
-    fn post(&mut self, qp: QpId, rings_doorbell: bool, event: &Event, nodes: &CpuNodes) {
+    fn post(&mut self, qp: ConnectionId, rings_doorbell: bool, event: &Event, nodes: &CpuNodes) {
         if let Some(calls) = self.calls(qp, event, nodes) {
             calls.posts += 1;
             calls.doorbells += u64::from(rings_doorbell);
@@ -83,7 +88,7 @@ impl Sites {
     }
 
     #[inline(always)]
-    fn calls(&mut self, qp: QpId, event: &Event, nodes: &CpuNodes) -> Option<&mut Calls> {
+    fn calls(&mut self, qp: ConnectionId, event: &Event, nodes: &CpuNodes) -> Option<&mut Calls> {
         let thread = (event.tid, event.cpu);
         if self.runs.get(qp as usize)?.thread != thread {
             self.begin_run(qp, thread, nodes);
@@ -92,7 +97,7 @@ impl Sites {
     }
 
     #[cold]
-    fn begin_run(&mut self, qp: QpId, thread: (u32, u16), nodes: &CpuNodes) {
+    fn begin_run(&mut self, qp: ConnectionId, thread: (u32, u16), nodes: &CpuNodes) {
         let run = std::mem::replace(&mut self.runs[qp as usize], Run { thread, ..Run::default() });
         if let Some(site) = run.site(qp, nodes)
             && (self.earlier.len() < MAX_SITES || self.earlier.contains_key(&site))

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use commprobe_topology::cpu_list::CpuSet;
-use commprobe_trace::{Quota, Standing, Surroundings};
+use commprobe_trace::{LaunchContext, Quota, ThreadState};
 
 use super::{End, StepEntry};
 use crate::terms::add;
@@ -37,8 +37,8 @@ impl Evidence {
     /// When the trace ended. One whose calls were not being recorded may have been moving data.
     pub fn is_polling(&self, pid: u32) -> bool {
         let member = self.members.get(&pid).filter(|member| !member.is_unseen_at_end);
-        let mut standings = member.into_iter().flat_map(|it| &it.standings);
-        standings.any(|it| it.state == 'R' && self.workers.iter().any(|one| one.tid == it.tid))
+        let mut thread_states = member.into_iter().flat_map(|it| &it.thread_states);
+        thread_states.any(|it| it.state == 'R' && self.workers.iter().any(|one| one.tid == it.tid))
     }
 }
 
@@ -66,7 +66,7 @@ pub struct Worker {
     /// Otherwise it is not known which of its stalls held anything up.
     pub calls_are_seen: bool,
     /// The costliest first.
-    pub takers: Vec<Taker>,
+    pub interferences: Vec<Interference>,
     /// The mask that held longest.
     pub allowed: Option<CpuSet>,
     pub on_cpu_by_node: BTreeMap<u32, u64>,
@@ -78,7 +78,7 @@ pub struct Worker {
 
 /// The tasks or interrupts of one name that took time from a thread.
 #[derive(Clone, Debug)]
-pub struct Taker {
+pub struct Interference {
     pub cause: Cause,
     pub name: Option<String>,
     /// The one that took most first.
@@ -126,7 +126,7 @@ pub struct Member {
     pub name: String,
     pub rank: Option<u32>,
     pub slurm_job: Option<u32>,
-    pub surroundings: Surroundings,
+    pub launch_context: LaunchContext,
     /// The traced processes that it has connections to.
     pub peers: BTreeSet<u32>,
     /// Those in the job's other traces, by the trace's place and the pid.
@@ -155,7 +155,7 @@ pub struct Member {
     pub awaited: BTreeSet<String>,
     /// When it ended, and its status as `wait` gives it.
     pub ending: Option<(u64, u32)>,
-    pub standings: Vec<Standing>,
+    pub thread_states: Vec<ThreadState>,
 }
 
 #[derive(Debug)]

@@ -7,7 +7,7 @@ mod placement;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commprobe_trace::{NetEnd, Omission, QpId, Source, State};
+use commprobe_trace::{ConnectionId, NetEnd, Omission, Source, State};
 use serde::Serialize;
 use strum::Display;
 
@@ -252,7 +252,7 @@ pub struct End {
     pub communicator: Option<u64>,
     /// Its first queue pair or its net end, in its own trace.
     #[serde(skip)]
-    pub id: Option<QpId>,
+    pub id: Option<ConnectionId>,
 }
 
 #[derive(Debug, Serialize)]

@@ -15,7 +15,7 @@ use crate::threads::Thread;
 const UNUSUAL: u64 = 8;
 /// This many frozen ticks, and one a second.
 const UNSTEADY_TICKS: u64 = 3;
-const MOST_FAILURES: usize = 256;
+const MAX_FAILURES: usize = 256;
 
 pub fn gather(analyser: &Analyser) -> Evidence {
     let picked = workers::pick(analyser);
@@ -89,7 +89,7 @@ fn members(analyser: &Analyser, picked: &[&Thread]) -> BTreeMap<u32, Member> {
             name: process.map(|process| process.name.clone()).unwrap_or_default(),
             rank: analyser.ranks.of_process(pid),
             slurm_job: process.and_then(|process| process.job.as_ref()?.slurm_job),
-            surroundings: impact.surroundings.get(&pid).cloned().unwrap_or_default(),
+            launch_context: impact.launch_context.get(&pid).cloned().unwrap_or_default(),
             ending: impact
                 .endings
                 .get(&pid)
@@ -101,8 +101,10 @@ fn members(analyser: &Analyser, picked: &[&Thread]) -> BTreeMap<u32, Member> {
     };
     let mut members: BTreeMap<_, _> =
         member_pids(analyser, picked).into_iter().map(member).collect();
-    for standing in &impact.standings {
-        members.entry(standing.pid).and_modify(|member| member.standings.push(standing.clone()));
+    for thread_state in &impact.thread_states {
+        members
+            .entry(thread_state.pid)
+            .and_modify(|member| member.thread_states.push(thread_state.clone()));
     }
     for qp in
         analyser.pairing.queues().qps.iter().filter(|qp| qp.blind_until > analyser.capture.end())
@@ -196,7 +198,7 @@ fn failures(analyser: &Analyser) -> Vec<Failure> {
     let qps = analyser.pairing.queues().qps.iter();
     let mut failed: Vec<_> = qps.filter_map(|qp| Some((qp, qp.failure?))).collect();
     failed.sort_by_key(|(_, failure)| failure.time);
-    let failures = failed.into_iter().take(MOST_FAILURES).map(|(qp, failure)| {
+    let failures = failed.into_iter().take(MAX_FAILURES).map(|(qp, failure)| {
         let (near, far) = hops::both_ends(analyser, qp, &[qp]);
         let at = since_start(analyser, failure.time);
         Failure { status: failure.status, count: failure.count, at, tid: failure.tid, near, far }

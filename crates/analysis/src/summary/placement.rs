@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use commprobe_topology::Device;
-use commprobe_trace::{QpId, RegionKind};
+use commprobe_trace::{ConnectionId, RegionKind};
 use rustc_hash::FxHashMap;
 
 use crate::Analyser;
@@ -17,7 +17,7 @@ use crate::threads::Thread;
 pub struct Localities {
     all: Locality,
     by_thread: FxHashMap<u32, Locality>,
-    by_qp: FxHashMap<QpId, Locality>,
+    by_qp: FxHashMap<ConnectionId, Locality>,
 }
 
 fn merge(sum: &mut Locality, part: &Locality) {
@@ -93,7 +93,7 @@ fn placed(device: &Device) -> PlacedDevice {
 pub fn end(
     analyser: &Analyser,
     localities: &Localities,
-    qps: &[QpId],
+    qps: &[ConnectionId],
     receives: bool,
 ) -> Option<EndPlacement> {
     let (first, placement) = (*qps.first()?, &analyser.placement);

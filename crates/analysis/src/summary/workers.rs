@@ -9,14 +9,14 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::impact::intervals::Union;
 use crate::impact::losses::Loss;
-use crate::report::{Delays, Sibling, Taker, Throttling, Worker};
+use crate::report::{Delays, Interference, Sibling, Throttling, Worker};
 use crate::terms::add;
 use crate::threads::{Tally, Thread};
 use crate::{Analyser, Cause, Role};
 
 /// Of a process whose proxy is not known, this many of the busiest threads stand in for it.
 const STAND_INS: usize = 4;
-const MOST_WORKERS: usize = 1024;
+const MAX_WORKERS: usize = 1024;
 
 fn wanted_ns(thread: &Thread) -> u64 {
     thread.on_cpu_ns.saturating_add(thread.stalls.total_ns)
@@ -54,7 +54,7 @@ pub fn pick(analyser: &Analyser) -> Vec<&Thread> {
         *taken += 1;
         *taken <= STAND_INS
     }));
-    picked.truncate(MOST_WORKERS);
+    picked.truncate(MAX_WORKERS);
     picked
 }
 
@@ -78,7 +78,7 @@ fn working_share(analyser: &Analyser, thread: &Thread) -> f64 {
     }
 }
 
-fn takers(analyser: &Analyser, thread: &Thread, calls_are_seen: bool) -> Vec<Taker> {
+fn interferences(analyser: &Analyser, thread: &Thread, calls_are_seen: bool) -> Vec<Interference> {
     let idle_share = if calls_are_seen { 0.0 } else { 1.0 - working_share(analyser, thread) };
     let less_idle =
         |all: u64, yielded: u64| all.saturating_sub((yielded as f64 * idle_share) as u64);
@@ -93,14 +93,16 @@ fn takers(analyser: &Analyser, thread: &Thread, calls_are_seen: bool) -> Vec<Tak
             ..*all
         },
     };
-    let mut losses: Vec<_> = thread.losses.by_taker.iter().collect();
+    let mut losses: Vec<_> = thread.losses.by_culprit.iter().collect();
     losses.sort_by_key(|(key, loss)| (Reverse(cost(key.0, loss).total_ns), **key));
-    let mut takers: Vec<Taker> = Vec::new();
+    let mut interferences: Vec<Interference> = Vec::new();
     for (&(cause, culprit), loss) in losses {
         let (culprit, cost) = (culprit.map(|id| analyser.names.culprit(id)), cost(cause, loss));
         let name = culprit.map(|culprit| culprit.name.clone());
-        let known = takers.iter().position(|taker| taker.cause == cause && taker.name == name);
-        let new = Taker {
+        let known = interferences
+            .iter()
+            .position(|interference| interference.cause == cause && interference.name == name);
+        let new = Interference {
             cause,
             name,
             pids: Vec::new(),
@@ -111,22 +113,23 @@ fn takers(analyser: &Analyser, thread: &Thread, calls_are_seen: bool) -> Vec<Tak
             longest_at: 0,
             cpu: None,
         };
-        let taker = match known {
-            Some(at) => &mut takers[at],
-            None => takers.push_mut(new),
+        let interference = match known {
+            Some(at) => &mut interferences[at],
+            None => interferences.push_mut(new),
         };
-        taker.pids.extend(culprit.and_then(|culprit| culprit.pid));
-        taker.count += cost.count;
-        add(&mut taker.cost_ns, cost.total_ns);
-        add(&mut taker.at_least_ns, if calls_are_seen { loss.drained_ns } else { 0 });
-        if loss.all.max_ns > taker.longest_ns {
+        interference.pids.extend(culprit.and_then(|culprit| culprit.pid));
+        interference.count += cost.count;
+        add(&mut interference.cost_ns, cost.total_ns);
+        add(&mut interference.at_least_ns, if calls_are_seen { loss.drained_ns } else { 0 });
+        if loss.all.max_ns > interference.longest_ns {
             let at = loss.longest.0.saturating_sub(analyser.capture.start.time);
-            (taker.longest_ns, taker.longest_at, taker.cpu) = (loss.all.max_ns, at, loss.longest.1);
+            (interference.longest_ns, interference.longest_at, interference.cpu) =
+                (loss.all.max_ns, at, loss.longest.1);
         }
     }
-    takers.retain(|taker| taker.cost_ns > 0);
-    takers.sort_by_key(|taker| Reverse(taker.cost_ns));
-    takers
+    interferences.retain(|interference| interference.cost_ns > 0);
+    interferences.sort_by_key(|interference| Reverse(interference.cost_ns));
+    interferences
 }
 
 /// Two times that add up to more than the trace must have overlapped by the excess.
@@ -226,7 +229,7 @@ pub fn all(analyser: &Analyser, picked: &[&Thread]) -> Vec<Worker> {
             span_ns: life_ns.unwrap_or(analyser.capture.duration()),
             on_cpu_ns: thread.on_cpu_ns,
             calls_are_seen,
-            takers: takers(analyser, thread, calls_are_seen),
+            interferences: interferences(analyser, thread, calls_are_seen),
             allowed: longest_mask(analyser, thread),
             on_cpu_by_node,
             sibling: sibling(analyser, thread),
@@ -242,7 +245,7 @@ pub fn throttlings(analyser: &Analyser, picked: &[&Thread]) -> Vec<Throttling> {
     let throttled_ns = |thread: &&Thread| thread.lost_ns[Cause::Throttled as usize];
     for thread in picked.iter().filter(|thread| throttled_ns(thread) > 0) {
         let quota =
-            thread.pid.and_then(|pid| analyser.impact.surroundings.get(&pid)?.quota.clone());
+            thread.pid.and_then(|pid| analyser.impact.launch_context.get(&pid)?.quota.clone());
         by_quota.entry(quota).or_default().push(thread);
     }
     let groups = by_quota.into_iter().map(|(quota, threads)| {

@@ -7,8 +7,8 @@ use commprobe_trace::{DeviceChange, DeviceEvent, GpuSample, NicCounters};
 use super::placement::{GPU, NIC, SWITCH, host};
 use super::*;
 
-fn happened(time: u64, device: &str, what: DeviceChange) -> Note {
-    Note::DeviceEvent(DeviceEvent { time, device: device.to_owned(), what })
+fn happened(time: u64, device: &str, change: DeviceChange) -> Note {
+    Note::DeviceEvent(DeviceEvent { time, device: device.to_owned(), change })
 }
 
 #[test]
@@ -95,7 +95,7 @@ fn a_gpus_state_holds_until_its_next_sample() {
         let sample = GpuSample { time, bus_id, sm_mhz, throttle_reasons, ..GpuSample::default() };
         script.notes.push(Note::GpuSample(sample));
     }
-    script.at(1000, SENDER, What::Exit);
+    script.at(1000, SENDER, EventKind::Exit);
     let gpu = script.run().0.placement.gpus.remove(0);
     assert_eq!(
         (gpu.name.as_deref(), gpu.sm_mhz, gpu.memory_mhz),

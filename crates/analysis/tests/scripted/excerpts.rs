@@ -2,8 +2,8 @@ use commprobe_abi::verbs::WR_RDMA_WRITE;
 use commprobe_analysis::report::Report;
 use commprobe_trace::recent::*;
 use commprobe_trace::{
-    Block, Completion, Ending, Event, Leave, Note, Post, Process, QueuePair, Reader, Source, Start,
-    State, What, Windows,
+    Block, Completion, Connection, Event, EventKind, ExitStatus, Leave, Note, Post, Process,
+    Reader, Source, Start, State, Windows,
 };
 
 const SECOND: u64 = 1_000_000_000;
@@ -11,8 +11,8 @@ const PROXY: u32 = 1;
 const HOG: u32 = 2;
 const LIMITS: Limits = Limits { span_ns: 2 * SECOND, silent_span_ns: 10 * SECOND, events: 1 << 20 };
 
-fn at(time: u64, what: What) -> Event {
-    Event { time, tid: PROXY, cpu: 0, what }
+fn at(time: u64, kind: EventKind) -> Event {
+    Event { time, tid: PROXY, cpu: 0, kind }
 }
 
 /// A trace that begins at 0, with a proxy on its CPU.
@@ -23,10 +23,12 @@ fn begun(limits: Limits) -> Recent {
         Note::Process(Process { pid: PROXY, rank: Some(0), ..Process::default() }),
         Note::Task { tid: PROXY, pid: PROXY, name: "proxy".into() },
         Note::Task { tid: HOG, pid: HOG, name: "hog".into() },
-        Note::QueuePair(QueuePair { pid: PROXY, from_start: true, ..QueuePair::default() }),
+        Note::Connection(Connection { pid: PROXY, from_start: true, ..Connection::default() }),
     ];
     let mut recent = Recent::new(limits);
-    recent.push(&Block { notes, events: vec![at(0, What::Found { runnable: true })] }).unwrap();
+    recent
+        .push(&Block { notes, events: vec![at(0, EventKind::Found { runnable: true })] })
+        .unwrap();
     recent
 }
 
@@ -39,7 +41,7 @@ fn second(end: u64, steps: u64) -> Block {
             Post { qp, since, wr_id, bytes, immediate, opcode, signalled: true, chained: false };
         let done =
             Completion { qp, drained: since + 400, wr_id, bytes, immediate, opcode: 1, status: 0 };
-        [at(since + 100, What::Post(post)), at(since + 500, What::Completion(done))]
+        [at(since + 100, EventKind::Post(post)), at(since + 500, EventKind::Completion(done))]
     };
     let progress =
         Note::Progress { source: "tap".into(), watermark: end * SECOND, lost: end, late: 0 };
@@ -65,7 +67,7 @@ fn an_excerpt_counts_only_its_own_seconds() {
         let mut block = second(end, 100);
         let windows = Windows { count: end, open_ns: end * SECOND / 10, ..Windows::default() };
         block.notes.push(Note::Windows(windows));
-        block.events.insert(0, at((end - 1) * SECOND, What::Window { open: true }));
+        block.events.insert(0, at((end - 1) * SECOND, EventKind::Window { open: true }));
         recent.push(&block).unwrap();
     }
     let Report { capture, hops, threads, .. } = saved(&recent);
@@ -78,7 +80,7 @@ fn an_excerpt_counts_only_its_own_seconds() {
 #[test]
 fn a_thread_that_lost_its_cpu_before_the_cut_still_starves() {
     let mut recent = begun(LIMITS);
-    let preempted = at(1000, What::Switch { next: HOG, leave: Leave::Preempted });
+    let preempted = at(1000, EventKind::Switch { next: HOG, leave: Leave::Preempted });
     recent.push(&Block { notes: Vec::new(), events: vec![preempted] }).unwrap();
     go_on(&mut recent, 1..=9, 0);
     let report = saved(&recent);
@@ -109,7 +111,7 @@ fn a_flood_shortens_the_span() {
 #[test]
 fn a_process_is_forgotten_once_its_end_is_before_the_cut() {
     let mut recent = begun(LIMITS);
-    let ending = Note::Ending(Ending { pid: PROXY, time: SECOND * 3 / 2, status: 9 });
+    let ending = Note::ExitStatus(ExitStatus { pid: PROXY, time: SECOND * 3 / 2, status: 9 });
     recent.push(&Block { notes: vec![ending], events: Vec::new() }).unwrap();
     go_on(&mut recent, 1..=3, 0);
     assert_eq!(saved(&recent).evidence.members[&PROXY].ending, Some((SECOND / 2, 9)));

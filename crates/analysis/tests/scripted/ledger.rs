@@ -10,7 +10,7 @@ fn phase(step: &Step, phase: Phase) -> Option<u64> {
 }
 
 /// A one-way hop that has had a few undisturbed steps with a flight of 2 µs, all before 100 µs.
-fn warmed_up() -> (Script, QpId, QpId) {
+fn warmed_up() -> (Script, ConnectionId, ConnectionId) {
     let mut script = Script::new();
     let (out, into) = script.connection(|_| ());
     for start in (1..=5).map(|number| number * 10_000) {
@@ -33,7 +33,7 @@ fn a_wide_bracket_is_split_at_the_usual_flight_and_marked() {
     let (mut script, out, into) = warmed_up();
     script.post(SENDER, 100_000, write(out, 0, 64));
     let late = Completion { drained: 100_200, ..receipt(into, 0, 64) };
-    script.at(5_100_000, RECEIVER, What::Completion(late));
+    script.at(5_100_000, RECEIVER, EventKind::Completion(late));
     let step = script.run().1[5];
     assert_eq!(
         (phase(&step, Phase::Flight), phase(&step, Phase::Poll)),
@@ -47,7 +47,7 @@ fn a_bracket_with_nothing_to_split_it_at_has_no_flight() {
     let mut script = Script::new();
     let (out, into) = script.connection(|_| ());
     script.post(SENDER, 1000, write(out, 0, 64));
-    script.at(51_100, RECEIVER, What::Completion(receipt(into, 0, 64)));
+    script.at(51_100, RECEIVER, EventKind::Completion(receipt(into, 0, 64)));
     let step = script.run().1[0];
     assert_eq!((phase(&step, Phase::Flight), phase(&step, Phase::Poll)), (None, Some(50_000)));
 }
@@ -95,7 +95,7 @@ fn a_slow_small_transfer_in_a_pipeline_is_flight_and_those_behind_it_queue() {
 fn data_that_arrives_during_the_post_call_ends_the_doorbell() {
     let mut script = Script::new();
     let (out, into) = script.connection(|_| ());
-    script.at(9000, SENDER, What::Post(Post { since: 1000, ..write(out, 0, 64) }));
+    script.at(9000, SENDER, EventKind::Post(Post { since: 1000, ..write(out, 0, 64) }));
     script.found(RECEIVER, 3950, receipt(into, 0, 64));
     assert_eq!(script.run().1[0].phases, [None, Some(3000), Some(0), Some(0), None, None]);
 }

@@ -18,7 +18,7 @@ use commprobe_analysis::ledger::Step;
 use commprobe_analysis::report::{NoticeKind, Report};
 use commprobe_testing::script::*;
 use commprobe_trace::{
-    Completion, Event, Note, Post, Probe, Process, QpId, Source, Stage, State, What,
+    Completion, ConnectionId, Event, EventKind, Note, Post, Probe, Process, Source, Stage, State,
 };
 
 fn text_of(report: &Report) -> String {

@@ -8,7 +8,12 @@ use proptest::prelude::*;
 use super::*;
 
 /// The times at which a message is sent, has left, is expected and is received.
-fn exchange(script: &mut Script, (out, into): (QpId, QpId), number: u32, times: [u64; 4]) {
+fn exchange(
+    script: &mut Script,
+    (out, into): (ConnectionId, ConnectionId),
+    number: u32,
+    times: [u64; 4],
+) {
     let [sent, left, expected, received] = times;
     let (sending, receiving) = (2 * number + 1, 2 * number + 2);
     script.operation(sent - 200, SENDER, (sending, number), "LL");
@@ -38,8 +43,13 @@ fn a_flight_is_the_senders_until_the_message_has_left_and_then_the_receivers() {
         (SENDER, 5_000_000, 6_000_000),
         (RECEIVER, 6_000_000, 8_000_000),
     ] {
-        script.on(tid as u16 - 1, from, tid, What::Switch { next: HOG, leave: Leave::Preempted });
-        script.on(tid as u16 - 1, to, HOG, What::Switch { next: tid, leave: Leave::Slept });
+        script.on(
+            tid as u16 - 1,
+            from,
+            tid,
+            EventKind::Switch { next: HOG, leave: Leave::Preempted },
+        );
+        script.on(tid as u16 - 1, to, HOG, EventKind::Switch { next: tid, leave: Leave::Slept });
     }
     let (report, steps) = script.run();
     assert_eq!(steps[0].causes.unwrap()[Cause::Preempted as usize], 5_000_000);
@@ -57,7 +67,7 @@ proptest! {
         for (number, start) in (0..20).zip((10_000..).step_by(10_000)) {
             exchange(&mut script, socket, number, [start, start + 2000, start - 500, start + 15_000]);
         }
-        let messages = (0..script.events.len()).filter(|at| matches!(script.events[*at].what, What::Message(_)));
+        let messages = (0..script.events.len()).filter(|at| matches!(script.events[*at].kind, EventKind::Message(_)));
         let at = *at.get(&Vec::from_iter(messages));
         if is_missed { _ = script.events.remove(at) } else { script.events.push(script.events[at]) }
         let steps = script.run().1;

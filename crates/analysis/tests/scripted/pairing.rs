@@ -9,12 +9,12 @@ fn counts(script: Script) -> Vec<(Basis, u64, u64)> {
     script.run().0.hops.iter().map(|hop| (hop.basis, hop.steps, hop.bytes)).collect()
 }
 
-fn plain_write(qp: QpId, bytes: u32) -> Post {
+fn plain_write(qp: ConnectionId, bytes: u32) -> Post {
     Post { opcode: WR_RDMA_WRITE as u8, signalled: false, ..write(qp, 0, bytes) }
 }
 
-fn clear_to_send(script: &mut Script, time: u64, qp: QpId) {
-    script.at(time, RECEIVER, What::PostRecv { qp, wr_id: 0, buffers: 0 });
+fn clear_to_send(script: &mut Script, time: u64, qp: ConnectionId) {
+    script.at(time, RECEIVER, EventKind::PostRecv { qp, wr_id: 0, buffers: 0 });
     script.post(RECEIVER, time, plain_write(qp, 64));
 }
 
@@ -118,7 +118,7 @@ fn a_merged_devices_immediate_is_not_its_own_size() {
     let into = script.queue_pair(RECEIVER, (1, 2), |_| ());
     clear_to_send(&mut script, 1000, into);
     script.found(RECEIVER, 5000, Completion { immediate: 100, ..receipt(into, 0, 100) });
-    script.at(10_000, RECEIVER, What::PostRecv { qp: into, wr_id: 0, buffers: 0 });
+    script.at(10_000, RECEIVER, EventKind::PostRecv { qp: into, wr_id: 0, buffers: 0 });
     clear_to_send(&mut script, 11_000, into);
     for time in [15_000, 16_000] {
         script.found(RECEIVER, time, Completion { immediate: 1 << 16, ..receipt(into, 0, 0) });
@@ -213,7 +213,7 @@ fn a_late_start_in_a_full_pipeline_never_pairs_a_post_with_anothers_receipt() {
 fn steps_inside_a_gap_are_counted_and_not_timed() {
     let mut script = Script::new();
     let out = script.queue_pair(SENDER, (1, 2), |_| ());
-    script.at(15_000, SENDER, What::VerbsGap { pid: SENDER, until: 35_000 });
+    script.at(15_000, SENDER, EventKind::CallGap { pid: SENDER, until: 35_000 });
     for number in 1..=5 {
         script.post(SENDER, number * 10_000, write(out, number, 8));
         script.found(SENDER, number * 10_000 + 2000, ack(out, number));
@@ -228,13 +228,13 @@ fn nothing_from_before_a_window_is_charged_to_a_step_inside_it() {
     script.notes.push(Note::Windows(Default::default()));
     let into = script.queue_pair(RECEIVER, (1, 2), |qp| qp.from_start = false);
     script.found(RECEIVER, 900_000, receipt(into, 0, 8));
-    script.at(1_000_000, SENDER, What::Window { open: true });
+    script.at(1_000_000, SENDER, EventKind::Window { open: true });
     // The window opens between a receive and its clear-to-send, long after the last poll seen.
     script.post(RECEIVER, 1_001_000, plain_write(into, 64));
     script.at(
         1_002_000,
         RECEIVER,
-        What::Completion(Completion { drained: 5000, ..receipt(into, 0, 8) }),
+        EventKind::Completion(Completion { drained: 5000, ..receipt(into, 0, 8) }),
     );
     let hops = script.run().0.hops;
     assert_eq!((hops.len(), hops[0].steps, hops[0].alpha_ns.total), (1, 1, None));

@@ -31,10 +31,15 @@ pub fn host(numa_node: Option<u32>) -> Script {
 /// A transfer whose post call takes 100 ns, and that is found `transit` later.
 fn transfer(script: &mut Script, number: u64, [posts_on, polls_on]: [u16; 2], transit: u64) {
     let since = 1000 + number * 10_000;
-    script.on(posts_on, since + 100, SENDER, What::Post(Post { since, ..write(0, number, 8) }));
+    script.on(
+        posts_on,
+        since + 100,
+        SENDER,
+        EventKind::Post(Post { since, ..write(0, number, 8) }),
+    );
     let found = since + 100 + transit;
     let completion = Completion { drained: found - 20, ..receipt(1, number, 8) };
-    script.on(polls_on, found, RECEIVER, What::Completion(completion));
+    script.on(polls_on, found, RECEIVER, EventKind::Completion(completion));
 }
 
 fn share(remote: u64, of: u64) -> Option<Share> {
@@ -142,7 +147,7 @@ fn allowed_cpus_are_kept_with_the_time_of_each_change() {
     let sets = [(0, "0-3"), (1, "2")].map(|(id, cpus)| Note::CpuSet { id, cpus: cpus.into() });
     script.notes.extend(sets);
     for (time, cpu_set) in [(100, 0), (200, 0), (300, 1), (400, 9), (500, 0)] {
-        script.at(time, SENDER, What::Allowed { cpu_set, exact: time > 100 });
+        script.at(time, SENDER, EventKind::Allowed { cpu_set, exact: time > 100 });
     }
     let (report, _) = script.run();
     let thread = &report.threads[0];
@@ -158,11 +163,11 @@ fn the_kernels_work_is_absent_unless_its_source_was_on() {
     let names = [source::NUMA_SCANS, source::NUMA_FAULTS];
     script.notes.extend(names.map(|name| Source::note(name, State::On, "")));
     for (tid, since, time) in [(SENDER, 100, 400), (SENDER, 500, 600), (RECEIVER, 100, 150)] {
-        script.at(time, tid, What::NumaScan { since });
+        script.at(time, tid, EventKind::NumaScan { since });
         script.at(
             time,
             tid,
-            What::Sum { kind: Summed::RemoteHintFaults, count: 5, amount: 9, ns: 0 },
+            EventKind::Sum { kind: Summed::RemoteHintFaults, count: 5, amount: 9, ns: 0 },
         );
     }
     let (report, _) = script.run();

@@ -79,8 +79,8 @@ proptest! {
         let mut script = stage();
         for number in 0..40 {
             let (start, (out, into)) = (1000 + number * 2400, [(0, 1), (4, 5)][number as usize % 2]);
-            script.at(start + 100, SENDER, What::Ready { qp: out, since: start - 200 });
-            let mark = |end, kind, since| What::Mark(Mark { end, kind, number, bytes: 512, since });
+            script.at(start + 100, SENDER, EventKind::Ready { qp: out, since: start - 200 });
+            let mark = |end, kind, since| EventKind::Mark(Mark { end, kind, number, bytes: 512, since });
             if out == 0 {
                 script.post(SENDER, start, write(out, number, 512));
                 script.found(RECEIVER, start + 1500, receipt(into, number, 512));
@@ -90,10 +90,10 @@ proptest! {
                 script.at(start + 1550, RECEIVER, mark(into, MarkKind::Received, start + 1450));
                 script.at(start + 2050, SENDER, mark(out, MarkKind::Acknowledged, start + 1950));
             }
-            script.at(start + 1700, RECEIVER, What::Flush { qp: into, since: start + 1550 });
-            script.at(start + 1900, 3, What::Handoff { qp: into });
+            script.at(start + 1700, RECEIVER, EventKind::Flush { qp: into, since: start + 1550 });
+            script.at(start + 1900, 3, EventKind::Handoff { qp: into });
         }
-        let is_scheduling = |event: &Event| !matches!(event.what, What::Post(_) | What::Completion(_) | What::BareCompletion { .. } | What::Message(_) | What::Mark(_));
+        let is_scheduling = |event: &Event| !matches!(event.kind, EventKind::Post(_) | EventKind::Completion(_) | EventKind::BareCompletion { .. } | EventKind::Message(_) | EventKind::Mark(_));
         script.events.extend(noise.into_iter().filter(is_scheduling));
         script.events.sort_by_key(|event| event.time);
         for (at, mishap) in &mishaps {
@@ -105,7 +105,7 @@ proptest! {
             }
         }
         // Each post makes exactly one step, whatever became of its other events.
-        let posts = script.events.iter().filter(|event| matches!(event.what, What::Post(_) | What::Mark(Mark { kind: MarkKind::SentWithAck, .. }))).count();
+        let posts = script.events.iter().filter(|event| matches!(event.kind, EventKind::Post(_) | EventKind::Mark(Mark { kind: MarkKind::SentWithAck, .. }))).count();
         prop_assert_eq!(check_sums(&script)?, posts);
     }
 }

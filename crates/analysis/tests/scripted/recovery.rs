@@ -29,7 +29,7 @@ proptest! {
         // As NCCL does, it uses the lowest id that is free.
         for (burst, wr_id) in (0..60).flat_map(|burst| (0..depth).map(move |id| (burst, id))) {
             let start = 100_000 * (burst + 1) + 1000 * wr_id;
-            script.at(start - 5000, RECEIVER, What::PostRecv { qp: into, wr_id, buffers: 1 });
+            script.at(start - 5000, RECEIVER, EventKind::PostRecv { qp: into, wr_id, buffers: 1 });
             script.post(SENDER, start, write(out, wr_id, 64));
             script.found(RECEIVER, start + 8000, receipt(into, wr_id, 64));
             script.found(SENDER, start + 9000, ack(out, wr_id));

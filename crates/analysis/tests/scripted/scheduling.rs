@@ -8,21 +8,21 @@ use super::*;
 const IDLE: u32 = 0;
 const STOPPER: u32 = 6;
 
-fn switch(next: u32, leave: Leave) -> What {
-    What::Switch { next, leave }
+fn switch(next: u32, leave: Leave) -> EventKind {
+    EventKind::Switch { next, leave }
 }
 
 /// Plays `(cpu, µs, tid, what)` while a completion waits for its poller, from 10 to 110 µs.
-fn during_a_late_poll(events: &[(u16, u64, u32, What)]) -> (Report, Vec<(Cause, u64)>) {
+fn during_a_late_poll(events: &[(u16, u64, u32, EventKind)]) -> (Report, Vec<(Cause, u64)>) {
     let mut script = Script::new();
     let into = script.queue_pair(RECEIVER, (1, 2), |_| ());
-    for (cpu, microseconds, tid, what) in events {
-        script.on(*cpu, microseconds * 1000, *tid, *what);
+    for (cpu, microseconds, tid, kind) in events {
+        script.on(*cpu, microseconds * 1000, *tid, *kind);
     }
     script.at(
         110_000,
         RECEIVER,
-        What::Completion(Completion { drained: 10_000, ..receipt(into, 0, 8) }),
+        EventKind::Completion(Completion { drained: 10_000, ..receipt(into, 0, 8) }),
     );
     let (report, steps) = script.run();
     let causes = Cause::ALL.into_iter().zip(steps[0].causes.unwrap().map(|ns| ns / 1000));
@@ -46,7 +46,7 @@ fn each_task_that_held_the_cpu_is_named() {
 fn a_poller_that_slept_was_woken_by_its_completion() {
     let (report, causes) = during_a_late_poll(&[
         (1, 20, RECEIVER, switch(IDLE, Leave::Slept)),
-        (1, 60, RECEIVER, What::Wake { throttled: false }),
+        (1, 60, RECEIVER, EventKind::Wake { throttled: false }),
         (1, 90, IDLE, switch(RECEIVER, Leave::Preempted)),
     ]);
     assert_eq!(causes, [(Cause::Wakeup, 30)]);
@@ -66,7 +66,7 @@ fn a_quota_is_not_blamed_on_whoever_ran_meanwhile() {
 fn a_forced_move_is_migration() {
     let (report, causes) = during_a_late_poll(&[
         (1, 20, RECEIVER, switch(STOPPER, Leave::Preempted)),
-        (1, 25, RECEIVER, What::Migrate { to: 2 }),
+        (1, 25, RECEIVER, EventKind::Migrate { to: 2 }),
         (2, 40, IDLE, switch(RECEIVER, Leave::Preempted)),
     ]);
     assert_eq!(causes, [(Cause::Migration, 20)]);
@@ -77,9 +77,9 @@ fn a_forced_move_is_migration() {
 #[test]
 fn nested_interrupts_count_once_and_the_rest_of_a_hiccup_is_unexplained() {
     let (_, causes) = during_a_late_poll(&[
-        (1, 40, RECEIVER, What::Irq { irq: 0, since: 35_000 }),
-        (1, 50, RECEIVER, What::Irq { irq: 0, since: 30_000 }),
-        (1, 70, RECEIVER, What::Hiccup { since: 20_000 }),
+        (1, 40, RECEIVER, EventKind::Irq { irq: 0, since: 35_000 }),
+        (1, 50, RECEIVER, EventKind::Irq { irq: 0, since: 30_000 }),
+        (1, 70, RECEIVER, EventKind::Hiccup { since: 20_000 }),
     ]);
     assert_eq!(causes, [(Cause::Irq, 20), (Cause::Unexplained, 30)]);
 }
@@ -87,8 +87,8 @@ fn nested_interrupts_count_once_and_the_rest_of_a_hiccup_is_unexplained() {
 #[test]
 fn nobody_is_blamed_where_the_schedulers_events_are_missing() {
     let lost = [
-        (1, 1, RECEIVER, What::Found { runnable: true }),
-        (1, 20, 0, What::SchedGap { until: 50_000 }),
+        (1, 1, RECEIVER, EventKind::Found { runnable: true }),
+        (1, 20, 0, EventKind::SchedGap { until: 50_000 }),
         (1, 30, RECEIVER, switch(HOG, Leave::Preempted)),
     ];
     assert_eq!(during_a_late_poll(&lost).1, [(Cause::Unexplained, 30)]);
@@ -100,7 +100,7 @@ fn nobody_is_blamed_where_the_schedulers_events_are_missing() {
 fn a_thread_that_never_gets_its_cpu_back_has_a_stall_without_any_step() {
     let mut script = Script::new();
     script.at(1000, SENDER, switch(HOG, Leave::Preempted));
-    script.on(3, 900_000, HOG, What::Exit);
+    script.on(3, 900_000, HOG, EventKind::Exit);
     let report = script.run().0;
     let times = report.threads[0].scheduling.as_ref().unwrap();
     assert_eq!((times.stalled_ns, times.culprits[0].name.as_str()), (899_000, "hog"));
@@ -110,7 +110,7 @@ fn a_thread_that_never_gets_its_cpu_back_has_a_stall_without_any_step() {
 #[test]
 fn the_rest_of_a_wait_whose_switches_were_not_recorded_is_nobodys() {
     let mut events = vec![
-        (1, 1, RECEIVER, What::EmptyPolls { count: 1 }),
+        (1, 1, RECEIVER, EventKind::EmptyPolls { count: 1 }),
         (1, 20, RECEIVER, switch(HOG, Leave::Preempted)),
     ];
     // The kernel side sends no more than these.

@@ -6,8 +6,8 @@ use anyhow::{Context as _, Result};
 
 use crate::device::{Port, Ports};
 use crate::fifo::Mailbox;
-use crate::meeting::protocol::{Edge, End, Offer, Session};
 use crate::proxy::{Incoming, Outgoing, Proxy};
+use crate::rendezvous::protocol::{Edge, End, Offer, Session};
 use crate::transport;
 use crate::transport::{Connected, Context, GpuPath, Pending, Receiver, Sender};
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use commprobe_abi::call::{Call, kind};
-use commprobe_analysis::LONGEST_NS;
+use commprobe_analysis::MAX_LATENCY_NS;
 use commprobe_tap::clock::stamp;
 use hdrhistogram::Histogram;
 
@@ -15,9 +15,9 @@ use crate::delay::Delays;
 use crate::device::cpu::Cpu;
 use crate::device::cuda::{Cuda, Gpu};
 use crate::device::{Device, Worker};
-use crate::meeting::protocol::{Edge, End, Mark, Measured, Session};
 use crate::plan::{Length, Plan, Proxy};
 use crate::proxy::Cancelled;
+use crate::rendezvous::protocol::{Edge, End, Mark, Measured, Session};
 use crate::schedule::Step;
 use crate::signals;
 use crate::signals::{SIGNALS, tag};
@@ -121,7 +121,7 @@ impl Runner {
     fn iterate(&mut self, length: Length) -> Result<Measured> {
         let scale = self.timebase.scale();
         let (mut times, mut measured) =
-            (Histogram::<u64>::new_with_max(LONGEST_NS, 3)?, Measured::default());
+            (Histogram::<u64>::new_with_max(MAX_LATENCY_NS, 3)?, Measured::default());
         let (mut start, limit) = (0, length.duration.map(|duration| scale.stamps(duration)));
         let mut ended = 0;
         for iteration in 0.. {

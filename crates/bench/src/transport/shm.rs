@@ -109,8 +109,9 @@ pub fn receiver(context: &Context, gpu: Option<&Gpu>) -> Result<Pending<dyn Rece
     let gpu_handle = gpu.zip(memory.as_ref()).map(|(gpu, own)| gpu.export(own)).transpose()?;
     Pending::new(Offer { id, socket: name, token, gpu_handle }, move |()| {
         let file = loop {
-            let letter = descriptors::receive(&socket).context("its shared memory did not come")?;
-            if let Some(file) = letter.file.filter(|_| letter.text == token.to_le_bytes()) {
+            let message =
+                descriptors::receive(&socket).context("its shared memory did not come")?;
+            if let Some(file) = message.file.filter(|_| message.text == token.to_le_bytes()) {
                 break file;
             }
         };

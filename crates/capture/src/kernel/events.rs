@@ -4,7 +4,7 @@ use commprobe_abi::Plain;
 use commprobe_abi::kernel::{CallEvent, QueuePairEvent, TaskEvent, VECTORS, kind};
 use commprobe_abi::placement::{self as wire, MaskEvent, RegionEvent};
 use commprobe_trace::{
-    DeviceChange, DeviceEvent, Ending, Event, Leave, Note, SOFT_IRQ_PREFIX, What,
+    DeviceChange, DeviceEvent, Event, EventKind, ExitStatus, Leave, Note, SOFT_IRQ_PREFIX,
 };
 
 use crate::catalogue::text;
@@ -15,7 +15,7 @@ const SOFT_IRQS: [&str; 10] =
     ["HI", "TIMER", "NET_TX", "NET_RX", "BLOCK", "IRQ_POLL", "TASKLET", "SCHED", "HRTIMER", "RCU"];
 
 /// What the rest of the session has to deal with.
-pub enum Happening {
+pub enum KernelEvent {
     /// A traced process was created, or executed a new program.
     Started(u32),
     Exited(u32),
@@ -28,14 +28,14 @@ pub enum Happening {
 }
 
 #[inline]
-pub fn decode(record: &[u8], sink: &mut Sink) -> Option<Happening> {
+pub fn decode(record: &[u8], sink: &mut Sink) -> Option<KernelEvent> {
     match u16::from_bytes(record)? {
-        kind::CALL => CallEvent::from_bytes(record).map(Happening::Called),
-        kind::QUEUE_PAIR => QueuePairEvent::from_bytes(record).map(Happening::Connected),
-        kind::USES_VERBS => Some(Happening::UsesVerbs(TaskEvent::from_bytes(record)?.task.pid)),
-        kind::MASK => MaskEvent::from_bytes(record).map(Happening::Masked),
+        kind::CALL => CallEvent::from_bytes(record).map(KernelEvent::Called),
+        kind::QUEUE_PAIR => QueuePairEvent::from_bytes(record).map(KernelEvent::Connected),
+        kind::USES_VERBS => Some(KernelEvent::UsesVerbs(TaskEvent::from_bytes(record)?.task.pid)),
+        kind::MASK => MaskEvent::from_bytes(record).map(KernelEvent::Masked),
         kind::REGISTRATION | kind::PINNED_QUEUE => {
-            RegionEvent::from_bytes(record).map(Happening::Pinned)
+            RegionEvent::from_bytes(record).map(KernelEvent::Pinned)
         }
         kind::PCIE_ERROR..=kind::IOMMU_FAULT => {
             let event = device_event(&wire::DeviceEvent::from_bytes(record)?);
@@ -48,7 +48,7 @@ pub fn decode(record: &[u8], sink: &mut Sink) -> Option<Happening> {
 
 fn device_event(event: &wire::DeviceEvent) -> DeviceEvent {
     let wire::DeviceEvent { code, time, values: [first, second], .. } = *event;
-    let what = match event.kind {
+    let change = match event.kind {
         kind::PCIE_ERROR => DeviceChange::PcieError { severity: first as u8, status: code },
         kind::PCIE_LINK => {
             DeviceChange::PcieLink { speed: first as u8, max_speed: second as u8, width: code }
@@ -56,7 +56,7 @@ fn device_event(event: &wire::DeviceEvent) -> DeviceEvent {
         kind::HOT_PLUG => DeviceChange::HotPlug { event: code },
         _ => DeviceChange::IommuFault { write: code & 1 != 0, address: first },
     };
-    DeviceEvent { time, device: text(&event.device), what }
+    DeviceEvent { time, device: text(&event.device), change }
 }
 
 fn irq_name(event: &TaskEvent) -> String {
@@ -72,33 +72,37 @@ fn irq_name(event: &TaskEvent) -> String {
     }
 }
 
-fn task_event(event: &TaskEvent, sink: &mut Sink) -> Option<Happening> {
+fn task_event(event: &TaskEvent, sink: &mut Sink) -> Option<KernelEvent> {
     let TaskEvent { task, other, value, .. } = *event;
     let Sink { recorder, catalogue, .. } = sink;
     catalogue.task(recorder, task.pid, task.tid, task.name);
     let is_leader = task.pid == task.tid;
-    let (what, happening) = match event.kind {
+    let (kind, kernel_event) = match event.kind {
         kind::SWITCH => {
             catalogue.task(recorder, other.pid, other.tid, other.name);
-            (What::Switch { next: other.tid, leave: *Leave::ALL.get(value as usize)? }, None)
+            (EventKind::Switch { next: other.tid, leave: *Leave::ALL.get(value as usize)? }, None)
         }
-        kind::WAKE => (What::Wake { throttled: value != 0 }, None),
-        kind::MIGRATE => (What::Migrate { to: value as u16 }, None),
+        kind::WAKE => (EventKind::Wake { throttled: value != 0 }, None),
+        kind::MIGRATE => (EventKind::Migrate { to: value as u16 }, None),
         kind::DEVICE_IRQ | kind::VECTOR_IRQ | kind::SOFT_IRQ => {
             let irq = catalogue.irq(recorder, (event.kind, value), || irq_name(event));
-            (What::Irq { irq, since: event.since }, None)
+            (EventKind::Irq { irq, since: event.since }, None)
         }
-        kind::NUMA_SCAN => (What::NumaScan { since: event.since }, None),
-        kind::NUMA_MOVE => (What::NumaMove { to: value as u16 }, None),
-        kind::SPAWN => (What::Spawn, is_leader.then_some(Happening::Started(task.pid))),
+        kind::NUMA_SCAN => (EventKind::NumaScan { since: event.since }, None),
+        kind::NUMA_MOVE => (EventKind::NumaMove { to: value as u16 }, None),
+        kind::SPAWN => (EventKind::Spawn, is_leader.then_some(KernelEvent::Started(task.pid))),
         kind::EXIT if other.tid == task.tid => {
-            recorder.note(&Note::Ending(Ending { pid: task.pid, time: event.time, status: value }));
-            (What::Exit, Some(Happening::Exited(task.pid)))
+            recorder.note(&Note::ExitStatus(ExitStatus {
+                pid: task.pid,
+                time: event.time,
+                status: value,
+            }));
+            (EventKind::Exit, Some(KernelEvent::Exited(task.pid)))
         }
-        kind::EXIT => (What::Exit, None),
-        kind::EXEC => return Some(Happening::Started(task.pid)),
+        kind::EXIT => (EventKind::Exit, None),
+        kind::EXEC => return Some(KernelEvent::Started(task.pid)),
         _ => return None,
     };
-    recorder.event(Stream::Sched, Event { time: event.time, tid: task.tid, cpu: event.cpu, what });
-    happening
+    recorder.event(Stream::Sched, Event { time: event.time, tid: task.tid, cpu: event.cpu, kind });
+    kernel_event
 }

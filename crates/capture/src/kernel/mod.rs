@@ -18,12 +18,12 @@ use commprobe_abi::kernel::{Offsets, PID_LIMIT, VECTORS, lost};
 use commprobe_trace::{Note, Probe, Source, State};
 use memmap2::{MmapOptions, MmapRaw};
 
-pub use self::events::Happening;
+pub use self::events::KernelEvent;
 use self::tallies::Tallies;
 use super::headroom::MemoryLimits;
 use super::recorder::Stream;
 use super::sink::Sink;
-use super::{Span, clock};
+use super::{Mode, clock};
 
 #[cfg(target_arch = "x86_64")]
 pub static OBJECT: &[u8] = aya::include_bytes_aligned!("../../ebpf/x86_64.o");
@@ -39,7 +39,7 @@ const SCHEDULER_TRACEPOINTS: [&str; 6] = [
     "sched_switch",
 ];
 /// More than the ring holds, so that one drain ends even while the kernel keeps writing.
-const DRAIN_LIMIT: usize = 1 << 19;
+const MAX_DRAIN: usize = 1 << 19;
 /// The ring is mapped twice over, and all of that is resident.
 const SMALL_RING_BYTES: u32 = 4 << 20;
 /// A launched job shares its memory limit with this process.
@@ -76,7 +76,7 @@ pub struct Kernel {
 
 impl Kernel {
     /// Attaches the tracepoints where that is possible, and gives a note on each family's state.
-    pub fn start(span: Span) -> (Option<Self>, Vec<Note>) {
+    pub fn start(mode: Mode) -> (Option<Self>, Vec<Note>) {
         let unavailable = |state, why: &str| {
             let irq = Source::note(Source::IRQ, State::Off, "needs sched");
             let states = [Source::note(Source::SCHED, state, why), irq].into_iter();
@@ -85,7 +85,7 @@ impl Kernel {
         if let Some(obstacle) = requirements::tracepoint_obstacle() {
             return unavailable(State::Off, obstacle);
         }
-        let (mut kernel, btf) = match Self::load(span) {
+        let (mut kernel, btf) = match Self::load(mode) {
             Ok(loaded) => loaded,
             Err(error) => return unavailable(State::Failed, &explain(&error)),
         };
@@ -98,14 +98,15 @@ impl Kernel {
         (Some(kernel), [sched, irq].into_iter().chain(others).collect())
     }
 
-    fn load(span: Span) -> Result<(Self, Btf)> {
+    fn load(mode: Mode) -> Result<(Self, Btf)> {
         let types = std::fs::read(requirements::BTF_PATH)?;
         let offsets = btf::Types::parse(&types).and_then(|types| types.offsets());
         let offsets = OffsetsGlobal(offsets.context("this kernel's tasks have an unknown layout")?);
         let btf = Btf::parse(&types, Endianness::default())?;
         let log_level = log::max_level() as u8;
         let mut loader = EbpfLoader::new();
-        if span == Span::Lasting || MemoryLimits::of(std::process::id()).bytes_left() < TIGHT_BYTES
+        if mode == Mode::Continuous
+            || MemoryLimits::of(std::process::id()).bytes_left() < TIGHT_BYTES
         {
             loader.map_max_entries("EVENTS", SMALL_RING_BYTES);
         }
@@ -175,7 +176,7 @@ impl Kernel {
     }
 
     /// Becomes readable when there is an event that must not wait for the next drain.
-    pub fn doorbell(&self) -> std::io::Result<OwnedFd> {
+    pub fn wakeup(&self) -> std::io::Result<OwnedFd> {
         self.ring.as_fd().try_clone_to_owned()
     }
 
@@ -183,15 +184,15 @@ impl Kernel {
         self.tallies.read(sink);
     }
 
-    pub fn drain(&mut self, sink: &mut Sink, mut react: impl FnMut(&mut Sink, Happening)) {
+    pub fn drain(&mut self, sink: &mut Sink, mut react: impl FnMut(&mut Sink, KernelEvent)) {
         let began = clock::now();
         self.last_records = 0;
-        while self.last_records < DRAIN_LIMIT
+        while self.last_records < MAX_DRAIN
             && let Some(record) = self.ring.next()
         {
             self.last_records += 1;
-            if let Some(happening) = events::decode(&record, sink) {
-                react(sink, happening);
+            if let Some(kernel_event) = events::decode(&record, sink) {
+                react(sink, kernel_event);
             }
         }
         for (index, stream) in [

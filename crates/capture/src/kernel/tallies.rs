@@ -4,7 +4,7 @@ use std::path::Path;
 
 use aya::maps::{HashMap, MapData};
 use commprobe_abi::placement::{Tally, TallyKey};
-use commprobe_trace::{Event, Summed, UNKNOWN_CPU, What};
+use commprobe_trace::{Event, EventKind, Summed, UNKNOWN_CPU};
 use rustc_hash::FxHashMap;
 
 use crate::clock;
@@ -36,8 +36,8 @@ impl Tallies {
                 ended.extend(is_gone.then_some(key));
             } else if let Some(&kind) = Summed::ALL.get(kind as usize) {
                 sink.catalogue.thread(&mut sink.recorder, pid, tid);
-                let what = What::Sum { kind, count, amount, ns };
-                sink.recorder.event(Stream::Placement, Event { time, tid, cpu: UNKNOWN_CPU, what });
+                let kind = EventKind::Sum { kind, count, amount, ns };
+                sink.recorder.event(Stream::Placement, Event { time, tid, cpu: UNKNOWN_CPU, kind });
             }
         }
         for key in ended {

@@ -6,7 +6,7 @@ use commprobe_abi::placement::{MASK_CPUS, MaskEvent};
 use commprobe_host::process;
 use commprobe_topology::cpu_list;
 use commprobe_trace::placement_source::AFFINITY;
-use commprobe_trace::{Event, Note, Released, Source, State, UNKNOWN_CPU, What};
+use commprobe_trace::{Event, EventKind, Note, Released, Source, State, UNKNOWN_CPU};
 use nix::sched::sched_getaffinity;
 use nix::unistd::Pid;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -117,8 +117,8 @@ impl Affinity {
             self.last_set.clear();
         }
         if self.last_set.insert(tid, cpu_set) != Some(cpu_set) {
-            let what = What::Allowed { cpu_set, exact };
-            recorder.event(Stream::Placement, Event { time, tid, cpu: UNKNOWN_CPU, what });
+            let kind = EventKind::Allowed { cpu_set, exact };
+            recorder.event(Stream::Placement, Event { time, tid, cpu: UNKNOWN_CPU, kind });
         }
     }
 

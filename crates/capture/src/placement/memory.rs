@@ -5,7 +5,7 @@ use std::sync::mpsc::SyncSender;
 
 use commprobe_abi::verbs::Address;
 use commprobe_trace::placement_source::PAGES;
-use commprobe_trace::{Note, QpId, QueueNodes, Region, RegionKind, Source, State};
+use commprobe_trace::{ConnectionId, Note, QueueNodes, Region, RegionKind, Source, State};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::worker::{self, Finding, Outbox};
@@ -26,7 +26,7 @@ enum Request {
     /// The addresses of a queue pair and its two completion queues.
     Queues {
         pid: u32,
-        qp: QpId,
+        qp: ConnectionId,
         addresses: [Address; 3],
     },
     Region(Region),

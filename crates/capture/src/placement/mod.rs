@@ -16,7 +16,9 @@ use std::io;
 
 use commprobe_abi::kernel::kind;
 use commprobe_abi::placement::RegionEvent;
-use commprobe_trace::{Event, Note, RegionKind, Released, State, What, placement_source as source};
+use commprobe_trace::{
+    Event, EventKind, Note, RegionKind, Released, State, placement_source as source,
+};
 
 use self::affinity::Affinity;
 use self::memory::Memory;
@@ -25,7 +27,7 @@ use self::survey::Surveyed;
 use self::worker::{Finding, Reports};
 use super::recorder::{Recorder, Stream};
 use super::sink::Sink;
-use crate::kernel::Happening;
+use crate::kernel::KernelEvent;
 use crate::source::EventSource;
 
 pub struct Placement {
@@ -62,8 +64,8 @@ impl Placement {
         let (is_buffer, failed) = (event.kind == kind::REGISTRATION, event.failed != 0);
         if is_buffer {
             sink.catalogue.task(&mut sink.recorder, task.pid, task.tid, task.name);
-            let what = What::Registration { since, bytes, failed };
-            sink.recorder.event(Stream::Placement, Event { time, tid: task.tid, cpu, what });
+            let kind = EventKind::Registration { since, bytes, failed };
+            sink.recorder.event(Stream::Placement, Event { time, tid: task.tid, cpu, kind });
         }
         if !failed && bytes > 0 {
             let kind = if is_buffer { RegionKind::Buffer } else { RegionKind::Queue };
@@ -93,10 +95,10 @@ impl EventSource for Placement {
         }
     }
 
-    fn react(&mut self, sink: &mut Sink, happening: &Happening) {
-        match happening {
-            Happening::Masked(event) => self.affinity.changed(&mut sink.recorder, event),
-            Happening::Pinned(event) => self.pinned(sink, event),
+    fn react(&mut self, sink: &mut Sink, kernel_event: &KernelEvent) {
+        match kernel_event {
+            KernelEvent::Masked(event) => self.affinity.changed(&mut sink.recorder, event),
+            KernelEvent::Pinned(event) => self.pinned(sink, event),
             _ => {}
         }
     }

@@ -9,10 +9,10 @@ use commprobe_abi::verbs::{Address, Mr};
 use commprobe_host::untrusted;
 
 use crate::heap;
-use crate::heap::{Allowance, ProcessMemory, SMALL_BYTES};
+use crate::heap::{CpuBudget, ProcessMemory, SMALL_BYTES};
 use crate::reasons::OrLog;
 
-const TIME_LIMIT: Duration = Duration::from_secs(2);
+const MAX_TIME: Duration = Duration::from_secs(2);
 
 /// The address space, with neighbouring mappings joined.
 fn mapped(pid: u32) -> Option<Vec<Range<u64>>> {
@@ -37,12 +37,12 @@ fn is_region(mr: &Mr, memory: &impl Memory, mapped: &[Range<u64>]) -> bool {
 
 /// Gives `found` the address and length of each region of these device contexts.
 pub fn search(pid: u32, contexts: &[Address], mut found: impl FnMut(u64, u64)) -> Option<()> {
-    let (memory, mapped, allowance) =
-        (ProcessMemory::open(pid)?, mapped(pid)?, Allowance::of(TIME_LIMIT));
+    let (memory, mapped, budget) =
+        (ProcessMemory::open(pid)?, mapped(pid)?, CpuBudget::of(MAX_TIME));
     let pagemap =
         File::open(format!("/proc/{pid}/pagemap")).or_log(pid, "its buffers are not located")?;
     let arenas = heap::regions(pid)?.into_iter().filter(|at| at.end - at.start <= SMALL_BYTES);
-    for chunk in arenas.flat_map(heap::chunks).take_while(|_| allowance.remains()) {
+    for chunk in arenas.flat_map(heap::chunks).take_while(|_| budget.remains()) {
         for stretch in heap::resident(&pagemap, &chunk) {
             let mut bytes = vec![0; (stretch.end - stretch.start) as usize];
             let _ = memory.read_into(stretch.start, &mut bytes);
@@ -56,7 +56,7 @@ pub fn search(pid: u32, contexts: &[Address], mut found: impl FnMut(u64, u64)) -
             }
         }
     }
-    allowance.remains().then_some(()).or_log(pid, "the search for its buffers ran out of time")
+    budget.remains().then_some(()).or_log(pid, "the search for its buffers ran out of time")
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use super::nic_counters;
 use super::worker::{self, Outbox, Reports};
 
 /// NVML takes seconds to wake GPUs that nothing has open.
-const START_LIMIT: Duration = Duration::from_secs(15);
+const MAX_START: Duration = Duration::from_secs(15);
 const SAMPLE_GPUS_EVERY: Duration = Duration::from_secs(1);
 
 /// It runs while the eBPF programs load.
@@ -56,7 +56,7 @@ impl Survey {
     }
 
     pub fn wait(mut self) -> Surveyed {
-        let deadline = Instant::now() + START_LIMIT;
+        let deadline = Instant::now() + MAX_START;
         for (name, notes) in self.first_notes {
             let notes = notes.recv_timeout(deadline.saturating_duration_since(Instant::now()));
             let silent = |_| vec![Source::note(name, State::Failed, "a driver did not answer")];

@@ -1,10 +1,10 @@
 //! Reads the shared-memory rings that the tap and the built-in collective write to.
 
-mod allowance;
-mod doorway;
 mod lease;
 pub mod memory;
+mod memory_budget;
 mod reader;
+mod ring_socket;
 pub mod segment;
 mod thread_ids;
 
@@ -22,12 +22,12 @@ use commprobe_abi::call::Call;
 use commprobe_abi::{Plain, TAP_PREFIX};
 use commprobe_host::{descriptors, process};
 use commprobe_tap::clock::stamp;
-use commprobe_trace::{Cost, Note, Omission, Probe, QpId, Source, State};
+use commprobe_trace::{ConnectionId, Cost, Note, Omission, Probe, Source, State};
 
-use self::doorway::Doorway;
 use self::lease::Keeper;
+use self::ring_socket::RingSocket;
 use self::segment::{Adoption, Segment};
-use super::Span;
+use super::Mode;
 use super::clock::{self, CycleClock, SECOND};
 use super::code::Code;
 use super::headroom::MemoryLimits;
@@ -37,14 +37,14 @@ use crate::reasons::OrLog;
 use crate::source::EventSource;
 
 /// Each exec makes a new set. Beyond this, the oldest goes.
-const MOST_SEGMENTS_OF_A_PROCESS: usize = 4;
+const MAX_SEGMENTS_OF_A_PROCESS: usize = 4;
 /// A storm that goes on must not keep the recording from ending.
-const MOST_LAST_ROUNDS: usize = 64;
+const MAX_LAST_ROUNDS: usize = 64;
 /// Rings that grew and shrank all the time would cost the job page faults.
 const TRIM_EVERY_NS: u64 = 5 * SECOND;
 
 /// Each holds a descriptor.
-static MOST_SEGMENTS: LazyLock<usize> =
+static MAX_SEGMENTS: LazyLock<usize> =
     LazyLock::new(|| (descriptors::raise_limit() / 2).min(8192) as usize);
 
 /// A process's rings that have yet to be taken up.
@@ -57,7 +57,7 @@ struct Candidate {
 pub struct Rings {
     clock: CycleClock,
     keeper: Keeper,
-    doorway: Option<Doorway>,
+    ring_socket: Option<RingSocket>,
     /// More processes may be waiting at the doorway.
     has_backlog: bool,
     /// By pid, and then from the oldest on.
@@ -78,7 +78,7 @@ impl Rings {
         Self {
             keeper: Keeper::start(clock.clone()),
             clock,
-            doorway: None,
+            ring_socket: None,
             has_backlog: false,
             segments: BTreeMap::new(),
             adoptions: 0,
@@ -90,9 +90,9 @@ impl Rings {
     }
 
     /// Lets launched processes hand in their rings, and gives the setting that tells them how.
-    pub fn open_doorway(&mut self, taps_folder: Option<&Path>) -> Result<String> {
-        let chunks = allowance::first(&MemoryLimits::of(std::process::id()));
-        Ok(self.doorway.insert(Doorway::open(taps_folder)?).invitation(chunks))
+    pub fn open_socket(&mut self, taps_folder: Option<&Path>) -> Result<String> {
+        let chunks = memory_budget::first(&MemoryLimits::of(std::process::id()));
+        Ok(self.ring_socket.insert(RingSocket::open(taps_folder)?).invitation(chunks))
     }
 
     fn of(&self, pid: u32) -> impl Iterator<Item = (&(u32, u64), &Segment)> {
@@ -109,7 +109,7 @@ impl Rings {
     }
 
     /// The queue pairs that had already been destroyed at the last call, each after its pid.
-    pub fn take_destroyed(&mut self) -> Vec<(u32, QpId)> {
+    pub fn take_destroyed(&mut self) -> Vec<(u32, ConnectionId)> {
         self.segments.values_mut().flat_map(Segment::take_destroyed).collect()
     }
 
@@ -129,13 +129,14 @@ impl Rings {
         let entries = fs::read_dir(format!("/proc/{pid}/fd"));
         // The descriptors of a process that is ending are closed to all but root.
         let is_refused = entries.as_ref().is_err_and(|it| it.kind() == ErrorKind::PermissionDenied);
-        if is_refused && fs::read_link(format!("/proc/{pid}/exe")).is_ok() && self.doorway.is_none()
+        if is_refused
+            && fs::read_link(format!("/proc/{pid}/exe")).is_ok()
+            && self.ring_socket.is_none()
         {
             fail(sink, pid, "its descriptors cannot be listed without CAP_DAC_READ_SEARCH");
         }
         let links = entries.into_iter().flatten().flatten().map(|entry| entry.path());
-        for link in links.filter(|link| memory::is_named_so(link)).take(MOST_SEGMENTS_OF_A_PROCESS)
-        {
+        for link in links.filter(|link| memory::is_named_so(link)).take(MAX_SEGMENTS_OF_A_PROCESS) {
             if let Some(file) = memory::reopen(&link).or_log(pid, "its rings cannot be opened") {
                 self.adopt(sink, Candidate { pid, file, found_at: Some(link) });
             }
@@ -150,14 +151,14 @@ impl Rings {
             return;
         }
         let own = Vec::from_iter(self.of(pid).map(|(key, _)| *key));
-        if own.len() >= MOST_SEGMENTS_OF_A_PROCESS
+        if own.len() >= MAX_SEGMENTS_OF_A_PROCESS
             && let Some(mut oldest) = self.segments.remove(&own[0])
         {
             oldest.drain(sink, &self.clock);
         }
         let was_elsewhere = self.elsewhere.remove(&(pid, inode)).is_some();
-        if self.segments.len() + self.elsewhere.len() >= *MOST_SEGMENTS {
-            let most = *MOST_SEGMENTS;
+        if self.segments.len() + self.elsewhere.len() >= *MAX_SEGMENTS {
+            let most = *MAX_SEGMENTS;
             let text = format!(
                 "Only {most} processes' rings can be read at once, so others' calls are missing."
             );
@@ -166,7 +167,7 @@ impl Rings {
         let may_wait = !was_elsewhere && self.elsewhere.is_empty();
         match Segment::adopt((pid, &candidate.file), may_wait, sink, &self.clock) {
             Ok(Adoption::Done(mut segment)) => {
-                if sink.recorder.span == Span::Lasting {
+                if sink.recorder.mode == Mode::Continuous {
                     // One job's failure is not the state of the source for months.
                     self.announced = Default::default();
                 }
@@ -177,7 +178,7 @@ impl Rings {
             }
             Ok(Adoption::TooEarly) => {}
             Ok(Adoption::Taken) => {
-                if sink.recorder.span == Span::Limited && !was_elsewhere {
+                if sink.recorder.mode == Mode::Limited && !was_elsewhere {
                     fail(sink, pid, "another commprobe is recording them");
                 }
                 self.elsewhere.insert((pid, inode), candidate);
@@ -187,11 +188,11 @@ impl Rings {
     }
 
     fn take_offers(&mut self, sink: &mut Sink) {
-        let Some(doorway) = &mut self.doorway else { return };
-        let room = MOST_SEGMENTS.saturating_sub(self.segments.len() + self.elsewhere.len());
-        let offers = doorway.receive(room);
+        let Some(ring_socket) = &mut self.ring_socket else { return };
+        let room = MAX_SEGMENTS.saturating_sub(self.segments.len() + self.elsewhere.len());
+        let offers = ring_socket.receive(room);
         self.has_backlog = offers.len() == room;
-        if doorway.may_have_turned_away() {
+        if ring_socket.may_have_turned_away() {
             let text = "More processes waited for the recorder than net.core.somaxconn allows, so the calls of some may be missing.";
             sink.recorder.omit(Omission::Processes, text);
         }
@@ -229,12 +230,12 @@ impl Rings {
 
 impl EventSource for Rings {
     fn drain(&mut self, sink: &mut Sink) {
-        if self.doorway.is_some() || self.reads_any() {
+        if self.ring_socket.is_some() || self.reads_any() {
             self.clock.follow();
         }
         self.take_offers(sink);
         if std::mem::take(&mut self.has_newcomers) {
-            allowance::update(self.segments.values(), sink.recorder.span);
+            memory_budget::update(self.segments.values(), sink.recorder.mode);
         }
         // A sender's first message must find its receiver known.
         self.segments.values_mut().for_each(|segment| segment.read_members(sink));
@@ -247,7 +248,7 @@ impl EventSource for Rings {
                 }
             }
         }
-        if sink.recorder.span == Span::Lasting {
+        if sink.recorder.mode == Mode::Continuous {
             self.lend_what_is_wanted(sink);
         }
     }
@@ -265,7 +266,7 @@ impl EventSource for Rings {
             self.adopt(sink, candidate);
         }
         self.elsewhere.keys().for_each(|(pid, _)| note_blindness(sink, *pid));
-        allowance::update(self.segments.values(), sink.recorder.span);
+        memory_budget::update(self.segments.values(), sink.recorder.mode);
         if clock::now() >= self.last_trim + TRIM_EVERY_NS {
             self.last_trim = clock::now();
             self.segments.values_mut().for_each(Segment::trim);
@@ -273,7 +274,7 @@ impl EventSource for Rings {
     }
 
     fn finish(mut self: Box<Self>, sink: &mut Sink) {
-        for _ in 0..MOST_LAST_ROUNDS {
+        for _ in 0..MAX_LAST_ROUNDS {
             if self.has_backlog {
                 self.drop_ended(sink);
                 self.drain(sink);

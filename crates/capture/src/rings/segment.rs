@@ -10,24 +10,24 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use commprobe_abi::segment::{self as layout, CHUNK_RECORDS, CHUNKS, Header};
 use commprobe_text::units;
-use commprobe_trace::{Omission, Probe, QpId};
+use commprobe_trace::{ConnectionId, Omission, Probe};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use rustc_hash::FxHashMap;
 
-use super::allowance;
 use super::lease::{LEASE_NS, Lease};
 use super::memory::{self, Mapping, OTHER_VERSION};
+use super::memory_budget;
 use super::reader::{self, JobClock, Reader};
 use super::thread_ids::ThreadIds;
 use crate::clock::{CycleClock, MILLISECOND};
 use crate::headroom::MemoryLimits;
 use crate::recorder::Stream;
 use crate::sink::{Caller, Sink};
-use crate::{Span, clock};
+use crate::{Mode, clock};
 
 /// For the agent to let go of rings that another recorder has asked for.
 const HANDOVER_NS: u64 = 500 * MILLISECOND;
-const MOST_WAITING_RECORDS: u64 = (CHUNKS * CHUNK_RECORDS) as u64;
+const MAX_WAITING_RECORDS: u64 = (CHUNKS * CHUNK_RECORDS) as u64;
 /// Chunks are given back in groups of this many.
 const GROUP: usize = 64;
 
@@ -55,7 +55,7 @@ pub struct Segment {
     thread_ids: ThreadIds,
     last_serial: u64,
     /// For a lasting recorder: each queue pair's slot and serial, and whether it was seen to have gone.
-    declared: FxHashMap<QpId, (usize, u64, bool)>,
+    declared: FxHashMap<ConnectionId, (usize, u64, bool)>,
     members_read: u32,
     /// The job has recorded without a break since this time.
     recording_since: u64,
@@ -69,8 +69,8 @@ fn is_wanted(header: &Header) -> bool {
 }
 
 /// One recorder at a time can read them, and the agent gives way to any other.
-fn lock(file: &File, header: &Header, span: Span, patience_until: u64) -> bool {
-    if span == Span::Lasting {
+fn lock(file: &File, header: &Header, mode: Mode, patience_until: u64) -> bool {
+    if mode == Mode::Continuous {
         let is_spoken_for =
             header.is_on_offer.load(Relaxed) != 0 && header.lease.load(Relaxed) != 0;
         return !is_spoken_for && !is_wanted(header) && file.try_lock().is_ok();
@@ -104,7 +104,7 @@ impl Segment {
             magic => ensure!(magic == layout::MAGIC, OTHER_VERSION),
         }
         let patience_until = if may_wait { clock::now() + HANDOVER_NS } else { 0 };
-        if !lock(file, header, sink.recorder.span, patience_until) {
+        if !lock(file, header, sink.recorder.mode, patience_until) {
             return Ok(Adoption::Taken);
         }
         let rank = Some(header.rank.load(Relaxed)).filter(|rank| *rank != layout::NO_RANK);
@@ -140,7 +140,7 @@ impl Segment {
         if header.is_on_offer.swap(0, Relaxed) != 0 && is_new {
             return;
         }
-        let mut most = MOST_WAITING_RECORDS;
+        let mut most = MAX_WAITING_RECORDS;
         for cursor in header.rings.claimed().map(|index| &header.cursors[index]) {
             let count = cursor.waiting().min(most);
             reader::skip(&self.mapping, cursor, count);
@@ -149,10 +149,10 @@ impl Segment {
         }
         header.dropped.store(0, Relaxed);
         header.unrecorded_children.store(0, Relaxed);
-        self.allow(allowance::first(&self.limits));
+        self.allow(memory_budget::first(&self.limits));
         self.lease.renew(cycles);
         self.recording_since = clock::now();
-        if is_new && sink.recorder.span == Span::Limited {
+        if is_new && sink.recorder.mode == Mode::Limited {
             let (pid, late) = (self.pid, units::time(self.recording_since.saturating_sub(created)));
             let text = format!(
                 "Pid {pid} was found {late} after it had connected, so any steps before that are missing."
@@ -198,11 +198,11 @@ impl Segment {
 
     pub fn drain(&mut self, sink: &mut Sink, cycles: &CycleClock) {
         self.read_queue_pairs(sink, cycles);
-        let mut most = MOST_WAITING_RECORDS;
+        let mut most = MAX_WAITING_RECORDS;
         for index in Vec::from_iter(self.mapping.header().rings.claimed()) {
             most -= self.drain_ring(index, most, sink, cycles);
         }
-        self.most_waiting = self.most_waiting.max(MOST_WAITING_RECORDS - most);
+        self.most_waiting = self.most_waiting.max(MAX_WAITING_RECORDS - most);
         let header = self.mapping.header();
         if header.dropped.load(Relaxed) != 0 {
             sink.recorder.count_lost(self.stream(), header.dropped.swap(0, Relaxed));
@@ -262,12 +262,13 @@ impl Segment {
                 &declaration,
                 from_start,
             );
-            let is_lasting = sink.recorder.span == Span::Lasting;
-            self.declared.extend(id.filter(|_| is_lasting).map(|id| (id, (index, serial, false))));
+            let is_continuous = sink.recorder.mode == Mode::Continuous;
+            self.declared
+                .extend(id.filter(|_| is_continuous).map(|id| (id, (index, serial, false))));
         }
     }
 
-    pub fn take_destroyed(&mut self) -> Vec<(u32, QpId)> {
+    pub fn take_destroyed(&mut self) -> Vec<(u32, ConnectionId)> {
         let slots = &self.mapping.header().queue_pairs;
         let destroyed = self.declared.extract_if(|_, (index, serial, was_gone)| {
             std::mem::replace(was_gone, !slots[*index].is_live_with(*serial))

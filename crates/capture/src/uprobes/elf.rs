@@ -15,20 +15,20 @@ use super::sites::{Function, Site};
 use crate::code::Code;
 
 /// A sparse file can claim tables of any size. Real ones need some kilobytes.
-const MOST_BYTES_READ: u64 = 4 << 20;
+const MAX_BYTES_READ: u64 = 4 << 20;
 
 struct Elf {
     cache: ReadCache<File>,
-    allowance: Cell<u64>,
+    budget: Cell<u64>,
 }
 
 impl Elf {
     fn new(file: File) -> Self {
-        Self { cache: ReadCache::new(file), allowance: Cell::new(MOST_BYTES_READ) }
+        Self { cache: ReadCache::new(file), budget: Cell::new(MAX_BYTES_READ) }
     }
 
     fn spend(&self, bytes: u64) -> Result<(), ()> {
-        self.allowance.get().checked_sub(bytes).map(|left| self.allowance.set(left)).ok_or(())
+        self.budget.get().checked_sub(bytes).map(|left| self.budget.set(left)).ok_or(())
     }
 
     fn header(&self) -> Option<(&FileHeader64<Endianness>, Endianness)> {

@@ -24,7 +24,7 @@ use crate::heap::ProcessMemory;
 
 const LEASE_NS: u64 = 2 * SECOND;
 /// Detaching makes other attaches wait, and a process that has ended does not mind its probes.
-const STALE_LINKS_LIMIT: usize = 512;
+const MAX_STALE_LINKS: usize = 512;
 
 #[derive(Default)]
 struct Probed {
@@ -148,7 +148,7 @@ impl Holder {
             }
             Request::Forget { pid } => {
                 self.stale.take_from(&mut self.processes.remove(&pid).unwrap_or_default().links);
-                if self.stale.len() > STALE_LINKS_LIMIT {
+                if self.stale.len() > MAX_STALE_LINKS {
                     self.stale.close();
                 }
             }

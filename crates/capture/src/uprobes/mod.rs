@@ -25,7 +25,7 @@ use commprobe_abi::queue_pair::{QueuePair, flag};
 use commprobe_abi::segment::Declaration;
 use commprobe_host::helper;
 use commprobe_trace::{
-    Event, Note, Omission, Probe, Released, Source, State, UNKNOWN_CPU, What, Windows,
+    Event, EventKind, Note, Omission, Probe, Released, Source, State, UNKNOWN_CPU, Windows,
 };
 
 pub use self::holder::hold_probes;
@@ -38,7 +38,7 @@ use super::heap::ProcessMemory;
 use super::kernel::{self, Kernel};
 use super::recorder::Stream;
 use super::sink::Sink;
-use crate::kernel::Happening;
+use crate::kernel::KernelEvent;
 use crate::source::EventSource;
 
 pub const ATTACH_TIMEOUT: Duration = Duration::from_secs(60);
@@ -210,7 +210,7 @@ impl Uprobes {
 
     fn take(&mut self, sink: &mut Sink, reply: Reply) {
         let window =
-            |time, open| Event { time, tid: 0, cpu: UNKNOWN_CPU, what: What::Window { open } };
+            |time, open| Event { time, tid: 0, cpu: UNKNOWN_CPU, kind: EventKind::Window { open } };
         if let Reply::Attached { .. } = reply {
             let was_data_path = self.unanswered.pop_front() == Some(true);
             self.is_ready |= was_data_path && !self.is_attaching();
@@ -270,12 +270,12 @@ impl EventSource for Uprobes {
         }
     }
 
-    fn react(&mut self, sink: &mut Sink, happening: &Happening) {
-        match happening {
-            Happening::Connected(event) => self.connected(sink, event),
-            Happening::UsesVerbs(pid) => _ = self.probe_surveyed(sink, *pid),
-            Happening::Started(pid) => self.watch(sink, *pid),
-            Happening::Exited(pid) => self.forget(*pid),
+    fn react(&mut self, sink: &mut Sink, kernel_event: &KernelEvent) {
+        match kernel_event {
+            KernelEvent::Connected(event) => self.connected(sink, event),
+            KernelEvent::UsesVerbs(pid) => _ = self.probe_surveyed(sink, *pid),
+            KernelEvent::Started(pid) => self.watch(sink, *pid),
+            KernelEvent::Exited(pid) => self.forget(*pid),
             _ => {}
         }
     }

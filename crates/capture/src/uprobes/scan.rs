@@ -18,11 +18,11 @@ use super::sites::{Function, Site};
 use super::tables::queue_pair_sites;
 use super::{elf, peers};
 use crate::code::Code;
-use crate::heap::{Allowance, ProcessMemory, SMALL_BYTES, chunks, regions, resident};
+use crate::heap::{CpuBudget, ProcessMemory, SMALL_BYTES, chunks, regions, resident};
 use crate::reasons::OrLog;
 
-const TIME_LIMIT: Duration = Duration::from_secs(5);
-const MOST_REMEMBERED: usize = 1 << 17;
+const MAX_TIME: Duration = Duration::from_secs(5);
+const MAX_REMEMBERED: usize = 1 << 17;
 
 pub struct Found {
     pub pid: u32,
@@ -42,7 +42,7 @@ impl Scanner {
         thread::Builder::new().spawn(move || {
             let mut seen = HashSet::new();
             for pid in queue {
-                if seen.len() > MOST_REMEMBERED {
+                if seen.len() > MAX_REMEMBERED {
                     seen.clear();
                 }
                 scan(pid, &mut seen, &results);
@@ -115,10 +115,10 @@ fn scan(
     seen: &mut HashSet<(Address, u32, [u8; 64])>,
     results: &Sender<Found>,
 ) -> Option<()> {
-    let (memory, code, allowance) = (
+    let (memory, code, budget) = (
         ProcessMemory::open(pid)?,
         Code::of(pid).or_log(pid, "its maps cannot be read")?,
-        Allowance::of(TIME_LIMIT),
+        CpuBudget::of(MAX_TIME),
     );
     let pagemap =
         File::open(format!("/proc/{pid}/pagemap")).or_log(pid, "its heap is not scanned")?;
@@ -134,7 +134,7 @@ fn scan(
             log::info!("pid {pid}: regions over {SMALL_BYTES} bytes are not scanned");
             break;
         }
-        for chunk in chunks(region).take_while(|_| allowance.remains()) {
+        for chunk in chunks(region).take_while(|_| budget.remains()) {
             let mut found = Found { pid, sites: Vec::new(), queue_pairs: Vec::new() };
             for address in addresses_in(&chunk, &pagemap, &memory, &code) {
                 has_any = true;
@@ -160,8 +160,8 @@ fn scan(
             }
         }
     }
-    if !allowance.remains() {
-        log::info!("pid {pid}: the scan of its heap ended at its limit of {TIME_LIMIT:?}");
+    if !budget.remains() {
+        log::info!("pid {pid}: the scan of its heap ended at its limit of {MAX_TIME:?}");
     } else if !has_any {
         log::info!("pid {pid}: no queue pair was found in its heap");
     }

@@ -28,13 +28,13 @@ impl Schedule {
     ///
     /// Where attaching and detaching are slow the period doubles, which keeps hosts aligned.
     pub fn next(&self, unix_ns: u64) -> (u64, u64) {
-        let allowance = |period: u64| (period as f64 * self.budget) as u64;
+        let budget = |period: u64| (period as f64 * self.budget) as u64;
         let needed = self.overhead_ns.saturating_add(SHORTEST_NS.max(self.overhead_ns / 4));
         let mut periods = (0..20).map(|doublings| PERIOD_NS << doublings);
-        let period = periods.find(|period| allowance(*period) >= needed).unwrap_or(PERIOD_NS << 20);
+        let period = periods.find(|period| budget(*period) >= needed).unwrap_or(PERIOD_NS << 20);
         (
             (unix_ns / period + 1) * period,
-            allowance(period).saturating_sub(self.overhead_ns).max(SHORTEST_NS),
+            budget(period).saturating_sub(self.overhead_ns).max(SHORTEST_NS),
         )
     }
 }

@@ -7,7 +7,7 @@ mod measure;
 mod threads;
 
 use commprobe_analysis::report::Capture;
-use commprobe_analysis::series::{MOST_HOPS, Series, Totals};
+use commprobe_analysis::series::{MAX_HOPS, Series, Totals};
 use commprobe_trace::{Probe, Source, State};
 use serde::Serialize;
 
@@ -87,11 +87,11 @@ fn warnings(traces: [&Series; 2]) -> Vec<String> {
         warnings.push("The traces are from different hosts.".to_owned());
     }
     for (which, series) in ["first", "second"].into_iter().zip(traces) {
-        let (capture, has_excess) = (&series.report.capture, series.report.hops.len() > MOST_HOPS);
+        let (capture, has_excess) = (&series.report.capture, series.report.hops.len() > MAX_HOPS);
         let flaws = [
             (capture.truncated, "is cut short".to_owned()),
             (capture.has_losses(), "lost events, so its rates may be too low".to_owned()),
-            (has_excess, format!("has more hops than the {MOST_HOPS} that are compared")),
+            (has_excess, format!("has more hops than the {MAX_HOPS} that are compared")),
         ];
         let found = flaws.into_iter().filter(|flaw| flaw.0);
         warnings.extend(found.map(|flaw| format!("The {which} trace {}.", flaw.1)));

@@ -10,11 +10,12 @@ use commprobe_topology::rank::Rank;
 use super::symptom::Symptom;
 use super::{Checkup, Machine};
 use crate::wording::{cpus as shown, plain};
-use crate::{Action, Cause, Severity, Subject, When};
+use crate::{Action, FindingKind, Severity, Subject, When};
 
 /// A rank's main thread and its proxy both spin, so with this many nothing is left for the rest.
 const TOO_FEW_CPUS: usize = 2;
-const CAUSES: [Cause; 3] = [Cause::NarrowBinding, Cause::EmptyAffinity, Cause::ProxyCpusetSyntax];
+const CAUSES: [FindingKind; 3] =
+    [FindingKind::NarrowBinding, FindingKind::EmptyAffinity, FindingKind::ProxyCpusetSyntax];
 const UNBIND: &str = "`srun --cpu-bind=none` or `mpirun --bind-to none`";
 
 /// The CPUs of one rank's proxy.
@@ -54,8 +55,13 @@ pub fn check_width(checkup: &mut Checkup, bindings: &[Binding]) {
             if ranks == 1 { "a rank has".to_owned() } else { format!("{ranks} ranks share") };
         let have = format!("{have} {cpus} CPU{}", if cpus == 1 { "" } else { "s" });
         let symptom = |evidence| {
-            Symptom::new(Cause::NarrowBinding, Severity::Warning, one.subject.clone(), evidence)
-                .detail(shown(&one.cpus))
+            Symptom::new(
+                FindingKind::NarrowBinding,
+                Severity::Warning,
+                one.subject.clone(),
+                evidence,
+            )
+            .detail(shown(&one.cpus))
         };
         if one.is_dedicated && cpus < ranks {
             let evidence =
@@ -79,7 +85,7 @@ pub fn check_width(checkup: &mut Checkup, bindings: &[Binding]) {
 }
 
 pub fn empty_affinity(subject: Subject, evidence: &str, near: Option<&CpuSet>) -> Symptom {
-    let symptom = Symptom::new(Cause::EmptyAffinity, Severity::Warning, subject, evidence);
+    let symptom = Symptom::new(FindingKind::EmptyAffinity, Severity::Warning, subject, evidence);
     let launch = format!(
         "`NCCL_IGNORE_CPU_AFFINITY=1`, or {UNBIND}. The job's cpuset must hold CPUs of each GPU's \
          node (`srun --gres-flags=enforce-binding`)"
@@ -122,12 +128,12 @@ pub fn check_cpuset(
     let detail = format!("NCCL reads \"{}\" as {read}", plain(value));
     let symptom = match (subject.pid, &subject.device) {
         (None, None) => Symptom::new(
-            Cause::ProxyCpusetSyntax,
+            FindingKind::ProxyCpusetSyntax,
             Severity::Warning,
             subject,
             format!("{evidence} {detail}."),
         ),
-        _ => Symptom::new(Cause::ProxyCpusetSyntax, Severity::Warning, subject, evidence)
+        _ => Symptom::new(FindingKind::ProxyCpusetSyntax, Severity::Warning, subject, evidence)
             .detail(detail),
     };
     checkup.raise(match fix {
@@ -149,7 +155,9 @@ pub fn check_ranks(checkup: &mut Checkup, machine: &Machine, has_log: bool) {
     let mut bindings = Vec::new();
     for rank in &machine.ranks {
         if let Some(why) = &rank.unseen {
-            let causes = [&CAUSES[1..], &[Cause::FarNic, Cause::SharedNic, Cause::NoGdr]].concat();
+            let causes =
+                [&CAUSES[1..], &[FindingKind::FarNic, FindingKind::SharedNic, FindingKind::NoGdr]]
+                    .concat();
             checkup.skip(&causes, why, None);
         }
         check_cpuset(checkup, machine.subject_of(rank), &rank.settings, host.as_ref());

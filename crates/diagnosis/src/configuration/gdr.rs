@@ -7,7 +7,7 @@ use super::Checkup;
 use super::routes::Route;
 use super::symptom::Symptom;
 use crate::wording::plain;
-use crate::{Cause, Severity, When};
+use crate::{FindingKind, Severity, When};
 
 const AMD: u16 = 0x1002;
 pub const STAGED: &str = "staged in host memory, without GPUDirect RDMA";
@@ -18,7 +18,7 @@ pub const FIND_RDMA: &str = "unset `NCCL_IB_DISABLE`, make `NCCL_IB_HCA` match a
 
 pub fn check(checkup: &mut Checkup, route: &Route, choice: &Choice, settings: &Settings) {
     let symptom = |severity, evidence: String| {
-        let symptom = Symptom::new(Cause::NoGdr, severity, route.subject.clone(), evidence);
+        let symptom = Symptom::new(FindingKind::NoGdr, severity, route.subject.clone(), evidence);
         route
             .nics
             .iter()
@@ -39,7 +39,7 @@ pub fn check(checkup: &mut Checkup, route: &Route, choice: &Choice, settings: &S
     if vendor == Some(AMD)
         || route.gpu.links.iter().flatten().any(|link| link.fabric == Fabric::Xgmi)
     {
-        return checkup.skip(&[Cause::NoGdr], "RCCL has rules of its own", see_log);
+        return checkup.skip(&[FindingKind::NoGdr], "RCCL has rules of its own", see_log);
     }
     let obstacle = match (choice.gdr, &choice.gdr_obstacle) {
         (Some(false), Some(obstacle)) => plain(obstacle),
@@ -47,7 +47,7 @@ pub fn check(checkup: &mut Checkup, route: &Route, choice: &Choice, settings: &S
         (None, _) => {
             let why =
                 "the paths allow GPUDirect RDMA, and nothing here says whether the drivers do";
-            return checkup.skip(&[Cause::NoGdr], why, see_log);
+            return checkup.skip(&[FindingKind::NoGdr], why, see_log);
         }
     };
     let staged = |severity, why: &str| symptom(severity, format!("data would be {STAGED}: {why}."));

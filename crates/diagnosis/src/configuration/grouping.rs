@@ -9,7 +9,7 @@ use super::symptom::Symptom;
 use crate::wording::{listed, plain};
 use crate::{Finding, Subject};
 
-const MOST_CLAUSES: usize = 4;
+const MAX_CLAUSES: usize = 4;
 
 pub fn findings(symptoms: Vec<Symptom>) -> Vec<Finding> {
     let mut groups: BTreeMap<_, Vec<&Symptom>> = BTreeMap::new();
@@ -65,7 +65,7 @@ fn who(affected: &[Subject]) -> String {
         });
         clauses[position].1.extend(on_host[0].host.as_deref());
     }
-    let (shown, rest) = clauses.split_at(clauses.len().min(MOST_CLAUSES));
+    let (shown, rest) = clauses.split_at(clauses.len().min(MAX_CLAUSES));
     let shown = shown.iter().map(|(names, hosts)| match (names.as_str(), listed(hosts)) {
         ("", hosts) => hosts,
         (names, hosts) if hosts.is_empty() => names.to_owned(),

@@ -4,7 +4,7 @@ use commprobe_topology::{BusId, Device, Topology};
 
 use super::symptom::Symptom;
 use super::{Checkup, Machine, endpoints};
-use crate::{Action, Cause, Severity, When};
+use crate::{Action, FindingKind, Severity, When};
 
 pub fn check(checkup: &mut Checkup, machine: &Machine) {
     for device in endpoints(&machine.topology) {
@@ -34,12 +34,12 @@ fn check_acs(checkup: &mut Checkup, machine: &Machine, device: &Device) {
             Some(false) => continue,
             None if machine.is_live => {
                 let why = "only root can read a PCIe port's ACS setting";
-                checkup.skip(&[Cause::AcsRedirect], why, Some("run `sudo commprobe doctor`"));
+                checkup.skip(&[FindingKind::AcsRedirect], why, Some("run `sudo commprobe doctor`"));
                 continue;
             }
             None => {
                 let why = "the PCIe ports' ACS settings were not copied";
-                checkup.skip(&[Cause::AcsRedirect], why, Some("make the copy as root"));
+                checkup.skip(&[FindingKind::AcsRedirect], why, Some("make the copy as root"));
                 continue;
             }
             Some(true) if !in_the_way.contains(&below) => (
@@ -63,7 +63,7 @@ fn check_acs(checkup: &mut Checkup, machine: &Machine, device: &Device) {
             ))
         };
         let subject = machine.subject(Some(&device.name));
-        let symptom = Symptom::new(Cause::AcsRedirect, severity, subject, evidence)
+        let symptom = Symptom::new(FindingKind::AcsRedirect, severity, subject, evidence)
             .detail(format!("port {}", port.bus_id))
             .operand(port.bus_id)
             .alias(port.bus_id)
@@ -97,7 +97,7 @@ fn check_iommu(checkup: &mut Checkup, machine: &Machine, device: &Device) {
     let evidence = format!("the IOMMU translates every DMA address. {effect}");
     let parameter = if is_arm { "iommu.passthrough=1" } else { "iommu=pt" };
     let subject = machine.subject(Some(&device.name));
-    let symptom = Symptom::new(Cause::IommuTranslation, severity, subject, evidence)
+    let symptom = Symptom::new(FindingKind::IommuTranslation, severity, subject, evidence)
         .detail(format!("group type {kind}"))
         .involving(device)
         .fix(When::AtBoot, format!("add `{parameter}` to the kernel's command line"))

@@ -5,7 +5,7 @@ use commprobe_topology::{Device, Nic, PciDevice, Port, Topology};
 use super::symptom::Symptom;
 use super::{Checkup, Machine, commonest, endpoints, rdma_nics};
 use crate::wording::word;
-use crate::{Action, Cause, Severity, When};
+use crate::{Action, FindingKind, Severity, When};
 
 pub fn check(checkup: &mut Checkup, machine: &Machine) {
     let topology = &machine.topology;
@@ -14,7 +14,7 @@ pub fn check(checkup: &mut Checkup, machine: &Machine) {
         if machine.is_virtual() {
             let why = "a virtual machine's PCIe links report made-up speeds";
             return checkup.skip(
-                &[Cause::LinkDowngrade],
+                &[FindingKind::LinkDowngrade],
                 why,
                 Some("run doctor on the hypervisor"),
             );
@@ -48,7 +48,7 @@ fn check_pcie(checkup: &mut Checkup, machine: &Machine, device: &Device, pci: &P
     let Some(port) = &pci.port else { return };
     if !(port.max_link.is_known() && pci.link.is_known()) {
         return checkup.skip(
-            &[Cause::LinkDowngrade],
+            &[FindingKind::LinkDowngrade],
             "sysfs does not give every PCIe link's state",
             None,
         );
@@ -83,7 +83,7 @@ fn check_pcie(checkup: &mut Checkup, machine: &Machine, device: &Device, pci: &P
     };
     let evidence = format!("{what} trained to {trained}, and both ends can do {capable}.{note}");
     let subject = machine.subject(Some(&device.name));
-    let symptom = Symptom::new(Cause::LinkDowngrade, severity, subject, evidence)
+    let symptom = Symptom::new(FindingKind::LinkDowngrade, severity, subject, evidence)
         .detail(pci.bus_id.to_string())
         .operand(pci.bus_id)
         .alias(pci.bus_id)
@@ -120,7 +120,7 @@ fn check_slot(checkup: &mut Checkup, machine: &Machine, nic: &Nic, pci: &PciDevi
             gb_s * 8.0
         );
         let subject = machine.subject(Some(&nic.device.name));
-        let symptom = Symptom::new(Cause::LinkDowngrade, Severity::Info, subject, evidence)
+        let symptom = Symptom::new(FindingKind::LinkDowngrade, Severity::Info, subject, evidence)
             .involving(&nic.device)
             .fix(
                 When::Repair,
@@ -147,17 +147,18 @@ fn check_port_rates(checkup: &mut Checkup, machine: &Machine, nic: &Nic) {
             let evidence =
                 format!("the port runs at {own} Gb/s, and {count} others of its model at {usual}.");
             let subject = machine.subject(Some(&nic.device.name));
-            let symptom = Symptom::new(Cause::LinkDowngrade, Severity::Warning, subject, evidence)
-                .detail(format!("port {}", port.number))
-                .operand(word(&nic.device.name))
-                .involving(&nic.device)
-                .fix_for_all(When::Check, |all| {
-                    Action::run(format!("for nic in {all}; do ibv_devinfo -v -d $nic; done"))
-                })
-                .fix(
-                    When::Repair,
-                    "reseat or replace the cable, and compare the switch port's speed",
-                );
+            let symptom =
+                Symptom::new(FindingKind::LinkDowngrade, Severity::Warning, subject, evidence)
+                    .detail(format!("port {}", port.number))
+                    .operand(word(&nic.device.name))
+                    .involving(&nic.device)
+                    .fix_for_all(When::Check, |all| {
+                        Action::run(format!("for nic in {all}; do ibv_devinfo -v -d $nic; done"))
+                    })
+                    .fix(
+                        When::Repair,
+                        "reseat or replace the cable, and compare the switch port's speed",
+                    );
             checkup.raise(symptom);
         }
     }

@@ -9,7 +9,7 @@ use super::gdr::{FIND_RDMA, LOAD_PEER_MEMORY, STAGED};
 use super::symptom::Symptom;
 use super::{Checkup, memlock, numa, rails};
 use crate::wording::{listed, plain};
-use crate::{Cause, Severity, Subject, When};
+use crate::{FindingKind, Severity, Subject, When};
 
 const WHOLE_LOG: Option<&str> = Some("give the whole log of a run with `NCCL_DEBUG=INFO`");
 
@@ -32,7 +32,7 @@ pub fn check(checkup: &mut Checkup, log: &Log, has_topology: bool) {
         }
     }
     rails::check(checkup, log);
-    use Cause::*;
+    use FindingKind::*;
     if log.hosts.iter().all(|host| host.gpus.iter().all(|gpu| gpu.affinity.is_none())) {
         let why = "the log has no line on CPU affinity";
         checkup.skip(&[NarrowBinding, EmptyAffinity], why, WHOLE_LOG);
@@ -115,7 +115,7 @@ fn check_failures(checkup: &mut Checkup, host: &LoggedHost) {
         let device = port.as_ref().and_then(|port| port.split(':').next()).map(str::to_owned);
         let subject = Subject { device, ..host_subject(host) };
         let symptom = Symptom::new(
-            Cause::PortDown,
+            FindingKind::PortDown,
             Severity::Warning,
             subject,
             "a port went down while the job ran.",
@@ -137,7 +137,8 @@ fn no_gdr(log: &Log, host: &LoggedHost, gpu: &LoggedGpu) -> Option<Symptom> {
         return None;
     }
     let symptom = |evidence| {
-        let symptom = Symptom::new(Cause::NoGdr, Severity::Warning, subject(host, gpu), evidence);
+        let symptom =
+            Symptom::new(FindingKind::NoGdr, Severity::Warning, subject(host, gpu), evidence);
         gpu.nics.iter().fold(symptom, Symptom::alias)
     };
     let network = plain(gpu.network.as_deref()?);
@@ -167,5 +168,8 @@ fn shared_nic(host: &LoggedHost) -> Option<Symptom> {
     let evidence = format!("{gpus} GPUs use this one NIC, and none uses {}.", listed(&idle));
     let subject = Subject { device: Some((*only).clone()), ..host_subject(host) };
     let fix = "`commprobe topo matrix` on the host. NCCL passes over NICs that it takes for slower or farther";
-    Some(Symptom::new(Cause::SharedNic, Severity::Info, subject, evidence).fix(When::Check, fix))
+    Some(
+        Symptom::new(FindingKind::SharedNic, Severity::Info, subject, evidence)
+            .fix(When::Check, fix),
+    )
 }

@@ -2,13 +2,13 @@
 
 use super::symptom::Symptom;
 use super::{Checkup, Machine, rdma_nics};
-use crate::{Action, Cause, Severity, Subject, When};
+use crate::{Action, FindingKind, Severity, Subject, When};
 
 /// A limit of this size was set on purpose.
 const AMPLE_BYTES: u64 = 1 << 30;
 
 pub fn symptom(severity: Severity, subject: Subject, evidence: impl Into<String>) -> Symptom {
-    Symptom::new(Cause::MemlockLimit, severity, subject, evidence).fix(
+    Symptom::new(FindingKind::MemlockLimit, severity, subject, evidence).fix(
         When::AtLaunch,
         "`ulimit -l unlimited`, `docker run --ulimit memlock=-1`, or `LimitMEMLOCK=infinity` in the \
          unit of slurmd or containerd. With Slurm, also `PropagateResourceLimitsExcept=MEMLOCK`",
@@ -22,7 +22,7 @@ pub fn check(checkup: &mut Checkup, machine: &Machine) {
     for rank in &machine.ranks {
         let Some(memlock) = rank.memlock else {
             let how = "run `commprobe doctor -p PID` on the job's host";
-            checkup.skip(&[Cause::MemlockLimit], "the job's limits were not seen", Some(how));
+            checkup.skip(&[FindingKind::MemlockLimit], "the job's limits were not seen", Some(how));
             continue;
         };
         let Some(limit) = memlock.limit_bytes else { continue };

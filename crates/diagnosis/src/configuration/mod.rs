@@ -28,7 +28,7 @@ use serde::Serialize;
 
 pub use self::symptom::Ignore;
 use self::symptom::Symptom;
-use super::{Cause, Finding, Subject};
+use super::{Finding, FindingKind, Subject};
 
 /// A host, and the job that runs or would run on it.
 pub struct Machine {
@@ -52,7 +52,7 @@ pub struct Diagnosis {
 
 #[derive(Debug, PartialEq, Serialize)]
 pub struct NotChecked {
-    pub causes: Vec<Cause>,
+    pub causes: Vec<FindingKind>,
     pub why: String,
     /// How to check it, where there is a way.
     pub how: Option<String>,
@@ -70,7 +70,7 @@ impl Checkup {
         self.symptoms.push(symptom);
     }
 
-    fn skip(&mut self, causes: &[Cause], why: impl Into<String>, how: Option<&str>) {
+    fn skip(&mut self, causes: &[FindingKind], why: impl Into<String>, how: Option<&str>) {
         let entry =
             NotChecked { causes: causes.to_vec(), why: why.into(), how: how.map(str::to_owned) };
         if !self.not_checked.contains(&entry) {
@@ -87,7 +87,7 @@ pub fn diagnose(machine: Option<&Machine>, log: Option<&Log>, ignores: &[Ignore]
     match log {
         Some(log) => log::check(&mut checkup, log, machine.is_some()),
         None => checkup.skip(
-            &[Cause::RailMismatch],
+            &[FindingKind::RailMismatch],
             "it takes several hosts to tell",
             Some("give a job's log with --log, or compare hosts with `commprobe topo diff`"),
         ),
@@ -102,7 +102,7 @@ pub fn diagnose(machine: Option<&Machine>, log: Option<&Log>, ignores: &[Ignore]
 }
 
 fn check_machine(checkup: &mut Checkup, machine: &Machine, log: Option<&Log>) {
-    use Cause::*;
+    use FindingKind::*;
     let how = Some("run `sudo commprobe doctor` on that host");
     let mut unseen = Vec::new();
     if machine.topology.origin == Origin::Sysfs {

@@ -5,13 +5,13 @@ use commprobe_topology::facts::HostFacts;
 
 use super::symptom::Symptom;
 use super::{Checkup, Machine, endpoints};
-use crate::{Action, Cause, Severity, Subject, When};
+use crate::{Action, FindingKind, Severity, Subject, When};
 
 /// The other bit of the setting only moves pages between tiers of memory.
 const BALANCES_NODES: u32 = 1;
 
 pub fn unknown_numa(severity: Severity, subject: Subject, evidence: &str) -> Symptom {
-    Symptom::new(Cause::UnknownNuma, severity, subject, evidence)
+    Symptom::new(FindingKind::UnknownNuma, severity, subject, evidence)
         .fix(When::Repair, "have the firmware, or the hypervisor, give each PCI device its node")
         .fix(
             When::AtLaunch,
@@ -45,7 +45,7 @@ pub fn check_balancing(checkup: &mut Checkup, machine: &Machine, facts: &HostFac
         // A live kernel without the file was built without the feature.
         None if !machine.is_live => {
             checkup.skip(
-                &[Cause::NumaBalancing],
+                &[FindingKind::NumaBalancing],
                 "the copy lacks proc/sys/kernel/numa_balancing",
                 None,
             );
@@ -57,7 +57,7 @@ pub fn check_balancing(checkup: &mut Checkup, machine: &Machine, facts: &HostFac
                 "kernel.numa_balancing is {mode}, so the kernel stops a job's threads to scan \
                  their memory, and may move them to another node."
             );
-            let symptom = Symptom::new(Cause::NumaBalancing, severity, machine.subject(None), evidence)
+            let symptom = Symptom::new(FindingKind::NumaBalancing, severity, machine.subject(None), evidence)
                 .fix(When::Now, Action::run("sudo sysctl kernel.numa_balancing=0"))
                 .fix(When::AtBoot, "add `numa_balancing=disable` to the kernel's command line")
                 .risk("Programs that are not bound to a node keep their memory where they first touched it.");

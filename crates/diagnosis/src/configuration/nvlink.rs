@@ -5,7 +5,7 @@ use commprobe_topology::{Fabric, Gpu, LinkEnd, Origin};
 
 use super::symptom::Symptom;
 use super::{Checkup, Machine, commonest};
-use crate::{Action, Cause, Severity, When};
+use crate::{Action, FindingKind, Severity, When};
 
 /// Meshes bond one or two links, unevenly. Bridges and switches bond at least this many.
 const FEWEST_BONDED: u32 = 4;
@@ -18,7 +18,11 @@ pub fn check(checkup: &mut Checkup, machine: &Machine) {
         let shortfall = match (topology.origin, gpu.inactive_links, &gpu.links) {
             (_, _, None) => {
                 let how = "run doctor where the GPUs' driver and its NVML library are";
-                checkup.skip(&[Cause::NvlinkInactive], "the GPUs' links cannot be seen", Some(how));
+                checkup.skip(
+                    &[FindingKind::NvlinkInactive],
+                    "the GPUs' links cannot be seen",
+                    Some(how),
+                );
                 None
             }
             (_, Some(down), _) => by_state(gpu, down, twins),
@@ -27,7 +31,7 @@ pub fn check(checkup: &mut Checkup, machine: &Machine) {
         };
         let Some((severity, evidence)) = shortfall else { continue };
         let subject = machine.subject(Some(&gpu.device.name));
-        let symptom = Symptom::new(Cause::NvlinkInactive, severity, subject, evidence)
+        let symptom = Symptom::new(FindingKind::NvlinkInactive, severity, subject, evidence)
             .operand(gpu.index)
             .involving(&gpu.device)
             .fix_for_all(When::Check, |all| {

@@ -7,7 +7,7 @@ use commprobe_topology::{Class, Nic, Port, Topology};
 use super::symptom::Symptom;
 use super::{Checkup, Machine, rdma_nics};
 use crate::wording::{plain, word};
-use crate::{Action, Cause, Severity, When};
+use crate::{Action, FindingKind, Severity, When};
 
 /// Fewer events than this say nothing, whatever their share.
 const FEWEST_EVENTS: u64 = 1000;
@@ -62,10 +62,11 @@ fn port_down(machine: &Machine, nic: &Nic, port: &Port) -> Symptom {
     let physical = port.physical_state.as_deref();
     let state = [port.state.as_deref(), physical].into_iter().flatten().collect::<Vec<_>>();
     let evidence = format!("the port is not active ({}). {effect}", plain(&state.join(", ")));
-    let symptom = Symptom::new(Cause::PortDown, severity, machine.subject(Some(name)), evidence)
-        .detail(format!("port {}", port.number))
-        .alias(format!("{name}:{}", port.number))
-        .involving(&nic.device);
+    let symptom =
+        Symptom::new(FindingKind::PortDown, severity, machine.subject(Some(name)), evidence)
+            .detail(format!("port {}", port.number))
+            .alias(format!("{name}:{}", port.number))
+            .involving(&nic.device);
     let is_ethernet = port.link_layer.as_deref() == Some("Ethernet");
     match (&port.interface, physical) {
         (Some(interface), _) if is_ethernet => {
@@ -84,13 +85,17 @@ fn port_down(machine: &Machine, nic: &Nic, port: &Port) -> Symptom {
 
 fn check_roce(checkup: &mut Checkup, machine: &Machine, nic: &Nic, port: &RocePort) {
     checkup.skip(
-        &[Cause::RoceCongestion],
+        &[FindingKind::RoceCongestion],
         "sysfs shows neither priority flow control nor the switches' settings",
         Some("compare `dcb pfc show dev INTERFACE` with the switch's"),
     );
     let Some(sent) = port.sent_packets.filter(|_| port.retransmissions.is_some()) else {
         let why = "a RoCE port's driver has no counters of loss and congestion in sysfs";
-        return checkup.skip(&[Cause::RoceCongestion], why, Some("see `ethtool -S INTERFACE`"));
+        return checkup.skip(
+            &[FindingKind::RoceCongestion],
+            why,
+            Some("see `ethtool -S INTERFACE`"),
+        );
     };
     let frequent = |count: Option<u64>, packets: u64| {
         count.filter(|count| *count >= FEWEST_EVENTS.max(sent / packets))
@@ -112,7 +117,7 @@ fn check_roce(checkup: &mut Checkup, machine: &Machine, nic: &Nic, port: &RocePo
     };
     let evidence = format!("{effect}{ecn}. The counts run from when the driver was loaded.");
     let subject = machine.subject(Some(&port.nic));
-    let symptom = Symptom::new(Cause::RoceCongestion, severity, subject, evidence)
+    let symptom = Symptom::new(FindingKind::RoceCongestion, severity, subject, evidence)
         .detail(format!("port {}: {seen} in {sent} packets sent", port.number))
         .alias(format!("{}:{}", port.nic, port.number))
         .involving(&nic.device)

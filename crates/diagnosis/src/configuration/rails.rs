@@ -8,7 +8,7 @@ use super::log::{host_subject, subject};
 use super::symptom::Symptom;
 use super::{Checkup, commonest};
 use crate::wording::listed;
-use crate::{Cause, Severity, Subject, When};
+use crate::{FindingKind, Severity, Subject, When};
 
 const COMPARE: &str = "`commprobe topo diff` on this host and a good one";
 
@@ -20,7 +20,7 @@ pub fn check(checkup: &mut Checkup, log: &Log) {
     }
     if alike.values().flatten().count() < 2 {
         let why = "the log does not list the RDMA devices of two or more hosts";
-        return checkup.skip(&[Cause::RailMismatch], why, None);
+        return checkup.skip(&[FindingKind::RailMismatch], why, None);
     }
     let Some((usual, most)) = alike.iter().max_by_key(|(names, hosts)| (hosts.len(), names.len()))
     else {
@@ -36,7 +36,7 @@ pub fn check(checkup: &mut Checkup, log: &Log) {
             );
             for host in hosts {
                 let subject = Subject { device: Some((*missing).to_owned()), ..host_subject(host) };
-                let symptom = Symptom::new(Cause::RailMismatch, Severity::Warning, subject, &evidence)
+                let symptom = Symptom::new(FindingKind::RailMismatch, Severity::Warning, subject, &evidence)
                     .fix(When::Check, "`commprobe doctor` on that host, for a port that is down, and its `NCCL_IB_HCA`");
                 checkup.raise(symptom);
             }
@@ -62,14 +62,18 @@ fn check_mappings(checkup: &mut Checkup, hosts: &[&LoggedHost]) {
         for (host, gpu) in odd {
             let [own, usual] = [&gpu.nics, usual].map(|nics| listed(&Vec::from_iter(nics)));
             let evidence = "the same GPU uses another NIC on other hosts, so its traffic changes rails, through the spine.";
-            let symptom =
-                Symptom::new(Cause::RailMismatch, Severity::Warning, subject(host, gpu), evidence)
-                    .detail(format!("{own}, against {usual} on {} of the hosts", agreeing.len()))
-                    .fix(When::Check, COMPARE)
-                    .fix(
-                        When::Repair,
-                        "put the NICs in the same slots, under the same names, on every host",
-                    );
+            let symptom = Symptom::new(
+                FindingKind::RailMismatch,
+                Severity::Warning,
+                subject(host, gpu),
+                evidence,
+            )
+            .detail(format!("{own}, against {usual} on {} of the hosts", agreeing.len()))
+            .fix(When::Check, COMPARE)
+            .fix(
+                When::Repair,
+                "put the NICs in the same slots, under the same names, on every host",
+            );
             checkup.raise(gpu.nics.iter().fold(symptom, Symptom::alias));
         }
     }

@@ -9,9 +9,9 @@ use commprobe_topology::{Class, Gpu, Nic, Topology};
 use super::symptom::Symptom;
 use super::{Checkup, Machine, gdr, rdma_nics};
 use crate::wording::{listed, word};
-use crate::{Cause, Severity, Subject, When};
+use crate::{FindingKind, Severity, Subject, When};
 
-const CAUSES: [Cause; 3] = [Cause::FarNic, Cause::SharedNic, Cause::NoGdr];
+const CAUSES: [FindingKind; 3] = [FindingKind::FarNic, FindingKind::SharedNic, FindingKind::NoGdr];
 
 /// A GPU and its NICs.
 pub struct Route<'a> {
@@ -148,7 +148,7 @@ fn far_nic(route: &Route) -> Option<Symptom> {
         .min()
         .filter(|best| class > Class::Pxb && gains(best));
     let symptom = |severity, evidence| {
-        Symptom::new(Cause::FarNic, severity, route.subject.clone(), evidence)
+        Symptom::new(FindingKind::FarNic, severity, route.subject.clone(), evidence)
             .involving(&route.gpu.device)
             .involving(&nic.device)
     };
@@ -198,9 +198,13 @@ fn check_sharing(checkup: &mut Checkup, routes: &[Route]) {
                 "{} {own} for {gpus} GPUs, while NICs that are as near and as fast stay idle.",
                 route.verb()
             );
-            let symptom =
-                Symptom::new(Cause::SharedNic, Severity::Warning, route.subject.clone(), evidence)
-                    .involving(&route.gpu.device);
+            let symptom = Symptom::new(
+                FindingKind::SharedNic,
+                Severity::Warning,
+                route.subject.clone(),
+                evidence,
+            )
+            .involving(&route.gpu.device);
             let symptom =
                 route.nics.iter().fold(symptom, |symptom, nic| symptom.involving(&nic.device));
             checkup.raise(allowing(symptom, idle.into_iter()));

@@ -5,14 +5,14 @@ use std::str::FromStr;
 use commprobe_topology::{BusId, Device};
 use strum::VariantArray;
 
-use crate::{Action, Cause, Fix, FixStep, Severity, Subject, When};
+use crate::{Action, FindingKind, Fix, FixStep, Severity, Subject, When};
 
 /// Is given the operands of every subject that has the symptom.
 type Template = Box<dyn Fn(&str) -> Action>;
 
 /// Symptoms that differ only in their subject and operands are alike.
 pub struct Symptom {
-    pub cause: Cause,
+    pub cause: FindingKind,
     pub severity: Severity,
     pub subject: Subject,
     /// Reads on from a list of subjects and a colon.
@@ -27,7 +27,7 @@ pub struct Symptom {
 
 impl Symptom {
     pub fn new(
-        cause: Cause,
+        cause: FindingKind,
         severity: Severity,
         subject: Subject,
         evidence: impl Into<String>,
@@ -87,7 +87,7 @@ impl Symptom {
 /// `CAUSE` or `CAUSE:DEVICE`.
 #[derive(Clone, Debug)]
 pub struct Ignore {
-    cause: Cause,
+    cause: FindingKind,
     device: Option<String>,
 }
 
@@ -105,12 +105,12 @@ impl FromStr for Ignore {
     fn from_str(text: &str) -> Result<Self, String> {
         let (cause, device) =
             text.split_once(':').map_or((text, None), |(cause, device)| (cause, Some(device)));
-        let known = Cause::VARIANTS.iter().filter(|cause| cause.is_configuration());
+        let known = FindingKind::VARIANTS.iter().filter(|cause| cause.is_configuration());
         let cause = *known
             .clone()
             .find(|known| known.to_string().eq_ignore_ascii_case(cause))
             .ok_or_else(|| {
-                let all: Vec<_> = known.map(Cause::to_string).collect();
+                let all: Vec<_> = known.map(FindingKind::to_string).collect();
                 format!("the causes are {}", all.join(", "))
             })?;
         if device == Some("") {

@@ -6,9 +6,9 @@ use commprobe_analysis::report::{
 };
 use commprobe_text::units::{percent, time};
 
-use crate::finding::{Basis, Price, StepReference};
+use crate::finding::{CostBasis, Price, StepReference};
 use crate::wording::{listed, plain};
-use crate::{Action, Cause, Finding, Fix, FixStep, Severity, When};
+use crate::{Action, Finding, FindingKind, Fix, FixStep, Severity, When};
 
 /// Shares of a thread's time.
 pub const LISTED_SHARE: f64 = 0.02;
@@ -30,19 +30,20 @@ pub struct Case<'a> {
 pub struct Cost {
     pub ns: u64,
     pub at_least_ns: Option<u64>,
-    pub basis: Basis,
+    pub basis: CostBasis,
     pub of_ns: u64,
 }
 
 impl Cost {
     /// It is measured where the pipeline stood empty for most of it.
     pub fn between(at_least_ns: u64, ns: u64, of_ns: u64) -> Self {
-        let basis = if at_least_ns >= ns / 5 * 4 { Basis::Measured } else { Basis::UpperBound };
+        let basis =
+            if at_least_ns >= ns / 5 * 4 { CostBasis::Measured } else { CostBasis::UpperBound };
         Self { ns, at_least_ns: Some(at_least_ns.min(ns)).filter(|ns| *ns > 0), basis, of_ns }
     }
 
     pub fn estimate(ns: u64, of_ns: u64) -> Self {
-        Self { ns: ns.min(of_ns), at_least_ns: None, basis: Basis::Estimate, of_ns }
+        Self { ns: ns.min(of_ns), at_least_ns: None, basis: CostBasis::Estimate, of_ns }
     }
 
     pub fn share(self) -> f64 {
@@ -64,10 +65,10 @@ impl Cost {
 
     fn sentence(self) -> String {
         let (how, floor) = match (self.basis, self.at_least_ns) {
-            (Basis::Measured, _) => ("", String::new()),
-            (Basis::UpperBound, Some(ns)) => ("up to ", format!(", and at least {}", time(ns))),
-            (Basis::UpperBound, None) => ("up to ", String::new()),
-            (Basis::Estimate, _) => ("an estimated ", String::new()),
+            (CostBasis::Measured, _) => ("", String::new()),
+            (CostBasis::UpperBound, Some(ns)) => ("up to ", format!(", and at least {}", time(ns))),
+            (CostBasis::UpperBound, None) => ("up to ", String::new()),
+            (CostBasis::Estimate, _) => ("an estimated ", String::new()),
         };
         format!(
             "Cost {how}{} of {} ({}){floor}.",
@@ -226,7 +227,7 @@ impl<'a> Case<'a> {
     /// A finding on this host, and on a process if there is one to name.
     pub fn finding(
         &self,
-        cause: Cause,
+        cause: FindingKind,
         severity: Severity,
         pid: Option<u32>,
         evidence: String,
@@ -243,7 +244,7 @@ impl<'a> Case<'a> {
 
     pub fn on_worker(
         &self,
-        cause: Cause,
+        cause: FindingKind,
         severity: Severity,
         worker: &Worker,
         what: &str,

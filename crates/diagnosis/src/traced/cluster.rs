@@ -9,7 +9,7 @@ use commprobe_text::units::time;
 use super::case::{Case, ranks};
 use super::{Diagnosed, Verdict, by_cost, find, victims};
 use crate::wording::plain;
-use crate::{Cause, Finding};
+use crate::{Finding, FindingKind};
 
 pub fn diagnose_cluster(reports: Vec<Report>, cluster: Cluster) -> Diagnosed {
     let each = reports.iter().enumerate().flat_map(|(trace, report)| {
@@ -55,36 +55,36 @@ fn keep_first_hang(reports: &[Report], found: &mut Vec<(usize, Finding)>) {
     let certainty = |(trace, finding): &(usize, Finding)| {
         let member = finding.pid.and_then(|pid| reports[*trace].evidence.members.get(&pid));
         let rank = member.map_or(0, |member| {
-            let is_stopped = member.standings.iter().any(|it| matches!(it.state, 'T' | 't'));
+            let is_stopped = member.thread_states.iter().any(|it| matches!(it.state, 'T' | 't'));
             if is_stopped || member.ending.is_some() {
                 3
             } else {
                 1 + u8::from(member.unclaimed > 0)
             }
         });
-        (finding.cause == Cause::StalledRank).then_some(rank)
+        (finding.cause == FindingKind::StalledRank).then_some(rank)
     };
     let Some(best) = found.iter().filter_map(certainty).max() else { return };
     let mut is_named = false;
     found.retain(|one| match certainty(one) {
         Some(3) => true,
         Some(own) => own == best && !std::mem::replace(&mut is_named, true),
-        None => best == 0 || one.1.cause != Cause::LateRank,
+        None => best == 0 || one.1.cause != FindingKind::LateRank,
     });
 }
 
 fn tell_of_path(finding: &mut Finding, holders: &[Holder]) {
-    let is_on_cpu_time = !matches!(finding.cause, Cause::SlowLink | Cause::StalledRank);
+    let is_on_cpu_time = !matches!(finding.cause, FindingKind::SlowLink | FindingKind::StalledRank);
     let holder = holders.iter().find(|Holder { party, .. }| {
         (Some(&party.host), Some(party.pid)) == (finding.host.as_ref(), finding.pid)
     });
     let Some(holder) = holder.filter(|it| it.culprit == finding.culprit && is_on_cpu_time) else {
         return;
     };
-    if finding.cause == Cause::LateRank && !holder.or_ranks.is_empty() {
+    if finding.cause == FindingKind::LateRank && !holder.or_ranks.is_empty() {
         let others = ranks(&holder.or_ranks).to_lowercase();
         finding.evidence += &format!(" It may itself have waited over NVLink, for {others}.");
-    } else if finding.cause != Cause::LateRank && finding.cost_ns.is_some() {
+    } else if finding.cause != FindingKind::LateRank && finding.cost_ns.is_some() {
         let held = time(holder.held_ns);
         finding.evidence += &format!(" The critical path across hosts stood at it for {held}.");
     }

@@ -6,11 +6,11 @@ use commprobe_text::units::counted;
 
 use super::case::{Case, Cost, moment, times};
 use crate::wording::{listed, plain, word};
-use crate::{Action, Cause, Finding, Severity};
+use crate::{Action, Finding, FindingKind, Severity};
 
 /// Follows any other error on a queue pair, and its orderly end too.
 const FLUSHED: u8 = 5;
-const MOST_LISTED: usize = 8;
+const MAX_LISTED: usize = 8;
 
 pub fn find(case: &Case) -> Vec<Finding> {
     let failures = &case.evidence.failures;
@@ -24,8 +24,8 @@ pub fn find(case: &Case) -> Vec<Finding> {
         .device_events
         .iter()
         .filter(|events| events.kind == DeviceEventKind::PcieError);
-    let completions = causes.into_iter().take(MOST_LISTED).map(|failure| completion(case, failure));
-    completions.chain(pcie.take(MOST_LISTED).map(|events| pcie_errors(case, events))).collect()
+    let completions = causes.into_iter().take(MAX_LISTED).map(|failure| completion(case, failure));
+    completions.chain(pcie.take(MAX_LISTED).map(|events| pcie_errors(case, events))).collect()
 }
 
 /// What it means, and what to do at the next launch.
@@ -75,7 +75,7 @@ fn completion(case: &Case, failure: &Failure) -> Finding {
     let mut finding = Finding {
         tid: Some(tid),
         device: near.device.clone(),
-        ..case.finding(Cause::CompletionError, severity, near.pid, evidence)
+        ..case.finding(FindingKind::CompletionError, severity, near.pid, evidence)
     };
     if status != FLUSHED {
         finding =
@@ -117,7 +117,7 @@ fn pcie_errors(case: &Case, events: &DeviceEvents) -> Finding {
     );
     let finding = Finding {
         device: Some(events.device.clone()),
-        ..case.finding(Cause::PcieErrors, severity, None, evidence)
+        ..case.finding(FindingKind::PcieErrors, severity, None, evidence)
     };
     finding.fixed(
         Action::run(format!("sudo lspci -vvs {}", word(&events.device)))

@@ -2,12 +2,12 @@
 
 use commprobe_analysis::report::Member;
 use commprobe_text::units::{counted, time};
-use commprobe_trace::Standing;
+use commprobe_trace::ThreadState;
 use nix::sys::signal::Signal;
 
 use super::case::{Case, Cost, moment, role_name, step_name};
 use crate::wording::{listed, plain};
-use crate::{Action, Cause, Finding, Severity};
+use crate::{Action, Finding, FindingKind, Severity};
 
 /// A stop that has lasted this long is no pause.
 const STOPPED_NS: u64 = 100_000_000;
@@ -66,7 +66,7 @@ fn described(case: &Case, pid: u32, severity: Severity, since: u64, what: String
     let evidence =
         format!("{} on {} {what}", case.process_name(pid), plain(&case.report.capture.host));
     let cost = Cost::between(0, left_since(case, since), case.duration());
-    case.finding(Cause::StalledRank, severity, Some(pid), evidence)
+    case.finding(FindingKind::StalledRank, severity, Some(pid), evidence)
         .say(last)
         .say_if(outstanding)
         .priced(cost)
@@ -121,9 +121,9 @@ fn died(case: &Case, pid: u32, member: &Member) -> Option<Finding> {
 
 fn stopped(case: &Case, pid: u32, member: &Member) -> Option<Finding> {
     let state = member
-        .standings
+        .thread_states
         .iter()
-        .map(|standing| standing.state)
+        .map(|thread_state| thread_state.state)
         .find(|state| matches!(state, 'T' | 't'))?;
     let since =
         if case.sees_scheduler { member.idle_since? } else { member.last_transfer.unwrap_or(0) };
@@ -149,13 +149,13 @@ fn since_words(member: &Member, since: u64) -> String {
     }
 }
 
-fn doing(standing: &Standing) -> String {
-    let inside = standing
+fn doing(thread_state: &ThreadState) -> String {
+    let inside = thread_state
         .waits_in
         .as_ref()
         .map(|function| format!(" in {}", plain(function)))
         .unwrap_or_default();
-    match standing.state {
+    match thread_state.state {
         'R' => "running".to_owned(),
         'D' => format!("blocked in the kernel{inside}"),
         _ => format!("asleep{inside}"),
@@ -169,8 +169,9 @@ fn threads_doing(case: &Case, pid: u32) -> Option<String> {
         .map(|worker| (role_name(worker.role), worker.tid))
         .filter(|pair| pair.1 != pid);
     let parts = worker.into_iter().chain([("main thread", pid)]).filter_map(|(kind, tid)| {
-        let standing = case.member(pid).standings.iter().find(|standing| standing.tid == tid)?;
-        Some(format!("{kind} (tid {tid}) is {}", doing(standing)))
+        let thread_state =
+            case.member(pid).thread_states.iter().find(|thread_state| thread_state.tid == tid)?;
+        Some(format!("{kind} (tid {tid}) is {}", doing(thread_state)))
     });
     parts
         .reduce(|first, second| format!("{first}, and its {second}"))

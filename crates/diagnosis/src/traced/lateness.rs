@@ -2,13 +2,13 @@
 
 use std::cmp::Reverse;
 
-use commprobe_analysis::Cause as Booked;
+use commprobe_analysis::Cause;
 use commprobe_analysis::report::Delays;
 use commprobe_text::units::time;
 
 use super::case::{Case, Cost, LISTED_SHARE, moment, ranks, times};
 use crate::wording::plain;
-use crate::{Action, Cause, Finding, Severity, Subject};
+use crate::{Action, Finding, FindingKind, Severity, Subject};
 
 /// On a host whose CPUs keep standing still, this part of the time is put down to that.
 const UNSTEADY_PART: u64 = 4;
@@ -72,7 +72,7 @@ pub fn find(case: &Case) -> Option<Finding> {
         time(longest_ns),
         moment(longest_at)
     );
-    let mut finding = case.finding(Cause::LateRank, severity, Some(worst.pid), evidence);
+    let mut finding = case.finding(FindingKind::LateRank, severity, Some(worst.pid), evidence);
     let subject = |late: &Late| Subject {
         host: finding.host.clone(),
         rank: case.member(late.pid).rank,
@@ -92,7 +92,7 @@ pub fn find(case: &Case) -> Option<Finding> {
             .say_if(slowed_by(case, worst))
             .say_if((!is_confirmed).then(|| candidates(case, worst.pid)));
     let steps = case.steps_of(worst.pid, |step| {
-        matches!(step.cause, Booked::Running | Booked::Wakeup)
+        matches!(step.cause, Cause::Running | Cause::Wakeup)
             && step.entry.alpha_ns >= Some(longest_ns / 4)
     });
     let (now, at_launch) = match rotates {

@@ -1,7 +1,7 @@
 //! Advice for the next launch, in the terms of the launcher that started the job.
 
 use commprobe_trace::Launcher::{Kubernetes, Mpirun, Srun, Torchrun};
-use commprobe_trace::{Launcher, Surroundings};
+use commprobe_trace::{LaunchContext, Launcher};
 
 use crate::Action;
 
@@ -10,7 +10,7 @@ pub fn pin_command(pid: u32) -> Action {
 }
 
 /// The first of `advice` whose launcher is in use, or else what suits a plain shell.
-fn choose(around: &Surroundings, advice: &[(Launcher, &str)], shell: &str) -> String {
+fn choose(around: &LaunchContext, advice: &[(Launcher, &str)], shell: &str) -> String {
     advice
         .iter()
         .find(|pair| around.launchers.contains(&pair.0))
@@ -18,7 +18,7 @@ fn choose(around: &Surroundings, advice: &[(Launcher, &str)], shell: &str) -> St
         .to_owned()
 }
 
-pub fn more_cpus(around: &Surroundings) -> String {
+pub fn more_cpus(around: &LaunchContext) -> String {
     let by_launcher = choose(
         around,
         &[
@@ -43,7 +43,7 @@ pub fn more_cpus(around: &Surroundings) -> String {
     }
 }
 
-pub fn own_core(around: &Surroundings, pid: u32) -> String {
+pub fn own_core(around: &LaunchContext, pid: u32) -> String {
     let apart = choose(
         around,
         &[
@@ -62,7 +62,7 @@ pub fn own_core(around: &Surroundings, pid: u32) -> String {
     )
 }
 
-pub fn near_node(around: &Surroundings, node: u32) -> String {
+pub fn near_node(around: &LaunchContext, node: u32) -> String {
     choose(
         around,
         &[
@@ -84,7 +84,7 @@ pub fn near_node(around: &Surroundings, node: u32) -> String {
     )
 }
 
-pub fn no_quota(around: &Surroundings) -> String {
+pub fn no_quota(around: &LaunchContext) -> String {
     choose(
         around,
         &[
@@ -104,9 +104,9 @@ mod tests {
 
     #[test]
     fn advice_suits_the_launcher_that_decides() {
-        let under = |launchers: &[Launcher]| Surroundings {
+        let under = |launchers: &[Launcher]| LaunchContext {
             launchers: launchers.to_vec(),
-            ..Surroundings::default()
+            ..LaunchContext::default()
         };
         assert!(more_cpus(&under(&[Srun, Torchrun])).starts_with("`srun"));
         assert!(more_cpus(&under(&[Mpirun, Srun])).starts_with("`mpirun"));
@@ -114,7 +114,7 @@ mod tests {
         assert_eq!(near_node(&under(&[]), 1), "`numactl --cpunodebind=1 --membind=1 COMMAND`");
         assert!(no_quota(&under(&[Torchrun, Kubernetes])).contains("limits.cpu"));
         assert!(
-            more_cpus(&Surroundings { binds_openmp: true, ..under(&[]) })
+            more_cpus(&LaunchContext { binds_openmp: true, ..under(&[]) })
                 .starts_with("`OMP_PROC_BIND")
         );
     }

@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use commprobe_analysis::report::{CounterKind, Hop, PortLoad};
-use commprobe_analysis::{Basis, Cause as Booked, Phase};
+use commprobe_analysis::{Basis, Cause, Phase};
 use commprobe_text::units::{count, rate, time};
 
 use super::case::{Case, Cost};
 use crate::wording::{listed, plain};
-use crate::{Action, Cause, Finding};
+use crate::{Action, Finding, FindingKind};
 
-const MOST_HOPS: usize = 512;
+const MAX_HOPS: usize = 512;
 /// A healthy link reaches 90 % of its rate, and one that trained lower half at most.
 const LOW_RATE: f64 = 0.7;
 const FEWEST_STEPS: u64 = 20;
@@ -29,7 +29,7 @@ pub fn find(case: &Case) -> Vec<Finding> {
     let mut hops: Vec<_> = case.report.hops.iter().filter(|hop| !is_software(hop)).collect();
     // Each is held against all the others.
     hops.sort_by_key(|hop| std::cmp::Reverse(hop.steps));
-    hops.truncate(MOST_HOPS);
+    hops.truncate(MAX_HOPS);
     let flights = hops.iter().filter_map(|hop| {
         let (cost, what) = slow_flight(case, hop, &hops)?;
         Some((*hop, cost, format!("to {}, {what}", case.end_name(&hop.receiver))))
@@ -153,10 +153,10 @@ fn finding(case: &Case, hop: &Hop, cost: Cost, what: &str) -> Option<Finding> {
         .evidence
         .slow_steps
         .iter()
-        .filter(|step| step.entry.hop == hop.id && step.cause == Booked::Running);
+        .filter(|step| step.entry.hop == hop.id && step.cause == Cause::Running);
     let finding = Finding {
         device: hop.sender.device.clone(),
-        ..case.finding(Cause::SlowLink, cost.severity()?, hop.sender.pid, evidence)
+        ..case.finding(FindingKind::SlowLink, cost.severity()?, hop.sender.pid, evidence)
     };
     let finding = finding.say_if(
         (!changed.is_empty()).then(|| format!("The port's counters rose: {}.", listed(&changed))),

@@ -10,7 +10,7 @@ use commprobe_topology::cpu_list::CpuSet;
 use super::case::{Case, Cost, times};
 use super::launch::{self, pin_command};
 use crate::wording::{cpus, plain};
-use crate::{Action, Cause, Finding, Severity};
+use crate::{Action, Finding, FindingKind, Severity};
 
 /// A scan this long is listed even if the scans add up to little.
 const LONG_SCAN_NS: u64 = 500_000;
@@ -97,7 +97,7 @@ fn far_thread(case: &Case, process: &ProcessPlacement, worker: &Worker) -> Optio
     let far_buffers =
         process.buffers.as_ref().and_then(|buffers| buffers.remote_bytes).filter(|far| *far > 0);
     let mut finding = case
-        .on_worker(Cause::RemoteNumaCpu, severity, worker, &what)
+        .on_worker(FindingKind::RemoteNumaCpu, severity, worker, &what)
         .say_if(why_far(case, worker, node));
     finding = finding.say_if(
         far_buffers.map(|far| format!("{} of its registered buffers are far too.", bytes(far))),
@@ -113,7 +113,7 @@ fn far_thread(case: &Case, process: &ProcessPlacement, worker: &Worker) -> Optio
             "its GPU is on node {other}, so choose a NIC there with NCCL_IB_HCA. `commprobe doctor -p {}` names it",
             worker.pid
         ),
-        None => launch::near_node(&case.member(worker.pid).surroundings, node),
+        None => launch::near_node(&case.member(worker.pid).launch_context, node),
     };
     Some(finding.fixed(pin_command(worker.pid), at_launch))
 }
@@ -158,8 +158,8 @@ fn far_memory(case: &Case, process: &ProcessPlacement) -> Option<Finding> {
         plain(&device.name),
     );
     let finding =
-        case.finding(Cause::RemoteNumaMemory, Severity::Warning, Some(process.pid), evidence);
-    let at_launch = launch::near_node(&case.member(process.pid).surroundings, node)
+        case.finding(FindingKind::RemoteNumaMemory, Severity::Warning, Some(process.pid), evidence);
+    let at_launch = launch::near_node(&case.member(process.pid).launch_context, node)
         + ". Bind before anything is allocated";
     Some(
         Finding { device: Some(device.name.clone()), ..finding }
@@ -190,7 +190,8 @@ fn balancing(case: &Case, worker: &Worker) -> Option<Finding> {
         )
     });
     let risk = Some("Pages of every process on the host then stay where they are.".to_owned());
-    let finding = Finding { risk, ..case.on_worker(Cause::NumaBalancing, severity, worker, &what) };
+    let finding =
+        Finding { risk, ..case.on_worker(FindingKind::NumaBalancing, severity, worker, &what) };
     Some(finding.say_if(faults).priced(cost).fixed(
         Action::run("sudo sysctl kernel.numa_balancing=0"),
         "put that setting in /etc/sysctl.d, or boot with `numa_balancing=disable`",

@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commprobe_analysis::report::{Hop, Taker, Worker};
-use commprobe_analysis::{Cause as Booked, Role, TICK};
+use commprobe_analysis::report::{Hop, Interference, Worker};
+use commprobe_analysis::{Cause, Role, TICK};
 use commprobe_text::units::{count, percent, time};
 use commprobe_trace::SOFT_IRQ_PREFIX;
 
 use super::case::{Case, Cost, WARNING_SHARE, moment, times};
 use super::launch::{self, pin_command};
 use crate::wording::{cpus, listed, plain};
-use crate::{Action, Cause, Finding, Severity};
+use crate::{Action, Finding, FindingKind, Severity};
 
 /// Kernel threads that do an interrupt's work.
 const IRQ_THREADS: [&str; 2] = ["ksoftirqd/", "irq/"];
@@ -26,34 +26,39 @@ const RESTLESS_MOVES: u64 = 100;
 pub fn find(case: &Case) -> Vec<Finding> {
     let (mut findings, mut narrow) = (Vec::new(), BTreeSet::new());
     for worker in case.evidence.members.keys().flat_map(|pid| case.workers_of(*pid)) {
-        let mut by_cause: BTreeMap<_, Vec<&Taker>> = BTreeMap::new();
-        for (cause, taker) in
-            worker.takers.iter().filter_map(|taker| Some((cause_of(case, worker, taker)?, taker)))
+        let mut by_cause: BTreeMap<_, Vec<&Interference>> = BTreeMap::new();
+        for (cause, interference) in worker
+            .interferences
+            .iter()
+            .filter_map(|interference| Some((cause_of(case, worker, interference)?, interference)))
         {
-            by_cause.entry(cause).or_default().push(taker);
+            by_cause.entry(cause).or_default().push(interference);
         }
-        by_cause.entry(Cause::IrqInterference).and_modify(|takers| put_soft_irq_first(takers));
-        let own =
-            by_cause.iter().filter_map(|(cause, takers)| finding(case, worker, *cause, takers));
+        by_cause
+            .entry(FindingKind::IrqInterference)
+            .and_modify(|interferences| put_soft_irq_first(interferences));
+        let own = by_cause
+            .iter()
+            .filter_map(|(cause, interferences)| finding(case, worker, *cause, interferences));
         // Threads that share too few CPUs all lose time to one another, which is one fault.
-        findings.extend(
-            own.filter(|finding| {
-                finding.cause != Cause::NarrowBinding || narrow.insert(worker.pid)
-            }),
-        );
+        findings.extend(own.filter(|finding| {
+            finding.cause != FindingKind::NarrowBinding || narrow.insert(worker.pid)
+        }));
         findings.extend(shared_core(case, worker));
     }
     findings
 }
 
 /// ksoftirqd only finishes what a soft interrupt began, and that one's name says more.
-fn put_soft_irq_first(takers: &mut [&Taker]) {
-    let is_named =
-        |taker: &Taker, prefix| taker.name.as_ref().is_some_and(|name| name.starts_with(prefix));
-    if takers.first().is_some_and(|first| is_named(first, IRQ_THREADS[0]))
-        && let Some(soft) = takers.iter().position(|taker| is_named(taker, SOFT_IRQ_PREFIX))
+fn put_soft_irq_first(interferences: &mut [&Interference]) {
+    let is_named = |interference: &Interference, prefix| {
+        interference.name.as_ref().is_some_and(|name| name.starts_with(prefix))
+    };
+    if interferences.first().is_some_and(|first| is_named(first, IRQ_THREADS[0]))
+        && let Some(soft) =
+            interferences.iter().position(|interference| is_named(interference, SOFT_IRQ_PREFIX))
     {
-        takers[..=soft].rotate_right(1);
+        interferences[..=soft].rotate_right(1);
     }
 }
 
@@ -68,12 +73,13 @@ fn is_confined(case: &Case, worker: &Worker) -> bool {
 
 /// A socket's own sends run the network's soft interrupts too, and those follow the thread to any
 /// CPU. Others' traffic comes with hard interrupts.
-fn is_own_traffic(case: &Case, worker: &Worker, soft: &Taker) -> bool {
-    let is_hard = |taker: &&Taker| {
-        let name = taker.name.as_deref().unwrap_or_default();
-        taker.cause == Booked::Irq && name != TICK && !name.starts_with(SOFT_IRQ_PREFIX)
+fn is_own_traffic(case: &Case, worker: &Worker, soft: &Interference) -> bool {
+    let is_hard = |interference: &&Interference| {
+        let name = interference.name.as_deref().unwrap_or_default();
+        interference.cause == Cause::Irq && name != TICK && !name.starts_with(SOFT_IRQ_PREFIX)
     };
-    let hard: u64 = worker.takers.iter().filter(is_hard).map(|taker| taker.count).sum();
+    let hard: u64 =
+        worker.interferences.iter().filter(is_hard).map(|interference| interference.count).sum();
     soft.name
         .as_ref()
         .and_then(|name| name.strip_prefix(SOFT_IRQ_PREFIX)?.strip_prefix("NET_"))
@@ -82,74 +88,86 @@ fn is_own_traffic(case: &Case, worker: &Worker, soft: &Taker) -> bool {
         && case.report.hops.iter().all(Hop::is_outside_verbs)
 }
 
-fn cause_of(case: &Case, worker: &Worker, taker: &Taker) -> Option<Cause> {
-    let name = taker.name.as_deref().unwrap_or_default();
-    Some(match taker.cause {
-        Booked::Preempted if IRQ_THREADS.iter().any(|prefix| name.starts_with(prefix)) => {
-            Cause::IrqInterference
+fn cause_of(case: &Case, worker: &Worker, interference: &Interference) -> Option<FindingKind> {
+    let name = interference.name.as_deref().unwrap_or_default();
+    Some(match interference.cause {
+        Cause::Preempted if IRQ_THREADS.iter().any(|prefix| name.starts_with(prefix)) => {
+            FindingKind::IrqInterference
         }
-        Booked::Preempted
-            if taker.pids.first() == Some(&worker.pid) && is_confined(case, worker) =>
+        Cause::Preempted
+            if interference.pids.first() == Some(&worker.pid) && is_confined(case, worker) =>
         {
-            Cause::NarrowBinding
+            FindingKind::NarrowBinding
         }
-        Booked::Preempted => Cause::CpuContention,
+        Cause::Preempted => FindingKind::CpuContention,
         // Every running thread pays for the timer's tick.
-        Booked::Irq
-            if name == TICK && (taker.cost_ns as f64) < worker.span_ns as f64 * WARNING_SHARE =>
+        Cause::Irq
+            if name == TICK
+                && (interference.cost_ns as f64) < worker.span_ns as f64 * WARNING_SHARE =>
         {
             return None;
         }
-        Booked::Irq if is_own_traffic(case, worker, taker) => return None,
-        Booked::Irq => Cause::IrqInterference,
-        Booked::Wakeup if taker.cost_ns / taker.count.max(1) < PROMPT_WAKEUP_NS => return None,
-        Booked::Wakeup => Cause::WakeupLatency,
-        Booked::Migration => Cause::Migration,
-        Booked::Running | Booked::Throttled | Booked::Tracer | Booked::Unexplained => return None,
+        Cause::Irq if is_own_traffic(case, worker, interference) => return None,
+        Cause::Irq => FindingKind::IrqInterference,
+        Cause::Wakeup if interference.cost_ns / interference.count.max(1) < PROMPT_WAKEUP_NS => {
+            return None;
+        }
+        Cause::Wakeup => FindingKind::WakeupLatency,
+        Cause::Migration => FindingKind::Migration,
+        Cause::Running | Cause::Throttled | Cause::Tracer | Cause::Unexplained => return None,
     })
 }
 
-fn taker_name(taker: &Taker) -> String {
-    let name = taker.name.as_deref().map_or("tasks that were not recorded".to_owned(), plain);
-    match taker.pids[..] {
+fn culprit_name(interference: &Interference) -> String {
+    let name =
+        interference.name.as_deref().map_or("tasks that were not recorded".to_owned(), plain);
+    match interference.pids[..] {
         [] => name,
         [pid] => format!("{name} (pid {pid})"),
         [pid, ref more @ ..] => format!("{name} (pid {pid} and {} more)", more.len()),
     }
 }
 
-fn finding(case: &Case, worker: &Worker, cause: Cause, takers: &[&Taker]) -> Option<Finding> {
-    let sum = |pick: fn(&Taker) -> u64| {
-        takers.iter().map(|taker| pick(taker)).fold(0, u64::saturating_add)
+fn finding(
+    case: &Case,
+    worker: &Worker,
+    cause: FindingKind,
+    interferences: &[&Interference],
+) -> Option<Finding> {
+    let sum = |pick: fn(&Interference) -> u64| {
+        interferences.iter().map(|interference| pick(interference)).fold(0, u64::saturating_add)
     };
-    let cost =
-        Cost::between(sum(|taker| taker.at_least_ns), sum(|taker| taker.cost_ns), worker.span_ns);
-    let (first, others) = takers.split_first()?;
+    let cost = Cost::between(
+        sum(|interference| interference.at_least_ns),
+        sum(|interference| interference.cost_ns),
+        worker.span_ns,
+    );
+    let (first, others) = interferences.split_first()?;
     let moves = case.thread(worker.tid).and_then(|thread| thread.migrations).unwrap_or(0);
-    let is_restless =
-        cause == Cause::Migration && moves >= (worker.span_ns / RESTLESS_NS).max(RESTLESS_MOVES);
+    let is_restless = cause == FindingKind::Migration
+        && moves >= (worker.span_ns / RESTLESS_NS).max(RESTLESS_MOVES);
     let severity = cost.severity().or(is_restless.then_some(Severity::Info))?;
-    let (around, pin) = (&case.member(worker.pid).surroundings, pin_command(worker.pid));
+    let (around, pin) = (&case.member(worker.pid).launch_context, pin_command(worker.pid));
     let cpu = first.cpu.map_or("its CPU".to_owned(), |cpu| format!("CPU {cpu}"));
     let longest = format!("for up to {} (at {})", time(first.longest_ns), moment(first.longest_at));
-    let (who, how_often) = (taker_name(first), times(first.count));
+    let (who, how_often) = (culprit_name(first), times(first.count));
     let (what, now, at_launch) = match cause {
-        Cause::NarrowBinding => {
+        FindingKind::NarrowBinding => {
             let cpus = cpus(worker.allowed.as_ref()?);
             let name = first.name.as_deref().map_or("another".to_owned(), plain);
             let what = format!("may run only on {cpus}, and had to make way for its process's own thread {name} {how_often}, {longest}.");
             (what, pin, launch::more_cpus(around))
         }
-        Cause::IrqInterference => {
+        FindingKind::IrqInterference => {
             let (now, at_launch) = irq_fix(first, pin);
             (format!("was interrupted on {cpu} by {who} {how_often}, {longest}."), now, at_launch)
         }
-        Cause::WakeupLatency => (
+        FindingKind::WakeupLatency => (
             format!("was woken {how_often}, and took {} on average to run, {longest}.", time(first.cost_ns / first.count.max(1))),
             Action::run("sudo cpupower idle-set -D 2").introduced_by("keep the CPUs out of deep idle states, at a cost in power: "),
             "boot with `intel_idle.max_cstate=1 processor.max_cstate=1`, or in a virtual machine with `cpuidle_haltpoll.force=Y`".to_owned(),
         ),
-        Cause::Migration => {
+        FindingKind::Migration => {
             let thread = case.thread(worker.tid);
             let crossings = thread.and_then(|thread| thread.cross_node_migrations).filter(|crossings| *crossings > 0);
             let crossings = crossings.map(|crossings| format!(" ({} between nodes)", count(crossings))).unwrap_or_default();
@@ -158,10 +176,10 @@ fn finding(case: &Case, worker: &Worker, cause: Cause, takers: &[&Taker]) -> Opt
         }
         _ => (format!("lost {cpu} to {who} {how_often}, {longest}."), pin, launch::own_core(around, worker.pid)),
     };
-    let has_culprit = !matches!(cause, Cause::WakeupLatency | Cause::Migration);
+    let has_culprit = !matches!(cause, FindingKind::WakeupLatency | FindingKind::Migration);
     let notable = others.iter().filter(|other| has_culprit && other.cost_ns >= cost.ns / 10);
     let notable: Vec<_> = notable
-        .map(|other| format!("{} took {}", taker_name(other), time(other.cost_ns)))
+        .map(|other| format!("{} took {}", culprit_name(other), time(other.cost_ns)))
         .collect();
     let steps = case.steps_of(worker.pid, |step| {
         step.cause == first.cause && (!has_culprit || step.entry.culprit == first.name)
@@ -176,8 +194,8 @@ fn finding(case: &Case, worker: &Worker, cause: Cause, takers: &[&Taker]) -> Opt
 }
 
 /// A device's interrupt is named by its number first.
-fn irq_fix(taker: &Taker, pin: Action) -> (Action, String) {
-    let number = taker.name.as_deref().and_then(|name| {
+fn irq_fix(interference: &Interference, pin: Action) -> (Action, String) {
+    let number = interference.name.as_deref().and_then(|name| {
         name.trim_start_matches("irq/").split([' ', '-']).next()?.parse::<u32>().ok()
     });
     let steer = number
@@ -199,10 +217,10 @@ fn shared_core(case: &Case, worker: &Worker) -> Option<Finding> {
     );
     let finding = Finding {
         culprit: sibling.name.clone(),
-        ..case.on_worker(Cause::CpuContention, Severity::Info, worker, &what)
+        ..case.on_worker(FindingKind::CpuContention, Severity::Info, worker, &what)
     };
     Some(finding.fixed(
         pin_command(worker.pid),
-        launch::own_core(&case.member(worker.pid).surroundings, worker.pid),
+        launch::own_core(&case.member(worker.pid).launch_context, worker.pid),
     ))
 }

@@ -2,31 +2,34 @@
 
 use std::collections::BTreeSet;
 
-use commprobe_analysis::Cause as Booked;
-use commprobe_analysis::report::{Taker, Throttling, Worker};
+use commprobe_analysis::Cause;
+use commprobe_analysis::report::{Interference, Throttling, Worker};
 use commprobe_text::units::time;
 use commprobe_trace::Quota;
 
 use super::case::{Case, Cost, ranks, times};
 use super::launch;
 use crate::wording::{plain, word};
-use crate::{Action, Cause, Finding, Subject};
+use crate::{Action, Finding, FindingKind, Subject};
 
 pub fn find(case: &Case) -> Vec<Finding> {
     case.evidence.throttlings.iter().filter_map(|throttling| finding(case, throttling)).collect()
 }
 
-fn throttled(worker: &Worker) -> Option<(&Worker, &Taker)> {
-    Some((worker, worker.takers.iter().find(|taker| taker.cause == Booked::Throttled)?))
+fn throttled(worker: &Worker) -> Option<(&Worker, &Interference)> {
+    Some((
+        worker,
+        worker.interferences.iter().find(|interference| interference.cause == Cause::Throttled)?,
+    ))
 }
 
 fn finding(case: &Case, throttling: &Throttling) -> Option<Finding> {
     let workers =
         case.evidence.workers.iter().filter(|worker| throttling.tids.contains(&worker.tid));
     let workers: Vec<_> = workers.filter_map(throttled).collect();
-    let (worst, taker) = workers.iter().max_by_key(|pair| pair.1.cost_ns)?;
+    let (worst, interference) = workers.iter().max_by_key(|pair| pair.1.cost_ns)?;
     let span_ns = workers.iter().map(|pair| pair.0.span_ns).fold(throttling.union_ns, u64::max);
-    let cost = Cost::between(taker.at_least_ns, throttling.union_ns, span_ns);
+    let cost = Cost::between(interference.at_least_ns, throttling.union_ns, span_ns);
     let quota = throttling.quota.as_ref().map(|quota| {
         let [allowed, period] =
             [quota.quota_us, quota.period_us].map(|us| time(us.saturating_mul(1000)));
@@ -35,11 +38,11 @@ fn finding(case: &Case, throttling: &Throttling) -> Option<Finding> {
     let what = format!(
         "was stopped by its cgroup's CPU quota{} {}, for up to {}.",
         quota.unwrap_or_default(),
-        times(taker.count),
-        time(taker.longest_ns)
+        times(interference.count),
+        time(interference.longest_ns)
     );
     let pids: BTreeSet<_> = workers.iter().map(|pair| pair.0.pid).collect();
-    let mut finding = case.on_worker(Cause::CpuThrottling, cost.severity()?, worst, &what);
+    let mut finding = case.on_worker(FindingKind::CpuThrottling, cost.severity()?, worst, &what);
     let subject = |pid: &u32| Subject {
         host: finding.host.clone(),
         rank: case.member(*pid).rank,
@@ -52,7 +55,7 @@ fn finding(case: &Case, throttling: &Throttling) -> Option<Finding> {
     finding.risk = Some("The job may then take CPU time that was meant for others.".to_owned());
     let finding = finding
         .say_if((sharing.len() > 1).then(|| format!("{} share that quota.", ranks(&sharing))));
-    let steps = case.steps_of(worst.pid, |step| step.cause == Booked::Throttled);
+    let steps = case.steps_of(worst.pid, |step| step.cause == Cause::Throttled);
     let now = throttling.quota.as_ref().map_or_else(
         || {
             format!("lift cpu.max of the cgroup in /proc/{}/cgroup, or of one above it", worst.pid)
@@ -64,7 +67,7 @@ fn finding(case: &Case, throttling: &Throttling) -> Option<Finding> {
         finding
             .priced(cost)
             .citing(steps)
-            .fixed(now, launch::no_quota(&case.member(worst.pid).surroundings)),
+            .fixed(now, launch::no_quota(&case.member(worst.pid).launch_context)),
     )
 }
 

@@ -67,8 +67,12 @@ impl fmt::Display for Outcome {
 /// The most that one worker lost to this cause, and for how long that worker was traced.
 fn worst(case: &Case, cause: Cause) -> Option<(u64, u64)> {
     let lost = case.evidence.workers.iter().map(|worker| {
-        let takers = worker.takers.iter().filter(|taker| taker.cause == cause);
-        (takers.map(|taker| taker.cost_ns).fold(0, u64::saturating_add), worker.span_ns)
+        let interferences =
+            worker.interferences.iter().filter(|interference| interference.cause == cause);
+        (
+            interferences.map(|interference| interference.cost_ns).fold(0, u64::saturating_add),
+            worker.span_ns,
+        )
     });
     lost.max().filter(|_| case.sees_scheduler)
 }

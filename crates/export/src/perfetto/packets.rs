@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use commprobe_text::escape::inert;
+use commprobe_text::escape::escape_control;
 use prost::Message;
 
 use super::proto::{self, Argument, Event, Kind, Packet, Trace, Track, Value};
@@ -29,7 +29,7 @@ impl<'a> Packets<'a> {
     pub fn row(&mut self, parent: Option<u64>, order: u32, name: &str) -> Track {
         Track {
             uuid: 0,
-            name: inert(name),
+            name: escape_control(name),
             parent_uuid: parent,
             child_ordering: proto::EXPLICIT_ORDER,
             order: i32::try_from(order).unwrap_or(i32::MAX),
@@ -86,7 +86,7 @@ impl<'a> Packets<'a> {
 /// Each of the `with` methods adds an argument, unless its value is absent.
 impl Event {
     pub fn new(category: &str, name: &str) -> Self {
-        Self { category: category.to_owned(), name: inert(name), ..Self::default() }
+        Self { category: category.to_owned(), name: escape_control(name), ..Self::default() }
     }
 
     pub fn with_number(self, name: &str, number: Option<impl Into<u64>>) -> Self {
@@ -94,7 +94,7 @@ impl Event {
     }
 
     pub fn with_text(self, name: &str, text: Option<&str>) -> Self {
-        self.with(name, text.map(|text| Value::Text(inert(text))))
+        self.with(name, text.map(|text| Value::Text(escape_control(text))))
     }
 
     pub fn with_flag(self, name: &str, is_set: bool) -> Self {

@@ -10,7 +10,7 @@ use crate::text;
 
 pub const LIMIT_GIB: u64 = 16;
 /// A longer line is read as several. NCCL's own stay below 2 KiB.
-const LONGEST_LINE: usize = 1 << 16;
+const MAX_LINE: usize = 1 << 16;
 const START_BYTES: u64 = 4096;
 
 pub struct Lines {
@@ -33,7 +33,7 @@ impl Lines {
             .encoding(Some(encoding).filter(|encoding| *encoding != UTF_8))
             .utf8_passthru(true)
             .build(Cursor::new(first).chain(input));
-        let input = Box::new(BufReader::with_capacity(LONGEST_LINE, decoder));
+        let input = Box::new(BufReader::with_capacity(MAX_LINE, decoder));
         Ok(Self { input, line: Vec::new(), last_end: None, start, bytes: 0, number: 0 })
     }
 
@@ -41,7 +41,7 @@ impl Lines {
     pub fn next(&mut self) -> Result<Option<&[u8]>> {
         self.line.clear();
         self.number += u64::from(self.last_end.is_some() || self.number == 0);
-        while self.line.len() < LONGEST_LINE {
+        while self.line.len() < MAX_LINE {
             let buffer = self.input.fill_buf()?;
             if buffer.is_empty() {
                 return Ok(Some(&self.line[..]).filter(|line| !line.is_empty()));

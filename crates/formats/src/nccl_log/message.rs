@@ -5,8 +5,8 @@ use commprobe_topology::cpu_list::CpuSet;
 
 use super::Affinity;
 
-const LONGEST_NAME: usize = 64;
-const LONGEST_VALUE: usize = 2048;
+const MAX_NAME: usize = 64;
+const MAX_VALUE: usize = 2048;
 
 pub enum Message<'a> {
     Network(&'a str),
@@ -60,7 +60,7 @@ pub fn parse(text: &str) -> Option<Message<'_>> {
     } else if let Some((_, rest)) = text.split_once("Affinity for GPU ") {
         new_affinity(rest)
     } else if let Some(name) = after("Using network ") {
-        (name.len() <= LONGEST_NAME).then_some(Message::Network(name))
+        (name.len() <= MAX_NAME).then_some(Message::Network(name))
     } else if let Some(rest) =
         after("NET/IB : Using").filter(|rest| !rest.starts_with(" interface"))
     {
@@ -71,8 +71,7 @@ pub fn parse(text: &str) -> Option<Message<'_>> {
     } else if let Some(rest) = after("NET/IB : Made virtual device [") {
         let (index, rest) = rest.split_once("] name=")?;
         let names = rest.split_once(" speed=")?.0;
-        let names =
-            (names.len() <= 4 * LONGEST_NAME).then(|| names.split('+').map(str::to_owned))?;
+        let names = (names.len() <= 4 * MAX_NAME).then(|| names.split('+').map(str::to_owned))?;
         Some(Message::Merged(index.parse().ok()?, names.collect()))
     } else if text.contains("comm 0x") && text.contains(" nranks ") {
         communicator(text).map(Message::Communicator)
@@ -99,7 +98,7 @@ pub fn version(text: &str) -> Option<&str> {
     let rest = text.split_once("NCCL version ")?.1;
     let word =
         rest.split(|c: char| !c.is_ascii_alphanumeric() && !matches!(c, '.' | '+' | '-')).next()?;
-    (release(word).is_some() && word.len() <= LONGEST_NAME).then_some(word)
+    (release(word).is_some() && word.len() <= MAX_NAME).then_some(word)
 }
 
 /// A version's major and minor number.
@@ -123,7 +122,7 @@ fn channel(text: &str) -> Option<Channel<'_>> {
     let has_gdr = route.contains("/GDRDMA");
     let is_whole =
         (ends.starts_with("Channel ") || ends.starts_with("Ring ") || ends.starts_with("CollNet "))
-            && network.len() <= LONGEST_NAME
+            && network.len() <= MAX_NAME
             && is_relay_whole
             && (has_gdr || parts.all(|part| part == "Shared" || part.starts_with("flush=")));
     let (is_send, is_relayed) = (ends.contains("[send]"), relay.is_some());
@@ -173,8 +172,7 @@ fn new_affinity(text: &str) -> Option<Message<'_>> {
 
 fn port_of(text: &str) -> Option<String> {
     let port = text.trim_matches([' ', ',', '}']);
-    (port.contains(':') && port.len() <= LONGEST_NAME && !port.contains(' '))
-        .then(|| port.to_owned())
+    (port.contains(':') && port.len() <= MAX_NAME && !port.contains(' ')).then(|| port.to_owned())
 }
 
 /// `[0]mlx5_0:1/IB [1]={[1] mlx5_1:1/IB, [2] mlx5_2:1/IB} [RO]`.
@@ -193,7 +191,7 @@ fn devices(list: &str) -> Option<Vec<(u32, Vec<String>)>> {
             is_inside &= !rest.contains('}');
         }
     }
-    (list.len() <= 2 * LONGEST_VALUE).then_some(devices)
+    (list.len() <= 2 * MAX_VALUE).then_some(devices)
 }
 
 fn communicator(text: &str) -> Option<Communicator> {
@@ -226,5 +224,5 @@ fn variable(text: &str) -> Option<Message<'_>> {
             ["set by environment to ", "set to "].iter().find_map(|verb| rest.strip_prefix(verb))?
         }
     };
-    (value.len() <= LONGEST_VALUE).then(|| Message::Variable(name, value.trim_end_matches('.')))
+    (value.len() <= MAX_VALUE).then(|| Message::Variable(name, value.trim_end_matches('.')))
 }

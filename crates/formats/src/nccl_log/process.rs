@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use commprobe_topology::MOST_DEVICES;
+use commprobe_topology::MAX_DEVICES;
 use commprobe_topology::cpu_list::CpuSet;
 use commprobe_topology::nccl::Settings;
 
@@ -56,7 +56,7 @@ impl Process {
     }
 
     pub fn note(&mut self, prefix: Prefix, message: Message, alike: &mut Alike) {
-        let is_known = |index: u32| (index as usize) < MOST_DEVICES;
+        let is_known = |index: u32| (index as usize) < MAX_DEVICES;
         match message {
             Message::Network(_) => self.has_start = true,
             Message::Devices(list) => self.ports = alike.devices.of(list.into_iter().collect()),
@@ -92,7 +92,7 @@ impl Process {
         }
         if message.contains("Got async")
             && message.contains("port error")
-            && self.failed_ports.len() < MOST_DEVICES
+            && self.failed_ports.len() < MAX_DEVICES
         {
             let port = message.strip_prefix("NET/IB : ").and_then(|rest| rest.split(' ').next());
             self.failed_ports.insert(
@@ -164,7 +164,7 @@ impl Gpu {
                 // Only the InfiniBand transports number their devices as the list does.
                 if !channel.is_relayed
                     && channel.network.starts_with("IB")
-                    && self.devices.len() < MOST_DEVICES
+                    && self.devices.len() < MAX_DEVICES
                 {
                     self.devices.insert(channel.device);
                 }

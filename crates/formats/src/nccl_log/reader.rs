@@ -15,11 +15,11 @@ use super::record::{self, Level, Prefix, Record};
 use super::{Log, LoggedHost};
 
 /// Limits that keep memory and time small on any file.
-const MOST_PROCESSES: usize = 1 << 17;
-const MOST_GPUS_ON_HOST: usize = 4096;
-const MOST_GPUS: usize = 1 << 18;
-const MOST_NAMES: usize = 64;
-const MOST_MEMORY_MIB: u64 = 320;
+const MAX_PROCESSES: usize = 1 << 17;
+const MAX_GPUS_ON_HOST: usize = 4096;
+const MAX_GPUS: usize = 1 << 18;
+const MAX_NAMES: usize = 64;
+const MAX_MEMORY_MIB: u64 = 320;
 const LOOK_AT_MEMORY_EVERY: u64 = 1 << 18;
 const FIRST_RECORD_WITHIN_MIB: u64 = 256;
 
@@ -121,8 +121,8 @@ impl Reader {
         process.note(prefix, message, &mut self.alike);
         self.gpus += process.gpu_count() - before;
         ensure!(
-            self.gpus <= MOST_GPUS,
-            "it is past the limit of {MOST_GPUS} ranks. Give one job at a time"
+            self.gpus <= MAX_GPUS,
+            "it is past the limit of {MAX_GPUS} ranks. Give one job at a time"
         );
         Ok(())
     }
@@ -134,15 +134,15 @@ impl Reader {
             None => {
                 self.spellings += 1;
                 ensure!(
-                    self.spellings <= MOST_PROCESSES,
-                    "it is past the limit of {MOST_PROCESSES} processes. Give one job at a time"
+                    self.spellings <= MAX_PROCESSES,
+                    "it is past the limit of {MAX_PROCESSES} processes. Give one job at a time"
                 );
                 // A name that has lost its start, or gained another line's end, is the same thread's.
                 let is_same = |(name, position): &(&String, &usize)| {
                     (name.ends_with(prefix.host) || prefix.host.ends_with(*name))
                         && self.processes[**position].tids.contains(&prefix.tid)
                 };
-                let known = with_pid.iter().take(MOST_NAMES).find(is_same).map(|entry| *entry.1);
+                let known = with_pid.iter().take(MAX_NAMES).find(is_same).map(|entry| *entry.1);
                 let position = known.unwrap_or_else(|| {
                     self.processes.push(Process::new(prefix.pid));
                     self.processes.len() - 1
@@ -153,7 +153,7 @@ impl Reader {
         };
         let process = &mut self.processes[position];
         *process.host_names.entry(prefix.host.to_owned()).or_default() += 1;
-        if process.tids.len() < MOST_NAMES {
+        if process.tids.len() < MAX_NAMES {
             process.tids.insert(prefix.tid);
         }
         Ok(position)
@@ -175,8 +175,8 @@ impl Reader {
                 .or_insert(LoggedHost { name, ..LoggedHost::default() });
             process.add_to(host, release, self.has_lost_affinity, &mut self.alike);
             ensure!(
-                host.gpus.len() <= MOST_GPUS_ON_HOST,
-                "the log has more than {MOST_GPUS_ON_HOST} ranks on {}. Give one job at a time",
+                host.gpus.len() <= MAX_GPUS_ON_HOST,
+                "the log has more than {MAX_GPUS_ON_HOST} ranks on {}. Give one job at a time",
                 host.name
             );
         }
@@ -191,14 +191,14 @@ fn check_memory() -> Result<()> {
     let bytes =
         pages.map_or(0, |pages| pages.resident.saturating_sub(pages.shared)) * procfs::page_size();
     ensure!(
-        bytes <= MOST_MEMORY_MIB << 20,
-        "what its processes say is past the limit of {MOST_MEMORY_MIB} MiB. Give one job at a time"
+        bytes <= MAX_MEMORY_MIB << 20,
+        "what its processes say is past the limit of {MAX_MEMORY_MIB} MiB. Give one job at a time"
     );
     Ok(())
 }
 
 fn remember(names: &mut BTreeSet<String>, name: Option<&str>) {
-    if names.len() < MOST_NAMES {
+    if names.len() < MAX_NAMES {
         names.extend(name.map(str::to_owned));
     }
 }

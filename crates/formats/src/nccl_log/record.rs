@@ -3,9 +3,9 @@
 
 use crate::text;
 
-const LONGEST_HOST: usize = 255;
+const MAX_HOST: usize = 255;
 /// Between the prefix and its level, a warning has its file, line and function.
-const LONGEST_PREFIX: usize = 512;
+const MAX_PREFIX: usize = 512;
 
 /// `host:pid:tid [device]`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -71,7 +71,7 @@ pub fn records(line: &str) -> Vec<Record<'_>> {
 /// The prefix that ends the text, and where it begins.
 fn last_prefix(text: &str) -> Option<(usize, Prefix<'_>)> {
     let mut brackets =
-        text.rmatch_indices(" [").take_while(|found| text.len() - found.0 < LONGEST_PREFIX);
+        text.rmatch_indices(" [").take_while(|found| text.len() - found.0 < MAX_PREFIX);
     brackets.find_map(|(at, _)| {
         let device: i32 = text[at + 2..].split_once(']')?.0.parse().ok()?;
         let mut fields = text[..at].rsplitn(3, ':');
@@ -81,6 +81,6 @@ fn last_prefix(text: &str) -> Option<(usize, Prefix<'_>)> {
         let start = up_to_host.trim_end_matches(is_of_host).len();
         let host = up_to_host[start..].trim_start_matches(['-', '.']);
         let prefix = Prefix { host, pid, tid, device: device.try_into().ok() };
-        (1..=LONGEST_HOST).contains(&host.len()).then_some((start, prefix))
+        (1..=MAX_HOST).contains(&host.len()).then_some((start, prefix))
     })
 }

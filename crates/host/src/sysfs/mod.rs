@@ -17,7 +17,7 @@ use commprobe_topology::Topology;
 use commprobe_topology::cpu_list::CpuSet;
 
 /// Enough for the first processor in `cpuinfo`, and for any attribute.
-const LONGEST_FILE: u64 = 1 << 16;
+const MAX_FILE: u64 = 1 << 16;
 
 pub fn read(root: &Path) -> Topology {
     let root = Folder(root.to_owned());
@@ -66,7 +66,7 @@ impl Folder {
         let file =
             OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(self.0.join(name));
         let mut bytes = Vec::new();
-        file.ok()?.take(LONGEST_FILE).read_to_end(&mut bytes).ok()?;
+        file.ok()?.take(MAX_FILE).read_to_end(&mut bytes).ok()?;
         Some(bytes)
     }
 

@@ -19,7 +19,7 @@ use crate::run::Run;
 
 const LIMIT_MIB: u64 = 64;
 /// Each costs a fit, so this bounds the work on a file.
-const MOST_RUNS: usize = 256;
+const MAX_RUNS: usize = 256;
 const WANTED: &str =
     "Give the output of nccl-tests, perftest, nvbandwidth or `commprobe bench`, or a trace";
 
@@ -76,7 +76,7 @@ fn from_text(text: &str) -> Result<Content> {
         found.pop_if(|last| is_blank(last));
         runs.extend(found);
     }
-    ensure!(runs.len() <= MOST_RUNS, "it holds more than {MOST_RUNS} runs. Split it");
+    ensure!(runs.len() <= MAX_RUNS, "it holds more than {MAX_RUNS} runs. Split it");
     let (mut measured, empty): (Vec<_>, Vec<_>) =
         runs.into_iter().partition(|run| !run.rows.is_empty() || !run.cells.is_empty());
     let failure = empty.iter().find_map(|run| run.failure.as_ref());

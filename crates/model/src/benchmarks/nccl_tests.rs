@@ -14,7 +14,7 @@ const REDUCTIONS: [&str; 6] = ["sum", "prod", "min", "max", "avg", "mulsum"];
 const FAILURES: [&str; 5] =
     ["Test NCCL failure", "Test CUDA failure", "Test HIP failure", "Test failure", "Test timeout"];
 /// Beyond this, two decimals cannot tell one number of ranks from the next.
-const MOST_INFERRED_RANKS: u32 = 1024;
+const MAX_INFERRED_RANKS: u32 = 1024;
 
 pub fn read(text: &str) -> Vec<Run> {
     Table::read_all(text)
@@ -171,7 +171,7 @@ impl Table {
         };
         let listed = self.host_of_rank.keys().count() as u32;
         let as_listed = only_match(listed.max(1)..=listed);
-        let found = as_listed.or_else(|| only_match(listed + 1..=MOST_INFERRED_RANKS));
+        let found = as_listed.or_else(|| only_match(listed + 1..=MAX_INFERRED_RANKS));
         let is_alone = busbw == 0.0 && algbw >= 0.1;
         // A list that was shortened for a report contradicts the table.
         let is_whole_list = listed > 0

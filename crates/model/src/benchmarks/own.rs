@@ -5,7 +5,7 @@ use clap::ValueEnum;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::MOST_RUNS;
+use super::MAX_RUNS;
 use super::words::{Draft, Line, Torn, amount, is_consistent};
 use crate::healthy::Link;
 use crate::run::{Kind, Row, Run, Subject};
@@ -20,7 +20,7 @@ pub fn objects(text: &str) -> Result<Vec<Value>> {
     const MARK: &str = "\"schema\"";
     let (mut objects, mut rest) = (Vec::new(), if text.contains(MARK) { text } else { "" });
     let mut strays = 0;
-    while !rest.is_empty() && objects.len() <= MOST_RUNS && strays <= MOST_RUNS {
+    while !rest.is_empty() && objects.len() <= MAX_RUNS && strays <= MAX_RUNS {
         let (line, later) = rest.split_once('\n').unwrap_or((rest, ""));
         let mut stream = serde_json::Deserializer::from_str(rest).into_iter::<Value>();
         match line.trim_start().starts_with('{').then(|| stream.next()).flatten() {

@@ -11,7 +11,7 @@ use commprobe_trace::Reader;
 use crate::run::{Kind, Row, Run};
 use crate::statistics::median;
 
-const MOST_KEPT: usize = 4096;
+const MAX_KEPT: usize = 4096;
 
 #[derive(Clone, Copy)]
 struct Step {
@@ -35,7 +35,7 @@ impl Sample {
             self.kept.push(step);
         }
         self.seen += 1;
-        if self.kept.len() == MOST_KEPT {
+        if self.kept.len() == MAX_KEPT {
             self.kept = self.kept.iter().step_by(2).copied().collect();
             self.halvings += 1;
         }

@@ -2,11 +2,11 @@
 
 use std::mem;
 
-use super::MOST_RUNS;
+use super::MAX_RUNS;
 use crate::run::Run;
 
 /// No tool prints a longer line.
-const MOST_WORDS: usize = 512;
+const MAX_WORDS: usize = 512;
 
 pub struct Line<'a> {
     pub number: usize,
@@ -23,7 +23,7 @@ pub fn lines(text: &str) -> impl Iterator<Item = Line<'_>> {
         Line {
             number,
             text,
-            words: words.filter(|word| !word.is_empty()).take(MOST_WORDS).collect(),
+            words: words.filter(|word| !word.is_empty()).take(MAX_WORDS).collect(),
         }
     })
 }
@@ -93,7 +93,7 @@ pub trait Draft: Default {
                 let next = draft.successor();
                 runs.push(mem::replace(&mut draft, next).finish());
             }
-            if runs.len() > MOST_RUNS {
+            if runs.len() > MAX_RUNS {
                 break;
             }
             draft.take(&line);

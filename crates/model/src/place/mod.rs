@@ -13,7 +13,7 @@ use self::network::UNKNOWN_GB_S;
 use super::Operation;
 
 /// Keeps the search to about a second on any host.
-const MOST_ROUTED_FLOWS: usize = 30_000_000;
+const MAX_ROUTED_FLOWS: usize = 30_000_000;
 
 /// What `model place` prints.
 #[derive(Serialize)]
@@ -152,7 +152,7 @@ impl Placement {
             }
         };
         let as_given: Vec<_> = (0..traffic.gpus.len()).collect();
-        let tries = MOST_ROUTED_FLOWS / (traffic.flows.len() + network.links.len() + 1);
+        let tries = MAX_ROUTED_FLOWS / (traffic.flows.len() + network.links.len() + 1);
         let (best, exhaustive) =
             search::cheapest_order(as_given.len(), tries, |order| traffic.cost(order));
         let proposal = (best != as_given).then(|| routed(&best));

@@ -6,7 +6,7 @@ use commprobe_topology::nccl::{between_sockets_gb_s, link_gb_s, nvlink_gb_s};
 use commprobe_topology::{Class, Device, Gpu, LinkEnd, Origin, Topology};
 
 /// No GPU has more NVLinks, so a matrix that shows more in all is of a switch.
-const MOST_NVLINKS: u32 = 18;
+const MAX_NVLINKS: u32 = 18;
 /// NCCL's figure for a PCIe link that it knows nothing of.
 pub const UNKNOWN_GB_S: f64 = 12.0;
 
@@ -52,7 +52,7 @@ impl Network {
             } else {
                 gpus.iter().map(|gpu| way_by_tree(topology, gpu)).collect()
             },
-            hides_switch: is_matrix && gpus.iter().all(|gpu| bonded(gpu) > MOST_NVLINKS),
+            hides_switch: is_matrix && gpus.iter().all(|gpu| bonded(gpu) > MAX_NVLINKS),
             links: Vec::new(),
             positions: BTreeMap::new(),
         };

@@ -1,7 +1,7 @@
 //! Looks for the order of GPUs that costs least.
 
 /// Up to this many, every order is tried.
-const MOST_FOR_ALL_ORDERS: usize = 8;
+const MAX_FOR_ALL_ORDERS: usize = 8;
 
 /// The cheapest order of `0..count` found in about `tries`, and whether none can be cheaper.
 pub fn cheapest_order<C: PartialOrd>(
@@ -19,7 +19,7 @@ pub fn cheapest_order<C: PartialOrd>(
         }
         is_better
     };
-    let is_exhaustive = count <= MOST_FOR_ALL_ORDERS && (1..=count).product::<usize>() <= tries;
+    let is_exhaustive = count <= MAX_FOR_ALL_ORDERS && (1..=count).product::<usize>() <= tries;
     if is_exhaustive {
         while advance(&mut order) {
             offer(&order);

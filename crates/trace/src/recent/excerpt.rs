@@ -65,7 +65,7 @@ impl Excerpt {
         self.notes().fold(BTreeSet::new(), |mut pids, note| {
             match note {
                 Note::Process(process) => _ = pids.insert(process.pid),
-                Note::Ending(ending) => _ = pids.remove(&ending.pid),
+                Note::ExitStatus(ending) => _ = pids.remove(&ending.pid),
                 _ => {}
             }
             pids

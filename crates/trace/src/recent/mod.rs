@@ -15,7 +15,7 @@ pub use self::earlier::Earlier;
 pub use self::excerpt::Excerpt;
 use self::excerpt::Slice;
 pub use self::notes::Totals;
-pub use self::split::{Lane, MOST_JOBS, Split};
+pub use self::split::{Lane, MAX_JOBS, Split};
 use super::{Block, Note};
 
 /// A note takes about as much memory as this many packed events.
@@ -126,7 +126,7 @@ impl Recent {
         }
         for event in &block.events {
             self.now = self.now.max(event.time);
-            if event.what.moves_a_transfer() {
+            if event.kind.moves_a_transfer() {
                 self.last_transfer = event.time;
             }
         }

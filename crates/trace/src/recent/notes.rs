@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use commprobe_topology::BusId;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{Note, QueuePair, Released, Start, Windows};
+use crate::{Connection, Note, Released, Start, Windows};
 
 /// Twice what the recorder names, and four notes for each queue pair.
-const MOST_TASKS: usize = 1 << 18;
-const MOST_NOTES: usize = 1 << 19;
-const MOST_REGIONS: usize = 1 << 16;
-const MOST_AHEAD: usize = 1 << 12;
-const MOST_SOURCES: usize = 32;
+const MAX_TASKS: usize = 1 << 18;
+const MAX_NOTES: usize = 1 << 19;
+const MAX_REGIONS: usize = 1 << 16;
+const MAX_AHEAD: usize = 1 << 12;
+const MAX_SOURCES: usize = 32;
 
 /// What a note is about, in the order in which a reader needs them.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -25,12 +25,12 @@ enum Subject {
     Cost(usize),
     Caveat(String),
     Process(u32),
-    Surroundings(u32),
+    LaunchContext(u32),
     Region(u32, u64),
     Irq(u32),
     CpuSet(u32),
     CollectiveKind(u32),
-    QueuePair(u32),
+    Connection(u32),
     QueueNodes(u32),
     Gpu(BusId),
 }
@@ -82,11 +82,11 @@ impl EarlierNotes {
             Note::Task { tid, .. } => self.add_task(*tid, note),
             Note::Progress { source, lost, late, .. } => {
                 let losses = &mut self.totals.losses;
-                if losses.len() < MOST_SOURCES || losses.contains_key(source) {
+                if losses.len() < MAX_SOURCES || losses.contains_key(source) {
                     losses.insert(source.clone(), (*lost, *late));
                 }
             }
-            Note::Ending(_) | Note::DeviceEvent(_) if self.ahead.len() < MOST_AHEAD => {
+            Note::ExitStatus(_) | Note::DeviceEvent(_) if self.ahead.len() < MAX_AHEAD => {
                 self.ahead.push(note.clone());
             }
             Note::Released(released) => self.release(released),
@@ -94,7 +94,7 @@ impl EarlierNotes {
             _ => {}
         }
         if let Some(subject) = self.subject(note)
-            && (self.latest.len() < MOST_NOTES || self.latest.contains_key(&subject))
+            && (self.latest.len() < MAX_NOTES || self.latest.contains_key(&subject))
         {
             self.latest.insert(subject, note.clone());
         }
@@ -105,7 +105,7 @@ impl EarlierNotes {
         Some(match note {
             Note::Start(_) => Subject::Start,
             Note::Source(source) => {
-                if !self.sources.contains(&source.name) && self.sources.len() < MOST_SOURCES {
+                if !self.sources.contains(&source.name) && self.sources.len() < MAX_SOURCES {
                     self.sources.push(source.name.clone());
                 }
                 Subject::Source(self.sources.iter().position(|name| *name == source.name)?)
@@ -115,15 +115,15 @@ impl EarlierNotes {
             Note::Cost { probe, .. } => Subject::Cost(*probe as usize),
             Note::Caveat { text, .. } => Subject::Caveat(text.clone()),
             Note::Process(process) => Subject::Process(process.pid),
-            Note::Surroundings(found) => Subject::Surroundings(found.pid),
-            Note::Region(region) if self.regions < MOST_REGIONS => {
+            Note::LaunchContext(found) => Subject::LaunchContext(found.pid),
+            Note::Region(region) if self.regions < MAX_REGIONS => {
                 self.regions += 1;
                 Subject::Region(region.pid, self.count)
             }
             Note::Irq { irq, .. } => Subject::Irq(*irq),
             Note::CpuSet { id, .. } => Subject::CpuSet(*id),
             Note::CollectiveKind(kind) => Subject::CollectiveKind(kind.id),
-            Note::QueuePair(queue_pair) => Subject::QueuePair(queue_pair.id),
+            Note::Connection(queue_pair) => Subject::Connection(queue_pair.id),
             Note::QueueNodes(nodes) => Subject::QueueNodes(nodes.qp),
             Note::GpuSample(sample) => Subject::Gpu(sample.bus_id),
             _ => return None,
@@ -131,9 +131,9 @@ impl EarlierNotes {
     }
 
     fn add_task(&mut self, tid: u32, note: &Note) {
-        if self.tasks.len() == MOST_TASKS {
+        if self.tasks.len() == MAX_TASKS {
             let mut numbers: Vec<_> = self.tasks.values().map(|task| task.0).collect();
-            let middle = *numbers.select_nth_unstable(MOST_TASKS / 2).1;
+            let middle = *numbers.select_nth_unstable(MAX_TASKS / 2).1;
             self.tasks.retain(|_, task| task.0 >= middle);
         }
         self.tasks.insert(tid, (self.count, note.clone()));
@@ -146,14 +146,14 @@ impl EarlierNotes {
             self.latest.remove(&subject);
         }
         for (_, id) in &released.queue_pairs {
-            self.latest.remove(&Subject::QueuePair(*id));
+            self.latest.remove(&Subject::Connection(*id));
             self.latest.remove(&Subject::QueueNodes(*id));
         }
         let pids: FxHashSet<_> = released.pids.iter().collect();
         let mut queue_pairs = FxHashSet::default();
         // A queue pair comes before its nodes.
         self.latest.retain(|_, note| match note {
-            Note::QueuePair(known) if pids.contains(&known.pid) => !queue_pairs.insert(known.id),
+            Note::Connection(known) if pids.contains(&known.pid) => !queue_pairs.insert(known.id),
             Note::QueueNodes(nodes) => !queue_pairs.contains(&nodes.qp),
             _ => true,
         });
@@ -164,7 +164,7 @@ impl EarlierNotes {
         let regions = Subject::Region(pid, 0)..=Subject::Region(pid, u64::MAX);
         self.regions -= self.latest.extract_if(regions, |_, _| true).count();
         self.latest.remove(&Subject::Process(pid));
-        self.latest.remove(&Subject::Surroundings(pid));
+        self.latest.remove(&Subject::LaunchContext(pid));
     }
 
     pub fn is_traced(&self, tid: u32) -> bool {
@@ -175,12 +175,12 @@ impl EarlierNotes {
     /// Forgets what was over by `cut`.
     pub fn expire(&mut self, cut: u64) {
         let is_over = |note: &mut Note| match note {
-            Note::Ending(ending) => ending.time < cut,
+            Note::ExitStatus(ending) => ending.time < cut,
             Note::DeviceEvent(event) => event.time < cut,
             _ => true,
         };
         for note in self.ahead.extract_if(.., is_over).collect::<Vec<_>>() {
-            if let Note::Ending(ending) = note {
+            if let Note::ExitStatus(ending) = note {
                 self.forget_process(ending.pid);
             }
         }
@@ -190,7 +190,7 @@ impl EarlierNotes {
     pub fn restated(&self, time: u64) -> Vec<Note> {
         let latest = self.latest.values().map(|note| match self.totals.taken_from(note) {
             Note::Start(start) => Note::Start(Start { time, ..start }),
-            Note::QueuePair(known) => Note::QueuePair(QueuePair { from_start: false, ..known }),
+            Note::Connection(known) => Note::Connection(Connection { from_start: false, ..known }),
             other => other,
         });
         let tasks = self.tasks.values().map(|task| &task.1);

@@ -3,7 +3,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::{Collective, Completion, Event, Mark, Message, Note, Post, What};
+use crate::{Collective, Completion, Event, EventKind, Mark, Message, Note, Post};
 
 #[derive(Default)]
 pub struct Renumbering {
@@ -21,7 +21,7 @@ impl Renumbering {
     pub fn note(&mut self, note: &Note) -> Option<Note> {
         let mut note = note.clone();
         match &mut note {
-            Note::QueuePair(known) => known.id = number(&mut self.queue_pairs, known.id),
+            Note::Connection(known) => known.id = number(&mut self.queue_pairs, known.id),
             Note::QueueNodes(nodes) => nodes.qp = *self.queue_pairs.get(&nodes.qp)?,
             Note::CollectiveKind(kind) => kind.id = number(&mut self.kinds, kind.id),
             Note::Released(_) => return None,
@@ -33,17 +33,17 @@ impl Renumbering {
     /// Absent for one that names what no note has.
     #[inline]
     pub fn event(&self, mut event: Event) -> Option<Event> {
-        match &mut event.what {
-            What::Post(Post { qp, .. })
-            | What::Completion(Completion { qp, .. })
-            | What::Message(Message { end: qp, .. })
-            | What::Mark(Mark { end: qp, .. })
-            | What::PostRecv { qp, .. }
-            | What::Ready { qp, .. }
-            | What::Flush { qp, .. }
-            | What::Handoff { qp }
-            | What::Label { qp, .. } => *qp = *self.queue_pairs.get(qp)?,
-            What::Collective(Collective { kind, .. }) => *kind = *self.kinds.get(kind)?,
+        match &mut event.kind {
+            EventKind::Post(Post { qp, .. })
+            | EventKind::Completion(Completion { qp, .. })
+            | EventKind::Message(Message { end: qp, .. })
+            | EventKind::Mark(Mark { end: qp, .. })
+            | EventKind::PostRecv { qp, .. }
+            | EventKind::Ready { qp, .. }
+            | EventKind::Flush { qp, .. }
+            | EventKind::Handoff { qp }
+            | EventKind::Label { qp, .. } => *qp = *self.queue_pairs.get(qp)?,
+            EventKind::Collective(Collective { kind, .. }) => *kind = *self.kinds.get(kind)?,
             _ => {}
         }
         Some(event)

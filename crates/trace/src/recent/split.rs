@@ -4,12 +4,12 @@ use rustc_hash::FxHashMap;
 
 use super::renumbering::Renumbering;
 use crate::{
-    Block, Ending, Event, JobId, Note, Process, QueuePair, Region, Standing, Surroundings,
-    UNKNOWN_CPU, What,
+    Block, Connection, Event, EventKind, ExitStatus, JobId, LaunchContext, Note, Process, Region,
+    ThreadState, UNKNOWN_CPU,
 };
 
 /// A process can call itself by any job's number. Further jobs count as the one without a name.
-pub const MOST_JOBS: usize = 64;
+pub const MAX_JOBS: usize = 64;
 
 /// Reads one job's trace.
 pub trait Lane: Default {
@@ -71,7 +71,7 @@ impl<L: Lane> Split<L> {
         match *note {
             Note::Process(ref process) => self.admit(process),
             Note::Task { tid, pid, .. } => _ = self.pids.insert(tid, pid),
-            Note::QueuePair(QueuePair { pid, .. }) => {
+            Note::Connection(Connection { pid, .. }) => {
                 self.members.entry(pid).and_modify(|member| member.queue_pairs += 1);
             }
             Note::Released(ref released) => {
@@ -85,11 +85,11 @@ impl<L: Lane> Split<L> {
         }
         match *note {
             Note::Process(Process { pid, .. })
-            | Note::QueuePair(QueuePair { pid, .. })
+            | Note::Connection(Connection { pid, .. })
             | Note::Region(Region { pid, .. })
-            | Note::Surroundings(Surroundings { pid, .. })
-            | Note::Ending(Ending { pid, .. })
-            | Note::Standing(Standing { pid, .. }) => {
+            | Note::LaunchContext(LaunchContext { pid, .. })
+            | Note::ExitStatus(ExitStatus { pid, .. })
+            | Note::ThreadState(ThreadState { pid, .. }) => {
                 self.job_of(pid).into_iter().for_each(|job| job.note(note));
             }
             Note::Released(_) => {}
@@ -104,11 +104,11 @@ impl<L: Lane> Split<L> {
     #[inline]
     pub fn event(&mut self, event: &Event) {
         self.now = event.time;
-        match event.what {
-            What::Switch { .. }
-            | What::SchedGap { .. }
-            | What::VerbsGap { .. }
-            | What::Window { .. } => {
+        match event.kind {
+            EventKind::Switch { .. }
+            | EventKind::SchedGap { .. }
+            | EventKind::CallGap { .. }
+            | EventKind::Window { .. } => {
                 self.jobs.iter_mut().flatten().for_each(|job| job.lane.event(event));
             }
             _ => {
@@ -139,8 +139,8 @@ impl<L: Lane> Split<L> {
         let job = self.place_of(process.job.clone().unwrap_or_default());
         let before = self.members.insert(process.pid, Member { job, queue_pairs: 0, destroyed: 0 });
         if let Some(left) = before.map(|member| member.job).filter(|left| *left != job) {
-            let what = What::Exit;
-            let exit = Event { time: self.now, tid: process.pid, cpu: UNKNOWN_CPU, what };
+            let kind = EventKind::Exit;
+            let exit = Event { time: self.now, tid: process.pid, cpu: UNKNOWN_CPU, kind };
             self.jobs[left].iter_mut().for_each(|job| job.lane.event(&exit));
             self.end_if_empty(left);
         }
@@ -151,7 +151,7 @@ impl<L: Lane> Split<L> {
         if let Some(place) = self.jobs.iter().position(is_it) {
             return place;
         }
-        if id != JobId::default() && self.jobs.iter().flatten().count() >= MOST_JOBS {
+        if id != JobId::default() && self.jobs.iter().flatten().count() >= MAX_JOBS {
             return self.place_of(JobId::default());
         }
         let mut job = Job { id, lane: L::default(), ids: Renumbering::default() };

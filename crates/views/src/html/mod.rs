@@ -12,14 +12,14 @@ pub mod report;
 mod scenes;
 
 use anyhow::{Result, bail};
-use commprobe_text::escape::inert;
+use commprobe_text::escape::escape_control;
 use serde_json::Value;
 
 /// How every page begins.
 pub const SIGNATURE: &str = "<!doctype html>\n<!-- Written by commprobe";
-const MOST_BYTES: usize = 5_000_000;
+const MAX_BYTES: usize = 5_000_000;
 /// Only absurd names make a page too large. They are then cut at each of these lengths in turn.
-const LONGEST_TEXTS: [usize; 4] = [4000, 1000, 200, 40];
+const MAX_TEXTS: [usize; 4] = [4000, 1000, 200, 40];
 
 const LIBRARY: &str = include_str!("vendor/echarts-6.1.0.min.js");
 const LIBRARY_LICENCE: &str = include_str!("vendor/echarts-LICENSE.txt");
@@ -68,11 +68,11 @@ fn each_text(value: &mut Value, change: &impl Fn(&mut String)) {
 }
 
 fn document(mut data: Value) -> Result<String> {
-    each_text(&mut data, &|text| *text = inert(text));
+    each_text(&mut data, &|text| *text = escape_control(text));
     // The trace was written before this was drawn, so nothing in it can know the value.
     let nonce = format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?);
     let (script, version) = (script(), env!("CARGO_PKG_VERSION"));
-    for longest in LONGEST_TEXTS {
+    for longest in MAX_TEXTS {
         each_text(&mut data, &|text| {
             if let Some((end, _)) = text.char_indices().nth(longest) {
                 text.replace_range(end.., "…");
@@ -99,7 +99,7 @@ fn document(mut data: Value) -> Result<String> {
 </html>
 "#
         );
-        if page.len() <= MOST_BYTES {
+        if page.len() <= MAX_BYTES {
             return Ok(page);
         }
     }
@@ -115,7 +115,7 @@ mod tests {
     #[test]
     fn huge_names_are_cut_until_the_page_fits() {
         let page = document(json!({ "names": vec!["<".repeat(5000); 1000] })).unwrap();
-        assert!(page.len() <= MOST_BYTES && page.contains("\\u003c…\""));
+        assert!(page.len() <= MAX_BYTES && page.contains("\\u003c…\""));
     }
 
     #[test]

@@ -3,20 +3,20 @@
 use commprobe_analysis::detail::{Scene, Spotlight};
 use commprobe_analysis::replay::{Turn, TurnKind};
 use commprobe_analysis::report::{Report, StepEntry};
-use commprobe_diagnosis::{Cause, Diagnosed, Finding};
+use commprobe_diagnosis::{Diagnosed, Finding, FindingKind};
 use commprobe_text::names::hop_name;
 use serde_json::{Value, json};
 
 use super::{findings, hops};
 use crate::text::threads;
 
-const MOST_CITED: usize = 18;
+const MAX_CITED: usize = 18;
 /// Enough to see steps come, and then cease.
 const AROUND_A_HANG_NS: u64 = 1_000_000;
 
 /// The steps that a finding cites, or the last one of a rank that stopped.
 fn cited<'a>(report: &'a Report, finding: &Finding) -> Vec<Spotlight<'a>> {
-    if finding.cause == Cause::StalledRank {
+    if finding.cause == FindingKind::StalledRank {
         let member = finding.pid.and_then(|pid| report.evidence.members.get(&pid));
         let last = member.and_then(|member| member.last_step.as_ref());
         return Vec::from_iter(last.map(|step| Spotlight { step, margin_ns: AROUND_A_HANG_NS }));
@@ -44,7 +44,7 @@ pub fn spotlights(diagnosed: &Diagnosed) -> Vec<Spotlight<'_>> {
     let cited = findings::shown(diagnosed).flat_map(|finding| cited(report, finding));
     let slowest = report.slowest_steps.iter().map(|step| Spotlight { step, margin_ns: 0 });
     let mut all = Vec::new();
-    for spotlight in cited.take(MOST_CITED).chain(slowest) {
+    for spotlight in cited.take(MAX_CITED).chain(slowest) {
         if spotlight.step.start_ns.is_some() && number_of(spotlight.step, &all).is_none() {
             all.push(spotlight);
         }

@@ -4,9 +4,9 @@ use std::io::{self, Write};
 
 use commprobe_model::Fit;
 use commprobe_model::assessment::{Assessment, Assessments};
-use commprobe_model::healthy::{Standing, UsualAlpha, Verdict};
+use commprobe_model::healthy::{ThreadState, UsualAlpha, Verdict};
 use commprobe_model::run::{Kind, Run};
-use commprobe_text::escape::inert;
+use commprobe_text::escape::escape_control;
 use commprobe_text::table::Table;
 use commprobe_text::units::{counted, or_absent};
 
@@ -90,9 +90,13 @@ pub fn write(out: &mut dyn Write, all: &Assessments) -> io::Result<()> {
 
 fn write_sweep(out: &mut dyn Write, assessment: &Assessment) -> io::Result<()> {
     let Assessment { fit, run, link, usual_alpha, .. } = assessment;
-    writeln!(out, "{} · {}", inert(&title(run)), counted(fit.points as u64, "point"))?;
+    writeln!(out, "{} · {}", escape_control(&title(run)), counted(fit.points as u64, "point"))?;
     if let Some(cause) = &run.failure {
-        writeln!(out, "The run FAILED, so its figures are of partial data: {}", inert(cause))?;
+        writeln!(
+            out,
+            "The run FAILED, so its figures are of partial data: {}",
+            escape_control(cause)
+        )?;
     }
     writeln!(out, "{}", summary(fit))?;
     if fit.segments.segments.len() > 1 {
@@ -111,8 +115,8 @@ fn write_sweep(out: &mut dyn Write, assessment: &Assessment) -> io::Result<()> {
         }
         writeln!(out, "\n{table}")?;
     }
-    if let Some(standing) = link {
-        writeln!(out, "β {}", against_link(standing))?;
+    if let Some(thread_state) = link {
+        writeln!(out, "β {}", against_link(thread_state))?;
     }
     if let Some((alpha, usual)) = fit.alpha_us.zip(*usual_alpha) {
         writeln!(out, "α {}", against_usual(alpha, usual))?;
@@ -132,7 +136,7 @@ fn write_matrices(out: &mut dyn Write, matrices: &[Assessment]) -> io::Result<()
             false => cells.min_by(|a, b| a.value.total_cmp(&b.value)),
         };
         let test = or_absent(run.subject.test.clone(), |test| test);
-        verdicts.extend(link.map(|standing| format!("{test} {}", against_link(&standing))));
+        verdicts.extend(link.map(|thread_state| format!("{test} {}", against_link(&thread_state))));
         table.row([
             test,
             fit.points.to_string(),
@@ -146,15 +150,15 @@ fn write_matrices(out: &mut dyn Write, matrices: &[Assessment]) -> io::Result<()
     if let Some(first) = matrices.first() {
         let mut run = first.run.clone();
         run.subject.test = None;
-        writeln!(out, "{}", inert(&title(&run)))?;
+        writeln!(out, "{}", escape_control(&title(&run)))?;
     }
     writeln!(out, "\n{table}")?;
-    verdicts.iter().try_for_each(|verdict| writeln!(out, "{}", inert(verdict)))?;
+    verdicts.iter().try_for_each(|verdict| writeln!(out, "{}", escape_control(verdict)))?;
     write_notes(out, &notes)
 }
 
-fn against_link(standing: &Standing) -> String {
-    let Standing { link, rails, percent_of_nominal, verdict } = *standing;
+fn against_link(thread_state: &ThreadState) -> String {
+    let ThreadState { link, rails, percent_of_nominal, verdict } = *thread_state;
     let [low, high] = link.usual_gb_s.map(|rate| figure(rate * f64::from(rails)));
     let (place, advice) = match verdict {
         Verdict::Below => ("below", format!(" Look at {}.", link.look_at)),

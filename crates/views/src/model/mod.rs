@@ -7,7 +7,7 @@ pub mod record;
 
 use std::io::{self, Write};
 
-use commprobe_text::escape::inert;
+use commprobe_text::escape::escape_control;
 use commprobe_text::units::counted;
 
 /// Such as `8 ranks on 2 hosts`.
@@ -32,7 +32,7 @@ fn size(bytes: u64) -> String {
 }
 
 fn write_notes(out: &mut dyn Write, notes: &[impl AsRef<str>]) -> io::Result<()> {
-    notes.iter().try_for_each(|note| writeln!(out, "Note: {}", inert(note.as_ref())))
+    notes.iter().try_for_each(|note| writeln!(out, "Note: {}", escape_control(note.as_ref())))
 }
 
 /// Three significant digits, or the whole number.

@@ -3,13 +3,13 @@
 use std::io::{self, Write};
 
 use commprobe_model::place::{Load, Placement, Routed};
-use commprobe_text::escape::inert;
+use commprobe_text::escape::escape_control;
 use commprobe_text::table::Table;
 use commprobe_text::units::{counted, or_absent};
 
 use super::{gb_s, microseconds, size, write_notes};
 
-const MOST_LINKS_SHOWN: usize = 12;
+const MAX_LINKS_SHOWN: usize = 12;
 
 fn name(link: &Load) -> String {
     link.ends.join(" ↔ ")
@@ -28,7 +28,7 @@ fn flags(routed: &Routed) -> String {
 fn totals(routed: &Routed) -> String {
     let busiest = or_absent(routed.busiest_link.as_ref(), |link| {
         let time = link.time_us.map(|time| format!(" in {}", microseconds(time)));
-        format!("{}, {}{}", inert(&name(link)), size(link.bytes), time.unwrap_or_default())
+        format!("{}, {}{}", escape_control(&name(link)), size(link.bytes), time.unwrap_or_default())
     });
     format!("byte-hops {} · busiest link {busiest}", size(routed.byte_hops))
 }
@@ -44,7 +44,7 @@ pub fn write(out: &mut dyn Write, placement: &Placement) -> io::Result<()> {
     )?;
     writeln!(out, "{}\n", totals(given))?;
     let mut table = Table::new(["<link", "<kind", "flows", "both ways", "rate", "time"]);
-    for link in given.links.iter().take(MOST_LINKS_SHOWN) {
+    for link in given.links.iter().take(MAX_LINKS_SHOWN) {
         let (rate, time) = (or_absent(link.gb_s, gb_s), or_absent(link.time_us, microseconds));
         table.row([
             name(link),
@@ -56,7 +56,7 @@ pub fn write(out: &mut dyn Write, placement: &Placement) -> io::Result<()> {
         ]);
     }
     write!(out, "{table}")?;
-    if let Some(more @ 1..) = given.links.len().checked_sub(MOST_LINKS_SHOWN) {
+    if let Some(more @ 1..) = given.links.len().checked_sub(MAX_LINKS_SHOWN) {
         writeln!(out, "and {}, which --json lists", counted(more as u64, "more link"))?;
     }
     write_notes(out, &placement.notes)?;

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use commprobe_model::Sides;
 use commprobe_model::medians::{Medians, Spread};
 use commprobe_model::store::Measurement;
-use commprobe_text::escape::inert;
+use commprobe_text::escape::escape_control;
 use commprobe_text::table::Table;
 use commprobe_text::units::{counted, or_absent};
 use serde::Serialize;
@@ -29,7 +29,12 @@ pub struct Skipped {
 
 pub fn write_receipt(out: &mut dyn Write, receipt: &Receipt) -> io::Result<()> {
     let count = counted(receipt.recorded.len() as u64, "measurement");
-    writeln!(out, "Recorded {count} of {} in {}", inert(&receipt.host), inert(&receipt.store))?;
+    writeln!(
+        out,
+        "Recorded {count} of {} in {}",
+        escape_control(&receipt.host),
+        escape_control(&receipt.store)
+    )?;
     let mut table = Table::new(["<file", "<tool", "<steps", "α", "β"]);
     for it in &receipt.recorded {
         let place = match it.steps {
@@ -52,11 +57,11 @@ pub fn write_receipt(out: &mut dyn Write, receipt: &Receipt) -> io::Result<()> {
     receipt
         .skipped
         .iter()
-        .try_for_each(|it| writeln!(out, "Skipped {}: {}.", inert(&it.run), it.reason))
+        .try_for_each(|it| writeln!(out, "Skipped {}: {}.", escape_control(&it.run), it.reason))
 }
 
 pub fn write_medians(out: &mut dyn Write, medians: &Medians) -> io::Result<()> {
-    let host = inert(medians.host.as_deref().unwrap_or("all hosts"));
+    let host = escape_control(medians.host.as_deref().unwrap_or("all hosts"));
     writeln!(out, "{host} · medians of {}\n", counted(medians.measurements as u64, "measurement"))?;
     let spread = |spread: Option<Spread>| {
         or_absent(spread, |Spread { count, min, max }| match count {

@@ -13,7 +13,7 @@ use std::io::{self, Write};
 
 use commprobe_analysis::report::{Capture, Report, SourceState};
 use commprobe_diagnosis::Diagnosed;
-use commprobe_text::escape::inert;
+use commprobe_text::escape::escape_control;
 use commprobe_text::table::Table;
 use commprobe_text::terminal;
 use commprobe_text::units::{counted, percent, rate, time};
@@ -23,9 +23,9 @@ const FINDINGS_SHOWN: usize = 10;
 const PORTS_SHOWN: usize = 8;
 
 pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
-    writeln!(out, "{}", terminal::fitted(&inert(&headline(report))))?;
+    writeln!(out, "{}", terminal::fitted(&escape_control(&headline(report))))?;
     for line in [time_division(report), placement::summary(report)].into_iter().flatten() {
-        writeln!(out, "{}", terminal::fitted(&inert(&line)))?;
+        writeln!(out, "{}", terminal::fitted(&escape_control(&line)))?;
     }
     for notice in &report.notices {
         writeln!(out, "\n{}", wrapped(&notice.text))?;
@@ -60,7 +60,7 @@ pub fn write_diagnosed(out: &mut dyn Write, diagnosed: &Diagnosed) -> io::Result
 
 fn wrapped(text: &str) -> String {
     let mut lines: Vec<String> = Vec::new();
-    for word in inert(text).split(' ') {
+    for word in escape_control(text).split(' ') {
         match lines.last_mut() {
             Some(line)
                 if line.chars().count() + word.chars().count() < terminal::prose_columns() =>

@@ -89,7 +89,7 @@ pub fn table(report: &Report) -> Option<(Table, Option<String>)> {
             of(|times| times.asleep_ns),
             of(|times| times.stalled_ns),
             of(|times| times.longest_stall_ns),
-            or_absent(times.and_then(worst_taker), |taker| taker),
+            or_absent(times.and_then(worst_taker), |interference| interference),
         ]);
     }
     let remark = (all > THREADS_SHOWN).then(|| {

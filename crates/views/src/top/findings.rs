@@ -1,7 +1,7 @@
 //! The verdict at the top of the screen, and the page of all findings.
 
 use commprobe_analysis::report::{NoticeKind, Report};
-use commprobe_diagnosis::{Cause, Finding, Outcome, Severity};
+use commprobe_diagnosis::{Finding, FindingKind, Outcome, Severity};
 use commprobe_text::units::{counted, time};
 use commprobe_trace::State;
 use ratatui::style::{Color, Style};
@@ -12,7 +12,7 @@ use super::snapshot::Snapshot;
 use crate::{findings, text};
 
 const SILENT_NS: u64 = 1_000_000_000;
-const EARLIER_KEPT: usize = 16;
+const MAX_EARLIER: usize = 16;
 
 /// When each finding was last seen, so that one that has passed is not missed.
 #[derive(Default)]
@@ -23,7 +23,7 @@ impl History {
         let current = snapshot.diagnosed.findings.iter().filter(|it| it.severity > Severity::Info);
         self.0.retain(|(old, _)| !current.clone().any(|new| old.identity() == new.identity()));
         self.0.splice(..0, current.map(|finding| (finding.clone(), snapshot.elapsed_ns)));
-        self.0.truncate(EARLIER_KEPT);
+        self.0.truncate(MAX_EARLIER);
     }
 
     /// Those that the snapshot no longer has, and how long before it they were seen.
@@ -92,7 +92,7 @@ fn others_line(others: &[Finding], width: usize) -> Option<Line<'static>> {
 pub fn banner(snapshot: &Snapshot, history: &History, width: usize, height: usize) -> Lines {
     let (diagnosed, report) = (&snapshot.diagnosed, snapshot.report());
     let mut silence = silence(report);
-    let is_explained = diagnosed.findings.iter().any(|it| it.cause == Cause::StalledRank);
+    let is_explained = diagnosed.findings.iter().any(|it| it.cause == FindingKind::StalledRank);
     let unexplained = silence.take_if(|_| !is_explained);
     let mut lines = Vec::from_iter(unexplained.map(|text| headed("SILENT", ORANGE, &text, width)));
     match (diagnosed.findings.split_first(), &diagnosed.verdict.outcome) {

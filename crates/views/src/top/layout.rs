@@ -1,6 +1,6 @@
 //! Fits inert text to a width, and holds the colours.
 
-use commprobe_text::escape::inert;
+use commprobe_text::escape::escape_control;
 use commprobe_text::table::Table;
 use ratatui::style::{Color, Style};
 use ratatui::text::Line;
@@ -34,7 +34,7 @@ fn end_within(text: &str, width: usize) -> usize {
 }
 
 pub fn clipped(text: &str, width: usize) -> String {
-    let text = inert(text);
+    let text = escape_control(text);
     match text.width() <= width {
         true => text,
         false => format!("{}…", &text[..end_within(&text, width.saturating_sub(1))]),
@@ -82,7 +82,7 @@ pub struct Column {
 impl Column {
     /// A heading that starts with `<` makes it left-aligned.
     pub fn of<T>(need: u8, heading: &str, rows: &[T], cell: impl Fn(&T) -> String) -> Self {
-        let cells = rows.iter().map(|row| inert(&cell(row))).collect();
+        let cells = rows.iter().map(|row| escape_control(&cell(row))).collect();
         Self { heading: heading.to_owned(), cells, need }
     }
 

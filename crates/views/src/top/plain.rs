@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use commprobe_text::escape::inert;
+use commprobe_text::escape::escape_control;
 
 use super::snapshot::{Order, Snapshot};
 use super::{findings, hops, threads};
@@ -16,7 +16,7 @@ const ROWS_SHOWN: usize = 8;
 pub fn write(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
     let (diagnosed, report) = (&snapshot.diagnosed, snapshot.report());
     let seconds = snapshot.elapsed_ns as f64 / 1e9;
-    writeln!(out, "[{seconds:.1} s] {}", inert(&text::headline(report)))?;
+    writeln!(out, "[{seconds:.1} s] {}", escape_control(&text::headline(report)))?;
     write!(out, "{}", diagnosed.verdict.outcome)?;
     crate::findings::write(out, &diagnosed.findings)?;
     if diagnosed.findings.is_empty() {

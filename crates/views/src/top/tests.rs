@@ -2,7 +2,9 @@ use commprobe_abi::verbs::WR_RDMA_WRITE;
 use commprobe_analysis::live::Live;
 use commprobe_diagnosis::diagnose;
 use commprobe_trace::recent::{Limits, Recent};
-use commprobe_trace::{Block, Completion, Event, Note, Post, Process, QueuePair, Start, What};
+use commprobe_trace::{
+    Block, Completion, Connection, Event, EventKind, Note, Post, Process, Start,
+};
 use ratatui::Terminal;
 use ratatui::backend::TestBackend;
 use ratatui::crossterm::event::KeyCode;
@@ -25,16 +27,17 @@ fn snapshot(hops: u32) -> Snapshot {
     for qp in 0..hops {
         let (device, peer_number) = (Some(HOSTILE.to_owned()), Some(qp + 5000));
         let queue_pair =
-            QueuePair { id: qp, pid: 1, number: qp, device, peer_number, ..QueuePair::default() };
-        block.notes.push(Note::QueuePair(queue_pair));
+            Connection { id: qp, pid: 1, number: qp, device, peer_number, ..Connection::default() };
+        block.notes.push(Note::Connection(queue_pair));
         let since = u64::from(qp + 1) * 1_000_000;
         let drained = since + 1000 + 100 * u64::from(qp) + if qp + 1 == hops { 500_000 } else { 0 };
         let (wr_id, bytes, immediate, opcode) = (1, 8, 0, WR_RDMA_WRITE as u8);
         let post =
             Post { qp, since, wr_id, bytes, immediate, opcode, signalled: true, chained: false };
         let done = Completion { qp, drained, wr_id, bytes, immediate, opcode: 1, status: 0 };
-        let calls = [(since + 100, What::Post(post)), (drained + 100, What::Completion(done))];
-        block.events.extend(calls.map(|(time, what)| Event { time, tid: 1, cpu: 0, what }));
+        let calls =
+            [(since + 100, EventKind::Post(post)), (drained + 100, EventKind::Completion(done))];
+        block.events.extend(calls.map(|(time, kind)| Event { time, tid: 1, cpu: 0, kind }));
     }
     let mut recent = Recent::new(Limits { span_ns: u64::MAX, silent_span_ns: 0, events: 0 });
     recent.push(&block).unwrap();

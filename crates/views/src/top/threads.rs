@@ -71,7 +71,7 @@ pub fn lines(diagnosed: &Diagnosed, most: usize, width: usize) -> Lines {
         false => format!("<{kind}"),
     };
     let is_wide = width >= 100;
-    let taker = |thread: &Thread| {
+    let interference = |thread: &Thread| {
         let times = thread.scheduling.as_ref()?;
         let in_full = worst_taker(times)?;
         let is_worst = |culprit: &&Culprit| in_full.starts_with(&culprit_name(culprit));
@@ -97,7 +97,7 @@ pub fn lines(diagnosed: &Diagnosed, most: usize, width: usize) -> Lines {
             or_absent(thread.scheduling.as_ref(), |times| time(times.longest_stall_ns))
         }),
         Column::of(7, "<most taken by", threads, |(thread, _)| {
-            or_absent(taker(thread), |it| clipped(&it, if is_wide { 40 } else { 16 }))
+            or_absent(interference(thread), |it| clipped(&it, if is_wide { 40 } else { 16 }))
         }),
     ];
     let mut lines = table_lines(columns, width.saturating_sub(1));

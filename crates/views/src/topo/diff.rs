@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use commprobe_text::escape::inert;
+use commprobe_text::escape::escape_control;
 use commprobe_text::table::Table;
 use commprobe_text::units;
 use commprobe_topology::comparison::Difference;
@@ -19,7 +19,7 @@ pub struct Comparison<'a> {
 
 pub fn write(out: &mut dyn Write, comparison: &Comparison) -> io::Result<()> {
     let hosts = units::counted(comparison.hosts.len() as u64, "host");
-    let good = comparison.expected.map(inert);
+    let good = comparison.expected.map(escape_control);
     let by_host: Vec<_> = comparison.differences.chunk_by(|a, b| a.host == b.host).collect();
     if by_host.is_empty() {
         let from = good.map(|good| format!(" from {good}")).unwrap_or_default();

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use commprobe_text::escape::inert;
+use commprobe_text::escape::escape_control;
 use commprobe_topology::{LinkEnd, Topology};
 
 use super::outline::{self, Item, Kind};
@@ -12,7 +12,7 @@ const LINK_STYLE: &str = "color=\"#2e7d32\", fontcolor=\"#2e7d32\"";
 
 fn quoted<'a>(lines: impl IntoIterator<Item = &'a String>) -> String {
     let escaped = |line: &String| {
-        inert(line).replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;")
+        escape_control(line).replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;")
     };
     format!("\"{}\"", lines.into_iter().map(escaped).collect::<Vec<_>>().join("\\n"))
 }

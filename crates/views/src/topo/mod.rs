@@ -6,7 +6,7 @@ pub(super) mod outline;
 
 use std::io::{self, Write};
 
-use commprobe_text::escape::inert;
+use commprobe_text::escape::escape_control;
 use commprobe_text::table::Table;
 use commprobe_text::units;
 use commprobe_topology::description::{Description, GpuEntry, PathEntry};
@@ -44,7 +44,11 @@ fn write_heading(out: &mut dyn Write, topology: &Topology) -> io::Result<()> {
         counted(topology.nics.len(), "NIC"),
         unidentified,
     ];
-    writeln!(out, "{}\n", inert(&parts.into_iter().flatten().collect::<Vec<_>>().join(" · ")))
+    writeln!(
+        out,
+        "{}\n",
+        escape_control(&parts.into_iter().flatten().collect::<Vec<_>>().join(" · "))
+    )
 }
 
 pub fn write_tree(out: &mut dyn Write, description: &Description) -> io::Result<()> {
@@ -58,7 +62,11 @@ pub fn write_tree(out: &mut dyn Write, description: &Description) -> io::Result<
 fn write_item(out: &mut dyn Write, item: &Item, branch: &str, indent: &str) -> io::Result<()> {
     let (first, rest) = item.details.split_at(item.details.len().min(1));
     let parts: Vec<_> = first.iter().chain(&item.link).chain(rest).map(String::as_str).collect();
-    writeln!(out, "{branch}{}", inert(format!("{}  {}", item.name, parts.join(" · ")).trim_end()))?;
+    writeln!(
+        out,
+        "{branch}{}",
+        escape_control(format!("{}  {}", item.name, parts.join(" · ")).trim_end())
+    )?;
     for (position, child) in item.children.iter().enumerate() {
         let (branch, below) = if position + 1 == item.children.len() {
             ("└─ ", "   ")
@@ -129,8 +137,11 @@ fn write_choices(out: &mut dyn Write, description: &Description) -> io::Result<(
     }
     let settings: Vec<_> =
         description.settings.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    let with =
-        if settings.is_empty() { "its defaults".to_owned() } else { inert(&settings.join(" ")) };
+    let with = if settings.is_empty() {
+        "its defaults".to_owned()
+    } else {
+        escape_control(&settings.join(" "))
+    };
     writeln!(out, "\nWhat NCCL would choose, with {with}:")?;
     let mut table = Table::new([
         "<GPU",
@@ -155,7 +166,7 @@ fn write_choices(out: &mut dyn Write, description: &Description) -> io::Result<(
         }
     }
     for (obstacle, gpus) in obstacles {
-        writeln!(out, "No GPUDirect RDMA for {}: {}.", gpu_list(&gpus), inert(obstacle))?;
+        writeln!(out, "No GPUDirect RDMA for {}: {}.", gpu_list(&gpus), escape_control(obstacle))?;
     }
     if choices().any(|choice| choice.gdr.is_none() && choice.path.is_some()) {
         writeln!(
@@ -206,7 +217,7 @@ pub fn write_path(out: &mut dyn Write, entry: &PathEntry) -> io::Result<()> {
         .chain(entry.path.via.iter().map(String::as_str))
         .chain([entry.to])
         .collect();
-    writeln!(out, "{}", inert(&stops.join(" → ")))?;
+    writeln!(out, "{}", escape_control(&stops.join(" → ")))?;
     writeln!(out, "class: {}", entry.path.class.map_or("unknown".to_owned(), String::from))?;
     match (entry.path.narrowest, entry.path.class) {
         (Some(narrowest), _) => writeln!(

@@ -18,7 +18,7 @@ const DEFAULT_SIZES: [u64; 2] = [8, 16 << 20];
 const DEFAULT_DURATION: Duration = Duration::from_secs(2);
 const PAIR_SIZE: u64 = 64 << 20;
 const PAIR_DURATION: Duration = Duration::from_millis(200);
-const MOST_SIZES: usize = 4096;
+const MAX_SIZES: usize = 4096;
 const SLOT_SIZES: std::ops::RangeInclusive<u64> = 64..=64 << 20;
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(100);
 
@@ -269,8 +269,8 @@ impl Arguments {
         };
         let sizes = std::iter::successors(Some(first), next).take_while(|size| *size <= last);
         let whole = sizes.map(|size| size - size % ELEMENT_BYTES as u64);
-        let mut sizes: Vec<_> = whole.take(MOST_SIZES + 1).collect();
-        ensure!(sizes.len() <= MOST_SIZES, "that makes over {MOST_SIZES} sizes: give a larger -i");
+        let mut sizes: Vec<_> = whole.take(MAX_SIZES + 1).collect();
+        ensure!(sizes.len() <= MAX_SIZES, "that makes over {MAX_SIZES} sizes: give a larger -i");
         sizes.dedup();
         Ok(sizes)
     }

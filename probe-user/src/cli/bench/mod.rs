@@ -31,9 +31,9 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
 
 fn sweep(arguments: &Arguments, plan: &Plan, ranks: &Ranks) -> Result<u8> {
     let mut result = None;
-    let ran = commprobe_bench::run(plan, ranks, |conductor| {
+    let ran = commprobe_bench::run(plan, ranks, |coordinator| {
         let progress = Progress::default();
-        commprobe_bench::sweep::run(conductor, &mut result, |text| progress.show(text))
+        commprobe_bench::sweep::run(coordinator, &mut result, |text| progress.show(text))
     });
     let Some(sweep) = result.filter(|sweep| ran.is_ok() || !sweep.rows.is_empty()) else {
         return ran.map(|()| 0);
@@ -49,9 +49,9 @@ fn sweep(arguments: &Arguments, plan: &Plan, ranks: &Ranks) -> Result<u8> {
 
 fn test_pairs(arguments: &Arguments, plan: &Plan, ranks: &Ranks) -> Result<u8> {
     let mut pairs = Pairs { threshold_gb_s: arguments.min_bandwidth, ..Pairs::default() };
-    let ran = commprobe_bench::run(plan, ranks, |conductor| {
+    let ran = commprobe_bench::run(plan, ranks, |coordinator| {
         let progress = Progress::default();
-        commprobe_bench::pairs::run(conductor, &mut pairs, |text| progress.show(text))
+        commprobe_bench::pairs::run(coordinator, &mut pairs, |text| progress.show(text))
     });
     if ran.is_err() && pairs.tests.is_empty() {
         return ran.map(|()| 0);

@@ -8,8 +8,8 @@ use commprobe_topology::cpu_list::CpuSet;
 
 use super::{Host, values};
 
-const MOST_GROUPS: usize = 256;
-const MOST_BYTES: u64 = 1 << 44;
+const MAX_GROUPS: usize = 256;
+const MAX_BYTES: u64 = 1 << 44;
 
 /// Route groups of ranks over a host's links, and propose a better grouping or ring order
 #[derive(clap::Args)]
@@ -40,8 +40,8 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn place(&self) -> Result<Placement> {
-        ensure!((1..=MOST_BYTES).contains(&self.bytes), "give --bytes from 1 B to 16 TiB");
-        ensure!(self.groups.len() <= MOST_GROUPS, "give at most {MOST_GROUPS} groups");
+        ensure!((1..=MAX_BYTES).contains(&self.bytes), "give --bytes from 1 B to 16 TiB");
+        ensure!(self.groups.len() <= MAX_GROUPS, "give at most {MAX_GROUPS} groups");
         let topology = self.host.read()?.unwrap_or_else(commprobe_host::topology);
         let all: Vec<_> = (0..topology.gpus.len()).collect();
         ensure!(

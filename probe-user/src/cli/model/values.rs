@@ -3,11 +3,11 @@
 use clap::builder::RangedI64ValueParser;
 use commprobe_model::healthy::Link;
 
-const MOST_RANKS: i64 = 1 << 24;
+const MAX_RANKS: i64 = 1 << 24;
 
 /// Of ranks, hosts or rails.
 pub fn count() -> RangedI64ValueParser<u32> {
-    clap::value_parser!(u32).range(1..=MOST_RANKS)
+    clap::value_parser!(u32).range(1..=MAX_RANKS)
 }
 
 fn number_and_unit(text: &str) -> Option<(f64, &str)> {

@@ -13,7 +13,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use commprobe_analysis::live::{Live, Look};
+use commprobe_analysis::live::{Live, LiveReport};
 use commprobe_capture::{Options, Recorded, Target, Watcher};
 use commprobe_diagnosis::diagnose;
 use commprobe_trace::recent::{Excerpt, Limits, Recent};
@@ -88,7 +88,7 @@ fn own_cpu_time() -> Duration {
 
 fn update(live: &mut Live, refresh: Refresh) -> Result<Update> {
     let (excerpt, is_last) = refresh?;
-    let Look { report, histories } = live.look(&excerpt)?;
+    let LiveReport { report, histories } = live.look(&excerpt)?;
     let snapshot =
         Snapshot::new(diagnose(report).gravest_first(), histories, excerpt.elapsed_ns, is_last);
     Ok(Update { snapshot, excerpt })
@@ -148,10 +148,10 @@ fn latest<T: Send + 'static>(
 }
 
 /// The recorder notes where the threads stand only at its end, and a hang cannot be told without.
-fn with_standings(refresh: Refresh) -> Refresh {
+fn with_thread_states(refresh: Refresh) -> Refresh {
     let (mut excerpt, is_last) = refresh?;
     if !is_last {
-        excerpt.closing.extend(commprobe_capture::standings(excerpt.pids()));
+        excerpt.closing.extend(commprobe_capture::thread_states(excerpt.pids()));
     }
     Ok((excerpt, is_last))
 }
@@ -185,7 +185,7 @@ impl Recording {
         if begun.recv().is_err() {
             return Err(recording.stop().err().unwrap_or(anyhow!("the recording did not begin")));
         }
-        let updates = analyse(opened??.map(with_standings), pace)?;
+        let updates = analyse(opened??.map(with_thread_states), pace)?;
         Ok((recording, updates))
     }
 

@@ -20,7 +20,7 @@ use super::targets::Targets;
 use super::{fail, say, values};
 
 /// Bounds the time that a refresh takes, and the memory.
-const MOST_EVENTS: usize = 3_000_000;
+const MAX_EVENTS: usize = 3_000_000;
 const SILENT_SPAN: Duration = Duration::from_secs(120);
 /// The ring spins, and would outlive a `top` that was killed.
 const BUILT_IN_DURATION: Duration = Duration::from_secs(600);
@@ -82,7 +82,7 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     let limits = Limits {
         span_ns: arguments.last.as_nanos() as u64,
         silent_span_ns: SILENT_SPAN.as_nanos() as u64,
-        events: MOST_EVENTS,
+        events: MAX_EVENTS,
     };
     let fills_terminal = terminal::is_usable();
     let show = |updates, origin| match fills_terminal {

@@ -26,7 +26,7 @@ use crate::signals::SIGNALS;
 use crate::timebase::Timebase;
 
 const THREADS: u32 = 512;
-const MOST_BLOCKS: u64 = 256;
+const MAX_BLOCKS: u64 = 256;
 /// The flag that ends a kernel's waits follows the accounts.
 const CANCELLED: usize = MAX_CHANNELS as usize * account::BYTES;
 /// A kernel that has faulted never reports, and only the driver knows.
@@ -104,7 +104,7 @@ impl Cuda {
     fn follow(&self, ramp: &Ramp, buffer: u64, iteration: u64, wrong: u64) -> Result<()> {
         let ((first, slope), count) = (ramp.line(iteration), ramp.range.len() as u64);
         let values = buffer + (ramp.range.start * ELEMENT_BYTES) as u64;
-        let blocks = count.div_ceil(THREADS.into()).clamp(1, MOST_BLOCKS) as u32;
+        let blocks = count.div_ceil(THREADS.into()).clamp(1, MAX_BLOCKS) as u32;
         self.gpu.launch(blocks, THREADS, Line { values, count, wrong, first, slope })
     }
 

@@ -1,7 +1,7 @@
 use commprobe_topology::{Fabric, LinkEnd, Origin};
 
 use super::*;
-use crate::Cause::*;
+use crate::FindingKind::*;
 use crate::Severity::*;
 
 const VIRTUAL: &str = "vendor_id : GenuineIntel\nflags : fpu hypervisor\n";

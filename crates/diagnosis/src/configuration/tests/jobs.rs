@@ -1,7 +1,7 @@
 use commprobe_topology::rank::Memlock;
 
 use super::*;
-use crate::Cause::*;
+use crate::FindingKind::*;
 use crate::Severity::*;
 
 fn job(masks: &[&str], variables: &[(&str, &str)]) -> Diagnosis {

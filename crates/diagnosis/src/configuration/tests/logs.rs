@@ -3,7 +3,7 @@ use std::io::Cursor;
 use commprobe_formats::nccl_log::{Log, Reader};
 
 use super::*;
-use crate::Cause::*;
+use crate::FindingKind::*;
 use crate::Severity::*;
 
 const TWO_NICS: &str = "NET/IB : Using [0]mlx5_0:1/IB [1]mlx5_1:1/IB [RO]; OOB eth0:192.0.2.1<0>";

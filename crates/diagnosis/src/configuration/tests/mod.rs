@@ -11,7 +11,7 @@ use commprobe_topology::nccl::Settings;
 use commprobe_topology::rank::Rank;
 
 use super::{Diagnosis, Machine, diagnose};
-use crate::{Cause, Finding, Severity};
+use crate::{Finding, FindingKind, Severity};
 
 fn planned(variables: &[(&str, &str)]) -> Rank {
     Rank { settings: Settings::from_variables(variables.iter().copied()), ..Rank::default() }
@@ -39,23 +39,23 @@ fn host(root: &Sysroot, variables: &[(&str, &str)]) -> Diagnosis {
 }
 
 impl Diagnosis {
-    fn severities(&self, cause: Cause) -> Vec<Severity> {
+    fn severities(&self, cause: FindingKind) -> Vec<Severity> {
         let alike = self.findings.iter().filter(|finding| finding.cause == cause);
         alike.map(|finding| finding.severity).collect()
     }
 
     #[track_caller]
-    fn only(&self, cause: Cause, severity: Severity) -> &Finding {
+    fn only(&self, cause: FindingKind, severity: Severity) -> &Finding {
         assert_eq!(self.severities(cause), [severity], "{:#?}", self.findings);
         self.findings.iter().find(|finding| finding.cause == cause).unwrap()
     }
 
     #[track_caller]
-    fn lacks(&self, cause: Cause) {
+    fn lacks(&self, cause: FindingKind) {
         assert_eq!(self.severities(cause), [], "{:#?}", self.findings);
     }
 
-    fn skipped(&self, cause: Cause) -> bool {
+    fn skipped(&self, cause: FindingKind) -> bool {
         self.not_checked.iter().any(|entry| entry.causes.contains(&cause))
     }
 }

@@ -58,7 +58,7 @@ fn after_a_late_start_nccls_names_tell_a_late_rank_from_one_that_computes() {
     let findings = |late_ns: u64| {
         let mut script = Script::new();
         let late_start = |cq| {
-            move |qp: &mut QueuePair| {
+            move |qp: &mut Connection| {
                 (qp.from_start, qp.send_cq, qp.recv_cq) = (false, Some(cq), Some(cq))
             }
         };
@@ -72,23 +72,23 @@ fn after_a_late_start_nccls_names_tell_a_late_rank_from_one_that_computes() {
             script.at(
                 start - US,
                 SENDER,
-                What::Collective(Collective { id, kind: 0, sequence, member: None }),
+                EventKind::Collective(Collective { id, kind: 0, sequence, member: None }),
             );
             script.at(
                 start - US,
                 SENDER,
-                What::ProxyOp(ProxyOp { op, collective: id, peer: 1, ..ProxyOp::default() }),
+                EventKind::ProxyOp(ProxyOp { op, collective: id, peer: 1, ..ProxyOp::default() }),
             );
             for (step, arrival) in [(0, start), (1, posted + 900 * US)] {
-                script.at(start - 500, SENDER, What::Label { qp: into, op, step });
+                script.at(start - 500, SENDER, EventKind::Label { qp: into, op, step });
                 script.at(
                     start - 500,
                     SENDER,
-                    What::PostRecv { qp: into, wr_id: id + u64::from(step), buffers: 0 },
+                    EventKind::PostRecv { qp: into, wr_id: id + u64::from(step), buffers: 0 },
                 );
                 script.found(SENDER, arrival, receipt(into, id + u64::from(step), 512));
             }
-            script.at(posted, SENDER, What::Label { qp: out, op, step: 0 });
+            script.at(posted, SENDER, EventKind::Label { qp: out, op, step: 0 });
             script.post(SENDER, posted, write(out, id, 512));
             script.found(SENDER, posted + 3 * US, ack(out, id));
         }
@@ -113,14 +113,14 @@ fn a_port_at_half_its_rate_is_found_in_a_window_and_one_near_it_is_not() {
             open_ns: 10 * MS,
             ..Windows::default()
         }));
-        script.on(0, US, 0, What::Window { open: true });
+        script.on(0, US, 0, EventKind::Window { open: true });
         for number in 0..40 {
             let start = 10 * US + number * 250 * US;
             script.post(SENDER, start, write(qp, number, 1_000_000));
             script.found(SENDER, start + transfer_ns, ack(qp, number));
         }
-        script.on(0, 10 * MS + US, 0, What::Window { open: false });
-        script.on(3, 1000 * MS, HOG, What::Switch { next: 0, leave: Leave::Slept });
+        script.on(0, 10 * MS + US, 0, EventKind::Window { open: false });
+        script.on(3, 1000 * MS, HOG, EventKind::Switch { next: 0, leave: Leave::Slept });
         crate::diagnose(script.run().0).findings
     };
     assert_eq!(findings(110 * US), []);

@@ -9,7 +9,7 @@ mod stalls;
 use commprobe_testing::script::*;
 use commprobe_topology::Topology;
 use commprobe_topology::cpu_list::CpuSet;
-use commprobe_trace::{Ending, Launcher, Leave, Quota, Standing, Surroundings, *};
+use commprobe_trace::{ExitStatus, LaunchContext, Launcher, Leave, Quota, ThreadState, *};
 
 use crate::{Diagnosed, Finding, Severity};
 
@@ -19,13 +19,13 @@ const MS: u64 = 1000 * US;
 /// Ranks 0 to 2 are threads 1 to 3, each on its own CPU and sending to the next.
 struct Ring {
     script: Script,
-    hops: [(QpId, QpId); 3],
+    hops: [(ConnectionId, ConnectionId); 3],
     sent: u64,
     now: u64,
 }
 
 impl Ring {
-    fn new(change: impl Fn(&mut QueuePair)) -> Self {
+    fn new(change: impl Fn(&mut Connection)) -> Self {
         let mut script = Script::new();
         for pid in 1..=3 {
             script.notes.push(Note::Process(Process {
@@ -33,12 +33,12 @@ impl Ring {
                 rank: Some(pid - 1),
                 ..Process::default()
             }));
-            script.at(1, pid, What::Found { runnable: true });
+            script.at(1, pid, EventKind::Found { runnable: true });
         }
         let hops = [1, 2, 3].map(|pid| {
             let own_queues = |number| {
                 let change = &change;
-                move |qp: &mut QueuePair| {
+                move |qp: &mut Connection| {
                     (qp.send_cq, qp.recv_cq, qp.device) =
                         (Some(number), Some(number), Some(format!("mlx5_{pid}")));
                     change(qp);
@@ -72,7 +72,7 @@ impl Ring {
                 self.script.at(
                     seen,
                     next as u32 + 1,
-                    What::Completion(Completion { drained, ..receipt(into, self.sent, 512) }),
+                    EventKind::Completion(Completion { drained, ..receipt(into, self.sent, 512) }),
                 );
                 ready[next] = seen.max(posts[next] + 3 * US) + 500;
             }
@@ -85,7 +85,7 @@ impl Ring {
         self.all_gather(starts, [2 * US; 3], [(0, 0); 3]);
     }
 
-    fn warm_up(change: impl Fn(&mut QueuePair)) -> Self {
+    fn warm_up(change: impl Fn(&mut Connection)) -> Self {
         let mut ring = Self::new(change);
         (0..50).for_each(|_| ring.starting([0, 300, 600]));
         ring
@@ -94,23 +94,28 @@ impl Ring {
     /// The thread leaves its CPU to another task for a while, from `from` after now.
     fn leave(&mut self, tid: u32, from: u64, length: u64, (next, leave): (u32, Leave)) {
         let (cpu, start) = (tid as u16 - 1, self.now + from);
-        self.script.on(cpu, start, tid, What::Switch { next, leave });
+        self.script.on(cpu, start, tid, EventKind::Switch { next, leave });
         if leave == Leave::Slept {
-            self.script.on(cpu, start + length - 1, tid, What::Wake { throttled: false });
+            self.script.on(cpu, start + length - 1, tid, EventKind::Wake { throttled: false });
         }
         self.script.on(
             cpu,
             start + length,
             next,
-            What::Switch { next: tid, leave: Leave::Preempted },
+            EventKind::Switch { next: tid, leave: Leave::Preempted },
         );
     }
 
     /// The trace goes on for this long, and then each thread is in its state.
     fn end(&mut self, after: u64, states: &str) {
-        self.script.on(3, self.now + after, HOG, What::Switch { next: 0, leave: Leave::Slept });
+        self.script.on(
+            3,
+            self.now + after,
+            HOG,
+            EventKind::Switch { next: 0, leave: Leave::Slept },
+        );
         for (state, pid) in states.chars().zip(1..) {
-            self.script.notes.push(Note::Standing(Standing {
+            self.script.notes.push(Note::ThreadState(ThreadState {
                 pid,
                 tid: pid,
                 state,

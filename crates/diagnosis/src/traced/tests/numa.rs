@@ -19,7 +19,7 @@ fn ring_with_nics_on(node: u32, masks: &[(u32, &str)]) -> Ring {
     ring.script.notes.insert(1, Note::Topology(Box::new(topology)));
     for (tid, cpus) in masks {
         ring.script.notes.push(Note::CpuSet { id: *tid, cpus: (*cpus).to_owned() });
-        ring.script.on(0, 2, *tid, What::Allowed { cpu_set: *tid, exact: true });
+        ring.script.on(0, 2, *tid, EventKind::Allowed { cpu_set: *tid, exact: true });
     }
     ring
 }

@@ -7,10 +7,10 @@ use super::*;
 #[test]
 fn a_starved_proxy_is_blamed_and_not_called_late() {
     let mut ring = Ring::warm_up(|_| ());
-    ring.script.notes.push(Note::Surroundings(Surroundings {
+    ring.script.notes.push(Note::LaunchContext(LaunchContext {
         pid: 2,
         launchers: vec![Launcher::Srun],
-        ..Surroundings::default()
+        ..LaunchContext::default()
     }));
     for _ in 0..10 {
         ring.leave(2, 0, 3 * MS, (HOG, Leave::Preempted));
@@ -62,15 +62,15 @@ fn commprobes_own_interference_is_no_finding() {
 fn a_stall_costs_only_what_outlasts_the_ports_backlog() {
     let mut script = Script::new();
     let qp = script.queue_pair(SENDER, (1, 2), |qp| qp.bytes_per_second = Some(1_000_000_000));
-    script.at(1, SENDER, What::Found { runnable: true });
+    script.at(1, SENDER, EventKind::Found { runnable: true });
     (0..32).for_each(|number| script.post(SENDER, US + number * 200, write(qp, number, 125_000)));
-    script.on(0, 10 * US, SENDER, What::Switch { next: HOG, leave: Leave::Preempted });
-    script.on(0, 10 * MS, HOG, What::Switch { next: SENDER, leave: Leave::Preempted });
+    script.on(0, 10 * US, SENDER, EventKind::Switch { next: HOG, leave: Leave::Preempted });
+    script.on(0, 10 * MS, HOG, EventKind::Switch { next: SENDER, leave: Leave::Preempted });
     (0..32).for_each(|number| {
         script.at(
             10 * MS + US,
             SENDER,
-            What::Completion(Completion { drained: 9 * US, ..ack(qp, number) }),
+            EventKind::Completion(Completion { drained: 9 * US, ..ack(qp, number) }),
         )
     });
     assert_costs(&crate::diagnose(script.run().0).findings[0], 10 - 4);
@@ -85,10 +85,10 @@ fn one_quota_is_one_finding_and_counts_its_time_once() {
         period_us: 100_000,
     };
     for pid in 1..=3 {
-        ring.script.notes.push(Note::Surroundings(Surroundings {
+        ring.script.notes.push(Note::LaunchContext(LaunchContext {
             pid,
             quota: Some(quota.clone()),
-            ..Surroundings::default()
+            ..LaunchContext::default()
         }));
         ring.leave(pid, u64::from(pid) * MS, 80 * MS, (0, Leave::Throttled));
     }
@@ -134,8 +134,13 @@ fn a_trace_without_the_scheduler_is_not_called_healthy() {
 /// what follows each wait.
 fn cost_of_waits(mut script: Script, leave: Leave, then: impl Fn(&mut Script, u64)) -> u64 {
     for start in (1..=10).map(|round| round * 20 * MS) {
-        script.on(1, start, RECEIVER, What::Switch { next: HOG, leave });
-        script.on(1, start + 9 * MS, HOG, What::Switch { next: RECEIVER, leave: Leave::Slept });
+        script.on(1, start, RECEIVER, EventKind::Switch { next: HOG, leave });
+        script.on(
+            1,
+            start + 9 * MS,
+            HOG,
+            EventKind::Switch { next: RECEIVER, leave: Leave::Slept },
+        );
         then(&mut script, start + 9 * MS);
     }
     let findings = crate::diagnose(script.run().0).findings;
@@ -160,11 +165,11 @@ fn yields_between_windows_cost_only_if_the_windows_saw_work() {
         let out = script.queue_pair(RECEIVER, (1, 2), |_| ());
         script.notes.push(Note::Windows(Windows { count: 10, ..Windows::default() }));
         let window = |script: &mut Script, time| {
-            script.at(time + MS, RECEIVER, What::Window { open: true });
+            script.at(time + MS, RECEIVER, EventKind::Window { open: true });
             if is_working {
                 script.post(RECEIVER, time + 2 * MS, write(out, 0, 8));
             }
-            script.at(time + 3 * MS, RECEIVER, What::Window { open: false });
+            script.at(time + 3 * MS, RECEIVER, EventKind::Window { open: false });
         };
         assert_eq!(cost_of_waits(script, Leave::Yielded, window), cost);
     }
@@ -176,13 +181,23 @@ fn a_receiver_under_ll_holds_nothing_up() {
         let mut script = Script::new();
         let into = script.queue_pair(RECEIVER, (1, 2), |_| ());
         script.operation(1, RECEIVER, (1, 0), protocol);
-        script.at(2, RECEIVER, What::Label { qp: into, op: 1, step: 0 });
+        script.at(2, RECEIVER, EventKind::Label { qp: into, op: 1, step: 0 });
         let receive = |script: &mut Script, time| {
             let late = Completion { drained: time - 9 * MS, ..receipt(into, 0, 8) };
-            script.at(time + US, RECEIVER, What::Completion(late));
-            script.on(1, time + 2 * US, RECEIVER, What::Switch { next: 0, leave: Leave::Slept });
-            script.on(1, time + MS, RECEIVER, What::Wake { throttled: false });
-            script.on(1, time + MS, 0, What::Switch { next: RECEIVER, leave: Leave::Preempted });
+            script.at(time + US, RECEIVER, EventKind::Completion(late));
+            script.on(
+                1,
+                time + 2 * US,
+                RECEIVER,
+                EventKind::Switch { next: 0, leave: Leave::Slept },
+            );
+            script.on(1, time + MS, RECEIVER, EventKind::Wake { throttled: false });
+            script.on(
+                1,
+                time + MS,
+                0,
+                EventKind::Switch { next: RECEIVER, leave: Leave::Preempted },
+            );
         };
         assert_eq!(cost_of_waits(script, Leave::Preempted, receive), cost, "{protocol}");
     }
@@ -196,9 +211,9 @@ fn the_soft_interrupts_of_a_sockets_own_sends_are_no_interference() {
         script.notes.push(Note::Irq { irq: 1, name: "soft NET_RX".to_owned() });
         for time in (1..1000).map(|round| round * 100 * US) {
             if is_led_by_a_hard_one {
-                script.at(time, SENDER, What::Irq { irq: 0, since: time - US });
+                script.at(time, SENDER, EventKind::Irq { irq: 0, since: time - US });
             }
-            script.at(time + 20 * US, SENDER, What::Irq { irq: 1, since: time });
+            script.at(time + 20 * US, SENDER, EventKind::Irq { irq: 1, since: time });
             script.message(time + 30 * US, SENDER, (out, 1), Stage::Sent);
         }
         assert_eq!(crate::diagnose(script.run().0).findings.len(), findings);

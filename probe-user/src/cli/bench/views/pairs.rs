@@ -2,12 +2,12 @@
 
 use commprobe_bench::Pairs;
 use commprobe_bench::pairs::{Endpoint, Test};
-use commprobe_text::escape::inert;
+use commprobe_text::escape::escape_control;
 use commprobe_text::table::Table;
 use commprobe_text::units;
 use commprobe_text::units::{counted, or_absent};
 
-const MOST_TESTS_SHOWN: usize = 32;
+const MAX_TESTS_SHOWN: usize = 32;
 
 fn name(end: &Endpoint) -> String {
     format!("{} {}", end.host, end.nic)
@@ -21,7 +21,7 @@ pub fn render(pairs: &Pairs) -> String {
     let mut worst_first: Vec<&Test> = pairs.tests.iter().collect();
     worst_first.sort_by(|one, other| one.gb_s.unwrap_or(0.0).total_cmp(&other.gb_s.unwrap_or(0.0)));
     let mut table = Table::new(["<from", "<to", "latency", "bandwidth", "<"]);
-    for test in worst_first.iter().take(MOST_TESTS_SHOWN) {
+    for test in worst_first.iter().take(MAX_TESTS_SHOWN) {
         let remark = test.error.as_ref().map(|error| format!("failed: {error}"));
         table.row([
             name(&test.from),
@@ -39,11 +39,11 @@ pub fn render(pairs: &Pairs) -> String {
         units::bytes(pairs.size),
         or_absent(pairs.usual_gb_s, rate),
     )];
-    let others = pairs.tests.len().saturating_sub(MOST_TESTS_SHOWN);
+    let others = pairs.tests.len().saturating_sub(MAX_TESTS_SHOWN);
     lines.extend(
         (others > 0).then(|| format!("The other {others} tests were faster; --json lists them.")),
     );
-    lines.extend(verdict(pairs).iter().map(|line| inert(line)));
+    lines.extend(verdict(pairs).iter().map(|line| escape_control(line)));
     lines.join("\n") + "\n"
 }
 
@@ -54,7 +54,7 @@ fn verdict(pairs: &Pairs) -> Vec<String> {
             counted(*count as u64, "working NIC")
         )
     });
-    let suspects = pairs.suspects.iter().take(MOST_TESTS_SHOWN).map(|nics| {
+    let suspects = pairs.suspects.iter().take(MAX_TESTS_SHOWN).map(|nics| {
         match nics.iter().map(name).collect::<Vec<_>>().as_slice() {
             [only] => format!("{only} is slow or fails with every partner."),
             both => format!("The link between {} is slow or fails.", both.join(" and ")),

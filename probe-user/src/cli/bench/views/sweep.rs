@@ -3,19 +3,21 @@
 use commprobe_analysis::Phase;
 use commprobe_bench::{DeviceKind, GpuPath, Placed, Row, Sweep};
 use commprobe_model::Operation;
-use commprobe_text::escape::inert;
+use commprobe_text::escape::escape_control;
 use commprobe_text::table::Table;
 use commprobe_text::units;
 use commprobe_text::units::{counted, or_absent};
 use commprobe_views::model;
 
-const MOST_SEATS_SHOWN: usize = 16;
+const MAX_SEATS_SHOWN: usize = 16;
 
 pub fn render(sweep: &Sweep) -> String {
     let mut lines = vec![title(sweep)];
     if sweep.seats.iter().any(|seat| seat.nic.is_some() || seat.gpu.is_some()) {
-        lines.extend(sweep.seats.iter().take(MOST_SEATS_SHOWN).map(|seat| inert(&describe(seat))));
-        let others = sweep.seats.len().saturating_sub(MOST_SEATS_SHOWN);
+        lines.extend(
+            sweep.seats.iter().take(MAX_SEATS_SHOWN).map(|seat| escape_control(&describe(seat))),
+        );
+        let others = sweep.seats.len().saturating_sub(MAX_SEATS_SHOWN);
         lines.extend((others > 0).then(|| format!("and {others} more, which --json lists")));
     }
     lines.extend([String::new(), table(sweep).to_string()]);

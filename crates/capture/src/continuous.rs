@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::Result;
 use commprobe_host::process;
 
-use super::session::{DRAIN_EVERY, Doorbell};
+use super::session::{DRAIN_EVERY, KernelWakeup};
 use super::sources::Sources;
-use super::{Options, Span, Target, signals, target};
+use super::{Mode, Options, Target, signals, target};
 
 /// Each wake-up costs, so it is as late as the sources allow. The kernel's ring holds 50,000 events.
 fn pause(sources: &Sources) -> Duration {
@@ -34,16 +34,16 @@ pub fn record_until_stopped(
     runtime.block_on(async {
         let roots = present_roots(&options.target)?;
         let subject = options.target.subject(&roots);
-        let mut sources = Sources::start(options, subject, Box::new(output), Span::Lasting)?;
+        let mut sources = Sources::start(options, subject, Box::new(output), Mode::Continuous)?;
         sources.cover_running(&roots)?;
-        let doorbell = Doorbell::of(sources.kernel.as_ref())?;
+        let wakeup = KernelWakeup::of(sources.kernel.as_ref())?;
         on_start();
         while !sources.sink.recorder.has_failed() {
             sources.drain();
             tokio::select! {
                 biased;
                 () = signals::stop_requested() => break,
-                () = doorbell.rung() => {}
+                () = wakeup.rung() => {}
                 () = tokio::time::sleep(pause(&sources)) => {}
             }
         }

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Selector, target};
 
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+const MAX_PAUSE: Duration = Duration::from_secs(10);
 /// A pause is this fraction of the process's age.
 const PAUSES_PER_LIFE: u32 = 16;
 
@@ -22,15 +22,15 @@ struct Seen {
 }
 
 #[derive(Default)]
-pub struct Lookout(FxHashMap<u32, Seen>);
+pub struct RescanSchedule(FxHashMap<u32, Seen>);
 
 fn pause(stat: &Stat) -> Duration {
     let uptime = ClockId::CLOCK_BOOTTIME.now().map_or(Duration::ZERO, Duration::from);
     let born = Duration::from_secs(stat.starttime / procfs::ticks_per_second().max(1));
-    (uptime.saturating_sub(born) / PAUSES_PER_LIFE).min(LONGEST_PAUSE)
+    (uptime.saturating_sub(born) / PAUSES_PER_LIFE).min(MAX_PAUSE)
 }
 
-impl Lookout {
+impl RescanSchedule {
     /// Those of `pids` whose turn has come. Any other process is forgotten.
     pub fn due(&mut self, pids: Vec<u32>) -> Vec<u32> {
         let mut due = Vec::new();

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use commprobe_abi::segment::Invitation;
-use commprobe_host::descriptors::Letter;
+use commprobe_host::descriptors::FdMessage;
 use commprobe_host::{descriptors, secret, untrusted};
 use nix::sys::socket::{getsockopt, sockopt};
 
@@ -23,12 +23,12 @@ use crate::user::as_invoker;
 
 const CALLERS_AT_ONCE: usize = 4096;
 /// Of those that have connected and not yet spoken.
-const MOST_WAITING: usize = 128;
+const MAX_WAITING: usize = 128;
 
 /// A process's pid, as the kernel vouches for it, and its rings unless it could not send them.
 pub type Offer = (u32, Option<File>);
 
-pub struct Doorway {
+pub struct RingSocket {
     sockets: Vec<UnixListener>,
     waiting: VecDeque<UnixStream>,
     name: String,
@@ -66,7 +66,7 @@ fn listen_in(folder: &Path, name: &str) -> io::Result<UnixListener> {
     Ok(socket)
 }
 
-impl Doorway {
+impl RingSocket {
     /// A process that has loaded the tap can see its `folder`.
     pub fn open(folder: Option<&Path>) -> Result<Self> {
         let name = prefix() + &secret::word()?;
@@ -114,9 +114,9 @@ impl Doorway {
             && let Some(caller) = callers.next()
         {
             match descriptors::receive(&caller) {
-                Ok(letter) => offers.extend(self.offer_in(letter, &caller)),
+                Ok(message) => offers.extend(self.offer_in(message, &caller)),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    self.waiting.drain(..self.waiting.len().saturating_sub(MOST_WAITING - 1));
+                    self.waiting.drain(..self.waiting.len().saturating_sub(MAX_WAITING - 1));
                     self.waiting.push_back(caller);
                 }
                 Err(error) => log::info!("a process's rings did not arrive: {error}"),
@@ -131,19 +131,19 @@ impl Doorway {
         offers
     }
 
-    fn offer_in(&self, letter: Letter, caller: &UnixStream) -> Option<Offer> {
+    fn offer_in(&self, message: FdMessage, caller: &UnixStream) -> Option<Offer> {
         let pid = getsockopt(caller, sockopt::PeerCredentials).ok()?.pid() as u32;
-        (letter.text == self.token.as_bytes())
+        (message.text == self.token.as_bytes())
             .then_some(())
             .or_log(pid, "it has the wrong token")?;
-        let rings = letter.file.and_then(|sent| {
+        let rings = message.file.and_then(|sent| {
             reopen(Path::new(&untrusted::path_of(&sent))).or_log(pid, "its rings cannot be opened")
         });
         Some((pid, rings))
     }
 }
 
-impl Drop for Doorway {
+impl Drop for RingSocket {
     fn drop(&mut self) {
         if let Some(folder) = &self.folder {
             let _ = as_invoker(|| fs::remove_file(folder.join(&self.name)));

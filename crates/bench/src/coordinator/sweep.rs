@@ -6,12 +6,12 @@ use anyhow::{Result, ensure};
 use commprobe_model::{Algorithm, Collective, Fit, Operation};
 use commprobe_text::units;
 
+use super::placement::{Roster, Transports};
 use super::results::{Sweep, place, row};
-use super::seating::{Roster, Transports};
-use super::{Conductor, Team, phases};
+use super::{Coordinator, Team, phases};
 use crate::fifo::{ELEMENT_BYTES, SLOTS};
-use crate::meeting::protocol::Member;
 use crate::plan::{DeviceKind, Plan};
+use crate::rendezvous::protocol::Member;
 use crate::schedule::{Pattern, Schedule};
 use crate::signals::SIGNALS;
 
@@ -24,11 +24,11 @@ const GPU_CHANNELS: u32 = 8;
 
 /// Leaves what it has measured in `result`, even if it then fails.
 pub fn run(
-    conductor: &mut Conductor,
+    coordinator: &mut Coordinator,
     result: &mut Option<Sweep>,
     progress: impl Fn(&str),
 ) -> Result<()> {
-    let (plan, roster) = (conductor.plan, conductor.survey()?);
+    let (plan, roster) = (coordinator.plan, coordinator.survey()?);
     let mut members = roster.members();
     if plan.operation == Operation::PingPong && members.len() > 2 {
         // Across hosts if it can be, as that is the link that is asked about.
@@ -49,7 +49,7 @@ pub fn run(
     let placed: Vec<_> = placed.collect();
     let rates: Vec<_> = placed.iter().map(|seat| seat.link_gb_s).collect();
     let teams = &mut [Team::of(schedule, &members, transports, seats)];
-    let gpu_path = conductor.connect(teams)?;
+    let gpu_path = coordinator.connect(teams)?;
     teams[0].failure.take().map_or(Ok(()), Err)?;
 
     let (ranks, hosts) = (
@@ -84,7 +84,7 @@ pub fn run(
                 plan.sizes.len(),
                 units::bytes(*size)
             ));
-            let measured = conductor
+            let measured = coordinator
                 .run(teams, *size as usize / ELEMENT_BYTES, plan.length)?
                 .pop()
                 .unwrap_or_default();

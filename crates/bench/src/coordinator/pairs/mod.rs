@@ -9,12 +9,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Result, ensure};
 
 pub use self::verdict::{Endpoint, Pairs, Test};
-use super::seating::{Roster, Transports};
+use super::placement::{Roster, Transports};
 use super::sweep::SLOT_BYTES;
-use super::{Conductor, Team, quantile};
+use super::{Coordinator, Team, quantile};
 use crate::fifo::ELEMENT_BYTES;
-use crate::meeting::protocol::{Measured, Member};
 use crate::plan::{Length, Overrides, Plan, Proxy, Transport};
+use crate::rendezvous::protocol::{Measured, Member};
 use crate::schedule::{Pattern, Schedule};
 use crate::signals::SIGNALS;
 
@@ -29,8 +29,12 @@ fn rounds(hosts: usize) -> impl Iterator<Item = Vec<[usize; 2]>> {
 }
 
 /// Leaves what it has measured in `pairs`, even if it then fails.
-pub fn run(conductor: &mut Conductor, pairs: &mut Pairs, progress: impl Fn(&str)) -> Result<()> {
-    let (plan, roster) = (conductor.plan, conductor.survey()?);
+pub fn run(
+    coordinator: &mut Coordinator,
+    pairs: &mut Pairs,
+    progress: impl Fn(&str),
+) -> Result<()> {
+    let (plan, roster) = (coordinator.plan, coordinator.survey()?);
     ensure!(
         roster.hosts.len() > 1,
         "--pairs needs several hosts: start a rank on each with srun, mpirun or torchrun"
@@ -82,7 +86,7 @@ pub fn run(conductor: &mut Conductor, pairs: &mut Pairs, progress: impl Fn(&str)
                 Some([from?, to?])
             };
             let links: Vec<_> = turn.iter().filter_map(ends).collect();
-            pairs.tests.extend(test(conductor, &roster, &links, transports, pairs.size)?);
+            pairs.tests.extend(test(coordinator, &roster, &links, transports, pairs.size)?);
         }
         Ok(())
     };
@@ -124,13 +128,13 @@ fn rails(
 }
 
 fn test(
-    conductor: &mut Conductor,
+    coordinator: &mut Coordinator,
     roster: &Roster,
     links: &[[(Member, &str); 2]],
     transports: Transports,
     size: u64,
 ) -> Result<Vec<Test>> {
-    let plan = conductor.plan;
+    let plan = coordinator.plan;
     let slot_elements =
         plan.slot_bytes.unwrap_or(SLOT_BYTES).min(size).max(64) as usize / ELEMENT_BYTES;
     let channels = plan.channels.unwrap_or(1) as usize;
@@ -147,12 +151,12 @@ fn test(
         }
         teams.push(Team::of(schedule, &link.map(|(member, _)| member), transports, seats));
     }
-    conductor.connect(&mut teams)?;
+    coordinator.connect(&mut teams)?;
     let brief =
         Length { duration: plan.length.duration.map(|duration| duration / 4), ..plan.length };
-    let small = conductor.run(&mut teams, 2, brief)?;
-    let large = conductor.run(&mut teams, size as usize / ELEMENT_BYTES, plan.length)?;
-    conductor.close(&teams)?;
+    let small = coordinator.run(&mut teams, 2, brief)?;
+    let large = coordinator.run(&mut teams, size as usize / ELEMENT_BYTES, plan.length)?;
+    coordinator.close(&teams)?;
     let median_ns = |both: &[Measured]| quantile(both.get(..1)?, 0.5).map(|ns| ns as f64);
     let summarise = |(index, team): (usize, Team)| {
         let (link, small, large) = (links[index], &small[index], &large[index]);

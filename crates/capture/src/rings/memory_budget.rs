@@ -4,16 +4,16 @@ use commprobe_abi::segment::{CHUNK_BYTES, CHUNKS};
 use rustc_hash::FxHashMap;
 
 use super::segment::Segment;
-use crate::Span;
+use crate::Mode;
 use crate::headroom::MemoryLimits;
 
 /// Together, the rings under one memory limit get this fraction of what it leaves.
 const SHARES: u64 = 16;
 /// Nobody divides the share among processes that the recorder has yet to see.
 const UNSEEN_SHARES: u64 = 4;
-const MOST_UNSEEN_CHUNKS: u64 = 4096;
+const MAX_UNSEEN_CHUNKS: u64 = 4096;
 /// What the agent reads counts as its own memory too.
-const MOST_LASTING_CHUNKS: u64 = 4096;
+const MAX_LASTING_CHUNKS: u64 = 4096;
 const FEWEST_CHUNKS: u64 = 32;
 
 fn chunks_left(limits: &MemoryLimits) -> u64 {
@@ -23,7 +23,7 @@ fn chunks_left(limits: &MemoryLimits) -> u64 {
 /// For a process under these limits, until the next [`update`].
 pub fn first(limits: &MemoryLimits) -> u32 {
     let share = chunks_left(limits) / SHARES;
-    (share / UNSEEN_SHARES).clamp(FEWEST_CHUNKS, MOST_UNSEEN_CHUNKS) as u32
+    (share / UNSEEN_SHARES).clamp(FEWEST_CHUNKS, MAX_UNSEEN_CHUNKS) as u32
 }
 
 /// Each keeps what it has while the share lasts, and gets an equal part of the rest.
@@ -36,8 +36,8 @@ fn divide(chunks_left: u64, held: &[u64]) -> impl Iterator<Item = u64> {
     })
 }
 
-pub fn update<'a>(segments: impl Iterator<Item = &'a Segment>, span: Span) {
-    let most = if span == Span::Lasting { MOST_LASTING_CHUNKS } else { CHUNKS as u64 };
+pub fn update<'a>(segments: impl Iterator<Item = &'a Segment>, mode: Mode) {
+    let most = if mode == Mode::Continuous { MAX_LASTING_CHUNKS } else { CHUNKS as u64 };
     let mut by_limits = FxHashMap::<_, Vec<_>>::default();
     segments.for_each(|segment| by_limits.entry(&segment.limits).or_default().push(segment));
     for (limits, segments) in by_limits {

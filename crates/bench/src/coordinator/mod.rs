@@ -3,8 +3,8 @@
 
 pub mod pairs;
 mod phases;
+mod placement;
 pub mod results;
-mod seating;
 pub mod sweep;
 
 use std::collections::BTreeMap;
@@ -12,18 +12,18 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 
-use self::seating::{Roster, Transports};
-use super::meeting::protocol::{Measured, Member, Offer, Order, Reply, Seat, Session};
-use super::meeting::{Guest, Hub};
+use self::placement::{Roster, Transports};
 use super::plan::{Length, Plan};
+use super::rendezvous::protocol::{Measured, Member, Offer, Order, Reply, Seat, Session};
+use super::rendezvous::{Hub, Peer};
 use super::schedule::Schedule;
 use super::transport::GpuPath;
 
 /// More than these would only add to the work of the ledger.
-const MOST_RANKS_WITH_MARKS: usize = 64;
-const MOST_WAITS_LISTED: usize = 4;
+const MAX_RANKS_WITH_MARKS: usize = 64;
+const MAX_WAITS_LISTED: usize = 4;
 
-pub struct Conductor<'a> {
+pub struct Coordinator<'a> {
     hub: Hub,
     plan: &'a Plan,
 }
@@ -60,27 +60,27 @@ impl Team {
 
 /// Runs `work` with the ranks, and then sends them home.
 pub fn conduct<T>(
-    guests: Vec<Guest>,
+    peers: Vec<Peer>,
     plan: &Plan,
-    work: impl FnOnce(&mut Conductor) -> Result<T>,
+    work: impl FnOnce(&mut Coordinator) -> Result<T>,
 ) -> Result<T> {
     let longest_pause =
         plan.compute + plan.delays.iter().map(|delay| delay.length).sum::<Duration>();
-    let mut conductor = Conductor { hub: Hub::new(guests, plan.timeout, longest_pause), plan };
-    let result = work(&mut conductor);
-    conductor.hub.close(result.as_ref().err());
+    let mut coordinator = Coordinator { hub: Hub::new(peers, plan.timeout, longest_pause), plan };
+    let result = work(&mut coordinator);
+    coordinator.hub.close(result.as_ref().err());
     result
 }
 
-impl Conductor<'_> {
+impl Coordinator<'_> {
     fn survey(&mut self) -> Result<Roster> {
-        let ranks = 0..self.hub.guests.len() as u32;
+        let ranks = 0..self.hub.peers.len() as u32;
         let orders = ranks.clone().map(|rank| (rank, Order::Survey(self.plan.clone().into())));
         let mut facts = Vec::new();
         for (rank, reply) in self.hub.ask(vec![orders.collect()])? {
             match reply {
                 Ok(Reply::Facts(found)) => {
-                    self.hub.guests[rank as usize].host = Some(found.host.clone());
+                    self.hub.peers[rank as usize].host = Some(found.host.clone());
                     facts.push(*found);
                 }
                 Ok(_) => bail!("{} answered out of turn", self.hub.name(rank)),
@@ -110,7 +110,7 @@ impl Conductor<'_> {
                         .push(format!("{}: {}", self.hub.name(rank), failure.why)),
                 }
             }
-            waits.truncate(MOST_WAITS_LISTED);
+            waits.truncate(MAX_WAITS_LISTED);
             let stuck = (!waits.is_empty()).then(|| {
                 let limit = humantime::format_duration(self.plan.timeout);
                 format!("no data moved for {limit}, though all ranks answer ({})", waits.join("; "))
@@ -151,7 +151,7 @@ impl Conductor<'_> {
     ) -> Result<Vec<Vec<Measured>>> {
         let is_marking = self.plan.is_marking;
         let replies = self.ask(teams, |_, session| {
-            let wants_marks = is_marking && session.position < MOST_RANKS_WITH_MARKS;
+            let wants_marks = is_marking && session.position < MAX_RANKS_WITH_MARKS;
             Order::Run { elements, length, wants_marks }
         })?;
         let measured = |reply| if let Reply::Measured(own) = reply { Some(*own) } else { None };

@@ -6,10 +6,10 @@ use commprobe_abi::call::Call;
 use commprobe_analysis::ledger::Step;
 use commprobe_analysis::pairing::Transfer;
 use commprobe_analysis::{Analyser, Basis, Observer, Phase};
-use commprobe_trace::{Block, Event, NetEnd, Note, Probe, QueuePair, UNKNOWN_CPU, What};
+use commprobe_trace::{Block, Connection, Event, EventKind, NetEnd, Note, Probe, UNKNOWN_CPU};
 use serde::Serialize;
 
-use crate::meeting::protocol::{End, Mark, Measured, Session};
+use crate::rendezvous::protocol::{End, Mark, Measured, Session};
 
 /// The median of each phase, in nanoseconds.
 pub type Phases = BTreeMap<Phase, u64>;
@@ -38,7 +38,7 @@ pub fn explain(sessions: &[Session], measured: &[Measured], rates: &[Option<f64>
         for ((end, marks), id) in ends.iter().zip(0..) {
             let (position, transport) =
                 (end.position(), if is_remote { between_hosts } else { within_host });
-            block.notes.push(Note::QueuePair(QueuePair {
+            block.notes.push(Note::Connection(Connection {
                 id,
                 pid: position as u32 + 1,
                 probe: Probe::Marks,
@@ -56,7 +56,7 @@ pub fn explain(sessions: &[Session], measured: &[Measured], rates: &[Option<f64>
                         sessions.get(position).is_some_and(|own| own.seat.nic == other.seat.nic)
                     })
                     .map(|first| first as u8),
-                ..QueuePair::default()
+                ..Connection::default()
             }));
             block.events.extend(marks.iter().filter_map(|mark| event(*mark, *end, id)));
         }
@@ -102,6 +102,6 @@ fn event(Mark(kind, id, since, time, bytes, flags): Mark, end: End, qp: u32) -> 
         time,
         tid: end.position() as u32 + 1,
         cpu: UNKNOWN_CPU,
-        what: What::of_mark(qp, &call)?,
+        kind: EventKind::of_mark(qp, &call)?,
     })
 }

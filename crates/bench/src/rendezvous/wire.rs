@@ -9,7 +9,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const LONGEST_LINE: usize = 16 << 20;
+const MAX_LINE: usize = 16 << 20;
 
 pub struct Wire {
     socket: File,
@@ -41,7 +41,7 @@ impl Wire {
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
             Err(error) => return Err(error),
         }
-        if self.unread.len() > LONGEST_LINE { Err(ErrorKind::InvalidData.into()) } else { Ok(()) }
+        if self.unread.len() > MAX_LINE { Err(ErrorKind::InvalidData.into()) } else { Ok(()) }
     }
 
     pub fn unread_bytes(&self) -> usize {

@@ -23,7 +23,7 @@ const PINGS: u32 = 4;
 /// After Ctrl-C, nobody wants to wait long for a rank that is silent.
 const AFTER_INTERRUPT: Duration = Duration::from_secs(4);
 
-pub struct Guest {
+pub struct Peer {
     pub(super) wire: Wire,
     child: Option<Child>,
     /// Its own address and the conductor's, if it came over the network.
@@ -33,7 +33,7 @@ pub struct Guest {
     progress: u64,
 }
 
-impl Guest {
+impl Peer {
     fn new(wire: Wire) -> Self {
         Self { wire, child: None, addresses: None, host: None, unanswered_pings: 0, progress: 0 }
     }
@@ -67,7 +67,7 @@ pub type Replies = BTreeMap<u32, Result<Reply, Failure>>;
 
 pub struct Hub {
     /// By rank.
-    pub guests: Vec<Guest>,
+    pub peers: Vec<Peer>,
     timeout: Duration,
     /// How long it may be before any rank gets anything done.
     patience: Duration,
@@ -77,14 +77,14 @@ pub struct Hub {
 
 impl Hub {
     /// `longest_pause` is how long the ranks may stand still on purpose.
-    pub fn new(guests: Vec<Guest>, timeout: Duration, longest_pause: Duration) -> Self {
+    pub fn new(peers: Vec<Peer>, timeout: Duration, longest_pause: Duration) -> Self {
         let patience = timeout + longest_pause;
-        Self { guests, timeout, patience, since_ping: Duration::ZERO, has_interrupted: false }
+        Self { peers, timeout, patience, since_ping: Duration::ZERO, has_interrupted: false }
     }
 
     pub fn name(&self, rank: u32) -> String {
-        let is_spread = self.guests.iter().any(|guest| guest.addresses.is_some());
-        match self.guests[rank as usize].host.as_ref().filter(|_| is_spread) {
+        let is_spread = self.peers.iter().any(|peer| peer.addresses.is_some());
+        match self.peers[rank as usize].host.as_ref().filter(|_| is_spread) {
             Some(host) => format!("rank {rank} on {host}"),
             None => format!("rank {rank}"),
         }
@@ -92,8 +92,8 @@ impl Hub {
 
     /// An address at which the other ranks can reach this one.
     pub fn address(&self, rank: u32) -> IpAddr {
-        let conductors = || self.guests.iter().find_map(|guest| Some(guest.addresses?[1]));
-        let own = self.guests[rank as usize].addresses.map(|[own, _]| own);
+        let conductors = || self.peers.iter().find_map(|peer| Some(peer.addresses?[1]));
+        let own = self.peers[rank as usize].addresses.map(|[own, _]| own);
         own.or_else(conductors).unwrap_or(Ipv4Addr::LOCALHOST.into())
     }
 
@@ -111,19 +111,19 @@ impl Hub {
         while !awaited.is_empty() {
             if SIGNALS.is_interrupted.load(Relaxed) && !self.has_interrupted {
                 self.has_interrupted = true;
-                self.tell(0..self.guests.len() as u32, &Order::Interrupt)?;
+                self.tell(0..self.peers.len() as u32, &Order::Interrupt)?;
             }
             let limit = if self.has_interrupted { AFTER_INTERRUPT } else { self.timeout };
             let period = limit.min(self.timeout) / PINGS;
-            let sockets = self.guests.iter().map(|guest| guest.wire.as_fd());
+            let sockets = self.peers.iter().map(|peer| peer.wire.as_fd());
             let (ready, waited) = await_any(sockets, period.saturating_sub(self.since_ping))?;
             for rank in ready.into_iter().map(|index| index as u32) {
                 for reply in self.read(rank)? {
-                    let guest = &mut self.guests[rank as usize];
-                    guest.unanswered_pings = 0;
+                    let peer = &mut self.peers[rank as usize];
+                    peer.unanswered_pings = 0;
                     let reply = match reply {
                         Reply::Pong { progress } => {
-                            if std::mem::replace(&mut guest.progress, progress) != progress {
+                            if std::mem::replace(&mut peer.progress, progress) != progress {
                                 idle = Duration::ZERO;
                             }
                             continue;
@@ -149,8 +149,7 @@ impl Hub {
     }
 
     fn ping(&mut self, idle: Duration, awaited: Vec<u32>) -> Result<()> {
-        if let Some(rank) = self.guests.iter().position(|guest| guest.unanswered_pings >= PINGS - 1)
-        {
+        if let Some(rank) = self.peers.iter().position(|peer| peer.unanswered_pings >= PINGS - 1) {
             bail!(
                 "{} stopped answering: it is suspended, or its host is cut off",
                 self.name(rank as u32)
@@ -163,8 +162,8 @@ impl Hub {
             self.tell(awaited, &Order::Cancel)?;
         }
         self.since_ping = Duration::ZERO;
-        self.guests.iter_mut().for_each(|guest| guest.unanswered_pings += 1);
-        self.tell(0..self.guests.len() as u32, &Order::Ping)
+        self.peers.iter_mut().for_each(|peer| peer.unanswered_pings += 1);
+        self.tell(0..self.peers.len() as u32, &Order::Ping)
     }
 
     fn tell(&mut self, ranks: impl IntoIterator<Item = u32>, order: &Order) -> Result<()> {
@@ -172,11 +171,11 @@ impl Hub {
     }
 
     fn send(&mut self, rank: u32, order: &Order) -> Result<()> {
-        self.guests[rank as usize].wire.send(order).map_err(|error| self.obituary(rank, &error))
+        self.peers[rank as usize].wire.send(order).map_err(|error| self.obituary(rank, &error))
     }
 
     fn read(&mut self, rank: u32) -> Result<Vec<Reply>> {
-        let wire = &mut self.guests[rank as usize].wire;
+        let wire = &mut self.peers[rank as usize].wire;
         let replies =
             wire.fill().and_then(|()| std::iter::from_fn(|| wire.take().transpose()).collect());
         replies.map_err(|error| self.obituary(rank, &error))
@@ -188,7 +187,7 @@ impl Hub {
         if !matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) {
             return anyhow!("the line to {name} failed: {error}");
         }
-        let status = self.guests[rank as usize].child.as_mut().and_then(|child| child.wait().ok());
+        let status = self.peers[rank as usize].child.as_mut().and_then(|child| child.wait().ok());
         match status.and_then(|status| Signal::try_from(status.signal()?).ok()) {
             Some(signal) => anyhow!("{name} was killed by {signal}"),
             None => anyhow!("{name} has died"),
@@ -198,15 +197,12 @@ impl Hub {
     /// Sends the ranks home. After an error, this process's own ranks go without a word.
     pub fn close(mut self, error: Option<&anyhow::Error>) {
         let leave = Order::Leave { error: error.map(|error| format!("{error:#}")) };
-        for guest in &mut self.guests {
-            match &mut guest.child {
+        for peer in &mut self.peers {
+            match &mut peer.child {
                 Some(child) if error.is_some() => _ = child.kill(),
-                _ => _ = guest.wire.send(&leave),
+                _ => _ = peer.wire.send(&leave),
             }
         }
-        self.guests
-            .iter_mut()
-            .flat_map(|guest| &mut guest.child)
-            .for_each(|child| _ = child.wait());
+        self.peers.iter_mut().flat_map(|peer| &mut peer.child).for_each(|child| _ = child.wait());
     }
 }

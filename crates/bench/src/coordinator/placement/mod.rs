@@ -6,8 +6,8 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::facts::{Facts, Nic};
-use crate::meeting::protocol::{Member, Seat};
 use crate::plan::{DeviceKind, Overrides, Plan, Proxy, Transport};
+use crate::rendezvous::protocol::{Member, Seat};
 
 pub struct Roster {
     /// These two go by rank.

@@ -12,12 +12,12 @@ use humantime::format_duration;
 
 use super::protocol::{Hello, Order};
 use super::wire::await_any;
-use super::{Guest, Launch, Wire};
+use super::{Launch, Peer, Wire};
 use crate::signals::SIGNALS;
 
-const LONGEST_HELLO: usize = 4096;
+const MAX_HELLO: usize = 4096;
 /// Beyond the ranks, this many connections may wait without having said who they are.
-const MOST_STRANGERS: usize = 64;
+const MAX_STRANGERS: usize = 64;
 const RETRY_AFTER: Duration = Duration::from_millis(20);
 
 fn hello(launch: &Launch) -> Hello {
@@ -49,23 +49,23 @@ fn listen(launch: &Launch) -> Result<TcpListener> {
 }
 
 /// Rank 0's side: waits for all other ranks, and ignores anything else that connects.
-pub fn admit(launch: &Launch, timeout: Duration) -> Result<Vec<Guest>> {
-    let mut guests = BTreeMap::new();
-    let admitted = fill(&mut guests, launch, timeout);
+pub fn admit(launch: &Launch, timeout: Duration) -> Result<Vec<Peer>> {
+    let mut peers = BTreeMap::new();
+    let admitted = fill(&mut peers, launch, timeout);
     if let Err(error) = &admitted {
         let leave = Order::Leave { error: Some(format!("{error:#}")) };
-        guests.values_mut().for_each(|guest: &mut Guest| _ = guest.wire.send(&leave));
+        peers.values_mut().for_each(|peer: &mut Peer| _ = peer.wire.send(&leave));
     }
-    admitted.map(|()| guests.into_values().collect())
+    admitted.map(|()| peers.into_values().collect())
 }
 
-fn fill(guests: &mut BTreeMap<u32, Guest>, launch: &Launch, timeout: Duration) -> Result<()> {
+fn fill(peers: &mut BTreeMap<u32, Peer>, launch: &Launch, timeout: Duration) -> Result<()> {
     let (listener, own) = (listen(launch)?, hello(launch));
-    let (mut strangers, mut waited) = (VecDeque::<Guest>::new(), Duration::ZERO);
-    while guests.len() + 1 < launch.ranks as usize {
+    let (mut strangers, mut waited) = (VecDeque::<Peer>::new(), Duration::ZERO);
+    while peers.len() + 1 < launch.ranks as usize {
         ensure!(!SIGNALS.is_interrupted.load(Relaxed), "interrupted while the ranks were meeting");
         if waited >= timeout {
-            let absent = (1..launch.ranks).filter(|rank| !guests.contains_key(rank));
+            let absent = (1..launch.ranks).filter(|rank| !peers.contains_key(rank));
             let absent: Vec<_> = absent.map(|rank| rank as u16).collect();
             bail!(
                 "{} {} did not come to {}:{} within {}: check the launcher and the firewall, or \
@@ -84,10 +84,10 @@ fn fill(guests: &mut BTreeMap<u32, Guest>, launch: &Launch, timeout: Duration) -
         for index in ready.into_iter().rev() {
             let Some(stranger) = strangers.get_mut(index) else { continue };
             let said = stranger.wire.fill().and_then(|()| stranger.wire.take::<Hello>());
-            if matches!(said, Ok(None)) && stranger.wire.unread_bytes() < LONGEST_HELLO {
+            if matches!(said, Ok(None)) && stranger.wire.unread_bytes() < MAX_HELLO {
                 continue;
             }
-            if let (Ok(Some(said)), Some(guest)) = (said, strangers.remove(index))
+            if let (Ok(Some(said)), Some(peer)) = (said, strangers.remove(index))
                 && (said.job == own.job && said.ranks == own.ranks)
                 && (1..own.ranks).contains(&said.rank)
             {
@@ -97,22 +97,21 @@ fn fill(guests: &mut BTreeMap<u32, Guest>, launch: &Launch, timeout: Duration) -
                     "rank {rank} has commprobe {version}, and rank 0 has {}: install the same on all hosts",
                     own.version
                 );
-                guests.entry(rank).or_insert(guest);
+                peers.entry(rank).or_insert(peer);
             }
         }
-        if let Ok(guest) = listener.accept().and_then(|(stream, _)| Guest::remote(stream, timeout))
-        {
-            if strangers.len() > launch.ranks as usize + MOST_STRANGERS {
+        if let Ok(peer) = listener.accept().and_then(|(stream, _)| Peer::remote(stream, timeout)) {
+            if strangers.len() > launch.ranks as usize + MAX_STRANGERS {
                 strangers.pop_front();
             }
-            strangers.push_back(guest);
+            strangers.push_back(peer);
         }
     }
     Ok(())
 }
 
 /// The other ranks' side.
-pub fn knock(launch: &Launch, timeout: Duration) -> Result<Wire> {
+pub fn connect(launch: &Launch, timeout: Duration) -> Result<Wire> {
     let (start, addresses) = (Instant::now(), addresses(launch)?);
     loop {
         let mut failure = None;

@@ -4,12 +4,12 @@ use commprobe_model::{Collective, Fit, Operation};
 use serde::Serialize;
 
 use super::phases::Explanation;
+use super::placement::{Roster, Transports};
 use super::quantile;
-use super::seating::{Roster, Transports};
 use crate::device::GpuTimes;
 use crate::fifo::ELEMENT_BYTES;
-use crate::meeting::protocol::{Measured, Seat};
 use crate::plan::{DeviceKind, Proxy, Transport};
+use crate::rendezvous::protocol::{Measured, Seat};
 use crate::transport::GpuPath;
 
 #[derive(Serialize)]
