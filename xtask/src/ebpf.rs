@@ -12,6 +12,8 @@ use crate::shell::{Run, cargo, root, target};
 #[path = "../../crates/capture/ebpf/fingerprint.rs"]
 mod fingerprint;
 
+pub const WRAPPER: &str = "xtask/src/fixed-metadata.sh";
+const COMPILER_FILE: &str = "compiler.txt";
 const ARCHITECTURES: [&str; 2] = ["x86_64", "aarch64"];
 
 pub struct Toolchain {
@@ -53,7 +55,7 @@ impl Toolchain {
     fn build(&self, architecture: &str) -> Result<PathBuf> {
         // The paths to hide are known only once the registry has been unpacked.
         cargo().current_dir(root().join("probe-ebpf")).args(["fetch", "--quiet"]).run()?;
-        self.cargo("build", architecture).run()?;
+        self.cargo("build", architecture).env("RUSTC_WRAPPER", root().join(WRAPPER)).run()?;
         let built = build_folder(architecture).join("bpfel-unknown-none/release/commprobe-ebpf");
         let stripped = built.with_extension("o");
         let mut strip = Command::new(format!("{LLVM_PREFIX}/bin/llvm-objcopy"));
@@ -75,12 +77,17 @@ fn committed(name: &str) -> PathBuf {
     root().join("crates/capture/ebpf").join(name)
 }
 
+fn compiler() -> Result<String> {
+    Command::new("rustc").arg("--version").text()
+}
+
 pub fn update() -> Result<()> {
     let toolchain = Toolchain::install()?;
     for architecture in ARCHITECTURES {
         let object = fs::read(toolchain.build(architecture)?)?;
         fs::write(committed(&format!("{architecture}.o")), object)?;
     }
+    fs::write(committed(COMPILER_FILE), compiler()?)?;
     Ok(fs::write(committed(fingerprint::FILE), fingerprint::of_checkout(&root())?)?)
 }
 
@@ -90,5 +97,23 @@ pub fn check() -> Result<()> {
         recorded == fingerprint::of_checkout(&root())?,
         "the eBPF objects are stale: run `cargo xtask ebpf` and commit them"
     );
+    Ok(())
+}
+
+/// A checksum that is committed with the objects cannot show that they came from these sources.
+pub fn compare_with_rebuilt() -> Result<()> {
+    let theirs = fs::read_to_string(committed(COMPILER_FILE))?;
+    if theirs != compiler()? {
+        println!("skipped: only {} builds the committed eBPF objects again", theirs.trim());
+        return Ok(());
+    }
+    let toolchain = Toolchain::install()?;
+    for architecture in ARCHITECTURES {
+        let name = format!("{architecture}.o");
+        ensure!(
+            fs::read(toolchain.build(architecture)?)? == fs::read(committed(&name))?,
+            "{name} is not what its sources build to: run `cargo xtask ebpf` and commit it"
+        );
+    }
     Ok(())
 }

@@ -34,6 +34,7 @@ pub fn the_rest() -> Result<()> {
         apart(workspace, "clippy").args(["--all-targets", "--", "-Dwarnings"]).run()?;
     }
     ebpf::lint()?;
+    ebpf::compare_with_rebuilt()?;
     web::lint()?;
     // The mock includes the kernels, so this covers them too.
     clang_tidy("bugprone-suspicious-include")
@@ -42,5 +43,8 @@ pub fn the_rest() -> Result<()> {
     nccl_job::lint()?;
     plain_jobs::lint()?;
     export_readers::lint()?;
-    Command::new("shellcheck").args([".ci/run", "xtask/src/lab/init.sh"]).current_dir(root()).run()
+    Command::new("shellcheck")
+        .args([".ci/run", "xtask/src/lab/init.sh", ebpf::WRAPPER])
+        .current_dir(root())
+        .run()
 }

@@ -73,7 +73,7 @@ fn perform(task: Task) -> Result<u8> {
         Task::Run { arguments } => return run::commprobe(&arguments),
         Task::Lab(options) => return lab::run(&options),
         Task::Test(options) => test::run(&options)?,
-        Task::Ebpf { check: true } => ebpf::check()?,
+        Task::Ebpf { check: true } => ebpf::check().and_then(|()| ebpf::compare_with_rebuilt())?,
         Task::Ebpf { check: false } => ebpf::update()?,
         Task::Bench(options) => bench::run(&options)?,
         Task::Faults(options) => faults::run(&options)?,

@@ -50,11 +50,12 @@ fn build_into(folder: &Path, compiler: &str, flags: &[String]) -> Result<()> {
 fn from_conda(name: &str, packages: &[&str]) -> Result<Option<PathBuf>> {
     let prefix = cache("conda")?.join(name);
     if !prefix.join("complete").exists() {
-        let Some(micromamba) = find_program("micromamba") else { return Ok(None) };
+        if find_program("micromamba").is_none() {
+            return Ok(None);
+        }
         eprintln!("xtask: fetching {}", packages.join(" "));
         let _ = fs::remove_dir_all(&prefix);
-        let create = ["create", "--yes", "--quiet", "--channel", "conda-forge", "--prefix"];
-        Command::new(micromamba).args(create).arg(&prefix).args(packages).run()?;
+        setup::conda_create(&prefix).args(packages).run()?;
         fs::write(prefix.join("complete"), "")?;
     }
     Ok(Some(prefix))

@@ -135,6 +135,15 @@ fn apt_get() -> Command {
     apt
 }
 
+/// Takes the names of conda-forge's packages.
+pub fn conda_create(prefix: &Path) -> Command {
+    let mut command = Command::new("micromamba");
+    command
+        .args(["create", "--yes", "--quiet", "--channel", "conda-forge", "--prefix"])
+        .arg(prefix);
+    command
+}
+
 pub fn bpf_linker() -> Result<PathBuf> {
     packages(&["llvm-22-dev"])?;
     let prefix = cache(&format!("bpf-linker-{LINKER_VERSION}"))?;
@@ -169,9 +178,8 @@ pub fn core_sources() -> Result<PathBuf> {
 
     let mut rustup = Command::new("timeout");
     rustup.args(["60", "rustup", "component", "add", "rust-src"]);
-    let mut conda = Command::new("micromamba");
-    conda.args(["create", "--yes", "--quiet", "--no-deps", "--channel", "conda-forge", "--prefix"]);
-    conda.arg(&prefix).arg(format!("rust-src={version}"));
+    let mut conda = conda_create(&prefix);
+    conda.args(["--no-deps", &format!("rust-src={version}")]);
     for mut installer in [rustup, conda] {
         if found().is_none()
             && let Err(error) = installer.run()

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
 
@@ -25,43 +25,14 @@ pub const PACKAGES: &[&str] = &[
     "pkg-config",
     "shellcheck",
     "sudo",
+    "systemd",
     "tmux",
+    "valgrind",
 ];
 
 /// What a run that is not thorough checks on the older kernel too.
 const ON_EVERY_KERNEL: [&str; 2] =
     ["lab::scheduler::migrations", "lab::verbs::built_in_ring_by_uprobe"];
-/// These take long, and quicker tests of the same code remain, natively or with other programs.
-const ONLY_IF_THOROUGH: [&str; 28] = [
-    "lab::attach::",
-    "lab::cluster_two_guests::the_cause_is_found_after",
-    "lab::doctor_iommu::",
-    "lab::kernel_events::balancing_is_seen_to_move",
-    "lab::nccl::transfers_are_counted_by_tap_in_2.2",
-    "lab::nccl::transfers_are_counted_by_uprobe_in_2.2",
-    "lab::pin::",
-    "lab::placement::a_far_proxy_has_only_remote_posts_by_uprobe",
-    "lab::placement::a_late_attach",
-    "lab::placement::far_buffers_are_found_without",
-    "lab::scheduler::a_cpu_that_goes_offline",
-    "lab::scheduler::a_stranger",
-    "lab::verbs::ib_send_lat",
-    "lab::verbs::ib_write_bw_by",
-    "lab::verbs::ib_write_bw_chains_by_tap",
-    "lab::verbs::ib_write_lat_by_uprobe",
-    "lab::verbs::pingpong_by",
-    "lab::verbs::pingpong_events",
-    "lab::verbs::pingpong_new_api_by_tap",
-    "lab::verbs::witness_classic",
-    "lab::whole_job::a_tracer_for_each_rank",
-    "lab::whole_job::every_shape",
-    "lab::whole_job_verdicts::a_far_node",
-    "native::hostile::a_fork_storm",
-    "native::hostile::valgrind",
-    "native::nccl::every_shape_by_uprobe_in_2.2",
-    "native::pin::verify_undoes",
-    "native::findings::the_cost_is_the_rings",
-];
 const THOROUGH: &str = "COMMPROBE_THOROUGH=1";
 
 /// Lab tests in a module whose name ends so get a guest of their own, which has an IOMMU.
@@ -86,7 +57,7 @@ pub struct Options {
     /// Boot only this kernel in the lab
     #[arg(long)]
     kernel: Option<Kernel>,
-    /// Add the slow tests, the lab's faults and the older kernel, and give no second tries
+    /// Run the statistical tests in their long form, the lab's faults, and every lab test on both kernels
     #[arg(long)]
     thorough: bool,
     /// Run only the tests whose names contain this
@@ -103,9 +74,8 @@ impl Options {
         self.only.is_empty() || self.only.contains(&stage)
     }
 
-    /// Whether the stage is to run. If so, its title is printed.
-    fn begins(&self, stage: Stage, title: &str) -> bool {
-        self.includes(stage).then(|| println!("\n== {title}")).is_some()
+    fn stage(&self, stage: Stage, title: &str, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        if self.includes(stage) { timed(title, work) } else { Ok(()) }
     }
 
     fn runs_the_product(&self) -> bool {
@@ -113,28 +83,35 @@ impl Options {
     }
 }
 
+fn timed<T>(title: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    println!("\n== {title}");
+    let (start, result) = (Instant::now(), work());
+    println!("== {title}: {} s", start.elapsed().as_secs());
+    result
+}
+
 pub fn run(options: &Options) -> Result<()> {
     // Much of each half uses one core or none. Both end before any timed test begins.
     let suite = thread::scope(|scope| {
-        let outside = scope.spawn(|| outside_the_workspace(options));
+        let outside =
+            scope.spawn(|| timed("Installs and side builds", || outside_the_workspace(options)));
         let suite = in_the_workspace(options);
         outside.join().map_err(|_| anyhow!("the installs and side builds stopped"))?.and(suite)
     })?;
-    if options.begins(Stage::Unit, "The rings' memory ordering") {
-        apart(RING_MODEL, "test").args(["--lib", "--", &options.filter]).run()?;
-    }
+    options.stage(Stage::Unit, "The rings' memory ordering", || {
+        apart(RING_MODEL, "test").args(["--lib", "--", &options.filter]).run()
+    })?;
     let Some(suite) = suite else { return Ok(()) };
-    if options.begins(Stage::Native, "End-to-end tests on this machine") {
+    options.stage(Stage::Native, "End-to-end tests on this machine", || {
         let mut command = if can_be_root() { as_root("env") } else { Command::new("env") };
-        command.args(options.thorough.then_some(THOROUGH)).arg(&suite).arg(&options.filter);
-        let slow = ONLY_IF_THOROUGH.iter().filter(|_| options.is_brief());
-        command.args(slow.chain(&["lab::"]).flat_map(|name| ["--skip", name])).run()?;
-    }
-    if options.filter.is_empty() && options.begins(Stage::Faults, "The fault suite, in short") {
-        faults::run_short(false)?;
-        if options.thorough {
-            faults::run_short(true)?;
-        }
+        command.args(options.thorough.then_some(THOROUGH)).arg(&suite);
+        command.args([&options.filter, "--skip", "lab::"]).run()
+    })?;
+    if options.filter.is_empty() {
+        options.stage(Stage::Faults, "The fault suite, in short", || {
+            faults::run_short(false)?;
+            if options.thorough { faults::run_short(true) } else { Ok(()) }
+        })?;
     }
     if options.includes(Stage::Lab) {
         in_lab(options, &suite)?;
@@ -144,26 +121,23 @@ pub fn run(options: &Options) -> Result<()> {
 
 /// All that needs the workspace's build folder, which cargo locks. Gives the end-to-end suite.
 fn in_the_workspace(options: &Options) -> Result<Option<PathBuf>> {
-    if options.begins(Stage::Lint, "Linters") {
-        lint::workspace()?;
-    }
-    if options.begins(Stage::Unit, "Unit, property and snapshot tests") {
-        cargo().args(["test", "--quiet", "--tests", "--", &options.filter]).run()?;
-    }
+    options.stage(Stage::Lint, "Linters", lint::workspace)?;
+    options.stage(Stage::Unit, "Unit, property and snapshot tests", || {
+        cargo().args(["test", "--quiet", "--tests", "--", &options.filter]).run()
+    })?;
     if !options.runs_the_product() {
         return Ok(None);
     }
-    workloads::build("dev", "debug")?;
-    let suite = ["test", "--no-run", "--test=end-to-end"];
-    built_executable(cargo().args(suite), "end-to-end").map(Some)
+    timed("Building the end-to-end tests", || {
+        workloads::build("dev", "debug")?;
+        let suite = ["test", "--no-run", "--test=end-to-end"];
+        built_executable(cargo().args(suite), "end-to-end").map(Some)
+    })
 }
 
 /// Every install, and the linters and builds that need one.
 fn outside_the_workspace(options: &Options) -> Result<()> {
     setup::packages(PACKAGES)?;
-    if !options.is_brief() {
-        setup::packages(&["valgrind"])?;
-    }
     if options.includes(Stage::Lint) {
         lint::the_rest()?;
     }
@@ -203,11 +177,11 @@ fn in_lab(options: &Options, suite: &Path) -> Result<()> {
             let belongs = |name: &&str| {
                 (name.contains(WITH_IOMMU), name.contains(IN_TWO_GUESTS)) == (iommu, guests == 2)
                     && (!is_spared || is_among(name, &ON_EVERY_KERNEL))
-                    && !(is_brief && is_among(name, &ONLY_IF_THOROUGH))
             };
             let (chosen, others): (Vec<_>, Vec<_>) = names.iter().copied().partition(belongs);
             if !chosen.is_empty() {
-                println!("\n== End-to-end tests in the lab{title}, Linux {}", kernel.version());
+                let title =
+                    format!("End-to-end tests in the lab{title}, Linux {}", kernel.version());
                 let skipped =
                     others.into_iter().chain(["native::"]).flat_map(|name| ["--skip", name]);
                 // The variable turns a missing device or workload from a skip into a failure.
@@ -216,10 +190,10 @@ fn in_lab(options: &Options, suite: &Path) -> Result<()> {
                     .chain(options.thorough.then_some(THOROUGH));
                 let words = words.chain([&*program, &options.filter]).chain(skipped);
                 let command = words.map(String::from).collect();
-                let limit = Duration::from_secs(if is_brief { 1200 } else { 3600 });
+                let limit = Duration::from_secs(if is_brief { 1800 } else { 3600 });
                 let (kernel, timeout) = (*kernel, Some(limit));
                 let lab = lab::Options { kernel, timeout, iommu, guests, dev: true, command };
-                let code = lab::boot(&lab, &target().join("debug"))?;
+                let code = timed(&title, || lab::boot(&lab, &target().join("debug")))?;
                 ensure!(
                     code == 0,
                     "the tests on Linux {} failed with exit code {code}",

@@ -1,7 +1,7 @@
 //! Whole jobs of real NCCL on Soft-RoCE.
 
-use crate::support::Scratch;
 use crate::support::whole_job::{SHAPES, Traced};
+use crate::support::{Scratch, needs};
 
 trials! {
     a_launch_is_exact [lab, workloads],
@@ -17,7 +17,9 @@ fn a_launch_is_exact() {
 }
 
 fn every_shape_is_exact() {
-    for shape in SHAPES {
+    // Each takes a minute under emulation. All of them run natively, on the other two paths.
+    let is_wanted = |shape: &&str| needs::is_thorough() || shape.starts_with("all-to-all");
+    for shape in SHAPES.into_iter().filter(is_wanted) {
         Traced::launched(&Scratch::new(), "", &format!("{shape} --net rxe --rounds 4"))
             .assert_exact(shape);
     }

@@ -7,10 +7,10 @@ use crate::support::driver::{traced, transport};
 use crate::support::{Scratch, median};
 
 trials! {
-    delays_land_in_their_phase_one_way [workloads, timed],
-    delays_land_in_their_phase_at_the_sender [workloads, timed],
-    delays_land_in_their_phase_at_the_receiver [workloads, timed],
-    alpha_stays_flat_as_messages_grow_and_the_pipeline_deepens [workloads, timed],
+    delays_land_in_their_phase_one_way [workloads, two_cpus],
+    delays_land_in_their_phase_at_the_sender [workloads, two_cpus],
+    delays_land_in_their_phase_at_the_receiver [workloads, two_cpus],
+    alpha_stays_flat_as_messages_grow_and_the_pipeline_deepens [workloads, two_cpus],
 }
 
 fn delays_land_in_their_phase_one_way() {

@@ -13,8 +13,8 @@ use crate::workloads;
 
 trials! {
     mpiruns_ranks_are_joined_on_their_hosts_clock [mpirun],
-    a_starved_rank_is_named_across_two_traces [ebpf, timed],
-    a_stopped_rank_is_named_once [ebpf, timed],
+    a_starved_rank_is_named_across_two_traces [ebpf, two_cpus],
+    a_stopped_rank_is_named_once [ebpf, two_cpus],
     a_folder_is_read_as_people_leave_it,
     the_keys_are_kept,
 }

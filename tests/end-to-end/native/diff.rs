@@ -7,7 +7,7 @@ use super::pin::json;
 use crate::support::{Scratch, commprobe, succeeded};
 
 trials! {
-    a_delay_is_found_in_its_hop_and_phase_across_runs [timed],
+    a_delay_is_found_in_its_hop_and_phase_across_runs [two_cpus],
     a_trace_has_no_clear_change_from_itself,
     unlike_traces_have_nothing_in_common_and_say_so,
     wrong_files_are_named,

@@ -15,11 +15,11 @@ use crate::support::{Background, Scratch, median, pin, succeeded};
 use crate::workloads;
 
 trials! {
-    one_short_preemption_is_found_among_the_steps [workloads, ebpf, timed],
-    the_cost_is_the_rings_slowdown [ebpf, timed],
-    the_cost_is_a_pipelined_jobs_slowdown [workloads, ebpf, timed],
-    a_findings_steps_can_be_looked_up_and_it_sets_the_exit_code [ebpf, timed],
-    a_rank_that_stopped_before_the_trace_is_named [ebpf, timed],
+    one_short_preemption_is_found_among_the_steps [workloads, ebpf, two_cpus],
+    the_cost_is_the_rings_slowdown [ebpf, two_cpus],
+    the_cost_is_a_pipelined_jobs_slowdown [workloads, ebpf, two_cpus],
+    a_findings_steps_can_be_looked_up_and_it_sets_the_exit_code [ebpf, two_cpus],
+    a_rank_that_stopped_before_the_trace_is_named [ebpf, two_cpus],
     a_fast_port_is_slow_only_if_its_rate_is_low [workloads],
     a_job_with_no_network_hop_gets_a_fix_for_its_launcher [ebpf],
 }

@@ -15,9 +15,9 @@ use crate::support::{Background, NOBODY, Scratch, pin, succeeded, wait_for};
 use crate::workloads;
 
 trials! {
-    a_starved_proxy_recovers_and_every_mask_is_restored [workloads, ebpf, timed],
-    verify_keeps_a_good_change [workloads, ebpf, timed],
-    verify_undoes_a_bad_change [workloads, ebpf, timed],
+    a_starved_proxy_recovers_and_every_mask_is_restored [workloads, ebpf, two_cpus],
+    verify_keeps_a_good_change [workloads, ebpf, two_cpus],
+    verify_undoes_a_bad_change [workloads, ebpf, two_cpus],
     ctrl_c_during_verify_undoes_the_change [workloads, ebpf, two_cpus],
     a_user_needs_no_root_and_can_undo_what_root_applied [root, two_cpus],
     a_child_that_inherited_a_pinned_mask_is_restored [two_cpus],

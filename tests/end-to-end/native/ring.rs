@@ -6,7 +6,7 @@ trials! {
     the_default_trace_shows_every_phase_of_every_hop [ebpf],
     without_privileges_the_marks_still_give_a_ledger,
     every_step_is_counted_with_a_proxy_thread_too,
-    a_known_delay_shows_in_its_phase_and_hop [ebpf, timed],
+    a_known_delay_shows_in_its_phase_and_hop [ebpf, two_cpus],
 }
 
 const PHASES: [&str; 6] = ["pickup", "doorbell", "flight", "poll", "flush", "handoff"];

@@ -8,7 +8,7 @@ use crate::support::{Background, Scratch, pin};
 use crate::workloads;
 
 trials! {
-    a_busy_loop_on_a_proxys_cpu_is_named [ebpf, timed],
+    a_busy_loop_on_a_proxys_cpu_is_named [ebpf, two_cpus],
     forced_migrations_are_counted_exactly [ebpf, two_cpus],
     a_job_with_no_network_hop_still_gets_its_stalls [ebpf],
     yields_are_told_from_preemptions [ebpf],

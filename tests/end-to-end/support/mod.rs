@@ -15,15 +15,14 @@ pub use needs::sample;
 pub use process::{Background, NOBODY, Scratch, commprobe, pin, succeeded, wait_for};
 pub use report::{Report, median};
 
-/// Makes a trial of each function, which is skipped unless all its needs are met.
+/// Makes a trial of each function, with what it needs.
 macro_rules! trials {
     ($($test:ident $([$($need:ident),*])?),* $(,)?) => {
         pub fn all() -> Vec<libtest_mimic::Trial> {
             vec![$({
                 let module = module_path!().split_once("::").unwrap().1;
-                let needs: &[fn() -> Result<(), String>] = &[$($($crate::support::needs::$need),*)?];
-                let (name, is_timed) = (format!("{module}::{}", stringify!($test)), stringify!($($($need)*)?).contains("timed"));
-                $crate::support::needs::tried(name, needs.to_vec(), is_timed, $test)
+                let needs: Vec<$crate::support::needs::Need> = vec![$($($crate::support::needs::$need),*)?];
+                $crate::support::needs::trial(format!("{module}::{}", stringify!($test)), needs, $test)
             }),*]
         }
     };

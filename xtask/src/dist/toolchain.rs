@@ -60,12 +60,10 @@ impl Toolchain {
         }
         let mut toolchain = Self { names, prefix, support: PathBuf::new(), emulator };
         if !toolchain.tool("gcc").exists() {
-            let micromamba = find_program("micromamba").context(
+            find_program("micromamba").context(
                 "this needs micromamba, for conda-forge's compilers: see mamba.readthedocs.io",
             )?;
-            Command::new(micromamba)
-                .args(["create", "--yes", "--quiet", "--channel", "conda-forge", "--prefix"])
-                .arg(&toolchain.prefix)
+            setup::conda_create(&toolchain.prefix)
                 .args([format!("gcc_impl_{conda}=14"), format!("sysroot_{conda}=2.28")])
                 .run()?;
         }

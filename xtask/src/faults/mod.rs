@@ -112,29 +112,16 @@ pub fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// A fault may be missed once on a machine that is busy, so those that are get a second seed.
 pub fn run_short(in_lab: bool) -> Result<()> {
     let can_run = in_lab || can_be_root() && process::allowed_cpus()?.len() >= 2;
     if !can_run {
         println!("skipped: needs root and two CPUs");
         return Ok(());
     }
-    let options = Options::short(in_lab);
-    for missed in collect(&options)?.into_iter().filter(|outcome| !outcome.is_right) {
-        let runs = vec![u64::from(!in_lab), u64::from(in_lab)];
-        let again = Options {
-            seed: missed.seed + 1000,
-            runs,
-            only: missed.faults.clone(),
-            probe: Some(missed.probe),
-            ..options.clone()
-        };
-        ensure!(
-            collect(&again)?.iter().all(|outcome| outcome.is_right),
-            "{:?} was missed twice",
-            missed.faults
-        );
-    }
+    let mut missed = collect(&Options::short(in_lab))?;
+    missed.retain(|outcome| !outcome.is_right);
+    let missed = Vec::from_iter(missed.iter().map(|outcome| (outcome.seed, &outcome.faults)));
+    ensure!(missed.is_empty(), "these seeds and faults were missed: {missed:?}");
     Ok(())
 }
 

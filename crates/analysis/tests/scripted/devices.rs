@@ -34,8 +34,8 @@ fn device_events_are_decoded_grouped_and_tied_to_what_lies_behind() {
     assert_eq!(
         rows,
         [
-            r#"pcie-error ["mlx5_0"] Some("corrected") 2 bad TLP, replay timer timeout"#,
-            r#"pcie-error ["GPU0", "mlx5_0"] Some("non-fatal") 1 poisoned TLP, bit 31"#,
+            r#"pcie-error ["mlx5_0"] Some(Corrected) 2 bad TLP, replay timer timeout"#,
+            r#"pcie-error ["GPU0", "mlx5_0"] Some(NonFatal) 1 poisoned TLP, bit 31"#,
             r#"pcie-link ["GPU0"] None 1 x8 at 8 GT/s, of at most 32 GT/s"#,
             "hot-plug [] None 1 link down",
             r#"iommu-fault ["mlx5_0"] None 2 write, first at 0x1000"#,

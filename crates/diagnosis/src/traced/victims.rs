@@ -7,7 +7,7 @@ use commprobe_analysis::report::{Member, Report};
 use super::case::ranks;
 use crate::{Finding, Severity};
 
-/// A rank whose own findings cost less than this part of another's is that one's victim.
+/// A rank whose own warnings are known to cost less than this part of another's is that one's victim.
 const MINOR_PART: u64 = 2;
 /// Naming a thousand victims for each of a thousand findings would help nobody.
 const FINDINGS_WITH_VICTIMS: usize = 32;
@@ -20,7 +20,8 @@ pub fn name(reports: &[Report], found: &mut [(usize, Finding)]) {
     for at in 0..found.len().min(FINDINGS_WITH_VICTIMS) {
         let (trace, finding) = &found[at];
         let Some((pid, cost_ns)) = finding.pid.zip(finding.cost_ns) else { continue };
-        let to_blame = warned(found, |other| other.cost_ns >= Some(cost_ns / MINOR_PART));
+        let to_blame =
+            warned(found, |other| other.cost_ns.is_none_or(|ns| ns >= cost_ns / MINOR_PART));
         let mut waiting = &connected(reports, (*trace, pid)) - &to_blame;
         let rank_of = |process: &Process| member(reports, *process)?.rank;
         waiting.retain(|process| rank_of(process).is_some_and(|it| Some(it) != finding.rank));

@@ -14,10 +14,10 @@ use crate::support::{Scratch, commprobe, succeeded, wait_for};
 trials! {
     it_runs_under_mpirun [mpirun],
     strays_at_the_meeting_port_are_ignored,
-    an_absent_rank_is_named [timed],
+    an_absent_rank_is_named [two_cpus],
     a_pods_variables_do_not_hold_up_a_local_run,
-    a_dead_or_stopped_rank_is_named [timed],
-    a_dead_or_stopped_first_rank_is_named [timed],
+    a_dead_or_stopped_rank_is_named [two_cpus],
+    a_dead_or_stopped_first_rank_is_named [two_cpus],
     a_local_rank_that_is_killed_is_named,
     hosts_use_shared_memory_within_and_tcp_between [root],
     pairs_are_held_to_a_threshold [root],

@@ -13,7 +13,7 @@ trials! {
     large_messages_are_exact,
     the_columns_are_those_of_nccl_tests,
     the_model_reads_what_bench_prints,
-    a_delay_shows_in_the_tail [timed],
+    a_delay_shows_in_the_tail [two_cpus],
     a_trace_holds_every_step,
     a_short_trace_of_many_ranks_misses_none,
     ctrl_c_keeps_the_sizes_so_far,

@@ -13,7 +13,7 @@ trials! {
     a_report_shows_the_figures_of_the_json_and_a_finding_leads_to_its_steps [chromium],
     hostile_names_stay_text_in_a_report_and_a_diff [chromium],
     a_clusters_page_leads_with_its_finding_and_path [chromium],
-    a_thousand_hops_of_several_sizes_stay_small [chromium, timed],
+    a_thousand_hops_of_several_sizes_stay_small [chromium, two_cpus],
 }
 
 /// Writes the page, opens it, and gives the JSON of the same run.

@@ -16,7 +16,7 @@ trials! {
     latency_and_bandwidth_tests_complete_each_other,
     beta_is_held_against_the_link,
     a_trace_gives_a_steps_alpha,
-    a_trace_gives_beta_only_where_size_takes_time [timed],
+    a_trace_gives_beta_only_where_size_takes_time [two_cpus],
     wrong_files_are_named,
 }
 

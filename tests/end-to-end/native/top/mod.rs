@@ -19,10 +19,10 @@ trials! {
     keys_lead_to_every_page_at_any_size [tmux],
     every_way_out_gives_the_terminal_back [tmux],
     closing_the_terminal_ends_the_view_and_the_built_in_ring [tmux],
-    a_live_jobs_faults_come_first_and_can_be_saved [tmux, ebpf, timed],
+    a_live_jobs_faults_come_first_and_can_be_saved [tmux, ebpf, two_cpus],
     a_launched_command_stays_off_the_screen_and_outlasts_the_view [tmux],
     a_pipe_gets_plain_lines_with_the_reports_figures,
-    uprobe_windows_are_counted_from_the_cut [workloads, ebpf, timed],
+    uprobe_windows_are_counted_from_the_cut [workloads, ebpf, two_cpus],
     bad_input_names_its_cause,
 }
 
