@@ -1,4 +1,4 @@
-//! From events to a report, in one pass and bounded memory. `docs/ledger.md` gives the rules.
+//! From events to a report, in one pass and bounded memory. `docs/internals/ledger.md` gives the rules.
 //!
 //! `pairing` turns calls into transfers, `scheduler` turns the scheduler's events into each thread's
 //! timeline, and `ledger` joins the two into steps. `placement` adds where each thing was, and

@@ -1,4 +1,4 @@
-//! From the traces of many hosts to one report. `docs/many-hosts.md` gives the rules.
+//! From the traces of many hosts to one report. `docs/internals/many-hosts.md` gives the rules.
 //!
 //! Each trace is analysed alone, so that no α depends on two clocks, and leaves the times of its
 //! transfers in the `store` (`traffic`). `selection` keeps the traces of one job, `connections` finds

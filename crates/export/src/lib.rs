@@ -1,4 +1,4 @@
-//! Traces in other tools' formats, each written as its steps stream by. See `docs/export.md`.
+//! Traces in other tools' formats, each written as its steps stream by. See `docs/reference/export.md`.
 
 mod columns;
 mod csv;

@@ -1,4 +1,4 @@
-//! The α-β model: a collective takes `steps × α + bytes / β`. `docs/model.md` gives the formulas.
+//! The α-β model: a collective takes `steps × α + bytes / β`. `docs/reference/model.md` gives the formulas.
 //!
 //! A reader gives a `run`, `fit` gives its α and β, and `assessment` holds them against the link.
 //! `store` keeps them, `figures` gathers them, and `predict` turns them into a time.

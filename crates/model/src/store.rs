@@ -1,4 +1,4 @@
-//! The file of measurements that `model record` adds to. `docs/model.md` gives its format.
+//! The file of measurements that `model record` adds to. `docs/reference/model.md` gives its format.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};

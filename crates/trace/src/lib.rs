@@ -1,4 +1,4 @@
-//! What a trace holds, and the file that stores it. `docs/trace-format.md` describes the bytes.
+//! What a trace holds, and the file that stores it. `docs/reference/trace-format.md` describes the bytes.
 
 pub mod codec;
 mod event;

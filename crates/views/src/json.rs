@@ -8,7 +8,7 @@ use commprobe_analysis::report::{
 use commprobe_diagnosis::{Diagnosed, Finding};
 use serde::Serialize;
 
-/// The top level of `docs/json.md`.
+/// The top level of `docs/reference/json.md`.
 #[derive(Serialize)]
 pub struct Document<'a> {
     schema: u32,

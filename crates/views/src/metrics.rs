@@ -1,4 +1,4 @@
-//! The agent's totals in Prometheus' text format. `docs/agent.md` lists the series.
+//! The agent's totals in Prometheus' text format. `docs/reference/agent.md` lists the series.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! The always-on agent. `docs/agent.md` describes it.
+//! The always-on agent. `docs/reference/agent.md` describes it.
 //!
 //! The recorder writes to a pipe, which `watch` analyses onto the `board`, which `http` serves.
 //! Each has a thread, as do the `log` and the `dumps`, so that a slow client, reader or disk holds

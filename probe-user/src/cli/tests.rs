@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::{Command, CommandFactory, Parser};
 
@@ -80,11 +80,37 @@ fn each_help_has_an_example_that_is_accepted() {
     }
 }
 
+fn pages() -> impl Iterator<Item = PathBuf> {
+    let folders = ["", "docs", "docs/guide", "docs/reference", "docs/internals"];
+    let entries = folders.into_iter().flat_map(|it| fs::read_dir(checkout().join(it)).unwrap());
+    entries.map(|entry| entry.unwrap().path()).filter(|it| it.extension() == Some("md".as_ref()))
+}
+
+#[test]
+fn each_link_in_the_docs_leads_somewhere() {
+    let anchor = |heading: &str| {
+        let words = heading.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-");
+        words.replace(|c: char| !c.is_alphanumeric() && c != '-', "")
+    };
+    for page in pages() {
+        let text = fs::read_to_string(&page).unwrap();
+        let links = text.split("](").skip(1).filter_map(|rest| rest.split(')').next());
+        for link in links.filter(|link| !link.contains("://")) {
+            let (file, heading) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let has_heading = || {
+                let text = fs::read_to_string(&target).unwrap();
+                text.lines().any(|line| line.starts_with('#') && anchor(line) == heading)
+            };
+            assert!(target.exists() && (heading.is_empty() || has_heading()), "{page:?}: {link}");
+        }
+    }
+}
+
 #[test]
 fn each_command_in_the_docs_is_accepted() {
-    let pages = fs::read_dir(checkout().join("docs")).unwrap().map(|entry| entry.unwrap().path());
     let mut count = 0;
-    for page in pages.filter(|path| path.is_file()).chain([checkout().join("README.md")]) {
+    for page in pages() {
         let text = fs::read_to_string(page).unwrap();
         let blocks = text.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next());
         let lines = blocks.flat_map(str::lines).filter(|line| !line.starts_with("kubectl"));

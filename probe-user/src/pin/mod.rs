@@ -1,4 +1,4 @@
-//! Where each proxy should run, and moving it there and back. `docs/pin-and-diff.md` gives the rules.
+//! Where each proxy should run, and moving it there and back. `docs/reference/pin-and-diff.md` gives the rules.
 //!
 //! `survey` watches the job and the host, `plan` is pure, and only `change` alters a mask.
 

@@ -1,5 +1,5 @@
 //! `cargo xtask faults`: injects real faults into traced jobs, and scores what commprobe finds.
-//! `docs/diagnosis.md` has the method.
+//! `docs/internals/testing.md` has the method.
 
 mod disturbers;
 mod injection;

@@ -1,4 +1,4 @@
-//! What each delay did to the job in wall time. `docs/diagnosis.md` gives the rules.
+//! What each delay did to the job in wall time. `docs/reference/findings.md` gives the rules.
 
 pub mod intervals;
 pub mod lateness;

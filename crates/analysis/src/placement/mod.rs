@@ -1,4 +1,4 @@
-//! Which NUMA node each CPU, NIC, queue and buffer is on. `docs/placement.md` gives the rules.
+//! Which NUMA node each CPU, NIC, queue and buffer is on. `docs/reference/placement.md` gives the rules.
 
 pub mod activity;
 pub mod allowed;

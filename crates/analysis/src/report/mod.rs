@@ -1,5 +1,5 @@
 //! The value that every view renders. The fields of those parts that derive `Serialize` are keys
-//! of the JSON, which `docs/json.md` promises.
+//! of the JSON, which `docs/reference/json.md` promises.
 
 mod cluster;
 mod evidence;

@@ -1,4 +1,4 @@
-//! Clock offsets from the traffic itself. `docs/many-hosts.md` gives the rules.
+//! Clock offsets from the traffic itself. `docs/internals/many-hosts.md` gives the rules.
 //!
 //! Each paired transfer bounds the offset between two clocks (`bounds`). A steady drift must pass
 //! between all those bounds (`pair`), and the pairs together bound each host (`hosts`).

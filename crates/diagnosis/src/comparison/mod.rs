@@ -1,4 +1,4 @@
-//! Compares two traces. `docs/pin-and-diff.md` gives the method. Nothing here touches the system.
+//! Compares two traces. `docs/reference/pin-and-diff.md` gives the method. Nothing here touches the system.
 
 mod estimate;
 mod hops;

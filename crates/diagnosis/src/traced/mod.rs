@@ -1,4 +1,4 @@
-//! Findings from a trace. `docs/diagnosis.md` gives the rules.
+//! Findings from a trace. `docs/reference/findings.md` gives the rules.
 
 mod case;
 mod cluster;

@@ -63,7 +63,7 @@ fn read_with<T: DeserializeOwned>(scratch: &Scratch, script: &str, arguments: &[
     serde_json::from_str(&succeeded(output)).unwrap()
 }
 
-/// The same trace with its notes edited, by the layout in `docs/trace-format.md`.
+/// The same trace with its notes edited, by the layout in `docs/reference/trace-format.md`.
 fn with_notes(trace: &[u8], edit: impl Fn(&mut Value)) -> Vec<u8> {
     let word = |bytes: &[u8], at: usize| u32::from_le_bytes(bytes[at..at + 4].try_into().unwrap());
     let (mut edited, mut blocks) = (trace[..16].to_vec(), &trace[16..]);

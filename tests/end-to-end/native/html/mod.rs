@@ -21,7 +21,7 @@ fn holding(trace: &[u8]) -> Scratch {
     scratch
 }
 
-/// The trace with the text of its notes changed. `docs/trace-format.md` gives the layout.
+/// The trace with the text of its notes changed. `docs/reference/trace-format.md` gives the layout.
 fn with_notes(trace: &[u8], change: impl Fn(&str) -> String) -> Vec<u8> {
     let word = |bytes: &[u8], at| u32::from_le_bytes(*bytes[at..].first_chunk().unwrap()) as usize;
     let pair = |words: [usize; 2]| words.map(|word| (word as u32).to_le_bytes()).concat();
