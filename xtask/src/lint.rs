@@ -13,10 +13,10 @@ pub fn workspace() -> Result<()> {
     for workspace in [".", "probe-ebpf", RING_MODEL, WITNESS] {
         cargo().current_dir(root().join(workspace)).args(["fmt", "--all", "--check"]).run()?;
     }
-    cargo()
-        .args(["clippy", "--quiet", "--workspace", "--all-targets", "--test=end-to-end"])
-        .args(["--", "-Dwarnings"])
-        .run()?;
+    // A plain `cargo test` does not run the end-to-end tests, so they are not among "all" targets.
+    for targets in ["--all-targets", "--test=end-to-end"] {
+        cargo().args(["clippy", "--quiet", "--workspace", targets, "--", "-Dwarnings"]).run()?;
+    }
     licences::check()?;
     ebpf::check()
 }

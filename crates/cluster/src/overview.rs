@@ -82,7 +82,9 @@ pub fn links(traces: &[Traced], joined: &[Joined], held: &BTreeMap<usize, u64>) 
             sender: party(connection.sender),
             receiver: party(connection.receiver),
             device: info(connection.sender).device.clone(),
-            queue_pair: info(connection.sender).number,
+            queue_pair: Some(info(connection.sender))
+                .filter(|end| end.net.is_none())
+                .map(|end| end.number),
             sent: connection.sent.list.len() as u64,
             received: connection.received.list.len() as u64,
             paired: runs.iter().map(|run| run.length as u64).sum(),

@@ -14,7 +14,7 @@ use crate::agent::{self, Settings};
 /// Watch jobs as they come and go: Prometheus metrics, findings as JSON lines, and a flight recorder
 #[derive(clap::Args)]
 #[command(
-    after_help = "With no target, it watches every process that has loaded libibverbs or NCCL.
+    after_help = "With no target, it watches every process that has loaded libibverbs, NCCL or RCCL.
 
 Examples:
   sudo commprobe agent

@@ -18,7 +18,7 @@ pub struct Targets {
     /// The processes in and below this cgroup
     #[arg(long, value_name = "PATH", value_parser = NonEmptyStringValueParser::new())]
     cgroup: Option<String>,
-    /// Every process that has loaded libibverbs or NCCL
+    /// Every process that has loaded libibverbs, NCCL or RCCL
     #[arg(long)]
     all: bool,
 }

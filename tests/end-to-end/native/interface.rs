@@ -8,8 +8,8 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::command_line::outcome;
+use crate::support::Scratch;
 use crate::support::sysroot::Sysroot;
-use crate::support::{Scratch, succeeded};
 
 trials! {
     no_released_json_key_is_gone,

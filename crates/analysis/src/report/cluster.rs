@@ -75,8 +75,8 @@ pub struct Link {
     pub sender: Party,
     pub receiver: Party,
     pub device: Option<String>,
-    /// The sender's.
-    pub queue_pair: u32,
+    /// The sender's. A socket has none.
+    pub queue_pair: Option<u32>,
     pub sent: u64,
     pub received: u64,
     pub paired: u64,
