@@ -44,7 +44,7 @@ static unsigned long long timer() {
     return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
-#include "../../crates/bench/src/device/cuda/kernels.cu"
+#include "../../crates/bench/src/gpu/kernels.cu"
 
 namespace {
 

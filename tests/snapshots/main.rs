@@ -106,8 +106,9 @@ fn a_whole_job_on_verbs_with_a_busy_task() {
 }
 
 #[test]
-fn the_built_in_ring_on_tcp() {
+fn the_built_in_ring_on_tcp_in_formats_3_and_4() {
     pin_trace("v3-ring-tcp");
+    pin_trace("v4-ring-tcp");
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use hdrhistogram::Histogram;
 
-use super::report::Bucket;
+use super::report::{BUCKETS_PER_DECADE, Bucket};
 
 const MEMORY_CAP: usize = 96 << 20;
 const MAX_LISTED: usize = 64;
@@ -12,7 +12,6 @@ const MAX_LISTED: usize = 64;
 pub const SIGNIFICANT_DIGITS: u8 = 2;
 /// An hour. Longer times count as this in percentiles.
 pub const MAX_LATENCY_NS: u64 = 3_600_000_000_000;
-pub const BUCKETS_PER_DECADE: u32 = 8;
 
 #[derive(Default)]
 pub struct MemoryUsed(usize);

@@ -5,11 +5,9 @@ use commprobe_trace::{Collective, CollectiveKind, Event, EventKind, Note, ProxyO
 
 use super::Basis;
 use super::latest::Latest;
-use super::ledger::Step;
-use super::pairing::Label;
 use super::ranks::Ranks;
 use super::report::StepSums;
-use super::threads::Tally;
+use super::terms::Tally;
 
 const MAX_KINDS: usize = 1 << 16;
 /// An operation has at most this many steps under way.
@@ -164,10 +162,9 @@ impl Nccl {
 
     /// Adds a step to its collective, and says where it belongs.
     #[inline]
-    pub fn book(&mut self, label: Label, step: &Step, basis: Basis) -> Option<Origin> {
-        let origin = Origin { step: label.step, ..self.operations.get(&label.op)?.origin };
+    pub fn book(&mut self, (op, step): (u32, u32), own: StepSums, basis: Basis) -> Option<Origin> {
+        let origin = Origin { step, ..self.operations.get(&op)?.origin };
         if let Some(kind) = origin.kind.map(|kind| &mut self.kinds[kind as usize]) {
-            let own = StepSums { steps: 1, bytes: step.bytes.unwrap_or(0), alpha_ns: step.alpha() };
             kind.totals.add(own);
             if basis == Basis::ReceiverOnly {
                 kind.receipts.add(own);

@@ -9,7 +9,8 @@ use rustc_hash::FxHashMap;
 use super::Cause;
 use super::names::Names;
 use super::threads::{Thread, Threads};
-use super::timeline::Stretch;
+use crate::threads::state::{RunState, Wait};
+use crate::threads::timeline::Stretch;
 
 pub const TICK: &str = "local_timer";
 const FROZEN_TICK_NS: u64 = 1_000_000;
@@ -21,41 +22,6 @@ const MAX_TURNS: usize = 256;
 const PLACEMENT_NS: u64 = 20_000;
 /// More than a job's clock and the kernel's ever disagree by.
 const CLOCK_SKEW_NS: u64 = 1000;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum RunState {
-    #[default]
-    Unknown,
-    /// Runnable when tracing began. Its next switch tells whether it had the CPU.
-    Found {
-        since: u64,
-        cpu: u16,
-    },
-    Running {
-        since: u64,
-    },
-    Asleep {
-        since: u64,
-    },
-    Waiting(Wait),
-    Gone,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Wait {
-    since: u64,
-    /// The time before this is already on the timeline.
-    booked: u64,
-    cpu: u16,
-    /// The cause while no other task has the CPU. `Throttled` holds in any case.
-    otherwise: Cause,
-}
-
-impl Wait {
-    fn new(since: u64, cpu: u16, otherwise: Cause) -> Self {
-        Self { since, booked: since, cpu, otherwise }
-    }
-}
 
 /// Its switches are recorded only for a while after something befell a traced thread there.
 #[derive(Default)]

@@ -81,3 +81,18 @@ pub enum Role {
 pub fn add(total: &mut u64, amount: u64) {
     *total = total.saturating_add(amount);
 }
+
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub count: u64,
+    pub total_ns: u64,
+    pub max_ns: u64,
+}
+
+impl Tally {
+    pub fn add(&mut self, ns: u64) {
+        self.count += 1;
+        add(&mut self.total_ns, ns);
+        self.max_ns = self.max_ns.max(ns);
+    }
+}

@@ -14,7 +14,6 @@ use nix::net::if_::InterfaceFlags;
 use procfs::Current;
 use serde::{Deserialize, Serialize};
 
-use super::device::cuda;
 use super::plan::{DeviceKind, Plan, Transport};
 use super::transport::Adapter;
 
@@ -161,7 +160,7 @@ fn gpus(topology: &Topology, settings: &nccl::Settings) -> Result<Vec<Gpu>> {
         let nic = choice.and_then(|choice| choice.nics.first().cloned());
         Some(Gpu { node: gpu.device.numa_node, nic })
     };
-    Ok(cuda::visible_gpus()?
+    Ok(crate::gpu::visible_gpus()?
         .into_iter()
         .map(|bus_id| describe(bus_id).unwrap_or_default())
         .collect())

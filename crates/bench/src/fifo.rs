@@ -168,3 +168,14 @@ impl Mailbox {
 pub fn slot_of(transfer: u64) -> usize {
     (transfer % SLOTS) as usize
 }
+
+/// One end of a connection, as the device sees it.
+#[derive(Clone)]
+pub struct Port {
+    pub mailbox: &'static Mailbox,
+    pub slots: Slots,
+    /// Names it in marks.
+    pub key: u64,
+    /// The rank at the other end.
+    pub peer: u32,
+}

@@ -7,8 +7,7 @@ use anyhow::{Context, Result, ensure};
 use commprobe_abi::call::{Call, flag, kind};
 use commprobe_analysis::Phase;
 
-use super::device::Port;
-use super::fifo::{SLOTS, slot_of};
+use super::fifo::{Port, SLOTS, slot_of};
 use super::signals::{self, SIGNALS};
 use super::spinner::Spinner;
 use super::timebase::GpuClock;

@@ -1,6 +1,11 @@
 //! Packs a chunk of stamps. Each column is its least value, and the rest in as few bytes as they need.
 
-use super::store::Stamp;
+/// A time and two small numbers, whose meaning depends on the list.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Stamp {
+    pub time: u64,
+    pub extras: [u32; 2],
+}
 
 const WORD: usize = size_of::<u64>();
 

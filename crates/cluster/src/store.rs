@@ -7,16 +7,10 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::packing;
+pub use super::packing::Stamp;
 
 const MEMORY_BYTES: u64 = 128 << 20;
 const CHUNK: usize = 256;
-
-/// A time and two small numbers, whose meaning depends on the list.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Stamp {
-    pub time: u64,
-    pub extras: [u32; 2],
-}
 
 /// Threads share it without a lock, so that one's wait for the disk does not hold up the others.
 pub struct Store {

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+pub use super::line::Point;
 use super::line::{Line, Trimmed};
 use super::statistics::median;
 
@@ -15,12 +16,6 @@ const TOLERANCE_IN_ROUGHNESS: f64 = 4.0;
 /// In outliers, so that one stray point never earns a segment.
 const SEGMENT_COST: f64 = 1.25;
 const FEWEST_SIZES_TO_HOLD_OUT: usize = 6;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Point {
-    pub bytes: f64,
-    pub time_us: f64,
-}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Segment {

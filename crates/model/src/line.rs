@@ -2,8 +2,13 @@
 //!
 //! Errors are relative, since a sweep's times span six decades and the smallest matter as much.
 
-use super::curve::Point;
 use super::statistics::student_reach;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Point {
+    pub bytes: f64,
+    pub time_us: f64,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Line {

@@ -6,7 +6,7 @@ use zstd::bulk::{Compressor, Decompressor};
 
 use super::codec::{self, Encoder};
 use super::migration::Migration;
-use super::{Event, Note};
+use super::{Block, Event, Note};
 
 /// Like PNG's, it changes when a file is copied as text.
 pub const SIGNATURE: &[u8; 12] = b"\x89commprobe\r\n";
@@ -34,12 +34,6 @@ pub enum OpenError {
     Newer(u32),
     #[error(transparent)]
     Io(#[from] io::Error),
-}
-
-#[derive(Default, Debug, PartialEq)]
-pub struct Block {
-    pub notes: Vec<Note>,
-    pub events: Vec<Event>,
 }
 
 /// The CRC-32 of all bodies so far.

@@ -1,5 +1,6 @@
 //! What a trace holds, and the file that stores it. `docs/reference/trace-format.md` describes the bytes.
 
+mod block;
 pub mod codec;
 mod event;
 mod file;
@@ -10,8 +11,9 @@ mod placement;
 mod read_ahead;
 pub mod recent;
 
+pub use block::Block;
 pub use event::*;
-pub use file::{Block, OpenError, Reader, SIGNATURE, Writer};
+pub use file::{OpenError, Reader, SIGNATURE, Writer};
 pub use job::*;
 pub use note::*;
 pub use placement::*;

@@ -133,6 +133,13 @@ fn the_ring_is_counted_exactly(probe: &str) {
         .arg(commprobe())
         .args("bench all-reduce --transport verbs --ranks 3 -w 0 -n 10 -b 3K".split(' '));
     let (report, _) = scratch.record(&mut tracer);
+    // No job is stopped for its uprobes, so a rank can connect before them. The report must then say so.
+    if probe == "uprobe" && report.capture.unrecorded == ["first-steps"] {
+        eprint!("a rank connected before its probes ");
+        let counts = report.counts();
+        let is_a_part = |(_, steps, bytes): &(_, u64, u64)| *steps <= 40 && *bytes == steps * 1024;
+        return assert!(!counts.is_empty() && counts.iter().all(is_a_part), "{counts:?}");
+    }
     assert_complete(&report);
     assert_eq!(report.counts(), [("one-way", 40, 40 * 1024); 3]);
     let ends: Vec<_> = report

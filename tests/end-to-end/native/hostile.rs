@@ -56,7 +56,7 @@ fn a_process_ends_with_its_last_thread() {
     let scratch = Scratch::new();
     assert_eq!(outcome(driver::add_to(&mut scratch.tracer("--"), "", "calls outlive")).0, 7);
     let dump = outcome(&mut scratch.command("internal dump job.trace")).1;
-    let endings = Vec::from_iter(dump.lines().filter(|line| line.starts_with("Ending")));
+    let endings = Vec::from_iter(dump.lines().filter(|line| line.starts_with("ExitStatus")));
     assert!(endings.len() == 1 && endings[0].contains("status: 1792"), "{endings:?}");
 }
 

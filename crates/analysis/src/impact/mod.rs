@@ -1,8 +1,6 @@
 //! What each delay did to the job in wall time. `docs/reference/findings.md` gives the rules.
 
-pub mod intervals;
 pub mod lateness;
-pub mod losses;
 
 use commprobe_trace::{
     Completion, ConnectionId, Event, EventKind, ExitStatus, LaunchContext, Mark, MarkKind, Message,
@@ -11,12 +9,12 @@ use commprobe_trace::{
 use rustc_hash::FxHashMap;
 
 use self::lateness::Exchange;
-use self::losses::Resumption;
 use super::hops::Slowest;
 use super::ledger::{Ledger, Step};
 use super::pairing::{Qp, Queues, Span, Transfer};
 use super::threads::{Thread, Threads};
 use super::{Basis, Cause, Phase, Role};
+use crate::threads::losses::Resumption;
 
 /// A delay below this is not looked into.
 pub const NOTICEABLE_NS: u64 = 1 << 16;

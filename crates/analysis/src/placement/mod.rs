@@ -1,7 +1,5 @@
 //! Which NUMA node each CPU, NIC, queue and buffer is on. `docs/reference/placement.md` gives the rules.
 
-pub mod activity;
-pub mod allowed;
 pub mod counters;
 pub mod devices;
 pub mod gpus;
@@ -15,8 +13,6 @@ use commprobe_trace::{
 };
 use rustc_hash::FxHashMap;
 
-use self::activity::Work;
-use self::allowed::{Allowed, CpuSets};
 use self::counters::Counters;
 use self::devices::Devices;
 use self::gpus::Gpus;
@@ -28,6 +24,8 @@ use super::names::Names;
 use super::pairing::{Queues, Transfer};
 use super::terms::add;
 use super::threads::Threads;
+use crate::threads::activity::Work;
+use crate::threads::allowed::CpuSets;
 
 /// The kernel's own limit.
 const MAX_NODES: usize = 1024;
@@ -58,13 +56,6 @@ impl CpuNodes {
 pub struct QpNodes {
     pub nic: Option<u32>,
     pub queues: QueueNodes,
-}
-
-/// What only some threads have.
-#[derive(Default)]
-pub struct ThreadPlacement {
-    pub allowed: Allowed,
-    pub work: Work,
 }
 
 #[derive(Default)]

@@ -14,7 +14,6 @@ use strum::Display;
 pub use self::cluster::*;
 pub use self::evidence::*;
 pub use self::placement::*;
-pub use super::histogram::BUCKETS_PER_DECADE;
 use super::terms::add;
 use super::{Basis, Cause, Phase, Role};
 
@@ -274,6 +273,8 @@ pub struct Spread {
     pub p99: Option<u64>,
     pub max: u64,
 }
+
+pub const BUCKETS_PER_DECADE: u32 = 8;
 
 #[derive(Debug, Serialize)]
 pub struct Bucket {

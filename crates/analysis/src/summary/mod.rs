@@ -20,7 +20,14 @@ use super::{Analyser, Cause};
 
 const CULPRITS_SHOWN: usize = 8;
 
-pub fn report(analyser: &Analyser, damage: Option<&str>) -> Report {
+impl Analyser {
+    /// Of all that has been fed. `damage` is why the trace could not be read to its end.
+    pub fn report(&self, damage: Option<&str>) -> Report {
+        report(self, damage)
+    }
+}
+
+fn report(analyser: &Analyser, damage: Option<&str>) -> Report {
     let capture = &analyser.capture;
     let sum = |pick: fn(&(u64, u64)) -> u64| {
         capture.losses.values().map(pick).fold(0, u64::saturating_add)

@@ -8,10 +8,9 @@ use rustc_hash::FxHashMap;
 
 use super::placement::{Localities, cross_node_migrations};
 use super::{by_cause, worst_culprits};
-use crate::placement::ThreadPlacement;
 use crate::report::{ProxyTime, Scheduling};
 use crate::terms::add;
-use crate::threads::Thread;
+use crate::threads::{Thread, ThreadPlacement};
 use crate::{Analyser, Cause, Role, report};
 
 /// Of the threads that neither post, poll nor consume, only the busiest are listed.

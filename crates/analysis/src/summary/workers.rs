@@ -7,11 +7,11 @@ use commprobe_topology::cpu_list::CpuSet;
 use commprobe_trace::Probe;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::impact::intervals::Union;
-use crate::impact::losses::Loss;
 use crate::report::{Delays, Interference, Sibling, Throttling, Worker};
-use crate::terms::add;
-use crate::threads::{Tally, Thread};
+use crate::terms::{Tally, add};
+use crate::threads::Thread;
+use crate::threads::intervals::Union;
+use crate::threads::losses::Loss;
 use crate::{Analyser, Cause, Role};
 
 /// Of a process whose proxy is not known, this many of the busiest threads stand in for it.

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::fifo::{Mailbox, Memory, Slots};
+use super::fifo::{Memory, Port};
 use super::proxy::{Proxy, check_patience};
 use super::schedule::{Contents, Step};
 use super::spinner::Spinner;
@@ -39,17 +39,6 @@ pub struct GpuTimes {
     pub copy_ns: u64,
     /// How far the GPU's stamps may be off the host's clock.
     pub clock_error_ns: u64,
-}
-
-/// One end of a connection, as the device sees it.
-#[derive(Clone)]
-pub struct Port {
-    pub mailbox: &'static Mailbox,
-    pub slots: Slots,
-    /// Names it in marks.
-    pub key: u64,
-    /// The rank at the other end.
-    pub peer: u32,
 }
 
 pub struct Ports {

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result};
 
-use crate::device::{Port, Ports};
-use crate::fifo::Mailbox;
+use crate::device::Ports;
+use crate::fifo::{Mailbox, Port};
 use crate::proxy::{Incoming, Outgoing, Proxy};
 use crate::rendezvous::protocol::{Edge, End, Offer, Session};
 use crate::transport;

@@ -20,8 +20,8 @@ use nix::sys::signal::Signal;
 
 use self::connections::Opened;
 use self::iterations::Runner;
-use super::device::cuda::Gpu;
 use super::facts::Facts;
+use super::gpu::Gpu;
 use super::plan::Plan;
 use super::proxy::Cancelled;
 use super::rendezvous::Wire;

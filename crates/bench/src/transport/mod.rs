@@ -17,8 +17,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use self::verbs::Adapter;
-use super::device::cuda::Gpu;
 use super::fifo::Slots;
+use super::gpu::Gpu;
 use super::plan::Transport;
 
 /// What the receiver learns with a transfer's data.

@@ -16,8 +16,8 @@ use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use serde::{Deserialize, Serialize};
 
 use super::{Connected, Context, GpuPath, Label, Pending, Receiver, Sender, stream};
-use crate::device::cuda::Gpu;
 use crate::fifo::{LINE_BYTES, Memory, Shape, Slots};
+use crate::gpu::Gpu;
 use crate::plan::Transport;
 
 /// The doorbell shares a cache line with the first data, so a small transfer costs one miss.

@@ -15,8 +15,8 @@ use commprobe_host::verbs::{Cq, Endpoint, Library, Nic, Port, Qp, Region};
 use serde::{Deserialize, Serialize};
 
 use super::{Connected, Context, GpuPath, Label, Pending, Receiver, Sender};
-use crate::device::cuda::Gpu;
 use crate::fifo::{SLOTS, Shape, Slots};
+use crate::gpu::Gpu;
 use crate::signals::TAG_BITS;
 
 /// The size of NCCL's.

@@ -4,7 +4,6 @@
 #![allow(unsafe_code)]
 
 mod environment;
-pub(super) mod inheritance;
 mod job;
 mod sudo;
 
@@ -17,9 +16,9 @@ use std::sync::mpsc::{Receiver, channel};
 use std::{fs, thread};
 
 pub use self::environment::Environment;
-use self::inheritance::{Descriptors, Inheritance};
 pub use self::job::Job;
 use self::sudo::Sudo;
+use super::inheritance::{Descriptors, Inheritance};
 use super::signals;
 use super::user::Invoker;
 

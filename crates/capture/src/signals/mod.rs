@@ -24,7 +24,7 @@ use tokio::sync::Notify;
 
 use self::relay::{End, Relay};
 pub use self::witness::bear_witness;
-use super::launch::inheritance::{Descriptors, Inheritance, set_ignored, set_parent_death_signal};
+use super::inheritance::{Descriptors, Inheritance, set_ignored, set_parent_death_signal};
 
 const STOPS: [Signal; 3] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP];
 /// From a signal that comes when there is nothing left to stop, for a short report to be printed.

@@ -139,10 +139,17 @@ impl Holder {
                 self.add(pid, sites);
                 if let Some(poll) =
                     poll.filter(|_| !std::mem::replace(&mut self.is_calibrated, true))
-                    && let Ok(cost) =
-                        calibration::measure(&mut self.attacher, poll.emulated, &mut self.stale)
                 {
-                    reply(Reply::Calibrated(cost));
+                    reply(
+                        match calibration::measure(
+                            &mut self.attacher,
+                            poll.emulated,
+                            &mut self.stale,
+                        ) {
+                            Ok(cost) => Reply::Calibrated(cost),
+                            Err(error) => Reply::Uncalibrated { reason: format!("{error:#}") },
+                        },
+                    );
                 }
                 reply(Reply::Attached { pid });
             }

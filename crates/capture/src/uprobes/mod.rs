@@ -234,6 +234,9 @@ impl Uprobes {
             (Reply::Calibrated(cost), _) => {
                 sink.recorder.note(&Note::Cost { probe: Probe::Uprobe, cost })
             }
+            (Reply::Uncalibrated { reason }, _) => {
+                log::info!("the uprobes' cost is unknown: {reason}")
+            }
             (Reply::Lapsed { from, until }, _) => {
                 sink.recorder.gap(STREAM, 0, from, until);
                 sink.recorder.omit(

@@ -40,6 +40,9 @@ pub enum Reply {
         reason: String,
     },
     Calibrated(Cost),
+    Uncalibrated {
+        reason: String,
+    },
     WindowOpened {
         time: u64,
     },

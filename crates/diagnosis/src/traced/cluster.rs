@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use commprobe_analysis::report::{Cluster, Holder, NoticeKind, Report};
+use commprobe_analysis::report::{Cluster, Holder, Report};
 use commprobe_cluster::combine;
 use commprobe_text::units::time;
 
@@ -37,17 +37,6 @@ fn say_where(mut finding: Finding) -> Finding {
         step.action.host = finding.host.as_deref().map(plain);
     }
     finding
-}
-
-pub fn is_partly_unseen(report: &Report) -> bool {
-    let Some(cluster) = &report.cluster else { return false };
-    let sees_scheduler = report.capture.sees_scheduler();
-    let tells_of_a_gap = |kind| {
-        [NoticeKind::MissingHosts, NoticeKind::Unreadable, NoticeKind::Unseen, NoticeKind::NoPosts]
-            .contains(&kind)
-    };
-    report.notices.iter().any(|notice| tells_of_a_gap(notice.kind))
-        || cluster.traces.iter().any(|trace| trace.capture.sees_scheduler() != sees_scheduler)
 }
 
 /// When a rank dies or stops, every host stands still, and each trace has something to say of it.

@@ -3,11 +3,10 @@
 use std::fmt;
 
 use commprobe_analysis::Cause;
-use commprobe_analysis::report::NoticeKind;
+use commprobe_analysis::report::{NoticeKind, Report};
 use commprobe_text::units::{percent, time};
 
 use super::case::{Case, LISTED_SHARE, WARNING_SHARE};
-use super::cluster;
 use crate::Finding;
 
 #[derive(Debug)]
@@ -77,6 +76,17 @@ fn worst(case: &Case, cause: Cause) -> Option<(u64, u64)> {
     lost.max().filter(|_| case.sees_scheduler)
 }
 
+fn is_partly_unseen(report: &Report) -> bool {
+    let Some(cluster) = &report.cluster else { return false };
+    let sees_scheduler = report.capture.sees_scheduler();
+    let tells_of_a_gap = |kind| {
+        [NoticeKind::MissingHosts, NoticeKind::Unreadable, NoticeKind::Unseen, NoticeKind::NoPosts]
+            .contains(&kind)
+    };
+    report.notices.iter().any(|notice| tells_of_a_gap(notice.kind))
+        || cluster.traces.iter().any(|trace| trace.capture.sees_scheduler() != sees_scheduler)
+}
+
 impl Verdict {
     pub(super) fn of(case: &Case, findings: &[Finding]) -> Self {
         let at_least = |cause, share: f64| {
@@ -98,7 +108,7 @@ impl Verdict {
             (report.hops.is_empty() && !has_network).then_some("any traffic outside verbs"),
             (report.capture.truncated || report.capture.has_losses())
                 .then_some("part of the trace"),
-            cluster::is_partly_unseen(report).then_some("some of the job's hosts"),
+            is_partly_unseen(report).then_some("some of the job's hosts"),
         ];
         let unseen: Vec<_> = unseen.into_iter().flatten().collect();
         let outcome = match (findings.len(), unseen.is_empty()) {

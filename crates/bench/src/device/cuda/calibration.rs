@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use commprobe_tap::clock::stamp;
 
-use super::driver::{Gpu, Mapped};
-use super::layout::Echo;
 use crate::fifo::{LINE_BYTES, Memory};
+use crate::gpu::layout::Echo;
+use crate::gpu::{Gpu, Mapped};
 use crate::timebase::{GpuClock, Timebase};
 
 /// The two clocks drift apart by up to tens of nanoseconds a millisecond.

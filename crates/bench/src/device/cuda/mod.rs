@@ -1,9 +1,6 @@
 //! A GPU as the device. One kernel runs a whole collective, and the host's thread is its proxy.
 
 mod calibration;
-mod compiler;
-mod driver;
-mod layout;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -13,12 +10,10 @@ use anyhow::{Context, Result, bail};
 use commprobe_tap::clock::stamp;
 
 use self::calibration::Calibration;
-pub use self::compiler::compile;
-use self::driver::Mapped;
-pub use self::driver::{Gpu, visible_gpus};
-use self::layout::{Line, NO_PORT, Run, account};
 use super::{Device, GpuTimes, Ports, Worker};
 use crate::fifo::{ELEMENT_BYTES, Memory};
+use crate::gpu::layout::{self, Line, NO_PORT, Run, account};
+use crate::gpu::{Gpu, Mapped};
 use crate::plan::MAX_CHANNELS;
 use crate::proxy::Cancelled;
 use crate::schedule::{Contents, Ramp, Step};

@@ -13,9 +13,8 @@ use rustc_hash::FxHashMap;
 use super::intervals::Intervals;
 use crate::Cause;
 use crate::names::CulpritId;
-use crate::terms::add;
-use crate::threads::Tally;
-use crate::timeline::Stretch;
+use crate::terms::{Tally, add};
+use crate::threads::timeline::Stretch;
 
 const MAX_UNJUDGED: usize = 256;
 /// Further culprits are counted without their names.

@@ -12,7 +12,7 @@ use commprobe_trace::{
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::sink::{Caller, Sink};
+use super::{Caller, Sink};
 
 const MAX_ENTRIES: usize = 1 << 16;
 

@@ -1,17 +1,25 @@
 //! What is known about each traced thread.
 
+pub mod activity;
+pub mod allowed;
+pub mod intervals;
+pub mod losses;
+pub mod state;
+pub mod timeline;
+
 use std::collections::BTreeSet;
 
 use commprobe_trace::{Event, EventKind, Leave, Probe, Stage, UNKNOWN_CPU};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::impact::losses::Losses;
+use self::activity::Work;
+use self::allowed::Allowed;
+use self::losses::Losses;
+use self::state::RunState;
+use self::timeline::{Stretch, Timeline};
 use super::names::{CulpritId, Names};
 use super::pairing::Queues;
-use super::placement::ThreadPlacement;
-use super::scheduler::RunState;
-use super::terms::add;
-use super::timeline::{Stretch, Timeline};
+use super::terms::{Tally, add};
 use super::{Cause, Role};
 
 /// A step that outlasts this many stretches of its thread is partly `unexplained`.
@@ -23,21 +31,6 @@ pub const MAX_LONG_LOSSES: usize = 1024;
 const LONG_LOSS_NS: u64 = 8000;
 const MAX_THREADS: usize = 1 << 15;
 const MAX_CULPRITS: usize = 256;
-
-#[derive(Clone, Copy, Default)]
-pub struct Tally {
-    pub count: u64,
-    pub total_ns: u64,
-    pub max_ns: u64,
-}
-
-impl Tally {
-    pub fn add(&mut self, ns: u64) {
-        self.count += 1;
-        add(&mut self.total_ns, ns);
-        self.max_ns = self.max_ns.max(ns);
-    }
-}
 
 /// Time taken, by who took it.
 #[derive(Default)]
@@ -88,6 +81,13 @@ pub struct Calls {
     pub busy_windows: u64,
     /// What the tap took to set itself up before its first call.
     pub setup_before_ns: u64,
+}
+
+/// What only some threads have.
+#[derive(Default)]
+pub struct ThreadPlacement {
+    pub allowed: Allowed,
+    pub work: Work,
 }
 
 #[derive(Default)]

@@ -1,11 +1,13 @@
 //! Turns a job's records into the trace's events, whichever probe wrote them.
 
+mod nccl;
+
 use commprobe_abi::call::{Call, flag, kind};
 use commprobe_trace::{Completion, ConnectionId, Event, EventKind, Post, Probe, Released};
 use rustc_hash::FxHashMap;
 
+use self::nccl::Nccl;
 use super::catalogue::Catalogue;
-use super::nccl::Nccl;
 use super::recorder::{Recorder, Stream};
 
 const MAX_STAGED: usize = 1 << 16;

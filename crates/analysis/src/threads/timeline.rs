@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use super::Cause;
-use super::names::CulpritId;
+use crate::Cause;
+use crate::names::CulpritId;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Stretch {

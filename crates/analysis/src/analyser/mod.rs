@@ -1,10 +1,13 @@
 //! The one loop that every view of a trace runs.
 
-use std::io::{self, Read};
+mod observer;
+
+use std::io;
 
 use commprobe_abi::nccl::state::RECV_FLUSH_WAIT;
-use commprobe_trace::{Block, Completion, Event, EventKind, Note, Probe, Reader};
+use commprobe_trace::{Block, Completion, Event, EventKind, Note, Probe};
 
+pub use self::observer::{Observer, Stall};
 use crate::capture_state::CaptureState;
 use crate::hops::Hops;
 use crate::impact::Impact;
@@ -14,10 +17,9 @@ use crate::nccl::Nccl;
 use crate::pairing::{Pairing, Queues};
 use crate::placement::Placement;
 use crate::ranks::Ranks;
-use crate::report::Report;
+use crate::report::StepSums;
 use crate::scheduler::{self, Scheduler};
 use crate::threads::{MAX_LONG_LOSSES, Threads};
-use crate::{Observer, Stall, summary};
 
 #[derive(Default)]
 pub struct Analyser {
@@ -32,22 +34,6 @@ pub struct Analyser {
     pub(crate) hops: Hops,
     pub(crate) placement: Placement,
     pub(crate) impact: Impact,
-}
-
-/// Reads a whole trace. The analyser comes back for what the report does not hold.
-pub fn analyse(
-    mut reader: Reader<impl Read + Send>,
-    observer: &mut impl Observer,
-) -> io::Result<(Report, Analyser)> {
-    let mut analyser = Analyser::default();
-    reader.each_block(|block| analyser.feed(block, observer))?;
-    analyser.close(observer);
-    observer.trace_end(&analyser)?;
-    Ok((analyser.report(reader.damage()), analyser))
-}
-
-pub fn report(reader: Reader<impl Read + Send>) -> io::Result<Report> {
-    Ok(analyse(reader, &mut ())?.0)
 }
 
 impl Analyser {
@@ -71,11 +57,6 @@ impl Analyser {
 
     pub fn nccl(&self) -> &Nccl {
         &self.nccl
-    }
-
-    /// Of all that has been fed. `damage` is why the trace could not be read to its end.
-    pub fn report(&self, damage: Option<&str>) -> Report {
-        summary::report(self, damage)
     }
 
     pub fn feed(&mut self, block: &Block, observer: &mut impl Observer) -> io::Result<()> {
@@ -219,8 +200,11 @@ impl Analyser {
             let hop = self.hops.index(transfer.qp, transfer.basis);
             let mut step =
                 self.ledger.step(hop, &transfer, queues, &mut self.threads, &self.capture);
-            step.origin =
-                transfer.label.and_then(|label| self.nccl.book(label, &step, transfer.basis));
+            step.origin = transfer.label.and_then(|label| {
+                let sums =
+                    StepSums { steps: 1, bytes: step.bytes.unwrap_or(0), alpha_ns: step.alpha() };
+                self.nccl.book((label.op, label.step), sums, transfer.basis)
+            });
             self.impact.step(&step, &transfer, &mut self.threads, queues);
             self.hops.add(&step, self.placement.side(&transfer, queues));
             observer.step(self, &step, &transfer);

@@ -1,14 +1,13 @@
 //! What a view hears of a trace while it is analysed, beyond the totals in its report.
 
-use std::io::{self, Read};
+use std::io;
 
-use commprobe_trace::{Event, Reader};
+use commprobe_trace::Event;
 
+use super::Analyser;
 use crate::ledger::Step;
 use crate::pairing::Transfer;
-use crate::report::StepEntry;
-use crate::timeline::Stretch;
-use crate::{Analyser, analyse, summary};
+use crate::threads::timeline::Stretch;
 
 /// A time in which a proxy or a compute thread could not run, long enough for a peer to notice.
 pub struct Stall {
@@ -51,28 +50,4 @@ impl Observer for Vec<Step> {
     fn step(&mut self, _: &Analyser, step: &Step, _: &Transfer) {
         self.push(*step);
     }
-}
-
-/// Names each block's steps at its end, when more is known of their ranks.
-struct Lister<F> {
-    steps: Vec<Step>,
-    visit: F,
-}
-
-impl<F: FnMut(StepEntry) -> io::Result<()>> Observer for Lister<F> {
-    fn step(&mut self, _: &Analyser, step: &Step, _: &Transfer) {
-        self.steps.push(*step);
-    }
-
-    fn block_end(&mut self, analyser: &Analyser) -> io::Result<()> {
-        self.steps.drain(..).try_for_each(|step| (self.visit)(summary::step(analyser, &step)))
-    }
-}
-
-/// Gives every step to `visit`, in the order in which they ended.
-pub fn each_step(
-    reader: Reader<impl Read + Send>,
-    visit: impl FnMut(StepEntry) -> io::Result<()>,
-) -> io::Result<()> {
-    analyse(reader, &mut Lister { steps: Vec::new(), visit }).map(drop)
 }

@@ -1,0 +1,38 @@
+//! Whether a thread has a CPU, as far as the scheduler's events tell.
+
+use crate::Cause;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum RunState {
+    #[default]
+    Unknown,
+    /// Runnable when tracing began. Its next switch tells whether it had the CPU.
+    Found {
+        since: u64,
+        cpu: u16,
+    },
+    Running {
+        since: u64,
+    },
+    Asleep {
+        since: u64,
+    },
+    Waiting(Wait),
+    Gone,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Wait {
+    pub since: u64,
+    /// The time before this is already on the timeline.
+    pub booked: u64,
+    pub cpu: u16,
+    /// The cause while no other task has the CPU. `Throttled` holds in any case.
+    pub otherwise: Cause,
+}
+
+impl Wait {
+    pub fn new(since: u64, cpu: u16, otherwise: Cause) -> Self {
+        Self { since, booked: since, cpu, otherwise }
+    }
+}
