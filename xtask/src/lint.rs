@@ -8,7 +8,6 @@ use crate::apart::{RING_MODEL, WITNESS, apart};
 use crate::shell::{Run, cargo, root};
 use crate::{ebpf, export_readers, licences, nccl_job, plain_jobs, web, workloads};
 
-/// The checks that need nothing installed.
 pub fn workspace() -> Result<()> {
     for workspace in [".", "probe-ebpf", RING_MODEL, WITNESS] {
         cargo().current_dir(root().join(workspace)).args(["fmt", "--all", "--check"]).run()?;

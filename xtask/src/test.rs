@@ -90,21 +90,26 @@ fn timed<T>(title: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
     result
 }
 
+/// Runs both to their end.
+fn at_once<T>(side: impl FnOnce() -> Result<()> + Send, main: impl FnOnce() -> Result<T>) -> Result<T> {
+    thread::scope(|scope| {
+        let (side, main) = (scope.spawn(side), main());
+        side.join().map_err(|_| anyhow!("a stage stopped"))?.and(main)
+    })
+}
+
 pub fn run(options: &Options) -> Result<()> {
-    // Much of each half uses one core or none. Both end before any timed test begins.
-    let suite = thread::scope(|scope| {
-        let outside =
-            scope.spawn(|| timed("Installs and side builds", || outside_the_workspace(options)));
-        let suite = in_the_workspace(options);
-        outside.join().map_err(|_| anyhow!("the installs and side builds stopped"))?.and(suite)
-    })?;
-    options.stage(Stage::Unit, "The rings' memory ordering", || {
-        apart(RING_MODEL, "test").args(["--lib", "--", &options.filter]).run()
-    })?;
-    let Some(suite) = suite else { return Ok(()) };
+    let suite = at_once(|| timed("Installs", || install(options)), || build_suite(options))?;
+    let in_lab = |guests| match &suite {
+        Some(suite) if options.includes(Stage::Lab) => in_lab(options, suite, guests),
+        _ => Ok(()),
+    };
+    // A lone guest takes one core and has a clock of its own. All else that runs the product needs the whole machine.
+    at_once(|| lint_and_unit_tests(options), || in_lab(1))?;
+    let Some(suite) = &suite else { return Ok(()) };
     options.stage(Stage::Native, "End-to-end tests on this machine", || {
         let mut command = if can_be_root() { as_root("env") } else { Command::new("env") };
-        command.args(options.thorough.then_some(THOROUGH)).arg(&suite);
+        command.args(options.thorough.then_some(THOROUGH)).arg(suite);
         command.args([&options.filter, "--skip", "lab::"]).run()
     })?;
     if options.filter.is_empty() {
@@ -113,18 +118,10 @@ pub fn run(options: &Options) -> Result<()> {
             if options.thorough { faults::run_short(true) } else { Ok(()) }
         })?;
     }
-    if options.includes(Stage::Lab) {
-        in_lab(options, &suite)?;
-    }
-    Ok(())
+    in_lab(2)
 }
 
-/// All that needs the workspace's build folder, which cargo locks. Gives the end-to-end suite.
-fn in_the_workspace(options: &Options) -> Result<Option<PathBuf>> {
-    options.stage(Stage::Lint, "Linters", lint::workspace)?;
-    options.stage(Stage::Unit, "Unit, property and snapshot tests", || {
-        cargo().args(["test", "--quiet", "--tests", "--", &options.filter]).run()
-    })?;
+fn build_suite(options: &Options) -> Result<Option<PathBuf>> {
     if !options.runs_the_product() {
         return Ok(None);
     }
@@ -135,15 +132,16 @@ fn in_the_workspace(options: &Options) -> Result<Option<PathBuf>> {
     })
 }
 
-/// Every install, and the linters and builds that need one.
-fn outside_the_workspace(options: &Options) -> Result<()> {
+fn lint_and_unit_tests(options: &Options) -> Result<()> {
+    options.stage(Stage::Lint, "Linters", || lint::workspace().and_then(|()| lint::the_rest()))?;
+    options.stage(Stage::Unit, "Unit, property and snapshot tests", || {
+        cargo().args(["test", "--quiet", "--tests", "--", &options.filter]).run()?;
+        apart(RING_MODEL, "test").args(["--lib", "--", &options.filter]).run()
+    })
+}
+
+fn install(options: &Options) -> Result<()> {
     setup::packages(PACKAGES)?;
-    if options.includes(Stage::Lint) {
-        lint::the_rest()?;
-    }
-    if options.includes(Stage::Unit) {
-        apart(RING_MODEL, "test").args(["--lib", "--no-run"]).run()?;
-    }
     if options.runs_the_product() {
         apart(WITNESS, "build").run()?;
         workloads::build_mock_cuda()?;
@@ -162,7 +160,7 @@ fn outside_the_workspace(options: &Options) -> Result<()> {
     Ok(())
 }
 
-fn in_lab(options: &Options, suite: &Path) -> Result<()> {
+fn in_lab(options: &Options, suite: &Path, guests: u8) -> Result<()> {
     let listing = Command::new(suite).args(["--list", &options.filter]).text()?;
     let names = listing.lines().filter_map(|line| line.strip_suffix(": test"));
     let names: Vec<_> = names.filter(|name| name.starts_with("lab::")).collect();
@@ -171,9 +169,12 @@ fn in_lab(options: &Options, suite: &Path) -> Result<()> {
     let kernels = options.kernel.map_or(Kernel::ALL.to_vec(), |kernel| vec![kernel]);
     for kernel in &kernels {
         let is_spared = Some(kernel) != kernels.last() && is_brief;
-        for (title, iommu, guests) in
-            [("", false, 1), (" with an IOMMU", true, 1), (" of two guests", false, 2)]
-        {
+        for iommu in [false, true] {
+            let title = match (guests, iommu) {
+                (2, _) => " of two guests",
+                (_, true) => " with an IOMMU",
+                _ => "",
+            };
             let belongs = |name: &&str| {
                 (name.contains(WITH_IOMMU), name.contains(IN_TWO_GUESTS)) == (iommu, guests == 2)
                     && (!is_spared || is_among(name, &ON_EVERY_KERNEL))
