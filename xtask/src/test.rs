@@ -91,7 +91,10 @@ fn timed<T>(title: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 /// Runs both to their end.
-fn at_once<T>(side: impl FnOnce() -> Result<()> + Send, main: impl FnOnce() -> Result<T>) -> Result<T> {
+fn at_once<T>(
+    side: impl FnOnce() -> Result<()> + Send,
+    main: impl FnOnce() -> Result<T>,
+) -> Result<T> {
     thread::scope(|scope| {
         let (side, main) = (scope.spawn(side), main());
         side.join().map_err(|_| anyhow!("a stage stopped"))?.and(main)

@@ -59,17 +59,17 @@ impl Hops {
 
     #[inline]
     pub fn index(&mut self, qp: ConnectionId, basis: Basis) -> usize {
-        if qp as usize >= self.by_qp.len() {
-            self.by_qp.resize(qp as usize + 1, [None; Basis::COUNT]);
+        if qp.index() >= self.by_qp.len() {
+            self.by_qp.resize(qp.index() + 1, [None; Basis::COUNT]);
         }
-        *self.by_qp[qp as usize][basis as usize].get_or_insert_with(|| {
+        *self.by_qp[qp.index()][basis as usize].get_or_insert_with(|| {
             self.all.push(Hop { qp, basis, totals: Totals::default(), last_complete: None });
             self.all.len() as u32 - 1
         }) as usize
     }
 
     pub fn has(&self, qp: ConnectionId) -> bool {
-        self.by_qp.get(qp as usize).is_some_and(|bases| bases.iter().any(Option::is_some))
+        self.by_qp.get(qp.index()).is_some_and(|bases| bases.iter().any(Option::is_some))
     }
 
     #[inline]

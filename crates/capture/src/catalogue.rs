@@ -265,7 +265,8 @@ impl Catalogue {
                 return None;
             }
             self.owned.entry(note.pid).or_default().push(id);
-            (self.next_qp, self.owned_count) = (id.wrapping_add(1), self.owned_count + 1);
+            (self.next_qp, self.owned_count) =
+                (ConnectionId(id.0.wrapping_add(1)), self.owned_count + 1);
         }
         self.queue_pairs.insert((note.pid, key), id);
         if !note.knows_peer() {

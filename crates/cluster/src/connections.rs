@@ -17,7 +17,7 @@ const CANDIDATES: usize = 1 << 14;
 pub type Place = (usize, ConnectionId);
 
 pub fn endpoint(traces: &[Traced], (trace, qp): Place) -> &Endpoint {
-    &traces[trace].endpoints[qp as usize]
+    &traces[trace].endpoints[qp.index()]
 }
 
 pub fn shares_clock(one: &Traced, other: &Traced) -> bool {

@@ -125,7 +125,7 @@ impl Collector<'_> {
 
     #[inline]
     fn take(&mut self, qps: &[Qp], step: &Step, transfer: &Transfer) -> Option<()> {
-        let (id, store) = (transfer.qp as usize, self.store);
+        let (id, store) = (transfer.qp.index(), self.store);
         let qp = &qps[id];
         let new_lane = |id: usize| match qps[id].info.from_start {
             true if !self.blind_until.contains_key(&id) => Lane::from_the_first_transfer().into(),
@@ -134,7 +134,7 @@ impl Collector<'_> {
         let number = qp.is_marked().then_some(transfer.wr_id);
         let receiver = match (transfer.basis, qp.peer) {
             (Basis::OneWay, Some(peer)) => {
-                transfer.posted.and(transfer.seen).map(|_| Some(peer as usize))?
+                transfer.posted.and(transfer.seen).map(|_| Some(peer.index()))?
             }
             (Basis::ReceiverOnly, None) => Some(id),
             (Basis::SenderAck, None) if transfer.notifies => None,

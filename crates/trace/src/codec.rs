@@ -3,8 +3,8 @@
 //! The shapes repeat and compress to almost nothing, as long as the noisy timings stay out of them.
 
 use super::{
-    Collective, Completion, Event, EventKind, Leave, Mark, MarkKind, Member, Message, Post,
-    ProxyOp, Stage, Summed,
+    Collective, Completion, ConnectionId, Event, EventKind, Leave, Mark, MarkKind, Member, Message,
+    Post, ProxyOp, Stage, Summed,
 };
 
 /// Later times are damage. The limit keeps sums of a few times from overflowing.
@@ -150,20 +150,20 @@ impl Encoder {
                 let mode = u64::from(post.opcode) << 2
                     | u64::from(post.chained) << 1
                     | u64::from(post.signalled);
-                let fields = [post.qp.into(), mode, post.bytes.into(), post.immediate.into()];
+                let fields = [post.qp.0.into(), mode, post.bytes.into(), post.immediate.into()];
                 self.begin(tag::POST, event, fields);
-                self.counter(post.qp, tag::POST, post.wr_id);
+                self.counter(post.qp.0, tag::POST, post.wr_id);
                 self.earlier(post.since);
             }
             EventKind::PostRecv { qp, wr_id, buffers } => {
-                self.begin(tag::POST_RECV, event, [qp.into(), buffers.into()]);
-                self.counter(qp, tag::POST_RECV, wr_id);
+                self.begin(tag::POST_RECV, event, [qp.0.into(), buffers.into()]);
+                self.counter(qp.0, tag::POST_RECV, wr_id);
             }
             EventKind::Completion(done) => {
                 let mode = u64::from(done.status) << 8 | u64::from(done.opcode);
-                let fields = [done.qp.into(), mode, done.bytes.into(), done.immediate.into()];
+                let fields = [done.qp.0.into(), mode, done.bytes.into(), done.immediate.into()];
                 self.begin(tag::COMPLETION, event, fields);
-                self.counter(done.qp, tag::COMPLETION, done.wr_id);
+                self.counter(done.qp.0, tag::COMPLETION, done.wr_id);
                 self.earlier(done.drained);
             }
             EventKind::BareCompletion { cq, drained, wr_id, status } => {
@@ -172,9 +172,9 @@ impl Encoder {
                 self.earlier(drained);
             }
             EventKind::EmptyPolls { count } => self.begin(tag::EMPTY_POLLS, event, [count]),
-            EventKind::Ready { qp, since } => self.lasting(tag::READY, event, [qp.into()], since),
-            EventKind::Flush { qp, since } => self.lasting(tag::FLUSH, event, [qp.into()], since),
-            EventKind::Handoff { qp } => self.begin(tag::HANDOFF, event, [qp.into()]),
+            EventKind::Ready { qp, since } => self.lasting(tag::READY, event, [qp.0.into()], since),
+            EventKind::Flush { qp, since } => self.lasting(tag::FLUSH, event, [qp.0.into()], since),
+            EventKind::Handoff { qp } => self.begin(tag::HANDOFF, event, [qp.0.into()]),
             EventKind::Hiccup { since } => self.lasting(tag::HICCUP, event, [], since),
             EventKind::Setup { since } => self.lasting(tag::SETUP, event, [], since),
             EventKind::Switch { next, leave } => {
@@ -220,16 +220,16 @@ impl Encoder {
                 bytes.into_iter().for_each(|bytes| put(&mut self.shapes, bytes.into()));
             }
             EventKind::Message(Message { end, stage, op, step, bytes, since }) => {
-                let fields = [end.into(), stage as u64, step.into(), optional(bytes)];
+                let fields = [end.0.into(), stage as u64, step.into(), optional(bytes)];
                 self.lasting(tag::MESSAGE, event, fields, since);
                 self.counter(0, tag::STEP_STATE, op.into());
             }
             EventKind::Mark(Mark { end, kind, number, bytes, since }) => {
-                self.lasting(tag::MARK, event, [end.into(), kind as u64, bytes.into()], since);
-                self.counter(end, kind as u64, number);
+                self.lasting(tag::MARK, event, [end.0.into(), kind as u64, bytes.into()], since);
+                self.counter(end.0, kind as u64, number);
             }
             EventKind::Label { qp, op, step } => {
-                self.begin(tag::LABEL, event, [qp.into(), step.into()]);
+                self.begin(tag::LABEL, event, [qp.0.into(), step.into()]);
                 self.counter(0, tag::STEP_STATE, op.into());
             }
             EventKind::Allowed { cpu_set, exact } => {
@@ -288,6 +288,11 @@ impl Decoder<'_> {
         take(&mut self.shapes)?.try_into().ok()
     }
 
+    #[inline(always)]
+    fn connection(&mut self) -> Option<ConnectionId> {
+        self.field().map(ConnectionId)
+    }
+
     fn flag(&mut self) -> Option<bool> {
         Some(self.field::<u8>()? != 0)
     }
@@ -338,7 +343,7 @@ impl Decoder<'_> {
     fn kind(&mut self, tag: u64) -> Option<EventKind> {
         Some(match tag {
             tag::POST => {
-                let (qp, mode): (_, u16) = (self.field()?, self.field()?);
+                let (qp, mode): (_, u16) = (self.connection()?, self.field()?);
                 EventKind::Post(Post {
                     qp,
                     opcode: (mode >> 2) as u8,
@@ -346,23 +351,23 @@ impl Decoder<'_> {
                     signalled: mode & 1 != 0,
                     bytes: self.field()?,
                     immediate: self.field()?,
-                    wr_id: self.counter(qp, tag)?,
+                    wr_id: self.counter(qp.0, tag)?,
                     since: self.earlier()?,
                 })
             }
             tag::POST_RECV => {
-                let qp = self.field()?;
-                EventKind::PostRecv { qp, buffers: self.field()?, wr_id: self.counter(qp, tag)? }
+                let qp = self.connection()?;
+                EventKind::PostRecv { qp, buffers: self.field()?, wr_id: self.counter(qp.0, tag)? }
             }
             tag::COMPLETION => {
-                let (qp, mode): (_, u16) = (self.field()?, self.field()?);
+                let (qp, mode): (_, u16) = (self.connection()?, self.field()?);
                 EventKind::Completion(Completion {
                     qp,
                     status: (mode >> 8) as u8,
                     opcode: mode as u8,
                     bytes: self.field()?,
                     immediate: self.field()?,
-                    wr_id: self.counter(qp, tag)?,
+                    wr_id: self.counter(qp.0, tag)?,
                     drained: self.earlier()?,
                 })
             }
@@ -372,9 +377,9 @@ impl Decoder<'_> {
                 EventKind::BareCompletion { cq, status, wr_id, drained: self.earlier()? }
             }
             tag::EMPTY_POLLS => EventKind::EmptyPolls { count: self.field()? },
-            tag::READY => EventKind::Ready { qp: self.field()?, since: self.earlier()? },
-            tag::FLUSH => EventKind::Flush { qp: self.field()?, since: self.earlier()? },
-            tag::HANDOFF => EventKind::Handoff { qp: self.field()? },
+            tag::READY => EventKind::Ready { qp: self.connection()?, since: self.earlier()? },
+            tag::FLUSH => EventKind::Flush { qp: self.connection()?, since: self.earlier()? },
+            tag::HANDOFF => EventKind::Handoff { qp: self.connection()? },
             tag::HICCUP => EventKind::Hiccup { since: self.earlier()? },
             tag::SETUP => EventKind::Setup { since: self.earlier()? },
             tag::SWITCH => EventKind::Switch {
@@ -412,7 +417,7 @@ impl Decoder<'_> {
                 bytes: if tag == tag::STEP_STATE { None } else { Some(self.field()?) },
             },
             tag::MESSAGE => EventKind::Message(Message {
-                end: self.field()?,
+                end: self.connection()?,
                 stage: *Stage::ALL.get(self.field::<usize>()?)?,
                 step: self.field()?,
                 bytes: self.optional()?,
@@ -420,18 +425,18 @@ impl Decoder<'_> {
                 op: self.counter(0, tag::STEP_STATE)? as u32,
             }),
             tag::MARK => {
-                let (end, kind) = (self.field()?, *MarkKind::ALL.get(self.field::<usize>()?)?);
+                let (end, kind) = (self.connection()?, *MarkKind::ALL.get(self.field::<usize>()?)?);
                 let (bytes, since) = (self.field()?, self.earlier()?);
                 EventKind::Mark(Mark {
                     end,
                     kind,
-                    number: self.counter(end, kind as u64)?,
+                    number: self.counter(end.0, kind as u64)?,
                     bytes,
                     since,
                 })
             }
             tag::LABEL => {
-                let (qp, step) = (self.field()?, self.field()?);
+                let (qp, step) = (self.connection()?, self.field()?);
                 EventKind::Label { qp, step, op: self.counter(0, tag::STEP_STATE)? as u32 }
             }
             tag::ALLOWED => EventKind::Allowed { cpu_set: self.field()?, exact: self.flag()? },

@@ -2,9 +2,26 @@
 
 use commprobe_abi::call::{Call, flag, kind};
 use commprobe_abi::verbs::WC_RECV;
+use serde::{Deserialize, Serialize};
 
 /// Indexes the trace's [`Connection`](super::Connection) notes.
-pub type ConnectionId = u32;
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(transparent)]
+pub struct ConnectionId(pub u32);
+
+impl ConnectionId {
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+
+    /// Those of a trace that has declared this many.
+    pub fn first(count: usize) -> impl Iterator<Item = Self> + Clone {
+        (0..count as u32).map(Self)
+    }
+}
 
 pub const UNKNOWN_CPU: u16 = u16::MAX;
 

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::ConnectionId;
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Launcher {
@@ -29,7 +31,7 @@ pub struct Released {
     pub pids: Vec<u32>,
     pub tids: Vec<u32>,
     /// Those that running processes have destroyed, each after its pid.
-    pub queue_pairs: Vec<(u32, u32)>,
+    pub queue_pairs: Vec<(u32, ConnectionId)>,
     pub collective_kinds: Vec<u32>,
     pub cpu_sets: Vec<u32>,
 }

@@ -3,8 +3,8 @@
 use std::io::{self, Write};
 
 use commprobe_trace::{
-    CollectiveKind, Connection, Event, EventKind, Leave, Note, Probe, Process, Source, Start,
-    State, Windows, Writer,
+    CollectiveKind, Connection, ConnectionId, Event, EventKind, Leave, Note, Probe, Process,
+    Source, Start, State, Windows, Writer,
 };
 
 use super::{COMMUNICATOR, Clock, MILLISECOND, Plan, Random};
@@ -106,7 +106,7 @@ impl<W: Write> Host<W> {
             for (end, peer) in [(0, number + 1), (1, number + plan.hosts - 1)] {
                 let id = 2 * rail + end;
                 notes.push(Note::Connection(Connection {
-                    id,
+                    id: ConnectionId(id),
                     pid,
                     probe,
                     number: 100 + end,

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use commprobe_abi::verbs::{WC_RECV_RDMA_WITH_IMM, WR_RDMA_WRITE, WR_RDMA_WRITE_WITH_IMM};
-use commprobe_trace::{Collective, Completion, EventKind, Member, Post, ProxyOp};
+use commprobe_trace::{Collective, Completion, ConnectionId, EventKind, Member, Post, ProxyOp};
 
 use super::host::Host;
 use super::{COMMUNICATOR, MICROSECOND, MILLISECOND, Plan, Random};
@@ -63,12 +63,12 @@ impl<W: Write> Ring<'_, W> {
     }
 
     /// The sending end is 0, and the receiving end 1.
-    fn qp(&self, end: u32) -> u32 {
-        2 * self.rail + end
+    fn qp(&self, end: u32) -> ConnectionId {
+        ConnectionId(2 * self.rail + end)
     }
 
     fn op(&self, end: u32) -> u32 {
-        self.sequence * 2 * self.plan.rails + self.qp(end)
+        self.sequence * 2 * self.plan.rails + self.qp(end).0
     }
 
     fn wr_id(&self, step: u32) -> u64 {

@@ -45,7 +45,7 @@ impl Script {
                 Note::Process(Process { pid: tid, name: name.to_owned(), ..Process::default() })
             }));
         }
-        Self { notes, events: Vec::new(), queue_pairs: 0 }
+        Self { notes, events: Vec::new(), queue_pairs: ConnectionId(0) }
     }
 
     pub fn queue_pair(
@@ -67,13 +67,13 @@ impl Script {
         };
         change(&mut queue_pair);
         self.notes.push(Note::Connection(queue_pair));
-        self.queue_pairs += 1;
-        self.queue_pairs - 1
+        self.queue_pairs.0 += 1;
+        ConnectionId(self.queue_pairs.0 - 1)
     }
 
     /// The sender's and the receiver's end of a new connection.
     pub fn connection(&mut self, change: impl Fn(&mut Connection)) -> (ConnectionId, ConnectionId) {
-        let number = 100 + self.queue_pairs;
+        let number = 100 + self.queue_pairs.0;
         (
             self.queue_pair(SENDER, (number, number + 1), &change),
             self.queue_pair(RECEIVER, (number + 1, number), &change),

@@ -1,8 +1,8 @@
 //! Arbitrary events for property tests, dense enough in threads, queues and times to interact.
 
 use commprobe_trace::{
-    Collective, Completion, Event, EventKind, Leave, Mark, MarkKind, Member, Message, Post,
-    ProxyOp, Stage, Summed,
+    Collective, Completion, ConnectionId, Event, EventKind, Leave, Mark, MarkKind, Member, Message,
+    Post, ProxyOp, Stage, Summed,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -28,7 +28,7 @@ fn kind(time: u64) -> impl Strategy<Value = EventKind> {
     let earlier = move || prop_oneof![1 => 0..=time, 8 => time.saturating_sub(3000)..=time];
     let wr_id = || prop_oneof![4 => 0..3u64, 1 => any::<u64>()];
     let bytes = || select(&[0, 1, 8, 64, 4096, 1 << 20, u32::MAX]);
-    let qp = || 0..7u32;
+    let qp = || (0..7u32).prop_map(ConnectionId);
     let status = || prop_oneof![20 => Just(0), 1 => any::<u8>()];
     prop_oneof![
         12 => (qp(), earlier(), wr_id(), bytes(), bytes(), 0..8u8, any::<(bool, bool)>()).prop_map(
@@ -43,7 +43,7 @@ fn kind(time: u64) -> impl Strategy<Value = EventKind> {
         3 => (qp(), wr_id(), 0..2u32)
             .prop_map(|(qp, wr_id, buffers)| EventKind::PostRecv { qp, wr_id, buffers }),
         2 => (qp(), earlier(), wr_id(), status()).prop_map(|(cq, drained, wr_id, status)| {
-            EventKind::BareCompletion { cq, drained, wr_id, status }
+            EventKind::BareCompletion { cq: cq.0, drained, wr_id, status }
         }),
         1 => any::<u64>().prop_map(|count| EventKind::EmptyPolls { count }),
         3 => (qp(), earlier()).prop_map(|(qp, since)| EventKind::Ready { qp, since }),

@@ -188,7 +188,7 @@ impl Analyser {
             }
             _ => return false,
         };
-        let qp = self.pairing.queues().qps.get(qp as usize);
+        let qp = self.pairing.queues().qps.get(qp.index());
         qp.is_some_and(|qp| qp.info.probe == Probe::Uprobe)
             && self.capture.window_opened.is_none_or(|opened| since < opened)
     }

@@ -122,7 +122,7 @@ impl Impact {
 
     #[inline]
     fn exchange(&mut self, qp: ConnectionId) -> Option<&mut Exchange> {
-        self.exchanges.get_mut(usize::from(*self.exchange_of.get(qp as usize)?))
+        self.exchanges.get_mut(usize::from(*self.exchange_of.get(qp.index())?))
     }
 
     /// Judges the stalls before a call. The queues are still as the thread left them.
@@ -142,7 +142,7 @@ impl Impact {
             }
             _ => return,
         };
-        let qp = qp.and_then(|qp| queues.qps.get(qp as usize));
+        let qp = qp.and_then(|qp| queues.qps.get(qp.index()));
         // The GPU has had that data since the NIC wrote it.
         let is_receipt = matches!(event.kind, EventKind::Completion(_)) && !is_acknowledgement;
         if is_receipt && qp.is_some_and(|qp| qp.is_low_latency) {
@@ -164,7 +164,7 @@ impl Impact {
     #[inline]
     pub fn call(&mut self, event: &Event, threads: &mut Threads, queues: &Queues) -> Option<()> {
         let (id, call) = Call::of(event)?;
-        let qp = queues.qps.get(id as usize)?;
+        let qp = queues.qps.get(id.index())?;
         // A process cannot keep itself waiting.
         if queues.stays_in_process(qp) {
             return None;

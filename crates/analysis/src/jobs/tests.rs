@@ -1,8 +1,8 @@
 use commprobe_abi::verbs::{WC_RECV_RDMA_WITH_IMM, WR_RDMA_WRITE_WITH_IMM};
 use commprobe_trace::recent::{Limits, MAX_JOBS, Recent};
 use commprobe_trace::{
-    Completion, Connection, Event, EventKind, Leave, Post, Process, Reader, Released, Source,
-    Start, State,
+    Completion, Connection, ConnectionId, Event, EventKind, Leave, Post, Process, Reader, Released,
+    Source, Start, State,
 };
 
 use super::*;
@@ -27,7 +27,8 @@ fn host() -> Block {
 fn process(pid: u32, job: JobId) -> Block {
     let end = |id: u32| {
         let (number, peer_number, cq) = (id, Some(id ^ 1), Some(id));
-        let known = Connection { id, pid, number, peer_number, ..Connection::default() };
+        let known =
+            Connection { id: ConnectionId(id), pid, number, peer_number, ..Connection::default() };
         Note::Connection(Connection { send_cq: cq, recv_cq: cq, from_start: true, ..known })
     };
     let notes = vec![
@@ -51,12 +52,13 @@ fn events(tid: u32, all: impl IntoIterator<Item = (u64, EventKind)>) -> Block {
 
 /// The two halves of a step that is under way at `time`.
 fn step_across(pid: u32, time: u64) -> [Block; 2] {
-    let (qp, wr_id, bytes, immediate) = (2 * pid, time, 8, 8);
+    let (qp, wr_id, bytes, immediate) = (ConnectionId(2 * pid), time, 8, 8);
     let (since, opcode) = (time - 500, WR_RDMA_WRITE_WITH_IMM as u8);
     let post = Post { qp, since, wr_id, bytes, immediate, opcode, signalled: true, chained: false };
     let ack = Completion { qp, drained: time + 400, wr_id, bytes, immediate, opcode: 1, status: 0 };
-    let receipt = Completion { qp: qp + 1, opcode: WC_RECV_RDMA_WITH_IMM as u8, ..ack };
-    let receive = EventKind::PostRecv { qp: qp + 1, wr_id, buffers: 0 };
+    let receipt =
+        Completion { qp: ConnectionId(qp.0 + 1), opcode: WC_RECV_RDMA_WITH_IMM as u8, ..ack };
+    let receive = EventKind::PostRecv { qp: ConnectionId(qp.0 + 1), wr_id, buffers: 0 };
     [
         events(pid, [(time - 900, receive), (time - 400, EventKind::Post(post))]),
         events(

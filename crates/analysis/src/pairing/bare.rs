@@ -29,7 +29,7 @@ impl Pairing {
         let (qps, all) = (&self.queues.qps, &mut self.queues.cqs[cq].requesters);
         if all.len() >= IDS_BEFORE_CLEARING && all.len() == all.capacity() {
             all.retain(|id, known| {
-                known.iter().any(|it| oldest(&qps[*it as usize], cq, *id).next().is_some())
+                known.iter().any(|it| oldest(&qps[it.index()], cq, *id).next().is_some())
             });
             all.reserve(all.len());
         }
@@ -44,7 +44,7 @@ impl Pairing {
         let Some(cq) = self.queues.numbered_cq(cq) else { return };
         let (qps, own) = (&self.queues.qps, &mut self.queues.cqs[cq]);
         let outstanding =
-            |id: ConnectionId| oldest(&qps[id as usize], cq, wr_id).map(move |it| (it.0, it.1, id));
+            |id: ConnectionId| oldest(&qps[id.index()], cq, wr_id).map(move |it| (it.0, it.1, id));
         let indexed = own.requesters.get_mut(&wr_id).map_or(&[][..], |known| {
             known.retain(|id| outstanding(*id).next().is_some());
             known

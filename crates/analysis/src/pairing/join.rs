@@ -94,7 +94,7 @@ impl Pairing {
 
     #[inline]
     pub(super) fn note_ack(&mut self, sender: ConnectionId, number: u64, ack: Seen) {
-        let qp = &mut self.queues.qps[sender as usize];
+        let qp = &mut self.queues.qps[sender.index()];
         let position = number.checked_sub(qp.join.first_number);
         let Some(at) = position.map(|at| at as usize).filter(|at| *at < qp.join.unreceived.len())
         else {

@@ -147,7 +147,7 @@ impl Pairing {
 
     /// Ends the oldest `count` messages. The receipt is the last one's.
     fn finish_messages(&mut self, end: ConnectionId, count: usize, receipt: Option<Receipt>) {
-        let qp = &mut self.queues.qps[end as usize];
+        let qp = &mut self.queues.qps[end.index()];
         let basis = if qp.peer.is_some() { Basis::OneWay } else { Basis::SenderAck };
         for (at, sent) in qp.messages.sent.drain(..count).enumerate() {
             let receipt = receipt.filter(|_| at + 1 == count);

@@ -137,7 +137,7 @@ impl Pairing {
 
     #[inline]
     pub fn event(&mut self, event: &Event, nccl: &mut Nccl) {
-        let known = |qp: ConnectionId| (qp as usize) < self.queues.qps.len();
+        let known = |qp: ConnectionId| qp.index() < self.queues.qps.len();
         match event.kind {
             EventKind::Post(post) if known(post.qp) => {
                 self.note_requester(self.queues[post.qp].send_cq, post.qp, post.wr_id);
@@ -191,7 +191,7 @@ impl Pairing {
     }
 
     fn gap(&mut self, pid: u32, until: u64) {
-        for id in 0..self.queues.qps.len() as ConnectionId {
+        for id in ConnectionId::first(self.queues.qps.len()) {
             let affected = |qp: &Qp| pid == 0 || qp.info.pid == pid;
             let qp = &self.queues[id];
             if affected(qp) || qp.peer.is_some_and(|peer| affected(&self.queues[peer])) {
@@ -204,7 +204,7 @@ impl Pairing {
 
     /// A window has opened or closed, and no call outside it was seen.
     pub fn forget_uprobes(&mut self, time: u64) {
-        for id in 0..self.queues.qps.len() as ConnectionId {
+        for id in ConnectionId::first(self.queues.qps.len()) {
             if self.queues[id].info.probe == Probe::Uprobe {
                 self.give_up(id);
                 self.queues[id].blind_until = self.queues[id].blind_until.max(time);
@@ -225,7 +225,7 @@ impl Pairing {
     }
 
     pub fn close(&mut self) {
-        let ids = 0..self.queues.qps.len() as ConnectionId;
+        let ids = ConnectionId::first(self.queues.qps.len());
         ids.clone().for_each(|qp| self.release_all_held(qp));
         ids.clone().for_each(|qp| self.drop_all_early(qp));
         for qp in &mut self.queues.qps {

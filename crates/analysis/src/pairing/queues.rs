@@ -140,9 +140,9 @@ impl Queues {
     /// Adds a queue pair, or completes one whose peer was not known.
     pub(super) fn declare(&mut self, info: &Connection, trace_start: u64) {
         let id = info.id;
-        if id as usize == self.qps.len() && self.qps.len() < MAX_QUEUE_PAIRS {
+        if id.index() == self.qps.len() && self.qps.len() < MAX_QUEUE_PAIRS {
             self.qps.push(Qp { blind_until: trace_start, ..Qp::default() });
-        } else if self.qps.get(id as usize).is_none_or(|known| known.info.knows_peer()) {
+        } else if self.qps.get(id.index()).is_none_or(|known| known.info.knows_peer()) {
             return;
         }
         let (send_cq, recv_cq) = (self.cq(info.send_cq, id), self.cq(info.recv_cq, id));
@@ -206,7 +206,7 @@ impl Queues {
     }
 
     fn match_peer(&mut self, id: ConnectionId) {
-        let info = &self.qps[id as usize].info;
+        let info = &self.qps[id.index()].info;
         if let Some(end) = info.net.clone() {
             match self.unmatched_net_ends.remove(&end.other()) {
                 Some(peer) => (self[id].peer, self[peer].peer) = (Some(peer), Some(id)),
@@ -217,7 +217,7 @@ impl Queues {
         let Some(peer_number) = info.peer_number.filter(|_| !self[id].is_looped()) else { return };
         let waiting = self.unmatched.entry((peer_number, info.number)).or_default();
         let found = waiting.iter().rposition(|other| {
-            let other = &self.qps[*other as usize].info;
+            let other = &self.qps[other.index()].info;
             may_reach(info, other) && may_reach(other, info)
         });
         match found.map(|at| waiting.remove(at)) {
@@ -257,13 +257,13 @@ impl Index<ConnectionId> for Queues {
 
     #[inline]
     fn index(&self, id: ConnectionId) -> &Qp {
-        &self.qps[id as usize]
+        &self.qps[id.index()]
     }
 }
 
 impl IndexMut<ConnectionId> for Queues {
     #[inline]
     fn index_mut(&mut self, id: ConnectionId) -> &mut Qp {
-        &mut self.qps[id as usize]
+        &mut self.qps[id.index()]
     }
 }

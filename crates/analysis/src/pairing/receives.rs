@@ -141,7 +141,7 @@ impl Pairing {
     ) {
         let cq_id = self.queues[id].recv_cq;
         self.end_runs(cq_id);
-        let qp = &mut self.queues.qps[id as usize];
+        let qp = &mut self.queues.qps[id.index()];
         let cq = &mut self.queues.cqs[cq_id];
         let Expected { time, piece, label, is_grouped, .. } =
             qp.receives.take(wr_id).unwrap_or_default();

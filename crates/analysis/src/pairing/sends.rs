@@ -254,7 +254,7 @@ impl Pairing {
         notifies: bool,
     ) -> Option<Request> {
         let Outgoing { qp: id, wr_id, .. } = post;
-        let qp = &mut self.queues.qps[id as usize];
+        let qp = &mut self.queues.qps[id.index()];
         let joins = notifies && qp.peer.is_some();
         let (ready, label) = (qp.sends.ready.take(), qp.label.take());
         (qp.sends.has_posted, qp.proxy) = (true, event.tid);

@@ -89,7 +89,7 @@ impl Placement {
             }
             Note::Connection(queue_pair) => _ = self.declare(queue_pair),
             Note::QueueNodes(nodes) => {
-                let known = self.qp_nodes.get_mut(nodes.qp as usize);
+                let known = self.qp_nodes.get_mut(nodes.qp.index());
                 known.into_iter().for_each(|known| known.queues = *nodes);
             }
             Note::CpuSet { id, cpus } => self.cpu_sets.add(*id, cpus),
@@ -102,7 +102,7 @@ impl Placement {
     }
 
     fn declare(&mut self, queue_pair: &Connection) -> Option<()> {
-        let known = self.qp_nodes.get_mut(queue_pair.id as usize)?;
+        let known = self.qp_nodes.get_mut(queue_pair.id.index())?;
         if self.cq_users.len() < 1 << 18 {
             for cq in [queue_pair.send_cq, queue_pair.recv_cq].into_iter().flatten() {
                 self.cq_users.entry(cq).or_insert(queue_pair.id);
@@ -137,7 +137,7 @@ impl Placement {
     #[inline]
     pub fn side(&self, transfer: &Transfer, queues: &Queues) -> Side {
         let is_remote = |qp: ConnectionId, cpu| {
-            Some(self.qp_nodes.get(qp as usize)?.nic? != self.cpu_nodes.get(cpu)?)
+            Some(self.qp_nodes.get(qp.index())?.nic? != self.cpu_nodes.get(cpu)?)
         };
         let posted = transfer.posted.map_or(Some(false), |it| is_remote(transfer.qp, it.cpu));
         let polled = transfer.seen.and_then(|seen| match transfer.basis {

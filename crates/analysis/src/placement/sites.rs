@@ -90,15 +90,15 @@ impl Sites {
     #[inline(always)]
     fn calls(&mut self, qp: ConnectionId, event: &Event, nodes: &CpuNodes) -> Option<&mut Calls> {
         let thread = (event.tid, event.cpu);
-        if self.runs.get(qp as usize)?.thread != thread {
+        if self.runs.get(qp.index())?.thread != thread {
             self.begin_run(qp, thread, nodes);
         }
-        Some(&mut self.runs[qp as usize].calls)
+        Some(&mut self.runs[qp.index()].calls)
     }
 
     #[cold]
     fn begin_run(&mut self, qp: ConnectionId, thread: (u32, u16), nodes: &CpuNodes) {
-        let run = std::mem::replace(&mut self.runs[qp as usize], Run { thread, ..Run::default() });
+        let run = std::mem::replace(&mut self.runs[qp.index()], Run { thread, ..Run::default() });
         if let Some(site) = run.site(qp, nodes)
             && (self.earlier.len() < MAX_SITES || self.earlier.contains_key(&site))
         {
@@ -111,8 +111,9 @@ impl Sites {
 
     /// A site may come twice.
     pub fn iter(&self, nodes: &CpuNodes) -> impl Iterator<Item = (Site, Calls)> {
-        let open =
-            (0..).zip(&self.runs).filter_map(|(qp, run)| Some((run.site(qp, nodes)?, run.calls)));
+        let open = ConnectionId::first(self.runs.len())
+            .zip(&self.runs)
+            .filter_map(|(qp, run)| Some((run.site(qp, nodes)?, run.calls)));
         self.earlier.iter().map(|(site, calls)| (*site, *calls)).chain(open)
     }
 }

@@ -43,7 +43,7 @@ impl Localities {
     pub fn judge(analyser: &Analyser) -> Self {
         let (placement, mut judged) = (&analyser.placement, Self::default());
         for (site, calls) in placement.sites.iter(&placement.cpu_nodes) {
-            let nodes = placement.qp_nodes[site.qp as usize];
+            let nodes = placement.qp_nodes[site.qp.index()];
             let info = &analyser.pairing.queues()[site.qp].info;
             let buffers = placement.regions.home_of_buffers(info.pid).filter(|_| !info.in_memory);
             let against = |of: u64, queue: Option<u32>| {
@@ -97,8 +97,7 @@ pub fn end(
     receives: bool,
 ) -> Option<EndPlacement> {
     let (first, placement) = (*qps.first()?, &analyser.placement);
-    let (qp, nodes) =
-        (&analyser.pairing.queues()[first], placement.qp_nodes[first as usize].queues);
+    let (qp, nodes) = (&analyser.pairing.queues()[first], placement.qp_nodes[first.index()].queues);
     let (nic, gpu) = (nic(analyser, qp), gpu(analyser, qp.info.pid));
     let mut locality = Locality::default();
     qps.iter()

@@ -2,8 +2,8 @@ use commprobe_abi::verbs::WR_RDMA_WRITE;
 use commprobe_analysis::report::Report;
 use commprobe_trace::recent::*;
 use commprobe_trace::{
-    Block, Completion, Connection, Event, EventKind, ExitStatus, Leave, Note, Post, Process,
-    Reader, Source, Start, State, Windows,
+    Block, Completion, Connection, ConnectionId, Event, EventKind, ExitStatus, Leave, Note, Post,
+    Process, Reader, Source, Start, State, Windows,
 };
 
 const SECOND: u64 = 1_000_000_000;
@@ -36,7 +36,7 @@ fn begun(limits: Limits) -> Recent {
 fn second(end: u64, steps: u64) -> Block {
     let step = |number| {
         let (since, wr_id) = ((end - 1) * SECOND + 1000 * (number + 1), end << 32 | number);
-        let (qp, bytes, immediate, opcode) = (0, 8, 0, WR_RDMA_WRITE as u8);
+        let (qp, bytes, immediate, opcode) = (ConnectionId(0), 8, 0, WR_RDMA_WRITE as u8);
         let post =
             Post { qp, since, wr_id, bytes, immediate, opcode, signalled: true, chained: false };
         let done =

@@ -35,10 +35,10 @@ fn transfer(script: &mut Script, number: u64, [posts_on, polls_on]: [u16; 2], tr
         posts_on,
         since + 100,
         SENDER,
-        EventKind::Post(Post { since, ..write(0, number, 8) }),
+        EventKind::Post(Post { since, ..write(ConnectionId(0), number, 8) }),
     );
     let found = since + 100 + transit;
-    let completion = Completion { drained: found - 20, ..receipt(1, number, 8) };
+    let completion = Completion { drained: found - 20, ..receipt(ConnectionId(1), number, 8) };
     script.on(polls_on, found, RECEIVER, EventKind::Completion(completion));
 }
 
@@ -107,8 +107,16 @@ fn queues_and_buffers_are_judged_apart_from_the_nic() {
     let mut script = host(Some(0));
     script.connection(|_| ());
     script.notes.extend([
-        Note::QueueNodes(QueueNodes { qp: 0, queue_pair: Some(0), ..QueueNodes::default() }),
-        Note::QueueNodes(QueueNodes { qp: 1, recv_cq: Some(1), ..QueueNodes::default() }),
+        Note::QueueNodes(QueueNodes {
+            qp: ConnectionId(0),
+            queue_pair: Some(0),
+            ..QueueNodes::default()
+        }),
+        Note::QueueNodes(QueueNodes {
+            qp: ConnectionId(1),
+            recv_cq: Some(1),
+            ..QueueNodes::default()
+        }),
         region(SENDER, 4000, &[(0, 1), (1, 3)]),
         // On a GPU.
         region(SENDER, 1 << 30, &[]),

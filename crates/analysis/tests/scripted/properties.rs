@@ -78,10 +78,10 @@ proptest! {
     ) {
         let mut script = stage();
         for number in 0..40 {
-            let (start, (out, into)) = (1000 + number * 2400, [(0, 1), (4, 5)][number as usize % 2]);
+            let (start, [out, into]) = (1000 + number * 2400, [[0, 1], [4, 5]][number as usize % 2].map(ConnectionId));
             script.at(start + 100, SENDER, EventKind::Ready { qp: out, since: start - 200 });
             let mark = |end, kind, since| EventKind::Mark(Mark { end, kind, number, bytes: 512, since });
-            if out == 0 {
+            if out == ConnectionId(0) {
                 script.post(SENDER, start, write(out, number, 512));
                 script.found(RECEIVER, start + 1500, receipt(into, number, 512));
                 script.found(SENDER, start + 2000, ack(out, number));

@@ -24,7 +24,7 @@ proptest! {
         let mut script = Script::new();
         let (out, into) = match sees_receiver {
             true => script.connection(|_| ()),
-            false => (script.queue_pair(SENDER, (1, 2), |_| ()), 99),
+            false => (script.queue_pair(SENDER, (1, 2), |_| ()), ConnectionId(99)),
         };
         // As NCCL does, it uses the lowest id that is free.
         for (burst, wr_id) in (0..60).flat_map(|burst| (0..depth).map(move |id| (burst, id))) {

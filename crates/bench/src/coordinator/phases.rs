@@ -6,7 +6,9 @@ use commprobe_abi::call::Call;
 use commprobe_analysis::ledger::Step;
 use commprobe_analysis::pairing::Transfer;
 use commprobe_analysis::{Analyser, Basis, Observer, Phase};
-use commprobe_trace::{Block, Connection, Event, EventKind, NetEnd, Note, Probe, UNKNOWN_CPU};
+use commprobe_trace::{
+    Block, Connection, ConnectionId, Event, EventKind, NetEnd, Note, Probe, UNKNOWN_CPU,
+};
 use serde::Serialize;
 
 use crate::rendezvous::protocol::{End, Mark, Measured, Session};
@@ -35,7 +37,7 @@ pub fn explain(sessions: &[Session], measured: &[Measured], rates: &[Option<f64>
     let mut samples = <[Samples; 2]>::default();
     for ((is_remote, _), ends) in groups {
         let mut block = Block::default();
-        for ((end, marks), id) in ends.iter().zip(0..) {
+        for ((end, marks), id) in ends.iter().zip(ConnectionId::first(ends.len())) {
             let (position, transport) =
                 (end.position(), if is_remote { between_hosts } else { within_host });
             block.notes.push(Note::Connection(Connection {
@@ -96,7 +98,11 @@ impl Samples {
     }
 }
 
-fn event(Mark(kind, id, since, time, bytes, flags): Mark, end: End, qp: u32) -> Option<Event> {
+fn event(
+    Mark(kind, id, since, time, bytes, flags): Mark,
+    end: End,
+    qp: ConnectionId,
+) -> Option<Event> {
     let call = Call { id, bytes, flags, ..Call::new(kind, 0, since, time) };
     Some(Event {
         time,

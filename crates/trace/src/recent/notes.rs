@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use commprobe_topology::BusId;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{Connection, Note, Released, Start, Windows};
+use crate::{Connection, ConnectionId, Note, Released, Start, Windows};
 
 /// Twice what the recorder names, and four notes for each queue pair.
 const MAX_TASKS: usize = 1 << 18;
@@ -30,8 +30,8 @@ enum Subject {
     Irq(u32),
     CpuSet(u32),
     CollectiveKind(u32),
-    Connection(u32),
-    QueueNodes(u32),
+    Connection(ConnectionId),
+    QueueNodes(ConnectionId),
     Gpu(BusId),
 }
 

@@ -21,8 +21,8 @@ impl Renumbering {
     pub fn note(&mut self, note: &Note) -> Option<Note> {
         let mut note = note.clone();
         match &mut note {
-            Note::Connection(known) => known.id = number(&mut self.queue_pairs, known.id),
-            Note::QueueNodes(nodes) => nodes.qp = *self.queue_pairs.get(&nodes.qp)?,
+            Note::Connection(known) => known.id.0 = number(&mut self.queue_pairs, known.id.0),
+            Note::QueueNodes(nodes) => nodes.qp.0 = *self.queue_pairs.get(&nodes.qp.0)?,
             Note::CollectiveKind(kind) => kind.id = number(&mut self.kinds, kind.id),
             Note::Released(_) => return None,
             _ => {}
@@ -42,7 +42,7 @@ impl Renumbering {
             | EventKind::Ready { qp, .. }
             | EventKind::Flush { qp, .. }
             | EventKind::Handoff { qp }
-            | EventKind::Label { qp, .. } => *qp = *self.queue_pairs.get(qp)?,
+            | EventKind::Label { qp, .. } => qp.0 = *self.queue_pairs.get(&qp.0)?,
             EventKind::Collective(Collective { kind, .. }) => *kind = *self.kinds.get(kind)?,
             _ => {}
         }

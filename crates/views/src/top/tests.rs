@@ -3,7 +3,7 @@ use commprobe_analysis::live::Live;
 use commprobe_diagnosis::diagnose;
 use commprobe_trace::recent::{Limits, Recent};
 use commprobe_trace::{
-    Block, Completion, Connection, Event, EventKind, Note, Post, Process, Start,
+    Block, Completion, Connection, ConnectionId, Event, EventKind, Note, Post, Process, Start,
 };
 use ratatui::Terminal;
 use ratatui::backend::TestBackend;
@@ -26,12 +26,19 @@ fn snapshot(hops: u32) -> Snapshot {
     ]);
     for qp in 0..hops {
         let (device, peer_number) = (Some(HOSTILE.to_owned()), Some(qp + 5000));
-        let queue_pair =
-            Connection { id: qp, pid: 1, number: qp, device, peer_number, ..Connection::default() };
+        let queue_pair = Connection {
+            id: ConnectionId(qp),
+            pid: 1,
+            number: qp,
+            device,
+            peer_number,
+            ..Connection::default()
+        };
         block.notes.push(Note::Connection(queue_pair));
         let since = u64::from(qp + 1) * 1_000_000;
         let drained = since + 1000 + 100 * u64::from(qp) + if qp + 1 == hops { 500_000 } else { 0 };
         let (wr_id, bytes, immediate, opcode) = (1, 8, 0, WR_RDMA_WRITE as u8);
+        let qp = ConnectionId(qp);
         let post =
             Post { qp, since, wr_id, bytes, immediate, opcode, signalled: true, chained: false };
         let done = Completion { qp, drained, wr_id, bytes, immediate, opcode: 1, status: 0 };
