@@ -1,4 +1,4 @@
-//! What a rank finds on its host, from which the conductor seats it.
+//! What a rank finds on its host, from which the coordinator seats it.
 
 use std::fs;
 use std::net::IpAddr;

@@ -1,4 +1,4 @@
-//! When a lasting recording looks at each process again. A job shows itself early in its life, so
+//! When a continuous recording looks at each process again. A job shows itself early in its life, so
 //! an old process is looked at seldom, and an idle host costs next to nothing.
 
 use std::fs;

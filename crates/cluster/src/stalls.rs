@@ -12,7 +12,7 @@ pub type InterferenceId = u32;
 
 #[derive(Default)]
 pub struct Stalls {
-    /// By pid and tid. Each stamp has a stall's end, its length and its taker.
+    /// By pid and tid. Each stamp has a stall's end, its length and who took it.
     threads: BTreeMap<(u32, u32), List>,
     pub interferences: Vec<(Cause, Option<String>)>,
     ids: FxHashMap<(Cause, Option<CulpritId>), InterferenceId>,

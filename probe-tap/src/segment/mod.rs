@@ -1,7 +1,7 @@
 //! This process's shared memory: making it, offering it to a recorder, and the lease on it.
 
-mod doorway;
 mod queue_pairs;
+mod ring_socket;
 
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -114,10 +114,10 @@ impl Segment {
             invitation.map_or_else(clock::choose, |it| clock::count_cycles(it.counts_cycles));
         let began = (clock::stamp(), counts_cycles);
         prepare_for_forks();
-        let socket = invitation.as_ref().and_then(doorway::reach);
+        let socket = invitation.as_ref().and_then(ring_socket::reach);
         let recorder = socket.as_ref().zip(invitation.as_ref());
         let Some(created) = Self::create(began, recorder.map(|it| it.1), text.clone()) else {
-            recorder.map(|(socket, invitation)| doorway::offer(socket, invitation, None));
+            recorder.map(|(socket, invitation)| ring_socket::offer(socket, invitation, None));
             let no_lease = ptr::from_ref(&NO_LEASE).cast_mut();
             let _ = PROCESS.lease.compare_exchange(ptr::null_mut(), no_lease, AcqRel, Acquire);
             return None;
@@ -132,7 +132,9 @@ impl Segment {
         PROCESS.lease.store(ptr::from_ref(&header.lease).cast_mut(), Release);
         header.magic.store(layout::MAGIC, Release);
         let rings = Some(created.memory.new_descriptor());
-        if recorder.is_some_and(|(socket, invitation)| doorway::offer(socket, invitation, rings)) {
+        if recorder
+            .is_some_and(|(socket, invitation)| ring_socket::offer(socket, invitation, rings))
+        {
             created.await_recorder();
         } else if let Some(parent) = segment_in(&LATEST).filter(|parent| parent.has_lease()) {
             parent.header.unrecorded_children.fetch_add(1, Relaxed);
@@ -203,7 +205,7 @@ impl Segment {
         let (header, file) = (self.header, self.memory.file()?);
         let invitation = self.invitation.as_deref().and_then(Invitation::parse);
         let is_on_offer = header.is_on_offer.load(Relaxed) != 0;
-        if is_on_offer && invitation.as_ref().and_then(doorway::reach).is_some() {
+        if is_on_offer && invitation.as_ref().and_then(ring_socket::reach).is_some() {
             return None;
         }
         file.try_lock().ok()?;

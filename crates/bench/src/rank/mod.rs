@@ -1,4 +1,4 @@
-//! One rank's process. Its main thread carries out the conductor's orders, and another stays on the
+//! One rank's process. Its main thread carries out the coordinator's orders, and another stays on the
 //! line, so that the rank answers and can be sent home whatever it is doing.
 
 mod connections;
@@ -30,7 +30,7 @@ use super::signals::{self, SIGNALS};
 use super::timebase::Timebase;
 use super::transport::{self, Adapter};
 
-/// A rank that the conductor started, with its line as standard input.
+/// A rank that the coordinator started, with its line as standard input.
 pub fn run_as_child() -> Result<()> {
     nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
     let wire = Wire::new(io::stdin().as_fd().try_clone_to_owned()?);
@@ -47,7 +47,7 @@ pub fn shed_tap() -> Result<()> {
     Err(error).context("cannot start the rank anew without the tap")
 }
 
-/// Never returns but with an error. The conductor must speak within `silence_limit`.
+/// Never returns but with an error. The coordinator must speak within `silence_limit`.
 pub fn serve(wire: Wire, rank: u32, silence_limit: Option<Duration>) -> Result<()> {
     name_thread(&format!("rank{rank}"));
     signals::note_interrupts()?;

@@ -1,4 +1,4 @@
-//! The conductor's lines to the ranks.
+//! The coordinator's lines to the ranks.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -26,7 +26,7 @@ const AFTER_INTERRUPT: Duration = Duration::from_secs(4);
 pub struct Peer {
     pub(super) wire: Wire,
     child: Option<Child>,
-    /// Its own address and the conductor's, if it came over the network.
+    /// Its own address and the coordinator's, if it came over the network.
     addresses: Option<[IpAddr; 2]>,
     pub host: Option<String>,
     unanswered_pings: u32,
@@ -92,9 +92,9 @@ impl Hub {
 
     /// An address at which the other ranks can reach this one.
     pub fn address(&self, rank: u32) -> IpAddr {
-        let conductors = || self.peers.iter().find_map(|peer| Some(peer.addresses?[1]));
+        let coordinators = || self.peers.iter().find_map(|peer| Some(peer.addresses?[1]));
         let own = self.peers[rank as usize].addresses.map(|[own, _]| own);
-        own.or_else(conductors).unwrap_or(Ipv4Addr::LOCALHOST.into())
+        own.or_else(coordinators).unwrap_or(Ipv4Addr::LOCALHOST.into())
     }
 
     /// Gives orders, and waits for all replies. When a rank fails, the others of its team are told to

@@ -42,7 +42,7 @@ fn listen(launch: &Launch) -> Result<TcpListener> {
     let listener = TcpListener::bind((address, launch.port)).with_context(|| {
         format!("cannot listen on port {}: choose another with --meet HOST:PORT", launch.port)
     })?;
-    // Hundreds of ranks may knock at once.
+    // Hundreds of ranks may connect at once.
     nix::sys::socket::listen(&listener, nix::sys::socket::Backlog::MAXCONN)?;
     listener.set_nonblocking(true)?;
     Ok(listener)

@@ -1,6 +1,6 @@
 //! How the ranks find one another and stay in touch.
 //!
-//! One process, the conductor, holds a line to every rank. It gives orders and gathers the replies,
+//! One process, the coordinator, holds a line to every rank. It gives orders and gathers the replies,
 //! and it alone judges that a rank is dead or stuck. No data travels on these lines.
 
 mod hub;

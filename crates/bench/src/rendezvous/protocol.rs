@@ -1,4 +1,4 @@
-//! What the conductor and a rank say to each other.
+//! What the coordinator and a rank say to each other.
 
 use std::net::IpAddr;
 

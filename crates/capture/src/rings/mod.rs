@@ -58,7 +58,7 @@ pub struct Rings {
     clock: CycleClock,
     keeper: Keeper,
     ring_socket: Option<RingSocket>,
-    /// More processes may be waiting at the doorway.
+    /// More processes may be waiting at the socket.
     has_backlog: bool,
     /// By pid, and then from the oldest on.
     segments: BTreeMap<(u32, u64), Segment>,
