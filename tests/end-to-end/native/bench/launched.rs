@@ -178,14 +178,12 @@ fn hosts_use_shared_memory_within_and_tcp_between() {
     );
     // Two hosts' clocks cannot be compared, and TCP tells of no completion.
     let phases = &sweep["rows"][5]["phases_ns"];
-    assert!(
-        phases["within_hosts"]["flight"].is_u64() && phases["between_hosts"]["flight"].is_null(),
-        "{phases}"
-    );
-    assert!(
-        ["doorbell", "poll", "handoff"].iter().all(|phase| phases["between_hosts"][phase].is_u64()),
-        "{phases}"
-    );
+    assert!(phases["between_hosts"]["flight"].is_null(), "{phases}");
+    // Within a host a flight is known only if its receiver had a core as it ended, which six ranks may not.
+    for hops in ["within_hosts", "between_hosts"] {
+        let is_timed = |phase| phases[hops][phase].is_u64();
+        assert!(["doorbell", "poll", "handoff"].into_iter().all(is_timed), "{phases}");
+    }
 }
 
 fn pairs_are_held_to_a_threshold() {
