@@ -112,7 +112,8 @@ pub fn run(options: &Options) -> Result<()> {
     let Some(suite) = &suite else { return Ok(()) };
     options.stage(Stage::Native, "End-to-end tests on this machine", || {
         let mut command = if can_be_root() { as_root("env") } else { Command::new("env") };
-        command.args(options.thorough.then_some(THOROUGH)).arg(suite);
+        // A script's background jobs ignore Ctrl-C, and the tests' commands would inherit that.
+        command.arg("--default-signal").args(options.thorough.then_some(THOROUGH)).arg(suite);
         command.args([&options.filter, "--skip", "lab::"]).run()
     })?;
     if options.filter.is_empty() {
