@@ -167,7 +167,7 @@ fn collect(options: &Options) -> Result<Vec<Outcome>> {
             dev: options.dev,
             command: [&start[..], &words].concat(),
         };
-        let code = lab::boot(&guest, &target().join(folder))?;
+        let code = lab::boot(&guest, &target().join(folder), lab::Output::Live)?;
         ensure!(code == 0, "the trials in the lab failed with exit code {code}");
     }
     fs::read_to_string(path)?.lines().map(|line| Ok(serde_json::from_str(line)?)).collect()

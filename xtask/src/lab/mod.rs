@@ -8,6 +8,7 @@ use std::fs::{self, File};
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -68,7 +69,7 @@ pub fn install() -> Result<()> {
 
 pub fn run(options: &Options) -> Result<u8> {
     let binary = run::build(if options.dev { "dev" } else { "release" })?;
-    boot(options, binary.parent().unwrap_or(&binary))
+    boot(options, binary.parent().unwrap_or(&binary), Output::Live)
 }
 
 /// A running guest, which is stopped when this is dropped.
@@ -83,43 +84,60 @@ impl Drop for Guest {
     }
 }
 
+/// Whether the first guest's output is shown as it comes, or in one piece at its end.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Output {
+    Live,
+    AtEnd,
+}
+
 /// Every guest can write to it. It is emptied at each boot.
-fn scratch_of(guest: u8) -> PathBuf {
-    target().join("lab").join(format!("guest-{}-{guest}", std::process::id()))
+fn scratch_of(boot: u32, guest: u8) -> PathBuf {
+    target().join("lab").join(format!("guest-{}-{boot}-{guest}", std::process::id()))
 }
 
 /// Runs the command in fresh guests with `programs` on their PATH, and gives its exit code.
-pub fn boot(options: &Options, programs: &Path) -> Result<u8> {
+pub fn boot(options: &Options, programs: &Path, output: Output) -> Result<u8> {
+    static BOOTS: AtomicU32 = AtomicU32::new(0);
     install()?;
     let (installed, shared) = (options.kernel.install()?, target().join("lab"));
     let (interactive, mut guests) = (options.command.is_empty(), Vec::new());
+    let boot = BOOTS.fetch_add(1, Ordering::Relaxed);
     for index in 0..options.guests {
-        let scratch = scratch_of(index);
+        let scratch = scratch_of(boot, index);
         let _ = fs::remove_dir_all(&scratch);
         fs::create_dir_all(&scratch)?;
-        initramfs::write(
-            &scratch.join("initramfs"),
-            &installed,
-            &job(options, index, programs, &scratch)?,
-        )?;
+        let job = job(options, (boot, index), programs)?;
+        initramfs::write(&scratch.join("initramfs"), &installed, &job)?;
         let mut qemu = machine::command(options, index, &installed.image, &shared, &scratch);
         if !interactive {
             qemu.stdin(Stdio::null());
         }
-        if index > 0 {
+        if index > 0 || output == Output::AtEnd {
             qemu.stdout(File::create(scratch.join("output"))?);
         }
         guests.push(Guest { qemu: start(&mut qemu, &scratch.join("booted"))?, scratch });
     }
     guests.iter().try_for_each(|guest| fs::write(guest.scratch.join("go"), ""))?;
     let default_limit = Duration::from_secs(if interactive { 8 * 3600 } else { 600 });
-    for guest in &mut guests {
-        let code = await_command(guest, options.timeout.unwrap_or(default_limit))?;
-        if code != 0 {
-            return Ok(code);
+    let mut code = 0;
+    for (index, guest) in guests.iter_mut().enumerate() {
+        if code == 0 {
+            code = await_command(guest, options.timeout.unwrap_or(default_limit))?;
+        }
+        let printed = fs::read(guest.scratch.join("output")).unwrap_or_default();
+        let printed = String::from_utf8_lossy(&printed);
+        if index == 0 {
+            print!("{printed}");
+        } else if code != 0 {
+            // The first guest often fails only because the second did.
+            eprintln!("xtask: the second guest printed:\n{printed}");
         }
     }
-    Ok(0)
+    if code == 0 {
+        guests.iter().try_for_each(|guest| fs::remove_dir_all(&guest.scratch))?;
+    }
+    Ok(code)
 }
 
 fn await_command(Guest { qemu, scratch }: &mut Guest, limit: Duration) -> Result<u8> {
@@ -134,15 +152,12 @@ fn await_command(Guest { qemu, scratch }: &mut Guest, limit: Duration) -> Result
         io::copy(&mut File::open(&console)?, &mut io::stderr())?;
         bail!("the guest stopped before its command ended; its log is above");
     };
-    if let Some(output) = fs::read_to_string(scratch.join("output")).ok().filter(|_| code != 0) {
-        eprintln!("xtask: the second guest printed:\n{output}");
-    }
-    fs::remove_dir_all(&scratch)?;
     Ok(code)
 }
 
 /// The script that the guest runs once its devices are up.
-fn job(options: &Options, index: u8, programs: &Path, scratch: &Path) -> Result<initramfs::Job> {
+fn job(options: &Options, (boot, index): (u32, u8), programs: &Path) -> Result<initramfs::Job> {
+    let scratch = &scratch_of(boot, index);
     let quote = |path: &Path| shell_words::quote(&path.to_string_lossy()).into_owned();
     let command = if options.command.is_empty() {
         "setsid --ctty --wait bash".to_owned()
@@ -155,7 +170,7 @@ fn job(options: &Options, index: u8, programs: &Path, scratch: &Path) -> Result<
         1 => String::new(),
         guests => format!(
             "export RANK={index} WORLD_SIZE={guests} MASTER_ADDR=10.77.0.1 LAB_SHARED={}\n",
-            quote(&scratch_of(0))
+            quote(&scratch_of(boot, 0))
         ),
     };
     let script = format!(

@@ -1,15 +1,18 @@
 //! `cargo xtask test`: the linters, then the tests natively and on each lab kernel.
 
-use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::thread;
-use std::time::{Duration, Instant};
+mod lab_tests;
 
-use anyhow::{Result, anyhow, ensure};
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Mutex;
+use std::time::Instant;
+use std::{iter, thread};
+
+use anyhow::{Result, anyhow};
 
 use crate::apart::{RING_MODEL, WITNESS, apart};
 use crate::lab::{self, Kernel};
-use crate::shell::{Run, as_root, built_executable, can_be_root, cargo, target};
+use crate::shell::{Run, as_root, built_executable, can_be_root, cargo};
 use crate::{deploy_checkers, export_readers, faults, lint, plain_jobs, setup, web, workloads};
 
 pub const PACKAGES: &[&str] = &[
@@ -30,15 +33,7 @@ pub const PACKAGES: &[&str] = &[
     "valgrind",
 ];
 
-/// What a run that is not thorough checks on the older kernel too.
-const ON_EVERY_KERNEL: [&str; 2] =
-    ["lab::scheduler::migrations", "lab::verbs::built_in_ring_by_uprobe"];
 const THOROUGH: &str = "COMMPROBE_THOROUGH=1";
-
-/// Lab tests in a module whose name ends so get a guest of their own, which has an IOMMU.
-const WITH_IOMMU: &str = "_iommu::";
-/// These run in two guests at once, which are wired together.
-const IN_TWO_GUESTS: &str = "_two_guests::";
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Stage {
@@ -103,12 +98,15 @@ fn at_once<T>(
 
 pub fn run(options: &Options) -> Result<()> {
     let suite = at_once(|| timed("Installs", || install(options)), || build_suite(options))?;
-    let in_lab = |guests| match &suite {
-        Some(suite) if options.includes(Stage::Lab) => in_lab(options, suite, guests),
-        _ => Ok(()),
+    let boots = match &suite {
+        Some(suite) if options.includes(Stage::Lab) => lab_tests::plan(options, suite)?,
+        _ => Vec::new(),
     };
     // A lone guest takes one core and has a clock of its own. All else that runs the product needs the whole machine.
-    at_once(|| lint_and_unit_tests(options), || in_lab(1))?;
+    let (lone, paired): (Vec<_>, Vec<_>) = boots.into_iter().partition(|boot| boot.guests == 1);
+    let queue = Mutex::new(lone.into_iter());
+    let work_off = || iter::from_fn(|| queue.lock().ok()?.next()).try_for_each(lab_tests::run);
+    at_once(|| lint_and_unit_tests(options).and_then(|()| work_off()), work_off)?;
     let Some(suite) = &suite else { return Ok(()) };
     options.stage(Stage::Native, "End-to-end tests on this machine", || {
         let mut command = if can_be_root() { as_root("env") } else { Command::new("env") };
@@ -122,7 +120,7 @@ pub fn run(options: &Options) -> Result<()> {
             if options.thorough { faults::run_short(true) } else { Ok(()) }
         })?;
     }
-    in_lab(2)
+    paired.into_iter().try_for_each(lab_tests::run)
 }
 
 fn build_suite(options: &Options) -> Result<Option<PathBuf>> {
@@ -160,52 +158,6 @@ fn install(options: &Options) -> Result<()> {
     if options.includes(Stage::Lab) {
         lab::install()?;
         Kernel::ALL.iter().try_for_each(|kernel| kernel.install().map(drop))?;
-    }
-    Ok(())
-}
-
-fn in_lab(options: &Options, suite: &Path, guests: u8) -> Result<()> {
-    let listing = Command::new(suite).args(["--list", &options.filter]).text()?;
-    let names = listing.lines().filter_map(|line| line.strip_suffix(": test"));
-    let names: Vec<_> = names.filter(|name| name.starts_with("lab::")).collect();
-    let (is_brief, program) = (options.is_brief(), suite.to_string_lossy());
-    let is_among = |name: &str, starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
-    let kernels = options.kernel.map_or(Kernel::ALL.to_vec(), |kernel| vec![kernel]);
-    for kernel in &kernels {
-        let is_spared = Some(kernel) != kernels.last() && is_brief;
-        for iommu in [false, true] {
-            let title = match (guests, iommu) {
-                (2, _) => " of two guests",
-                (_, true) => " with an IOMMU",
-                _ => "",
-            };
-            let belongs = |name: &&str| {
-                (name.contains(WITH_IOMMU), name.contains(IN_TWO_GUESTS)) == (iommu, guests == 2)
-                    && (!is_spared || is_among(name, &ON_EVERY_KERNEL))
-            };
-            let (chosen, others): (Vec<_>, Vec<_>) = names.iter().copied().partition(belongs);
-            if !chosen.is_empty() {
-                let title =
-                    format!("End-to-end tests in the lab{title}, Linux {}", kernel.version());
-                let skipped =
-                    others.into_iter().chain(["native::"]).flat_map(|name| ["--skip", name]);
-                // The variable turns a missing device or workload from a skip into a failure.
-                let words = ["env", "COMMPROBE_LAB=1"]
-                    .into_iter()
-                    .chain(options.thorough.then_some(THOROUGH));
-                let words = words.chain([&*program, &options.filter]).chain(skipped);
-                let command = words.map(String::from).collect();
-                let limit = Duration::from_secs(if is_brief { 1800 } else { 3600 });
-                let (kernel, timeout) = (*kernel, Some(limit));
-                let lab = lab::Options { kernel, timeout, iommu, guests, dev: true, command };
-                let code = timed(&title, || lab::boot(&lab, &target().join("debug")))?;
-                ensure!(
-                    code == 0,
-                    "the tests on Linux {} failed with exit code {code}",
-                    kernel.version()
-                );
-            }
-        }
     }
     Ok(())
 }
