@@ -53,13 +53,19 @@ impl Run {
         command.args(words.split(' ')).env("RANK", self.rank.to_string())
     }
 
+    /// Not into the shared folder: 9p's cache zeroes part of a file that is read as it grows.
     fn tracer(&self, words: &str) -> Command {
-        let output = self.folder.join("%h.trace");
-        self.scratch.command(&format!("trace collective -o {} {words}", output.display()))
+        self.scratch.command(&format!("trace collective -o %r.trace {words}"))
+    }
+
+    fn trace_name(&self) -> String {
+        format!("{}.trace", self.rank)
     }
 
     /// In the first guest.
     fn merged(self) -> Option<Merged> {
+        let name = self.trace_name();
+        fs::copy(self.scratch.path(&name), self.folder.join(name)).unwrap();
         self.meet("traced");
         (self.rank == 0).then(|| Merged::of(&self.scratch, self.folder.to_str().unwrap()))
     }
@@ -98,8 +104,7 @@ fn the_cause_is_found_after_a_late_attach_without_the_tap() {
     let mut tracer = run.tracer(&format!("-p {} -d 200s --probe uprobe --budget 100%", job.pid()));
     let tracer = Background::start(&mut tracer);
     // Emulation makes attaching slow, and by how much differs between the guests.
-    let own = run.folder.join(format!("lab{}.trace", run.rank + 1));
-    let report = || run.scratch.command("report").arg(&own).output().unwrap().stdout;
+    let report = || run.scratch.command("report").arg(run.trace_name()).output().unwrap().stdout;
     let has_steps = (0..20).any(|_| {
         std::thread::sleep(std::time::Duration::from_secs(2));
         String::from_utf8(report()).unwrap().contains("proxy time:")
