@@ -1,6 +1,6 @@
 //! Who is who: processes, tasks and interrupts.
 
-use commprobe_trace::{Note, Process};
+use commprobe_trace::{Note, Pid, Process, Tid};
 use rustc_hash::FxHashMap;
 
 use super::Cause;
@@ -13,19 +13,19 @@ const MAX_ENTRIES: usize = 1 << 18;
 pub struct Culprit {
     pub name: String,
     /// Absent for an interrupt.
-    pub pid: Option<u32>,
+    pub pid: Option<Pid>,
 }
 
 pub type CulpritId = u32;
 
 #[derive(Default)]
 pub struct Names {
-    processes: FxHashMap<u32, Process>,
-    tasks: FxHashMap<u32, CulpritId>,
+    processes: FxHashMap<Pid, Process>,
+    tasks: FxHashMap<Tid, CulpritId>,
     irqs: FxHashMap<u32, CulpritId>,
     culprits: Vec<Culprit>,
     ids: FxHashMap<Culprit, CulpritId>,
-    tracer_pids: Vec<u32>,
+    tracer_pids: Vec<Pid>,
 }
 
 impl Names {
@@ -47,7 +47,7 @@ impl Names {
         }
     }
 
-    fn intern(&mut self, name: &str, pid: Option<u32>) -> Option<CulpritId> {
+    fn intern(&mut self, name: &str, pid: Option<Pid>) -> Option<CulpritId> {
         let culprit = Culprit { name: name.chars().take(64).collect(), pid };
         if !self.ids.contains_key(&culprit) && self.culprits.len() < MAX_ENTRIES {
             self.ids.insert(culprit.clone(), self.culprits.len() as CulpritId);
@@ -60,7 +60,7 @@ impl Names {
         &self.culprits[id as usize]
     }
 
-    pub fn task(&self, tid: u32) -> Option<&Culprit> {
+    pub fn task(&self, tid: Tid) -> Option<&Culprit> {
         self.tasks.get(&tid).map(|id| self.culprit(*id))
     }
 
@@ -69,7 +69,7 @@ impl Names {
     }
 
     /// The traced process with this pid.
-    pub fn process(&self, pid: u32) -> Option<&Process> {
+    pub fn process(&self, pid: Pid) -> Option<&Process> {
         self.processes.get(&pid)
     }
 
@@ -81,12 +81,12 @@ impl Names {
         self.processes.values().any(|process| process.has_rdma_device_open)
     }
 
-    pub fn is_traced(&self, tid: u32) -> bool {
+    pub fn is_traced(&self, tid: Tid) -> bool {
         self.task(tid).and_then(|task| self.process(task.pid?)).is_some()
     }
 
     /// What it means for a runnable thread that the task `tid` has its CPU.
-    pub fn blame(&self, tid: u32) -> (Cause, Option<CulpritId>) {
+    pub fn blame(&self, tid: Tid) -> (Cause, Option<CulpritId>) {
         let cause = match self.task(tid) {
             Some(task) if task.pid.is_some_and(|pid| self.tracer_pids.contains(&pid)) => {
                 Cause::Tracer

@@ -1,7 +1,7 @@
 //! What NCCL's profiler adds: the collective behind each step, and the time in its states.
 
 use commprobe_abi::nccl::{BROADCAST_CALL, state};
-use commprobe_trace::{Collective, CollectiveKind, Event, EventKind, Note, ProxyOp};
+use commprobe_trace::{Collective, CollectiveKind, Event, EventKind, Note, Pid, ProxyOp};
 
 use super::Basis;
 use super::latest::Latest;
@@ -95,7 +95,7 @@ impl Nccl {
     }
 
     #[inline]
-    pub fn event(&mut self, event: &Event, pid: Option<u32>, ranks: &mut Ranks) -> Option<()> {
+    pub fn event(&mut self, event: &Event, pid: Option<Pid>, ranks: &mut Ranks) -> Option<()> {
         match event.kind {
             EventKind::Collective(Collective { id, kind: index, sequence, member }) => {
                 let kind = self.kinds.get_mut(index as usize)?;

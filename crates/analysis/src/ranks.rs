@@ -1,6 +1,6 @@
 //! Which of the job's ranks each process, proxy and member of a communicator is.
 
-use commprobe_trace::{Member, Note};
+use commprobe_trace::{Member, Note, Pid, Tid};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 const MAX_ENTRIES: usize = 1 << 18;
@@ -12,7 +12,7 @@ pub type Seat = (u64, u32);
 
 #[derive(Default)]
 struct Process {
-    parent: Option<u32>,
+    parent: Option<Pid>,
     /// From its environment.
     number: Option<u32>,
     /// From its communicators.
@@ -25,13 +25,13 @@ struct Process {
 
 #[derive(Default)]
 pub struct Ranks {
-    processes: FxHashMap<u32, Process>,
+    processes: FxHashMap<Pid, Process>,
     launchers_numbers: FxHashSet<u32>,
-    members: FxHashMap<Seat, (u32, Member)>,
+    members: FxHashMap<Seat, (Pid, Member)>,
     numbered_as_job: FxHashSet<u64>,
     any_has_several: bool,
     /// Each proxy's rank, and whether a receive showed it.
-    proxies: FxHashMap<u32, (u32, bool)>,
+    proxies: FxHashMap<Tid, (u32, bool)>,
 }
 
 impl Ranks {
@@ -50,7 +50,7 @@ impl Ranks {
         }
     }
 
-    fn find_launchers(&mut self, pid: u32) -> Option<()> {
+    fn find_launchers(&mut self, pid: Pid) -> Option<()> {
         let Process { number, mut parent, has_several, .. } = *self.processes.get(&pid)?;
         for _ in 0..MAX_ANCESTORS {
             let ancestor = self.processes.get_mut(&parent?)?;
@@ -64,7 +64,7 @@ impl Ranks {
     }
 
     #[inline]
-    pub fn add_member(&mut self, communicator: u64, member: Member, pid: u32) {
+    pub fn add_member(&mut self, communicator: u64, member: Member, pid: Pid) {
         let seat = (communicator, member.rank);
         if self.members.get(&seat) == Some(&(pid, member)) || self.members.len() >= MAX_ENTRIES {
             return;
@@ -84,7 +84,7 @@ impl Ranks {
 
     /// Under PXN a proxy sends for other ranks, but it only ever receives for its own.
     #[inline]
-    pub fn add_proxy(&mut self, tid: u32, seat: Seat, is_send: bool) {
+    pub fn add_proxy(&mut self, tid: Tid, seat: Seat, is_send: bool) {
         if self.any_has_several
             && self.proxies.len() < MAX_ENTRIES
             && self.proxies.get(&tid).is_none_or(|(_, is_sure)| !is_sure)
@@ -96,7 +96,7 @@ impl Ranks {
 
     /// A launcher that runs once on each host has that host's number, and so have its helpers.
     /// On the first host, a rank has that number too.
-    pub fn of_process(&self, pid: u32) -> Option<u32> {
+    pub fn of_process(&self, pid: Pid) -> Option<u32> {
         let process = self.processes.get(&pid)?;
         let is_launchers = |number: &u32| {
             self.launchers_numbers.contains(number) && (*number != 0 || process.launches)
@@ -105,7 +105,7 @@ impl Ranks {
         number.or(process.job_rank.filter(|_| !process.has_several))
     }
 
-    pub fn of_thread(&self, tid: u32, pid: Option<u32>) -> Option<u32> {
+    pub fn of_thread(&self, tid: Tid, pid: Option<Pid>) -> Option<u32> {
         match self.processes.get(&pid?)?.has_several {
             true => Some(self.proxies.get(&tid)?.0),
             false => self.of_process(pid?),
@@ -121,7 +121,7 @@ impl Ranks {
     }
 
     /// Whether the seat is an untraced rank's, for which the process only sends, as under PXN.
-    pub fn acts_for_another(&self, pid: u32, (communicator, rank): Seat) -> bool {
+    pub fn acts_for_another(&self, pid: Pid, (communicator, rank): Seat) -> bool {
         !self.members.contains_key(&(communicator, rank))
             && self.members.iter().any(|(seat, member)| seat.0 == communicator && member.0 == pid)
     }

@@ -3,7 +3,7 @@
 
 use std::io::{self, Read};
 
-use commprobe_trace::{Event, EventKind, Reader, UNKNOWN_CPU};
+use commprobe_trace::{Event, EventKind, Reader, Tid, UNKNOWN_CPU};
 use rustc_hash::FxHashMap;
 
 use super::ledger::Step;
@@ -24,9 +24,9 @@ pub struct TimedStep {
     /// It enters α's percentiles.
     pub is_timed: bool,
     /// The threads that posted it, polled for it and took its data, where they were seen.
-    pub poster: Option<u32>,
-    pub poller: Option<u32>,
-    pub consumer: Option<u32>,
+    pub poster: Option<Tid>,
+    pub poller: Option<Tid>,
+    pub consumer: Option<Tid>,
     /// In order, and without overlap. Empty if the step has no α.
     pub stages: Vec<Stage>,
 }
@@ -45,7 +45,7 @@ pub struct Turn {
     pub start_ns: u64,
     pub end_ns: u64,
     /// Of an interrupt, the thread that it interrupted, whose turn it lies in.
-    pub tid: u32,
+    pub tid: Tid,
     pub name: Option<String>,
     pub kind: TurnKind,
 }
@@ -59,7 +59,7 @@ pub enum TurnKind {
 
 struct Replay<F> {
     /// Each CPU's task, and since when.
-    holders: FxHashMap<u16, (u32, u64)>,
+    holders: FxHashMap<u16, (Tid, u64)>,
     /// Those that have ended in the present block.
     steps: Vec<(Step, Transfer)>,
     turns: Vec<Turn>,
@@ -132,9 +132,9 @@ impl<F> Replay<F> {
     }
 
     /// An idle CPU has no turn.
-    fn add_turn(&mut self, analyser: &Analyser, cpu: u16, tid: u32, start: u64, end: u64) {
+    fn add_turn(&mut self, analyser: &Analyser, cpu: u16, tid: Tid, start: u64, end: u64) {
         let Analyser { names, capture, .. } = analyser;
-        if tid != 0 && start < end {
+        if tid != Tid::IDLE && start < end {
             let [start_ns, end_ns] = [start, end].map(|at| at.saturating_sub(capture.start.time));
             let kind = if names.is_traced(tid) { TurnKind::Traced } else { TurnKind::Other };
             let name = names.task(tid).map(|task| task.name.clone());

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use commprobe_abi::kernel::WATCHED_SWITCHES;
-use commprobe_trace::{Event, EventKind, Leave};
+use commprobe_trace::{Event, EventKind, Leave, Tid};
 use rustc_hash::FxHashMap;
 
 use super::Cause;
@@ -14,9 +14,8 @@ use crate::threads::timeline::Stretch;
 
 pub const TICK: &str = "local_timer";
 const FROZEN_TICK_NS: u64 = 1_000_000;
-const IDLE: u32 = 0;
 /// Stands for whichever tasks had the CPU while its switches were not recorded.
-const UNSEEN: u32 = u32::MAX;
+const UNSEEN: Tid = Tid(u32::MAX);
 const MAX_TURNS: usize = 256;
 /// A move this soon after a wake-up is the wake-up choosing a CPU, and ends no wait.
 const PLACEMENT_NS: u64 = 20_000;
@@ -27,9 +26,9 @@ const CLOCK_SKEW_NS: u64 = 1000;
 #[derive(Default)]
 struct Cpu {
     /// When each recent task left the CPU.
-    turns: VecDeque<(u64, u32)>,
+    turns: VecDeque<(u64, Tid)>,
     /// Absent if an unrecorded switch may have followed the last one.
-    current: Option<u32>,
+    current: Option<Tid>,
     /// How many more switches will be recorded, and since when none has been left out.
     watch: (u64, u64),
     was_idle: bool,
@@ -40,20 +39,20 @@ impl Cpu {
         self.watch = (WATCHED_SWITCHES, if self.watch.0 == 0 { time } else { self.watch.1 });
     }
 
-    fn switch(&mut self, time: u64, (previous, next): (u32, u32), is_traced: bool) {
+    fn switch(&mut self, time: u64, (previous, next): (Tid, Tid), is_traced: bool) {
         // An idle CPU runs any thread that can run, so that thread cannot have waited for a task.
-        if self.current != Some(previous) && previous != IDLE {
+        if self.current != Some(previous) && previous != Tid::IDLE {
             let is_watched = self.watch.0 > 0 && self.current.is_none();
             self.end_turn(if is_watched { self.watch.1 } else { time }, UNSEEN);
         }
         self.end_turn(time, previous);
         let left = if is_traced { WATCHED_SWITCHES } else { self.watch.0.saturating_sub(1) };
-        self.watch = (if next == IDLE { 0 } else { left }, time);
+        self.watch = (if next == Tid::IDLE { 0 } else { left }, time);
         self.current = (self.watch.0 > 0).then_some(next);
-        self.was_idle = next == IDLE;
+        self.was_idle = next == Tid::IDLE;
     }
 
-    fn end_turn(&mut self, time: u64, holder: u32) {
+    fn end_turn(&mut self, time: u64, holder: Tid) {
         if self.turns.len() == MAX_TURNS {
             self.turns.pop_front();
             self.turns[0].1 = UNSEEN;
@@ -61,8 +60,12 @@ impl Cpu {
         self.turns.push_back((time, holder));
     }
 
-    fn holder(&self) -> u32 {
-        self.current.unwrap_or(if self.was_idle || self.turns.is_empty() { IDLE } else { UNSEEN })
+    fn holder(&self) -> Tid {
+        self.current.unwrap_or(if self.was_idle || self.turns.is_empty() {
+            Tid::IDLE
+        } else {
+            UNSEEN
+        })
     }
 }
 
@@ -74,7 +77,7 @@ pub struct Scheduler {
     pub frozen_ticks: u64,
 }
 
-fn traced<'a>(threads: &'a mut Threads, tid: u32, names: &Names) -> Option<&'a mut Thread> {
+fn traced<'a>(threads: &'a mut Threads, tid: Tid, names: &Names) -> Option<&'a mut Thread> {
     names.is_traced(tid).then(|| threads.get_or_add(tid, names))
 }
 
@@ -156,7 +159,7 @@ impl Scheduler {
         }
     }
 
-    fn switch(&mut self, at: &Event, next: u32, leave: Leave, all: &mut Threads, names: &Names) {
+    fn switch(&mut self, at: &Event, next: Tid, leave: Leave, all: &mut Threads, names: &Names) {
         let is_traced = names.is_traced(at.tid) || names.is_traced(next);
         self.cpus.entry(at.cpu).or_default().switch(at.time, (at.tid, next), is_traced);
 
@@ -226,9 +229,9 @@ impl Scheduler {
     /// Shares a wait among the tasks that had the CPU meanwhile.
     fn book_wait(&self, thread: &mut Thread, wait: Wait, until: u64, names: &Names) {
         let mut start = wait.booked;
-        let mut book = |(end, holder): (u64, u32)| {
+        let mut book = |(end, holder): (u64, Tid)| {
             let (cause, culprit) = match holder {
-                _ if holder == IDLE || holder == thread.tid => (wait.otherwise, None),
+                _ if holder == Tid::IDLE || holder == thread.tid => (wait.otherwise, None),
                 UNSEEN => (Cause::Preempted, None),
                 _ => names.blame(holder),
             };
@@ -241,7 +244,7 @@ impl Scheduler {
                 cpu.turns.range(cpu.turns.len() - later..).copied().for_each(&mut book);
                 book((until, cpu.holder()));
             }
-            None => book((until, IDLE)),
+            None => book((until, Tid::IDLE)),
         }
     }
 

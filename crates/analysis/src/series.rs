@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-use commprobe_trace::{Event, Reader};
+use commprobe_trace::{Event, Reader, Tid};
 use rustc_hash::FxHashMap;
 
 use super::report::Report;
@@ -37,7 +37,7 @@ pub struct ThreadTotals {
 pub struct Totals {
     pub elapsed_ns: u64,
     pub hops: Vec<HopTotals>,
-    pub threads: FxHashMap<u32, ThreadTotals>,
+    pub threads: FxHashMap<Tid, ThreadTotals>,
 }
 
 pub struct Series {

@@ -7,7 +7,7 @@ use commprobe_abi::queue_pair::{self as wire, flag};
 use commprobe_abi::segment::Declaration;
 use commprobe_host::process;
 use commprobe_topology::BusId;
-use commprobe_trace::{Connection, ConnectionId, NetEnd, Note, Probe, Process, Released};
+use commprobe_trace::{Connection, ConnectionId, NetEnd, Note, Pid, Probe, Process, Released, Tid};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::port::{self, Port};
@@ -81,11 +81,13 @@ impl Catalogue {
         let known = self.processes.get(&pid);
         let name = thread_name(pid, pid).or(self.tasks.get(&pid).map(|task| task.1));
         let process = Process {
-            pid,
+            pid: Pid(pid),
             name: name.map(|name| text(&name)).unwrap_or_default(),
             rank: rank.or_else(|| rank_of(pid)).or(known.and_then(|known| known.rank)),
             // An orphan's new parent is not what started it.
-            parent: known.and_then(|known| known.parent).or_else(|| process::parent_of(pid)),
+            parent: known
+                .and_then(|known| known.parent)
+                .or_else(|| process::parent_of(pid).map(Pid)),
             has_rdma_device_open: known.is_some_and(|known| known.has_rdma_device_open),
             gpu: known.and_then(|known| known.gpu),
             job: (recorder.mode == Mode::Continuous).then(|| {
@@ -145,8 +147,12 @@ impl Catalogue {
         queue_pairs.extend(pids.iter().filter_map(|pid| self.owned.remove(pid)).flatten());
         queue_pairs.iter().for_each(|id| _ = self.peerless.remove(id));
         self.owned_count = self.owned.values().map(Vec::len).sum();
-        let [pids, tids] = [pids, tids].map(Vec::from_iter);
-        let released = Released { pids, tids, queue_pairs: destroyed, ..Released::default() };
+        let released = Released {
+            pids: pids.into_iter().map(Pid).collect(),
+            tids: tids.into_iter().map(Tid).collect(),
+            queue_pairs: destroyed.into_iter().map(|(pid, id)| (Pid(pid), id)).collect(),
+            ..Released::default()
+        };
         (released, Vec::from_iter(queue_pairs))
     }
 
@@ -159,7 +165,7 @@ impl Catalogue {
             self.tasks.clear();
         }
         self.tasks.insert(tid, (pid, name));
-        recorder.note(&Note::Task { tid, pid, name: text(&name) });
+        recorder.note(&Note::Task { tid: Tid(tid), pid: Pid(pid), name: text(&name) });
     }
 
     /// Adds a thread that came without its name.
@@ -203,7 +209,7 @@ impl Catalogue {
                 NetEnd { connection: format!("{transport}/{:x}", key >> 1), sends: key & 1 == 1 };
             let note = Connection {
                 id: self.next_qp,
-                pid,
+                pid: Pid(pid),
                 probe,
                 device: Some(transport),
                 in_memory: stream.is_in_memory != 0,
@@ -221,7 +227,7 @@ impl Catalogue {
         let known = self.queue_pairs.get(&(pid, key)).filter(|id| self.peerless.remove(id));
         let note = Connection {
             id: known.copied().unwrap_or(self.next_qp),
-            pid,
+            pid: Pid(pid),
             probe,
             number: seen.number,
             port: Some(seen.port).filter(|port| *port != 0),
@@ -264,11 +270,11 @@ impl Catalogue {
             if self.owned_count >= MAX_QUEUE_PAIRS {
                 return None;
             }
-            self.owned.entry(note.pid).or_default().push(id);
+            self.owned.entry(note.pid.0).or_default().push(id);
             (self.next_qp, self.owned_count) =
                 (ConnectionId(id.0.wrapping_add(1)), self.owned_count + 1);
         }
-        self.queue_pairs.insert((note.pid, key), id);
+        self.queue_pairs.insert((note.pid.0, key), id);
         if !note.knows_peer() {
             self.peerless.insert(id);
         }
@@ -289,7 +295,13 @@ impl Catalogue {
             self.add(
                 recorder,
                 key,
-                Connection { id: self.next_qp, pid, probe, number, ..Connection::default() },
+                Connection {
+                    id: self.next_qp,
+                    pid: Pid(pid),
+                    probe,
+                    number,
+                    ..Connection::default()
+                },
             )
         })
     }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use commprobe_trace::Start;
+use commprobe_trace::{Pid, Start};
 
 pub fn read(path: impl AsRef<Path>) -> Option<String> {
     Some(fs::read_to_string(path).ok()?.trim().to_owned())
@@ -48,7 +48,7 @@ pub fn start_note(time: u64, subject: String) -> Start {
         host: name(),
         kernel: kernel_release(),
         subject,
-        tracer_pids: vec![std::process::id()],
+        tracer_pids: vec![Pid(std::process::id())],
         nodes: nodes(),
     }
 }

@@ -4,7 +4,7 @@ use commprobe_abi::launcher::{self, Family};
 use commprobe_host::cgroup::Cgroup;
 use commprobe_host::process::{self, Environment};
 use commprobe_host::sysfs::Folder;
-use commprobe_trace::{LaunchContext, Launcher, Note, Quota, ThreadState};
+use commprobe_trace::{LaunchContext, Launcher, Note, Pid, Quota, ThreadState, Tid};
 use procfs::{CurrentSI, KernelStats};
 use rustc_hash::FxHashMap;
 
@@ -47,7 +47,7 @@ impl EventSource for JobNotes {
 
     fn finish(mut self: Box<Self>, sink: &mut Sink) {
         let pids: Vec<_> = sink.catalogue.pids().collect();
-        thread_states(pids.iter().copied()).for_each(|note| sink.recorder.note(&note));
+        thread_states(pids.iter().copied().map(Pid)).for_each(|note| sink.recorder.note(&note));
         pids.into_iter().for_each(|pid| self.look_at(sink, pid));
         let stolen = stolen_ms()
             .into_iter()
@@ -58,14 +58,14 @@ impl EventSource for JobNotes {
 }
 
 /// What each thread of these processes is doing now.
-pub fn thread_states(pids: impl IntoIterator<Item = u32>) -> impl Iterator<Item = Note> {
+pub fn thread_states(pids: impl IntoIterator<Item = Pid>) -> impl Iterator<Item = Note> {
     let threads =
-        pids.into_iter().flat_map(|pid| process::thread_stats(pid).map(move |it| (pid, it)));
+        pids.into_iter().flat_map(|pid| process::thread_stats(pid.0).map(move |it| (pid, it)));
     threads.take(MAX_THREAD_STATES).map(|(pid, stat)| {
         let (tid, state) = (stat.pid as u32, stat.state);
         let folder = Folder(format!("/proc/{pid}/task/{tid}").into());
         let waits_in = folder.text("wchan").filter(|name| name != "0");
-        Note::ThreadState(ThreadState { pid, tid, state, waits_in })
+        Note::ThreadState(ThreadState { pid, tid: Tid(tid), state, waits_in })
     })
 }
 
@@ -92,7 +92,7 @@ fn launch_context(pid: u32) -> Option<LaunchContext> {
         Family::Srun => Launcher::Srun,
     });
     Some(LaunchContext {
-        pid,
+        pid: Pid(pid),
         launchers: launchers
             .chain(environment.get(KUBERNETES_VARIABLE).map(|_| Launcher::Kubernetes))
             .collect(),

@@ -2,7 +2,9 @@
 
 use std::io::{self, Write};
 
-use commprobe_trace::{Event, EventKind, Note, Omission, Probe, Source, UNKNOWN_CPU, Writer};
+use commprobe_trace::{
+    Event, EventKind, Note, Omission, Pid, Probe, Source, Tid, UNKNOWN_CPU, Writer,
+};
 
 use super::Mode;
 use super::clock::{self, MILLISECOND, SECOND};
@@ -146,7 +148,7 @@ impl Recorder {
     pub fn gap(&mut self, stream: Stream, pid: u32, from: u64, until: u64) {
         let kind = match stream {
             Stream::Sched => EventKind::SchedGap { until },
-            Stream::Calls(_) => EventKind::CallGap { pid, until },
+            Stream::Calls(_) => EventKind::CallGap { pid: Pid(pid), until },
             // Nothing is paired across these events, so their count says enough.
             Stream::Placement => return,
         };
@@ -154,7 +156,12 @@ impl Recorder {
             "pid {pid}: events of {} ns may be missing ({kind:?})",
             until.saturating_sub(from)
         );
-        self.sequencer.push(Event { time: from.max(self.start), tid: 0, cpu: UNKNOWN_CPU, kind });
+        self.sequencer.push(Event {
+            time: from.max(self.start),
+            tid: Tid(0),
+            cpu: UNKNOWN_CPU,
+            kind,
+        });
     }
 
     /// Writes what can no longer be overtaken. All sources have been read since `read_at`.

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use commprobe_trace::Event;
+use commprobe_trace::{Event, Tid};
 
 const BUCKET_BITS: u32 = 20;
 /// About a minute. It bounds the memory that a wild timestamp could claim.
@@ -102,7 +102,7 @@ mod tests {
         let mut sequencer = Sequencer::new(0);
         for number in 0..100 {
             let time = (number / 10) << BUCKET_BITS;
-            sequencer.push(Event { time, tid: 0, cpu: 0, kind: EventKind::Exit });
+            sequencer.push(Event { time, tid: Tid(0), cpu: 0, kind: EventKind::Exit });
         }
         assert_eq!(sequencer.time_leaving(100), 0);
         sequencer.release(sequencer.time_leaving(35), |_| ());
@@ -116,14 +116,14 @@ mod tests {
         fn only_late_events_leave_out_of_order(times in prop::collection::vec(0..40_000_000u64, 0..200)) {
             let (mut sequencer, mut released, mut late) = (Sequencer::new(0), Vec::new(), Vec::new());
             for (tid, &time) in (0..).zip(&times) {
-                if !sequencer.push(Event { time, tid, cpu: 0, kind: EventKind::Exit }) {
+                if !sequencer.push(Event { time, tid: Tid(tid), cpu: 0, kind: EventKind::Exit }) {
                     late.push(tid);
                 }
                 sequencer.release(u64::from(tid) * 100_000, |events| released.extend_from_slice(events));
             }
             sequencer.release(u64::MAX, |events| released.extend_from_slice(events));
             prop_assert_eq!(released.len(), times.len());
-            released.retain(|event| !late.contains(&event.tid));
+            released.retain(|event| !late.contains(&event.tid.0));
             prop_assert!(released.is_sorted_by_key(|event| event.time));
         }
     }

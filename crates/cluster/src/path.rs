@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use commprobe_analysis::impact::NOTICEABLE_NS;
+use commprobe_trace::Pid;
 
 use super::clock::hosts::{ClockId, Pairs};
 use super::connections::{self, Place};
@@ -21,7 +22,7 @@ pub type NodeId = usize;
 /// A process with connections.
 pub struct Node<'a> {
     pub trace: usize,
-    pub pid: u32,
+    pub pid: Pid,
     inbound: Vec<usize>,
     outbound: Vec<usize>,
     stalls: ProcessStalls<'a>,
@@ -71,7 +72,7 @@ pub struct Leg {
 pub struct Graph<'a> {
     pub traces: &'a [Traced],
     pub nodes: Vec<Node<'a>>,
-    ids: BTreeMap<(usize, u32), NodeId>,
+    ids: BTreeMap<(usize, Pid), NodeId>,
     links: &'a [Joined<'a>],
     /// For each link, its sender and its receiver.
     ends: Vec<[NodeId; 2]>,
@@ -117,7 +118,7 @@ impl<'a> Graph<'a> {
         Self { traces, nodes, ids, links, ends, matchers, pairs }
     }
 
-    pub fn node(&self, trace: usize, pid: u32) -> Option<NodeId> {
+    pub fn node(&self, trace: usize, pid: Pid) -> Option<NodeId> {
         self.ids.get(&(trace, pid)).copied()
     }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use commprobe_analysis::report::{Delays, End, Report, StepEntry};
 use commprobe_analysis::summary::end_name;
 use commprobe_analysis::{Basis, Phase};
-use commprobe_trace::ConnectionId;
+use commprobe_trace::{ConnectionId, Pid};
 use rustc_hash::FxHashMap;
 
 use super::clock::hosts::Pairs;
@@ -29,12 +29,12 @@ pub struct RemoteInfo {
     far_ends: FxHashMap<ConnectionId, End>,
     /// For a receiving end, how many of its steps the sender's trace has sizes of, and their sum.
     sizes: FxHashMap<ConnectionId, (u64, u64)>,
-    members: BTreeMap<u32, OfMember>,
+    members: BTreeMap<Pid, OfMember>,
 }
 
 #[derive(Default)]
 struct OfMember {
-    peers: BTreeSet<(usize, u32)>,
+    peers: BTreeSet<(usize, Pid)>,
     has_untraced_peer: bool,
     has_polling_peer: bool,
     unclaimed: u64,

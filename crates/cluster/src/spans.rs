@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use commprobe_analysis::ledger::Step;
 use commprobe_analysis::nccl::Nccl;
-use commprobe_trace::CollectiveKind;
+use commprobe_trace::{CollectiveKind, Pid};
 use rustc_hash::FxHashMap;
 
 use super::store::{List, Stamp, Store};
@@ -23,7 +23,7 @@ struct Open {
 /// Collectives of one process that should take about equally long.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Shape {
-    pub pid: u32,
+    pub pid: Pid,
     pub kind: u32,
     /// Grows by one for each 9 % more bytes.
     pub size_class: u16,
@@ -34,12 +34,12 @@ pub struct Spans {
     /// Each stamp has the last receipt, the time since the first post, and the sequence number.
     pub ended: BTreeMap<Shape, List>,
     pub kinds: Vec<CollectiveKind>,
-    open: FxHashMap<u32, VecDeque<Open>>,
+    open: FxHashMap<Pid, VecDeque<Open>>,
 }
 
 impl Spans {
     #[inline]
-    pub fn post(&mut self, pid: u32, step: &Step, time: u64, store: &Store) {
+    pub fn post(&mut self, pid: Pid, step: &Step, time: u64, store: &Store) {
         if let Some(open) = self.open(pid, step, store) {
             open.first_post = Some(open.first_post.map_or(time, |first| first.min(time)));
             open.bytes = open.bytes.saturating_add(step.bytes.unwrap_or(0));
@@ -47,14 +47,14 @@ impl Spans {
     }
 
     #[inline]
-    pub fn receipt(&mut self, pid: u32, step: &Step, time: u64, store: &Store) {
+    pub fn receipt(&mut self, pid: Pid, step: &Step, time: u64, store: &Store) {
         if let Some(open) = self.open(pid, step, store) {
             open.last_receipt = open.last_receipt.max(Some(time));
         }
     }
 
     #[inline]
-    fn open(&mut self, pid: u32, step: &Step, store: &Store) -> Option<&mut Open> {
+    fn open(&mut self, pid: Pid, step: &Step, store: &Store) -> Option<&mut Open> {
         let (kind, sequence) = step.origin.and_then(|origin| origin.kind.zip(origin.sequence))?;
         let own = self.open.entry(pid).or_default();
         if let Some(at) = own.iter().rposition(|it| (it.kind, it.sequence) == (kind, sequence)) {
@@ -75,7 +75,7 @@ impl Spans {
     }
 }
 
-fn end(ended: &mut BTreeMap<Shape, List>, pid: u32, open: &Open, store: &Store) -> Option<()> {
+fn end(ended: &mut BTreeMap<Shape, List>, pid: Pid, open: &Open, store: &Store) -> Option<()> {
     let time = open.last_receipt?;
     let length = u32::try_from(time.saturating_sub(open.first_post?)).unwrap_or(u32::MAX);
     let shape =

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use commprobe_analysis::names::{CulpritId, Names};
 use commprobe_analysis::{Cause, Stall};
+use commprobe_trace::{Pid, Tid};
 use rustc_hash::FxHashMap;
 
 use super::store::{Cursor, List, Stamp, Store};
@@ -13,7 +14,7 @@ pub type InterferenceId = u32;
 #[derive(Default)]
 pub struct Stalls {
     /// By pid and tid. Each stamp has a stall's end, its length and who took it.
-    threads: BTreeMap<(u32, u32), List>,
+    threads: BTreeMap<(Pid, Tid), List>,
     pub interferences: Vec<(Cause, Option<String>)>,
     ids: FxHashMap<(Cause, Option<CulpritId>), InterferenceId>,
 }
@@ -26,12 +27,12 @@ impl Stalls {
             self.interferences.len() as InterferenceId - 1
         });
         let length = u32::try_from(stretch.end - stretch.start).unwrap_or(u32::MAX);
-        let list = self.threads.entry((pid.unwrap_or(0), *tid)).or_default();
+        let list = self.threads.entry((pid.unwrap_or_default(), *tid)).or_default();
         list.push(Stamp { time: stretch.end, extras: [length, interference] }, store);
     }
 
-    pub fn of_process<'a>(&'a self, pid: u32, store: &'a Store) -> ProcessStalls<'a> {
-        let own = self.threads.range((pid, 0)..=(pid, u32::MAX));
+    pub fn of_process<'a>(&'a self, pid: Pid, store: &'a Store) -> ProcessStalls<'a> {
+        let own = self.threads.range((pid, Tid(0))..=(pid, Tid(u32::MAX)));
         ProcessStalls(own.map(|(_, list)| (list.cursor(store), list.len())).collect())
     }
 }

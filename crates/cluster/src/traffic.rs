@@ -7,7 +7,7 @@ use commprobe_analysis::ledger::Step;
 use commprobe_analysis::pairing::{Load, Qp, Transfer};
 use commprobe_analysis::report::{Party, Report};
 use commprobe_analysis::{Analyser, Basis, Observer, Stall, analyse};
-use commprobe_trace::{Connection, ConnectionId, PathKind, Reader};
+use commprobe_trace::{Connection, ConnectionId, PathKind, Pid, Reader};
 use rustc_hash::FxHashMap;
 
 use super::lane::{Lane, Received, Sent};
@@ -54,12 +54,12 @@ impl Traced {
     }
 
     /// Each rank's pid.
-    pub fn ranks(&self) -> BTreeMap<u32, u32> {
+    pub fn ranks(&self) -> BTreeMap<u32, Pid> {
         let members = self.report.evidence.members.iter();
         members.filter_map(|(pid, member)| Some((member.rank?, *pid))).collect()
     }
 
-    pub fn party(&self, pid: u32) -> Party {
+    pub fn party(&self, pid: Pid) -> Party {
         let rank = self.report.evidence.members.get(&pid).and_then(|member| member.rank);
         Party { host: self.host().to_owned(), rank, pid }
     }

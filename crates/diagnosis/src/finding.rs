@@ -1,5 +1,6 @@
 //! A finding, as every command reports it.
 
+use commprobe_trace::{Pid, Tid};
 use serde::Serialize;
 use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 
@@ -88,8 +89,8 @@ pub struct Finding {
     pub severity: Severity,
     pub host: Option<String>,
     pub rank: Option<u32>,
-    pub pid: Option<u32>,
-    pub tid: Option<u32>,
+    pub pid: Option<Pid>,
+    pub tid: Option<Tid>,
     /// A task's or an IRQ's name.
     pub culprit: Option<String>,
     pub cost_ns: Option<u64>,
@@ -136,7 +137,7 @@ pub struct StepReference {
 pub struct Subject {
     pub host: Option<String>,
     pub rank: Option<u32>,
-    pub pid: Option<u32>,
+    pub pid: Option<Pid>,
     pub device: Option<String>,
     /// What was seen of this one alone.
     pub detail: Option<String>,
@@ -146,7 +147,7 @@ pub struct Subject {
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Identity {
     cause: FindingKind,
-    pid: Option<u32>,
+    pid: Option<Pid>,
     culprit: Option<String>,
     device: Option<String>,
 }

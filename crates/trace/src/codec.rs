@@ -6,6 +6,7 @@ use super::{
     Collective, Completion, ConnectionId, Event, EventKind, Leave, Mark, MarkKind, Member, Message,
     Post, ProxyOp, Stage, Summed,
 };
+use crate::{Pid, Tid};
 
 /// Later times are damage. The limit keeps sums of a few times from overflowing.
 pub const TIME_LIMIT: u64 = 1 << 60;
@@ -56,14 +57,14 @@ mod tag {
 /// What both directions remember inside one block.
 struct Context {
     time: u64,
-    thread: (u32, u16),
+    thread: (Tid, u16),
     /// Ids often count up, so each is stored as a difference from the last one like it.
     counts: [u64; 256],
 }
 
 impl Default for Context {
     fn default() -> Self {
-        Self { time: 0, thread: (0, 0), counts: [0; 256] }
+        Self { time: 0, thread: (Tid::IDLE, 0), counts: [0; 256] }
     }
 }
 
@@ -120,7 +121,7 @@ impl Encoder {
         let changed = thread != self.context.thread;
         put(&mut self.shapes, tag << 1 | if changed { NEW_THREAD } else { 0 });
         if changed {
-            put(&mut self.shapes, event.tid.into());
+            put(&mut self.shapes, event.tid.0.into());
             put(&mut self.shapes, event.cpu.wrapping_add(1).into());
         }
         put(&mut self.timings, zigzag(event.time, self.context.time));
@@ -178,7 +179,7 @@ impl Encoder {
             EventKind::Hiccup { since } => self.lasting(tag::HICCUP, event, [], since),
             EventKind::Setup { since } => self.lasting(tag::SETUP, event, [], since),
             EventKind::Switch { next, leave } => {
-                self.begin(tag::SWITCH, event, [next.into(), leave as u64]);
+                self.begin(tag::SWITCH, event, [next.0.into(), leave as u64]);
             }
             EventKind::Wake { throttled } => self.begin(tag::WAKE, event, [throttled.into()]),
             EventKind::Migrate { to } => self.begin(tag::MIGRATE, event, [to.into()]),
@@ -188,7 +189,7 @@ impl Encoder {
             EventKind::Found { runnable } => self.begin(tag::FOUND, event, [runnable.into()]),
             EventKind::SchedGap { until } => self.begin(tag::SCHED_GAP, event, [until]),
             EventKind::CallGap { pid, until } => {
-                self.begin(tag::CALL_GAP, event, [pid.into(), until])
+                self.begin(tag::CALL_GAP, event, [pid.0.into(), until])
             }
             EventKind::Window { open } => self.begin(tag::WINDOW, event, [open.into()]),
             EventKind::Collective(Collective { id, kind, sequence, member }) => {
@@ -331,7 +332,7 @@ impl Decoder<'_> {
     fn event(&mut self) -> Option<Event> {
         let head: u64 = self.field()?;
         if head & NEW_THREAD != 0 {
-            self.context.thread = (self.field()?, self.field::<u16>()?.wrapping_sub(1));
+            self.context.thread = (Tid(self.field()?), self.field::<u16>()?.wrapping_sub(1));
         }
         self.context.time = unzigzag(take(&mut self.timings)?, self.context.time);
         let Context { time, thread: (tid, cpu), .. } = self.context;
@@ -383,7 +384,7 @@ impl Decoder<'_> {
             tag::HICCUP => EventKind::Hiccup { since: self.earlier()? },
             tag::SETUP => EventKind::Setup { since: self.earlier()? },
             tag::SWITCH => EventKind::Switch {
-                next: self.field()?,
+                next: Tid(self.field()?),
                 leave: *Leave::ALL.get(self.field::<usize>()?)?,
             },
             tag::WAKE => EventKind::Wake { throttled: self.flag()? },
@@ -393,7 +394,7 @@ impl Decoder<'_> {
             tag::EXIT => EventKind::Exit,
             tag::FOUND => EventKind::Found { runnable: self.flag()? },
             tag::SCHED_GAP => EventKind::SchedGap { until: self.later()? },
-            tag::CALL_GAP => EventKind::CallGap { pid: self.field()?, until: self.later()? },
+            tag::CALL_GAP => EventKind::CallGap { pid: Pid(self.field()?), until: self.later()? },
             tag::WINDOW => EventKind::Window { open: self.flag()? },
             tag::COLLECTIVE | tag::MEMBERS_COLLECTIVE => {
                 let (kind, id) = (self.field()?, self.counter(0, tag::COLLECTIVE)?);

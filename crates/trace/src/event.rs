@@ -2,26 +2,8 @@
 
 use commprobe_abi::call::{Call, flag, kind};
 use commprobe_abi::verbs::WC_RECV;
-use serde::{Deserialize, Serialize};
 
-/// Indexes the trace's [`Connection`](super::Connection) notes.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
-#[serde(transparent)]
-pub struct ConnectionId(pub u32);
-
-impl ConnectionId {
-    #[inline(always)]
-    pub fn index(self) -> usize {
-        self.0 as usize
-    }
-
-    /// Those of a trace that has declared this many.
-    pub fn first(count: usize) -> impl Iterator<Item = Self> + Clone {
-        (0..count as u32).map(Self)
-    }
-}
+use crate::{ConnectionId, Pid, Tid};
 
 pub const UNKNOWN_CPU: u16 = u16::MAX;
 
@@ -29,7 +11,7 @@ pub const UNKNOWN_CPU: u16 = u16::MAX;
 pub struct Event {
     /// When it happened. Something that lasted is placed at its end, and began at its `since`.
     pub time: u64,
-    pub tid: u32,
+    pub tid: Tid,
     pub cpu: u16,
     pub kind: EventKind,
 }
@@ -75,7 +57,7 @@ pub enum EventKind {
         since: u64,
     },
     Switch {
-        next: u32,
+        next: Tid,
         leave: Leave,
     },
     Wake {
@@ -98,9 +80,9 @@ pub enum EventKind {
     SchedGap {
         until: u64,
     },
-    /// Some verbs events or marks from now to `until` are missing. Pid 0 stands for any process.
+    /// Some verbs events or marks from now to `until` are missing.
     CallGap {
-        pid: u32,
+        pid: Pid,
         until: u64,
     },
     /// The uprobes have all been put in place, or are about to be taken away.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::ConnectionId;
+use crate::{ConnectionId, Pid, Tid};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -28,10 +28,10 @@ pub struct JobId {
 #[serde(default)]
 pub struct Released {
     /// With their queue pairs and regions.
-    pub pids: Vec<u32>,
-    pub tids: Vec<u32>,
+    pub pids: Vec<Pid>,
+    pub tids: Vec<Tid>,
     /// Those that running processes have destroyed, each after its pid.
-    pub queue_pairs: Vec<(u32, ConnectionId)>,
+    pub queue_pairs: Vec<(Pid, ConnectionId)>,
     pub collective_kinds: Vec<u32>,
     pub cpu_sets: Vec<u32>,
 }
@@ -39,7 +39,7 @@ pub struct Released {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct LaunchContext {
-    pub pid: u32,
+    pub pid: Pid,
     /// One may run inside another.
     pub launchers: Vec<Launcher>,
     /// Its environment tells OpenMP to bind threads.
@@ -61,7 +61,7 @@ pub struct Quota {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ExitStatus {
-    pub pid: u32,
+    pub pid: Pid,
     pub time: u64,
     /// As `wait` gives it.
     pub status: u32,
@@ -71,8 +71,8 @@ pub struct ExitStatus {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ThreadState {
-    pub pid: u32,
-    pub tid: u32,
+    pub pid: Pid,
+    pub tid: Tid,
     /// As `ps` shows it.
     pub state: char,
     /// The kernel function in which it slept.

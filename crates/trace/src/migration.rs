@@ -10,6 +10,7 @@ use super::{
     Block, Connection, ConnectionId, Event, EventKind, Mark, MarkKind, Message, NetEnd, Note, Post,
     Probe, Stage,
 };
+use crate::Tid;
 
 const MAX_ENTRIES: usize = 1 << 17;
 
@@ -22,7 +23,7 @@ pub struct Migration {
     marked: FxHashSet<ConnectionId>,
     net_ends: FxHashSet<ConnectionId>,
     /// Each thread's latest operation and step.
-    steps: FxHashMap<u32, (u32, u32)>,
+    steps: FxHashMap<Tid, (u32, u32)>,
 }
 
 impl Migration {

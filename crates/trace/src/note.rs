@@ -9,6 +9,7 @@ use super::{
     ConnectionId, DeviceEvent, ExitStatus, GpuSample, JobId, LaunchContext, NicCounters,
     QueueNodes, Region, Released, ThreadState,
 };
+use crate::{Pid, Tid};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "note", rename_all = "snake_case")]
@@ -18,8 +19,8 @@ pub enum Note {
     Topology(Box<Topology>),
     Process(Process),
     Task {
-        tid: u32,
-        pid: u32,
+        tid: Tid,
+        pid: Pid,
         name: String,
     },
     Irq {
@@ -106,7 +107,7 @@ pub struct Start {
     pub kernel: String,
     /// What was traced, in a few words. It holds no arguments, which may be secrets.
     pub subject: String,
-    pub tracer_pids: Vec<u32>,
+    pub tracer_pids: Vec<Pid>,
     /// Each NUMA node's number and list of CPUs.
     pub nodes: Vec<(u32, String)>,
 }
@@ -150,12 +151,12 @@ impl Source {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Process {
-    pub pid: u32,
+    pub pid: Pid,
     pub name: String,
     /// The number in its environment, which a launcher's own processes may have too.
     pub rank: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub parent: Option<u32>,
+    pub parent: Option<Pid>,
     pub has_rdma_device_open: bool,
     /// The one GPU that it was seen to use.
     pub gpu: Option<BusId>,
@@ -259,7 +260,7 @@ impl NetEnd {
 #[serde(default)]
 pub struct Connection {
     pub id: ConnectionId,
-    pub pid: u32,
+    pub pid: Pid,
     pub probe: Probe,
     pub number: u32,
     pub device: Option<String>,

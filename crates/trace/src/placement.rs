@@ -6,6 +6,7 @@ use commprobe_topology::BusId;
 use serde::{Deserialize, Serialize};
 
 use super::ConnectionId;
+use crate::Pid;
 
 /// The names of the sources that tell of placement and devices.
 pub mod placement_source {
@@ -54,7 +55,7 @@ pub struct QueueNodes {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Region {
-    pub pid: u32,
+    pub pid: Pid,
     pub kind: RegionKind,
     /// Absent for a DMA-BUF.
     pub address: Option<u64>,

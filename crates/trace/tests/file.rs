@@ -3,7 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a failure here is the test's failure")]
 
 use commprobe_testing::strategies::{self, seeded};
-use commprobe_trace::{Block, Event, EventKind, Note, Reader, Writer};
+use commprobe_trace::{Block, Event, EventKind, Note, Reader, Tid, Writer};
 use proptest::prelude::*;
 
 fn written(blocks: &[Vec<Event>]) -> Vec<u8> {
@@ -61,7 +61,7 @@ proptest! {
     #[test]
     fn a_block_that_is_missing_or_repeated_is_noticed(mut blocks in blocks(), at: prop::sample::Index, copies in prop_oneof![Just(0), Just(2)]) {
         let at = at.index(blocks.len());
-        blocks.push(vec![Event { time: 0, tid: 0, cpu: 0, kind: EventKind::Exit }; 40]);
+        blocks.push(vec![Event { time: 0, tid: Tid(0), cpu: 0, kind: EventKind::Exit }; 40]);
         let (file, [start, end]) = (written(&blocks), [at, at + 1].map(|n| written(&blocks[..n]).len()));
         let (found, damage) = read(&[&file[..start], &file[start..end].repeat(copies), &file[end..]].concat());
         prop_assert!(damage.is_some_and(|why| why.contains("missing or repeated")));

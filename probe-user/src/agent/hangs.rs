@@ -7,8 +7,8 @@ use std::io;
 use commprobe_analysis::jobs;
 use commprobe_analysis::jobs::PeriodReport;
 use commprobe_diagnosis::{Finding, diagnose};
-use commprobe_trace::JobId;
 use commprobe_trace::recent::Recent;
+use commprobe_trace::{JobId, Pid};
 
 use super::losses::is_hang;
 
@@ -23,7 +23,7 @@ struct Silence {
 /// Each process has a silence of its own, since what counts as one job here may be several.
 #[derive(Default)]
 struct Silences {
-    by_pid: BTreeMap<u32, Silence>,
+    by_pid: BTreeMap<Pid, Silence>,
     hang: Option<Finding>,
 }
 

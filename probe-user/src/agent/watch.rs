@@ -115,7 +115,7 @@ impl Watch {
     fn look(&mut self) -> io::Result<()> {
         let (now, elapsed_ns) = (Instant::now(), self.recent.elapsed_ns());
         let passed_ns = elapsed_ns - std::mem::replace(&mut self.looked_until_ns, elapsed_ns);
-        let stopped = self.jobs.ranks().into_iter().filter(|pid| process::is_stopped(*pid));
+        let stopped = self.jobs.ranks().into_iter().filter(|pid| process::is_stopped(pid.0));
         let thread_states: Vec<_> = commprobe_capture::thread_states(stopped).collect();
         let (looks, steps) = self.jobs.look(self.recent.now(), &thread_states);
         self.hangs.follow(&looks, &self.recent)?;

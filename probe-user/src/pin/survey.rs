@@ -9,6 +9,7 @@ use commprobe_host::sysfs::Folder;
 use commprobe_host::{process, ranks};
 use commprobe_topology::rank::Rank;
 use commprobe_topology::{Device, Topology};
+use commprobe_trace::Pid;
 
 use super::plan::{FoundBy, Home, Proxy, Situation, Thread};
 use super::{cpuset, load};
@@ -23,7 +24,7 @@ pub fn situation(roots: &[u32], recording: Option<&Report>) -> Situation {
     let ranks = ranks::read(roots, &family, &topology);
     let load = load::watch(&family);
     let traced = recording.iter().flat_map(|report| &report.threads);
-    let posting = traced.filter(|it| it.role == Role::Proxy).map(|it| it.tid).collect();
+    let posting = traced.filter(|it| it.role == Role::Proxy).map(|it| it.tid.0).collect();
     let rank_pids = ranks.iter().filter_map(|rank| rank.pid).collect();
     let found = find(&load.threads, &posting, &rank_pids);
     let (mut proxies, mut others) = (Vec::new(), Vec::new());
@@ -95,7 +96,8 @@ fn home(
     let placed =
         |device: &Device| Some(Home { device: device.name.clone(), node: device.numa_node? });
     let nic = |name: &str| placed(&host.nic(name)?.device);
-    let process = recording.and_then(|it| it.placement.processes.iter().find(|it| it.pid == pid));
+    let process =
+        recording.and_then(|it| it.placement.processes.iter().find(|it| it.pid == Pid(pid)));
     let traced_gpu = || placed(&host.gpu(&process?.gpu.as_ref()?.name)?.device);
     let assigned_gpu = || on_one_node(rank?.gpus(host).iter().map(|gpu| placed(&gpu.device)));
     recording
@@ -116,7 +118,8 @@ fn on_one_node(homes: impl Iterator<Item = Option<Home>>) -> Option<Home> {
 fn busiest_nic(pid: u32, report: &Report) -> Option<&str> {
     let mut steps = BTreeMap::<_, u64>::new();
     for hop in &report.hops {
-        let own_ends = [&hop.sender, &hop.receiver].into_iter().filter(|end| end.pid == Some(pid));
+        let own_ends =
+            [&hop.sender, &hop.receiver].into_iter().filter(|end| end.pid == Some(Pid(pid)));
         for device in own_ends.filter_map(|end| end.device.as_deref()) {
             *steps.entry(device).or_default() += hop.steps;
         }
@@ -135,7 +138,7 @@ fn open_nics(pid: u32) -> BTreeSet<String> {
 }
 
 fn memory_node(pid: u32, report: &Report) -> Option<u32> {
-    let process = report.placement.processes.iter().find(|it| it.pid == pid)?;
+    let process = report.placement.processes.iter().find(|it| it.pid == Pid(pid))?;
     let memory = process.buffers.iter().chain(&process.queues).flat_map(|it| &it.bytes_by_node);
     memory.max_by_key(|(_, bytes)| **bytes).map(|(node, _)| *node)
 }

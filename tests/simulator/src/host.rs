@@ -3,8 +3,8 @@
 use std::io::{self, Write};
 
 use commprobe_trace::{
-    CollectiveKind, Connection, ConnectionId, Event, EventKind, Leave, Note, Probe, Process,
-    Source, Start, State, Windows, Writer,
+    CollectiveKind, Connection, ConnectionId, Event, EventKind, Leave, Note, Pid, Probe, Process,
+    Source, Start, State, Tid, Windows, Writer,
 };
 
 use super::{COMMUNICATOR, Clock, MILLISECOND, Plan, Random};
@@ -89,7 +89,7 @@ impl<W: Write> Host<W> {
             Note::Clock { time, unix_ns: time + self.clock.wall_lead_ns, cycles: 0 },
             Source::note(Source::SCHED, State::On, "simulated"),
             Source::note(probe.name(), State::On, "simulated"),
-            Note::Task { tid: HOG, pid: HOG, name: "hog".to_owned() },
+            Note::Task { tid: Tid(HOG), pid: Pid(HOG), name: "hog".to_owned() },
         ];
         notes.extend(plan.windows.then(|| self.windows()));
         notes.extend(plan.plugin.then(|| {
@@ -100,14 +100,18 @@ impl<W: Write> Host<W> {
         for rail in 0..plan.rails {
             let (pid, name, rank) =
                 (pid(rail), "train".to_owned(), Some(number * plan.rails + rail));
-            notes.push(Note::Process(Process { pid, name, rank, ..Process::default() }));
-            notes.push(Note::Task { tid: pid + 1, pid, name: "NCCL Progress".to_owned() });
+            notes.push(Note::Process(Process { pid: Pid(pid), name, rank, ..Process::default() }));
+            notes.push(Note::Task {
+                tid: Tid(pid + 1),
+                pid: Pid(pid),
+                name: "NCCL Progress".to_owned(),
+            });
             let address = |host: u32| Some(format!("10.{rail}.{}.{}", host / 256, host % 256));
             for (end, peer) in [(0, number + 1), (1, number + plan.hosts - 1)] {
                 let id = 2 * rail + end;
                 notes.push(Note::Connection(Connection {
                     id: ConnectionId(id),
-                    pid,
+                    pid: Pid(pid),
                     probe,
                     number: 100 + end,
                     peer_number: Some(101 - end),
@@ -154,7 +158,7 @@ impl<W: Write> Host<W> {
     #[inline]
     fn add_of(&mut self, time: u64, tid: u32, rail: u32, kind: EventKind) {
         if time >= self.recorded_from {
-            let event = Event { time: self.clock.at(time), tid, cpu: rail as u16, kind };
+            let event = Event { time: self.clock.at(time), tid: Tid(tid), cpu: rail as u16, kind };
             self.pending.push((time, event));
         }
     }
@@ -168,9 +172,14 @@ impl<W: Write> Host<W> {
                     start,
                     proxy,
                     rail,
-                    EventKind::Switch { next: HOG, leave: Leave::Preempted },
+                    EventKind::Switch { next: Tid(HOG), leave: Leave::Preempted },
                 );
-                self.add_of(end, HOG, rail, EventKind::Switch { next: proxy, leave: Leave::Slept });
+                self.add_of(
+                    end,
+                    HOG,
+                    rail,
+                    EventKind::Switch { next: Tid(proxy), leave: Leave::Slept },
+                );
             }
             if self.has_windows {
                 // No two hosts' wall clocks agree exactly.

@@ -6,7 +6,7 @@ use commprobe_analysis::ledger::Step;
 use commprobe_analysis::report::Report;
 use commprobe_trace::{
     Block, Collective, CollectiveKind, Completion, Connection, ConnectionId, Event, EventKind,
-    Message, NetEnd, Note, Post, Probe, Process, ProxyOp, Source, Stage, Start, State,
+    Message, NetEnd, Note, Pid, Post, Probe, Process, ProxyOp, Source, Stage, Start, State, Tid,
 };
 
 pub const SENDER: u32 = 1;
@@ -32,7 +32,7 @@ impl Script {
     pub fn new() -> Self {
         let nodes = vec![(0, "0-1".to_owned()), (1, "2-3".to_owned())];
         let mut notes = vec![
-            Note::Start(Start { tracer_pids: vec![TRACER], nodes, ..Start::default() }),
+            Note::Start(Start { tracer_pids: vec![Pid(TRACER)], nodes, ..Start::default() }),
             Source::note(Source::SCHED, State::On, ""),
             Source::note(Probe::Uprobe.name(), State::On, ""),
             Note::Irq { irq: 0, name: "mlx5_comp0".to_owned() },
@@ -40,9 +40,13 @@ impl Script {
         for (tid, name) in
             (1..).zip(["sender", "receiver", "third", "hog", "commprobe", "migration/0"])
         {
-            notes.push(Note::Task { tid, pid: tid, name: name.to_owned() });
+            notes.push(Note::Task { tid: Tid(tid), pid: Pid(tid), name: name.to_owned() });
             notes.extend((tid <= 3).then(|| {
-                Note::Process(Process { pid: tid, name: name.to_owned(), ..Process::default() })
+                Note::Process(Process {
+                    pid: Pid(tid),
+                    name: name.to_owned(),
+                    ..Process::default()
+                })
             }));
         }
         Self { notes, events: Vec::new(), queue_pairs: ConnectionId(0) }
@@ -56,7 +60,7 @@ impl Script {
     ) -> ConnectionId {
         let mut queue_pair = Connection {
             id: self.queue_pairs,
-            pid,
+            pid: Pid(pid),
             number,
             peer_number: Some(peer),
             device: Some("mlx5_0".to_owned()),
@@ -119,7 +123,7 @@ impl Script {
     }
 
     pub fn on(&mut self, cpu: u16, time: u64, tid: u32, kind: EventKind) {
-        self.events.push(Event { time, tid, cpu, kind });
+        self.events.push(Event { time, tid: Tid(tid), cpu, kind });
     }
 
     pub fn at(&mut self, time: u64, tid: u32, kind: EventKind) {

@@ -2,7 +2,7 @@
 
 use commprobe_trace::{
     Collective, Completion, ConnectionId, Event, EventKind, Leave, Mark, MarkKind, Member, Message,
-    Post, ProxyOp, Stage, Summed,
+    Pid, Post, ProxyOp, Stage, Summed, Tid,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -51,7 +51,7 @@ fn kind(time: u64) -> impl Strategy<Value = EventKind> {
         3 => qp().prop_map(|qp| EventKind::Handoff { qp }),
         2 => earlier().prop_map(|since| EventKind::Hiccup { since }),
         1 => earlier().prop_map(|since| EventKind::Setup { since }),
-        10 => (0..6u32, select(&Leave::ALL)).prop_map(|(next, leave)| EventKind::Switch { next, leave }),
+        10 => (0..6u32, select(&Leave::ALL)).prop_map(|(next, leave)| EventKind::Switch { next: Tid(next), leave }),
         3 => any::<bool>().prop_map(|throttled| EventKind::Wake { throttled }),
         2 => (0..3u16).prop_map(|to| EventKind::Migrate { to }),
         3 => (0..2u32, earlier()).prop_map(|(irq, since)| EventKind::Irq { irq, since }),
@@ -81,7 +81,7 @@ fn kind(time: u64) -> impl Strategy<Value = EventKind> {
         1 => select(&[EventKind::Spawn, EventKind::Exit, EventKind::Found { runnable: true }]),
         1 => (0..3u32, 0..2000u64, any::<bool>()).prop_map(move |(pid, length, sched)| {
             let until = time + length;
-            if sched { EventKind::SchedGap { until } } else { EventKind::CallGap { pid, until } }
+            if sched { EventKind::SchedGap { until } } else { EventKind::CallGap { pid: Pid(pid), until } }
         }),
     ]
 }
@@ -89,6 +89,6 @@ fn kind(time: u64) -> impl Strategy<Value = EventKind> {
 pub fn event() -> impl Strategy<Value = Event> {
     let time = prop_oneof![50 => 1..100_000u64, 1 => 1..1u64 << 59];
     (time, 0..6u32, select(&[0, 1, 2, u16::MAX])).prop_flat_map(|(time, tid, cpu)| {
-        kind(time).prop_map(move |kind| Event { time, tid, cpu, kind })
+        kind(time).prop_map(move |kind| Event { time, tid: Tid(tid), cpu, kind })
     })
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use commprobe_trace::Event;
+use commprobe_trace::{Event, Pid, Tid};
 
 use super::Analyser;
 use crate::ledger::Step;
@@ -11,8 +11,8 @@ use crate::threads::timeline::Stretch;
 
 /// A time in which a proxy or a compute thread could not run, long enough for a peer to notice.
 pub struct Stall {
-    pub pid: Option<u32>,
-    pub tid: u32,
+    pub pid: Option<Pid>,
+    pub tid: Tid,
     pub stretch: Stretch,
 }
 

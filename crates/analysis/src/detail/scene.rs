@@ -3,6 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
+use commprobe_trace::Tid;
+
 use crate::replay::{Stage, TimedStep, Turn, TurnKind};
 use crate::report::{Hop, Report, StepEntry};
 
@@ -29,7 +31,7 @@ pub struct Scene {
     pub steps: Vec<SceneStep>,
     pub turns: Vec<Turn>,
     /// Those of the step in the spotlight.
-    pub threads: BTreeSet<u32>,
+    pub threads: BTreeSet<Tid>,
     /// Some of the shortest steps or turns in this time did not fit.
     pub is_thinned: bool,
 }
@@ -39,7 +41,7 @@ pub struct SceneStep {
     pub is_spotlit: bool,
     pub alpha_ns: Option<u64>,
     pub stages: Vec<Stage>,
-    threads: [Option<u32>; 3],
+    threads: [Option<Tid>; 3],
 }
 
 /// The items of the lowest ranks, in bounded memory.
@@ -159,7 +161,7 @@ impl<'a> Watch<'a> {
 }
 
 /// Those on which the first threads ran come first.
-fn cpus_of(threads: [&BTreeSet<u32>; 2], turns: &[Turn]) -> BTreeSet<u16> {
+fn cpus_of(threads: [&BTreeSet<Tid>; 2], turns: &[Turn]) -> BTreeSet<u16> {
     let mut cpus = BTreeSet::new();
     for threads in threads {
         let is_theirs = |it: &&Turn| it.kind == TurnKind::Traced && threads.contains(&it.tid);

@@ -5,6 +5,8 @@
 //! input to its next post is its response. A rank that waits for a late neighbour answers as soon as
 //! that input comes, so blame follows the dependency back. Computing between collectives owes nothing.
 
+use commprobe_trace::Pid;
+
 use crate::terms::add;
 
 /// A process whose counts drift further apart than this is in no collective that they describe.
@@ -47,7 +49,7 @@ impl Lengths {
 /// One process's traffic with other processes.
 #[derive(Default)]
 pub struct Exchange {
-    pub pid: u32,
+    pub pid: Pid,
     /// Its transfers in and out, since its connections were made.
     inputs: Option<u64>,
     posts: Option<u64>,
@@ -73,7 +75,7 @@ pub struct Exchange {
 pub type Collective = (u32, u32);
 
 impl Exchange {
-    pub fn new(pid: u32) -> Self {
+    pub fn new(pid: Pid) -> Self {
         Self { pid, inputs: Some(0), posts: Some(0), ..Self::default() }
     }
 

@@ -4,7 +4,7 @@ pub mod lateness;
 
 use commprobe_trace::{
     Completion, ConnectionId, Event, EventKind, ExitStatus, LaunchContext, Mark, MarkKind, Message,
-    Note, Post, Stage, ThreadState,
+    Note, Pid, Post, Stage, ThreadState, Tid,
 };
 use rustc_hash::FxHashMap;
 
@@ -69,13 +69,13 @@ pub struct Impact {
     pub exchanges: Vec<Exchange>,
     /// For each queue pair, the place of its process in `exchanges`.
     exchange_of: Vec<u16>,
-    exchange_by_pid: FxHashMap<u32, u16>,
+    exchange_by_pid: FxHashMap<Pid, u16>,
     /// Each process's threads that post, poll or consume.
-    workers: FxHashMap<u32, Vec<u32>>,
+    workers: FxHashMap<Pid, Vec<Tid>>,
     /// For each hop and the cause that took most of a step, the slowest such steps.
     pub slow_steps: FxHashMap<(usize, Cause), Slowest<MAX_SLOW_STEPS>>,
-    pub launch_context: FxHashMap<u32, LaunchContext>,
-    pub endings: FxHashMap<u32, ExitStatus>,
+    pub launch_context: FxHashMap<Pid, LaunchContext>,
+    pub endings: FxHashMap<Pid, ExitStatus>,
     pub thread_states: Vec<ThreadState>,
     pub stolen_ns: u64,
 }
@@ -115,8 +115,9 @@ impl Impact {
 
     /// A pid that is used again no longer stands for a process that has ended.
     pub fn spawned(&mut self, event: &Event) {
-        if self.endings.get(&event.tid).is_some_and(|ending| ending.time < event.time) {
-            self.endings.remove(&event.tid);
+        let pid = event.tid.as_process();
+        if self.endings.get(&pid).is_some_and(|ending| ending.time < event.time) {
+            self.endings.remove(&pid);
         }
     }
 
@@ -210,7 +211,7 @@ impl Impact {
         is_response: bool,
         (start, end): (u64, u64),
         threads: &mut Threads,
-        tid: u32,
+        tid: Tid,
     ) -> Option<()> {
         let Exchange { pid, counted_to, .. } = *self.exchange(qp)?;
         let start = start.max(counted_to);

@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::io;
 
 use commprobe_trace::recent::{Earlier, Excerpt, Split, Totals};
-use commprobe_trace::{Block, JobId, Note};
+use commprobe_trace::{Block, JobId, Note, Pid};
 
 use self::meter::Meter;
 pub use self::meter::{BUCKET_EDGES_NS, Distribution, Steps};
@@ -46,7 +46,7 @@ impl Jobs {
     }
 
     /// The processes that have a rank, a queue pair or an RDMA device.
-    pub fn ranks(&mut self) -> Vec<u32> {
+    pub fn ranks(&mut self) -> Vec<Pid> {
         self.periods.lanes().flat_map(|(_, period)| period.ranks()).collect()
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use commprobe_trace::recent::Lane;
-use commprobe_trace::{Event, Note};
+use commprobe_trace::{Event, Note, Pid};
 use rustc_hash::FxHashSet;
 
 use crate::report::Report;
@@ -47,7 +47,7 @@ pub struct PeriodReport {
     /// It has a process that is busy, or has a rank, a queue pair or an RDMA device.
     pub is_running: bool,
     /// By pid, on the trace's clock.
-    pub last_transfers: BTreeMap<u32, u64>,
+    pub last_transfers: BTreeMap<Pid, u64>,
 }
 
 pub(super) struct Period(Analyser);
@@ -70,7 +70,7 @@ impl Lane for Period {
 }
 
 impl Period {
-    pub fn ranks(&self) -> FxHashSet<u32> {
+    pub fn ranks(&self) -> FxHashSet<Pid> {
         let processes = self.0.names.processes();
         let known = processes
             .filter(|it| self.0.ranks.of_process(it.pid).is_some() || it.has_rdma_device_open);

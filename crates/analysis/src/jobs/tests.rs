@@ -1,8 +1,8 @@
 use commprobe_abi::verbs::{WC_RECV_RDMA_WITH_IMM, WR_RDMA_WRITE_WITH_IMM};
 use commprobe_trace::recent::{Limits, MAX_JOBS, Recent};
 use commprobe_trace::{
-    Completion, Connection, ConnectionId, Event, EventKind, Leave, Post, Process, Reader, Released,
-    Source, Start, State,
+    Completion, Connection, ConnectionId, Event, EventKind, Leave, Pid, Post, Process, Reader,
+    Released, Source, Start, State, Tid,
 };
 
 use super::*;
@@ -18,7 +18,7 @@ fn host() -> Block {
     let notes = vec![
         Note::Start(Start::default()),
         Source::note(Source::SCHED, State::On, ""),
-        Note::Task { tid: HOG, pid: HOG, name: "hog".into() },
+        Note::Task { tid: Tid(HOG), pid: Pid(HOG), name: "hog".into() },
     ];
     Block { notes, events: Vec::new() }
 }
@@ -27,13 +27,18 @@ fn host() -> Block {
 fn process(pid: u32, job: JobId) -> Block {
     let end = |id: u32| {
         let (number, peer_number, cq) = (id, Some(id ^ 1), Some(id));
-        let known =
-            Connection { id: ConnectionId(id), pid, number, peer_number, ..Connection::default() };
+        let known = Connection {
+            id: ConnectionId(id),
+            pid: Pid(pid),
+            number,
+            peer_number,
+            ..Connection::default()
+        };
         Note::Connection(Connection { send_cq: cq, recv_cq: cq, from_start: true, ..known })
     };
     let notes = vec![
-        Note::Process(Process { pid, job: Some(job), ..Process::default() }),
-        Note::Task { tid: pid, pid, name: "proxy".into() },
+        Note::Process(Process { pid: Pid(pid), job: Some(job), ..Process::default() }),
+        Note::Task { tid: Tid(pid), pid: Pid(pid), name: "proxy".into() },
         end(2 * pid),
         end(2 * pid + 1),
     ];
@@ -41,12 +46,13 @@ fn process(pid: u32, job: JobId) -> Block {
 }
 
 fn release(pid: u32) -> Block {
-    let released = Released { pids: vec![pid], tids: vec![pid], ..Released::default() };
+    let released = Released { pids: vec![Pid(pid)], tids: vec![Tid(pid)], ..Released::default() };
     Block { notes: vec![Note::Released(released)], events: Vec::new() }
 }
 
 fn events(tid: u32, all: impl IntoIterator<Item = (u64, EventKind)>) -> Block {
-    let events = all.into_iter().map(|(time, kind)| Event { time, tid, cpu: 0, kind }).collect();
+    let events =
+        all.into_iter().map(|(time, kind)| Event { time, tid: Tid(tid), cpu: 0, kind }).collect();
     Block { notes: Vec::new(), events }
 }
 
@@ -120,7 +126,7 @@ fn a_stall_across_looks_is_summed_once_and_for_its_own_job() {
     jobs.push(&events(10, [(0, EventKind::Found { runnable: true })]));
     jobs.push(&events(
         10,
-        [(SECOND / 2, EventKind::Switch { next: HOG, leave: Leave::Preempted })],
+        [(SECOND / 2, EventKind::Switch { next: Tid(HOG), leave: Leave::Preempted })],
     ));
     let mut sums = BTreeMap::<_, Sums>::new();
     for second in 1..=3 {
@@ -155,5 +161,5 @@ fn an_excerpt_after_many_jobs_holds_only_the_last() {
     recent.excerpt().write(&mut file).unwrap();
     let report = crate::report(Reader::open(file.as_slice()).unwrap()).unwrap();
     assert_eq!(report.hops.iter().map(|hop| hop.steps).sum::<u64>(), 1);
-    assert_eq!(Vec::from_iter(report.evidence.members.into_keys()), [200_050]);
+    assert_eq!(Vec::from_iter(report.evidence.members.into_keys()), [Pid(200_050)]);
 }

@@ -17,7 +17,7 @@ mod told_sizes;
 
 use std::collections::VecDeque;
 
-use commprobe_trace::{Connection, ConnectionId, Event, EventKind, PathKind, Probe};
+use commprobe_trace::{Connection, ConnectionId, Event, EventKind, PathKind, Pid, Probe, Tid};
 
 use self::pieces::Pieces;
 use self::queues::{Failure, LeftOver};
@@ -76,7 +76,7 @@ pub enum Load {
 /// A completion, which arrived between `drained` and `time`, and what followed it.
 #[derive(Clone, Copy, Debug)]
 pub struct Seen {
-    pub tid: u32,
+    pub tid: Tid,
     pub cpu: u16,
     pub drained: u64,
     pub time: u64,
@@ -88,7 +88,7 @@ pub struct Seen {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
-    pub tid: u32,
+    pub tid: Tid,
     pub start: u64,
     pub end: u64,
 }
@@ -131,7 +131,7 @@ impl Pairing {
     }
 
     #[inline]
-    pub fn tell_size(&mut self, tid: u32, step: (u32, u32), bytes: Option<u32>) {
+    pub fn tell_size(&mut self, tid: Tid, step: (u32, u32), bytes: Option<u32>) {
         self.told.tell(tid, step, bytes, &mut self.done);
     }
 
@@ -190,9 +190,9 @@ impl Pairing {
         self.give_up(qp);
     }
 
-    fn gap(&mut self, pid: u32, until: u64) {
+    fn gap(&mut self, pid: Pid, until: u64) {
         for id in ConnectionId::first(self.queues.qps.len()) {
-            let affected = |qp: &Qp| pid == 0 || qp.info.pid == pid;
+            let affected = |qp: &Qp| pid == Pid::ANY || qp.info.pid == pid;
             let qp = &self.queues[id];
             if affected(qp) || qp.peer.is_some_and(|peer| affected(&self.queues[peer])) {
                 self.give_up(id);

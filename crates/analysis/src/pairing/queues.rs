@@ -2,7 +2,7 @@
 
 use std::ops::{Index, IndexMut};
 
-use commprobe_trace::{Connection, ConnectionId, NetEnd, Probe};
+use commprobe_trace::{Connection, ConnectionId, NetEnd, Probe, Tid};
 use rustc_hash::FxHashMap;
 
 use super::Label;
@@ -26,7 +26,7 @@ pub struct Qp {
     followers: Vec<ConnectionId>,
     pub port: usize,
     /// The thread that last sent or received data on it, or 0.
-    pub proxy: u32,
+    pub proxy: Tid,
     pub failure: Option<Failure>,
     pub left_over: LeftOver,
     pub(super) send_cq: usize,
@@ -48,7 +48,7 @@ pub struct Qp {
 pub struct Failure {
     pub status: u8,
     pub time: u64,
-    pub tid: u32,
+    pub tid: Tid,
     pub count: u64,
 }
 

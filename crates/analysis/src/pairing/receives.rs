@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use commprobe_abi::verbs::WC_RECV_RDMA_WITH_IMM;
-use commprobe_trace::{Completion, ConnectionId, Event};
+use commprobe_trace::{Completion, ConnectionId, Event, Tid};
 
 use super::pieces::PieceOf;
 use super::queues::Cq;
@@ -214,7 +214,7 @@ impl Pairing {
         self.end_runs(cq);
     }
 
-    pub(super) fn flush_posted(&mut self, id: ConnectionId, tid: u32, start: u64) {
+    pub(super) fn flush_posted(&mut self, id: ConnectionId, tid: Tid, start: u64) {
         let cq = self.queues[id].recv_cq;
         self.queues.cqs[cq].flushing = Flushing::Seen;
         if let Some(received) = self.queues.cqs[cq].inbox.oldest(Awaits::FlushPost) {

@@ -6,7 +6,7 @@ use commprobe_abi::verbs::{
     WR_ATOMIC_FETCH_AND_ADD, WR_RDMA_READ, WR_RDMA_WRITE, WR_RDMA_WRITE_WITH_IMM, WR_SEND,
     WR_SEND_WITH_IMM, WR_SEND_WITH_INV,
 };
-use commprobe_trace::{ConnectionId, Event, Post};
+use commprobe_trace::{ConnectionId, Event, Post, Tid};
 
 use super::pieces::PieceOf;
 use super::queues::Port;
@@ -45,7 +45,7 @@ pub struct Sent {
 /// All that a sender's completion has of a [`Seen`].
 #[derive(Clone, Copy)]
 pub struct Ack {
-    tid: u32,
+    tid: Tid,
     cpu: u16,
     drained: u64,
     time: u64,

@@ -4,6 +4,7 @@
 
 use std::collections::VecDeque;
 
+use commprobe_trace::Tid;
 use rustc_hash::FxHashMap;
 
 use super::sends::MAX_GROUP;
@@ -43,7 +44,7 @@ impl Receive {
 pub struct ToldSizes {
     /// By operation and step.
     receives: Latest<(u32, u32), Receive>,
-    by_thread: FxHashMap<u32, Sizes>,
+    by_thread: FxHashMap<Tid, Sizes>,
     held: VecDeque<Transfer>,
     is_closed: bool,
 }
@@ -69,7 +70,7 @@ impl ToldSizes {
     #[inline]
     pub fn tell(
         &mut self,
-        tid: u32,
+        tid: Tid,
         key: (u32, u32),
         bytes: Option<u32>,
         done: &mut VecDeque<Transfer>,

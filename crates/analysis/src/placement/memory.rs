@@ -1,6 +1,6 @@
 //! How each process's registered buffers and pinned queues divide among the NUMA nodes.
 
-use commprobe_trace::{Region, RegionKind};
+use commprobe_trace::{Pid, Region, RegionKind};
 use rustc_hash::FxHashMap;
 
 use crate::report::Memory;
@@ -10,7 +10,7 @@ const MAX_OWNERS: usize = 1 << 14;
 const MAX_NODES: usize = 64;
 
 #[derive(Default)]
-pub struct Regions(FxHashMap<(u32, RegionKind), Memory>);
+pub struct Regions(FxHashMap<(Pid, RegionKind), Memory>);
 
 impl Regions {
     pub fn add(&mut self, region: &Region) {
@@ -35,16 +35,16 @@ impl Regions {
         }
     }
 
-    pub fn of(&self, pid: u32, kind: RegionKind) -> Option<&Memory> {
+    pub fn of(&self, pid: Pid, kind: RegionKind) -> Option<&Memory> {
         self.0.get(&(pid, kind))
     }
 
-    pub fn pids(&self) -> impl Iterator<Item = u32> {
+    pub fn pids(&self) -> impl Iterator<Item = Pid> {
         self.0.keys().map(|owner| owner.0)
     }
 
     /// The node with more of the process's located buffers than all the others together.
-    pub fn home_of_buffers(&self, pid: u32) -> Option<u32> {
+    pub fn home_of_buffers(&self, pid: Pid) -> Option<u32> {
         let by_node = &self.of(pid, RegionKind::Buffer)?.bytes_by_node;
         let located = by_node.values().copied().fold(0, u64::saturating_add);
         by_node.iter().find(|(_, bytes)| **bytes > located / 2).map(|(node, _)| *node)

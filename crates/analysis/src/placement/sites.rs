@@ -2,7 +2,7 @@
 //!
 //! They are judged only at the end, because a queue or a buffer may be located after its first use.
 
-use commprobe_trace::{ConnectionId, Event, EventKind, MarkKind};
+use commprobe_trace::{ConnectionId, Event, EventKind, MarkKind, Tid};
 use rustc_hash::FxHashMap;
 
 use super::CpuNodes;
@@ -11,7 +11,7 @@ const MAX_SITES: usize = 1 << 18;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Site {
-    pub tid: u32,
+    pub tid: Tid,
     pub qp: ConnectionId,
     pub node: u32,
 }
@@ -27,7 +27,7 @@ pub struct Calls {
 /// A queue pair's calls since its thread or that thread's CPU last changed.
 #[derive(Clone, Copy, Default)]
 struct Run {
-    thread: (u32, u16),
+    thread: (Tid, u16),
     calls: Calls,
 }
 
@@ -36,7 +36,7 @@ pub struct Sites {
     runs: Vec<Run>,
     earlier: FxHashMap<Site, Calls>,
     /// One poll's completions share their time and thread.
-    last_poll: (u64, u32),
+    last_poll: (u64, Tid),
 }
 
 impl Run {
@@ -97,7 +97,7 @@ impl Sites {
     }
 
     #[cold]
-    fn begin_run(&mut self, qp: ConnectionId, thread: (u32, u16), nodes: &CpuNodes) {
+    fn begin_run(&mut self, qp: ConnectionId, thread: (Tid, u16), nodes: &CpuNodes) {
         let run = std::mem::replace(&mut self.runs[qp.index()], Run { thread, ..Run::default() });
         if let Some(site) = run.site(qp, nodes)
             && (self.earlier.len() < MAX_SITES || self.earlier.contains_key(&site))

@@ -1,6 +1,7 @@
 //! What only several traces together can tell. Times "at" count from the start of the trace of the
 //! rank that they concern.
 
+use commprobe_trace::Pid;
 use serde::Serialize;
 
 use super::{Capture, NoticeKind, Placement, Port};
@@ -100,7 +101,7 @@ pub struct OneWay {
 pub struct Party {
     pub host: String,
     pub rank: Option<u32>,
-    pub pid: u32,
+    pub pid: Pid,
 }
 
 /// A rank for which the critical path waited.

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use commprobe_topology::cpu_list::CpuSet;
-use commprobe_trace::{LaunchContext, Quota, ThreadState};
+use commprobe_trace::{LaunchContext, Pid, Quota, ThreadState, Tid};
 
 use super::{End, StepEntry};
 use crate::terms::add;
@@ -15,7 +15,7 @@ pub struct Evidence {
     /// The threads on which the job waits.
     pub workers: Vec<Worker>,
     /// Their processes, and those with queue pairs or ranks.
-    pub members: BTreeMap<u32, Member>,
+    pub members: BTreeMap<Pid, Member>,
     pub throttlings: Vec<Throttling>,
     pub failures: Vec<Failure>,
     /// The slowest of each hop, for each cause that took most of a step.
@@ -35,7 +35,7 @@ pub struct Evidence {
 
 impl Evidence {
     /// When the trace ended. One whose calls were not being recorded may have been moving data.
-    pub fn is_polling(&self, pid: u32) -> bool {
+    pub fn is_polling(&self, pid: Pid) -> bool {
         let member = self.members.get(&pid).filter(|member| !member.is_unseen_at_end);
         let mut thread_states = member.into_iter().flat_map(|it| &it.thread_states);
         thread_states.any(|it| it.state == 'R' && self.workers.iter().any(|one| one.tid == it.tid))
@@ -55,8 +55,8 @@ pub struct PortLoad {
 
 #[derive(Debug)]
 pub struct Worker {
-    pub pid: u32,
-    pub tid: u32,
+    pub pid: Pid,
+    pub tid: Tid,
     pub rank: Option<u32>,
     pub role: Role,
     pub name: Option<String>,
@@ -82,7 +82,7 @@ pub struct Interference {
     pub cause: Cause,
     pub name: Option<String>,
     /// The one that took most first.
-    pub pids: Vec<u32>,
+    pub pids: Vec<Pid>,
     pub count: u64,
     pub cost_ns: u64,
     pub at_least_ns: u64,
@@ -95,7 +95,7 @@ pub struct Interference {
 #[derive(Debug)]
 pub struct Sibling {
     pub name: Option<String>,
-    pub pid: Option<u32>,
+    pub pid: Option<Pid>,
     pub cpus: [u16; 2],
     /// Both ran at once for at least this long.
     pub together_ns: u64,
@@ -128,15 +128,15 @@ pub struct Member {
     pub slurm_job: Option<u32>,
     pub launch_context: LaunchContext,
     /// The traced processes that it has connections to.
-    pub peers: BTreeSet<u32>,
+    pub peers: BTreeSet<Pid>,
     /// Those in the job's other traces, by the trace's place and the pid.
-    pub remote_peers: BTreeSet<(usize, u32)>,
+    pub remote_peers: BTreeSet<(usize, Pid)>,
     pub has_polling_remote_peer: bool,
     /// Its lateness was checked against the critical path across the traces.
     pub is_on_a_path: bool,
     pub has_untraced_peer: bool,
     /// Its threads that want a CPU for a fifth of the time or more, and their masks.
-    pub busy_threads: Vec<(u32, Option<CpuSet>)>,
+    pub busy_threads: Vec<(Tid, Option<CpuSet>)>,
     pub main_thread_allowed: Option<CpuSet>,
     pub main_thread_stalled_ns: u64,
     pub has_run: bool,
@@ -161,7 +161,7 @@ pub struct Member {
 #[derive(Debug)]
 pub struct Throttling {
     pub quota: Option<Quota>,
-    pub tids: Vec<u32>,
+    pub tids: Vec<Tid>,
     /// The time for which any of them was throttled.
     pub union_ns: u64,
 }
@@ -172,7 +172,7 @@ pub struct Failure {
     pub status: u8,
     pub count: u64,
     pub at: u64,
-    pub tid: u32,
+    pub tid: Tid,
     pub near: End,
     pub far: End,
 }
@@ -181,6 +181,6 @@ pub struct Failure {
 pub struct SlowStep {
     pub cause: Cause,
     /// The sender's and the receiver's.
-    pub pids: [Option<u32>; 2],
+    pub pids: [Option<Pid>; 2],
     pub entry: StepEntry,
 }

@@ -7,7 +7,7 @@ mod placement;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commprobe_trace::{ConnectionId, NetEnd, Omission, Source, State};
+use commprobe_trace::{ConnectionId, NetEnd, Omission, Pid, Source, State, Tid};
 use serde::Serialize;
 use strum::Display;
 
@@ -241,7 +241,7 @@ pub struct End {
     pub host: Option<String>,
     pub rank: Option<u32>,
     pub communicator_rank: Option<u32>,
-    pub pid: Option<u32>,
+    pub pid: Option<Pid>,
     pub process: Option<String>,
     pub device: Option<String>,
     pub address: Option<String>,
@@ -286,7 +286,7 @@ pub struct Bucket {
 #[derive(Debug, Serialize)]
 pub struct Culprit {
     pub name: String,
-    pub pid: Option<u32>,
+    pub pid: Option<Pid>,
     pub cause: Cause,
     pub count: u64,
     pub total_ns: u64,
@@ -296,8 +296,8 @@ pub struct Culprit {
 pub struct Thread {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host: Option<String>,
-    pub pid: Option<u32>,
-    pub tid: u32,
+    pub pid: Option<Pid>,
+    pub tid: Tid,
     pub name: Option<String>,
     pub role: Role,
     pub rank: Option<u32>,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use commprobe_topology::cpu_list::CpuSet;
 use commprobe_topology::{BusId, Class};
+use commprobe_trace::Pid;
 use serde::{Serialize, Serializer};
 use strum::Display;
 
@@ -84,7 +85,7 @@ pub struct PlacedDevice {
 
 #[derive(Debug, Serialize)]
 pub struct ProcessPlacement {
-    pub pid: u32,
+    pub pid: Pid,
     pub name: Option<String>,
     pub rank: Option<u32>,
     pub gpu: Option<PlacedDevice>,

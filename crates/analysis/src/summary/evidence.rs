@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use commprobe_topology::cpu_list::CpuSet;
+use commprobe_trace::Pid;
 
 use super::{hops, workers};
 use crate::Analyser;
@@ -63,7 +64,7 @@ fn since_start(analyser: &Analyser, time: u64) -> u64 {
 
 /// The ranks, and whatever else works or connects. A rank's number passes to its helpers, so of
 /// those that only have one, the oldest counts.
-fn member_pids(analyser: &Analyser, picked: &[&Thread]) -> Vec<u32> {
+fn member_pids(analyser: &Analyser, picked: &[&Thread]) -> Vec<Pid> {
     let exchanges = analyser.impact.exchanges.iter().map(|exchange| exchange.pid);
     let mut pids: Vec<_> = picked.iter().filter_map(|thread| thread.pid).chain(exchanges).collect();
     let mut by_rank = BTreeMap::new();
@@ -81,9 +82,9 @@ fn member_pids(analyser: &Analyser, picked: &[&Thread]) -> Vec<u32> {
     pids
 }
 
-fn members(analyser: &Analyser, picked: &[&Thread]) -> BTreeMap<u32, Member> {
+fn members(analyser: &Analyser, picked: &[&Thread]) -> BTreeMap<Pid, Member> {
     let impact = &analyser.impact;
-    let member = |pid: u32| {
+    let member = |pid: Pid| {
         let process = analyser.names.process(pid);
         let member = Member {
             name: process.map(|process| process.name.clone()).unwrap_or_default(),
@@ -117,13 +118,13 @@ fn members(analyser: &Analyser, picked: &[&Thread]) -> BTreeMap<u32, Member> {
     members
 }
 
-fn add_threads(analyser: &Analyser, members: &mut BTreeMap<u32, Member>) {
+fn add_threads(analyser: &Analyser, members: &mut BTreeMap<Pid, Member>) {
     for thread in analyser.threads.iter() {
         let Some(member) = thread.pid.and_then(|pid| members.get_mut(&pid)) else { continue };
         if workers::is_busy(analyser, thread) {
             member.busy_threads.push((thread.tid, workers::longest_mask(analyser, thread)));
         }
-        if thread.pid == Some(thread.tid) {
+        if thread.pid == Some(thread.tid.as_process()) {
             member.main_thread_allowed = workers::longest_mask(analyser, thread);
             member.main_thread_stalled_ns = thread.stalls.total_ns;
         }
@@ -140,7 +141,7 @@ fn add_threads(analyser: &Analyser, members: &mut BTreeMap<u32, Member>) {
     }
 }
 
-fn add_lateness(analyser: &Analyser, members: &mut BTreeMap<u32, Member>) {
+fn add_lateness(analyser: &Analyser, members: &mut BTreeMap<Pid, Member>) {
     let exchanges = &analyser.impact.exchanges;
     // In a pipeline every stage takes long to answer. The slower half may be the fault.
     let mut usual: Vec<_> =
@@ -162,7 +163,7 @@ fn add_lateness(analyser: &Analyser, members: &mut BTreeMap<u32, Member>) {
     }
 }
 
-fn add_connections(analyser: &Analyser, members: &mut BTreeMap<u32, Member>) {
+fn add_connections(analyser: &Analyser, members: &mut BTreeMap<Pid, Member>) {
     let queues = analyser.pairing.queues();
     for qp in &queues.qps {
         let peer = qp.peer.map(|peer| queues[peer].info.pid);

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use commprobe_topology::Device;
-use commprobe_trace::{ConnectionId, RegionKind};
+use commprobe_trace::{ConnectionId, Pid, RegionKind, Tid};
 use rustc_hash::FxHashMap;
 
 use crate::Analyser;
@@ -16,7 +16,7 @@ use crate::threads::Thread;
 #[derive(Default)]
 pub struct Localities {
     all: Locality,
-    by_thread: FxHashMap<u32, Locality>,
+    by_thread: FxHashMap<Tid, Locality>,
     by_qp: FxHashMap<ConnectionId, Locality>,
 }
 
@@ -68,7 +68,7 @@ impl Localities {
         judged
     }
 
-    pub fn of_thread(&self, tid: u32) -> Locality {
+    pub fn of_thread(&self, tid: Tid) -> Locality {
         self.by_thread.get(&tid).copied().unwrap_or_default()
     }
 }
@@ -78,7 +78,7 @@ fn nic<'a>(analyser: &'a Analyser, qp: &Qp) -> Option<&'a Device> {
     Some(&analyser.placement.topology.as_ref()?.nic(name)?.device)
 }
 
-fn gpu(analyser: &Analyser, pid: u32) -> Option<&Device> {
+fn gpu(analyser: &Analyser, pid: Pid) -> Option<&Device> {
     let bus_id = analyser.names.process(pid)?.gpu?;
     let mut gpus = analyser.placement.topology.as_ref()?.gpus.iter().map(|gpu| &gpu.device);
     gpus.find(|gpu| gpu.bus_id == Some(bus_id))
@@ -136,7 +136,7 @@ fn against_nics(memory: &Memory, nics: &[PlacedDevice]) -> Memory {
 fn processes(analyser: &Analyser) -> Vec<ProcessPlacement> {
     let regions = &analyser.placement.regions;
     let with_gpu = analyser.names.processes().filter(|it| it.gpu.is_some()).map(|it| it.pid);
-    let mut nics: BTreeMap<u32, BTreeMap<&str, &Device>> =
+    let mut nics: BTreeMap<Pid, BTreeMap<&str, &Device>> =
         regions.pids().chain(with_gpu).map(|pid| (pid, BTreeMap::new())).collect();
     for qp in &analyser.pairing.queues().qps {
         if let Some(nic) = nic(analyser, qp) {

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use commprobe_topology::cpu_list::CpuSet;
-use commprobe_trace::Probe;
+use commprobe_trace::{Pid, Probe};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::report::{Delays, Interference, Sibling, Throttling, Worker};
@@ -27,7 +27,7 @@ pub fn is_busy(analyser: &Analyser, thread: &Thread) -> bool {
 }
 
 /// The processes of which every verbs call was seen.
-fn fully_seen(analyser: &Analyser) -> FxHashSet<u32> {
+fn fully_seen(analyser: &Analyser) -> FxHashSet<Pid> {
     let qps = analyser.pairing.queues().qps.iter();
     let seen =
         qps.filter(|qp| analyser.capture.windows.is_none() || qp.info.probe != Probe::Uprobe);

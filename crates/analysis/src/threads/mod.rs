@@ -9,7 +9,7 @@ pub mod timeline;
 
 use std::collections::BTreeSet;
 
-use commprobe_trace::{Event, EventKind, Leave, Probe, Stage, UNKNOWN_CPU};
+use commprobe_trace::{Event, EventKind, Leave, Pid, Probe, Stage, Tid, UNKNOWN_CPU};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::activity::Work;
@@ -92,8 +92,8 @@ pub struct ThreadPlacement {
 
 #[derive(Default)]
 pub struct Thread {
-    pub tid: u32,
-    pub pid: Option<u32>,
+    pub tid: Tid,
+    pub pid: Option<Pid>,
     pub role: Role,
     pub state: RunState,
     pub timeline: Timeline,
@@ -235,7 +235,7 @@ impl Thread {
 #[derive(Default)]
 pub struct Threads {
     all: Vec<Thread>,
-    by_tid: FxHashMap<u32, usize>,
+    by_tid: FxHashMap<Tid, usize>,
     /// Guesses at the index of a tid. Each step needs several look-ups, and hashing dominated them.
     guesses: [u16; 32],
     pub left_out: usize,
@@ -251,13 +251,13 @@ impl Threads {
     }
 
     #[inline]
-    pub fn get(&mut self, tid: u32) -> Option<&mut Thread> {
+    pub fn get(&mut self, tid: Tid) -> Option<&mut Thread> {
         self.index_of(tid).map(|index| &mut self.all[index])
     }
 
     #[inline(always)]
-    fn index_of(&mut self, tid: u32) -> Option<usize> {
-        let guess = &mut self.guesses[tid as usize % 32];
+    fn index_of(&mut self, tid: Tid) -> Option<usize> {
+        let guess = &mut self.guesses[tid.0 as usize % 32];
         if self.all.get(usize::from(*guess)).is_none_or(|thread| thread.tid != tid) {
             *guess = *self.by_tid.get(&tid)? as u16;
         }
@@ -265,7 +265,7 @@ impl Threads {
     }
 
     #[inline]
-    pub fn get_or_add(&mut self, tid: u32, names: &Names) -> &mut Thread {
+    pub fn get_or_add(&mut self, tid: Tid, names: &Names) -> &mut Thread {
         match self.index_of(tid) {
             Some(index) => &mut self.all[index],
             None => self.add(tid, names),
@@ -273,7 +273,7 @@ impl Threads {
     }
 
     #[cold]
-    fn add(&mut self, tid: u32, names: &Names) -> &mut Thread {
+    fn add(&mut self, tid: Tid, names: &Names) -> &mut Thread {
         if self.all.len() == MAX_THREADS {
             // Short-lived helpers make way, the least busy first.
             self.all.sort_by_key(|thread| {
@@ -303,7 +303,7 @@ impl Threads {
 
     /// Gives the thread's process.
     #[inline]
-    pub fn count_callback(&mut self, event: &Event, names: &Names) -> Option<u32> {
+    pub fn count_callback(&mut self, event: &Event, names: &Names) -> Option<Pid> {
         let thread = self.get_or_add(event.tid, names);
         thread.calls.points += 1;
         thread.pid = thread.pid.or_else(|| names.task(event.tid)?.pid);

@@ -2,8 +2,8 @@ use commprobe_abi::verbs::WR_RDMA_WRITE;
 use commprobe_analysis::report::Report;
 use commprobe_trace::recent::*;
 use commprobe_trace::{
-    Block, Completion, Connection, ConnectionId, Event, EventKind, ExitStatus, Leave, Note, Post,
-    Process, Reader, Source, Start, State, Windows,
+    Block, Completion, Connection, ConnectionId, Event, EventKind, ExitStatus, Leave, Note, Pid,
+    Post, Process, Reader, Source, Start, State, Tid, Windows,
 };
 
 const SECOND: u64 = 1_000_000_000;
@@ -12,7 +12,7 @@ const HOG: u32 = 2;
 const LIMITS: Limits = Limits { span_ns: 2 * SECOND, silent_span_ns: 10 * SECOND, events: 1 << 20 };
 
 fn at(time: u64, kind: EventKind) -> Event {
-    Event { time, tid: PROXY, cpu: 0, kind }
+    Event { time, tid: Tid(PROXY), cpu: 0, kind }
 }
 
 /// A trace that begins at 0, with a proxy on its CPU.
@@ -20,10 +20,10 @@ fn begun(limits: Limits) -> Recent {
     let notes = vec![
         Note::Start(Start::default()),
         Source::note(Source::SCHED, State::On, ""),
-        Note::Process(Process { pid: PROXY, rank: Some(0), ..Process::default() }),
-        Note::Task { tid: PROXY, pid: PROXY, name: "proxy".into() },
-        Note::Task { tid: HOG, pid: HOG, name: "hog".into() },
-        Note::Connection(Connection { pid: PROXY, from_start: true, ..Connection::default() }),
+        Note::Process(Process { pid: Pid(PROXY), rank: Some(0), ..Process::default() }),
+        Note::Task { tid: Tid(PROXY), pid: Pid(PROXY), name: "proxy".into() },
+        Note::Task { tid: Tid(HOG), pid: Pid(HOG), name: "hog".into() },
+        Note::Connection(Connection { pid: Pid(PROXY), from_start: true, ..Connection::default() }),
     ];
     let mut recent = Recent::new(limits);
     recent
@@ -80,7 +80,7 @@ fn an_excerpt_counts_only_its_own_seconds() {
 #[test]
 fn a_thread_that_lost_its_cpu_before_the_cut_still_starves() {
     let mut recent = begun(LIMITS);
-    let preempted = at(1000, EventKind::Switch { next: HOG, leave: Leave::Preempted });
+    let preempted = at(1000, EventKind::Switch { next: Tid(HOG), leave: Leave::Preempted });
     recent.push(&Block { notes: Vec::new(), events: vec![preempted] }).unwrap();
     go_on(&mut recent, 1..=9, 0);
     let report = saved(&recent);
@@ -111,11 +111,11 @@ fn a_flood_shortens_the_span() {
 #[test]
 fn a_process_is_forgotten_once_its_end_is_before_the_cut() {
     let mut recent = begun(LIMITS);
-    let ending = Note::ExitStatus(ExitStatus { pid: PROXY, time: SECOND * 3 / 2, status: 9 });
+    let ending = Note::ExitStatus(ExitStatus { pid: Pid(PROXY), time: SECOND * 3 / 2, status: 9 });
     recent.push(&Block { notes: vec![ending], events: Vec::new() }).unwrap();
     go_on(&mut recent, 1..=3, 0);
-    assert_eq!(saved(&recent).evidence.members[&PROXY].ending, Some((SECOND / 2, 9)));
+    assert_eq!(saved(&recent).evidence.members[&Pid(PROXY)].ending, Some((SECOND / 2, 9)));
     go_on(&mut recent, 4..=4, 0);
-    assert!(saved(&recent).evidence.members[&PROXY].ending.is_none());
+    assert!(saved(&recent).evidence.members[&Pid(PROXY)].ending.is_none());
     assert!(recent.excerpt().pids().is_empty());
 }

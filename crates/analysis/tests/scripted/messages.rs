@@ -2,7 +2,7 @@
 
 use commprobe_analysis::{Cause, Phase};
 use commprobe_testing::strategies::seeded;
-use commprobe_trace::Leave;
+use commprobe_trace::{Leave, Tid};
 use proptest::prelude::*;
 
 use super::*;
@@ -47,9 +47,14 @@ fn a_flight_is_the_senders_until_the_message_has_left_and_then_the_receivers() {
             tid as u16 - 1,
             from,
             tid,
-            EventKind::Switch { next: HOG, leave: Leave::Preempted },
+            EventKind::Switch { next: Tid(HOG), leave: Leave::Preempted },
         );
-        script.on(tid as u16 - 1, to, HOG, EventKind::Switch { next: tid, leave: Leave::Slept });
+        script.on(
+            tid as u16 - 1,
+            to,
+            HOG,
+            EventKind::Switch { next: Tid(tid), leave: Leave::Slept },
+        );
     }
     let (report, steps) = script.run();
     assert_eq!(steps[0].causes.unwrap()[Cause::Preempted as usize], 5_000_000);

@@ -2,6 +2,7 @@
 
 use commprobe_abi::verbs::{WR_RDMA_READ, WR_RDMA_WRITE};
 use commprobe_analysis::{Basis, Phase};
+use commprobe_trace::Pid;
 
 use super::*;
 
@@ -213,7 +214,7 @@ fn a_late_start_in_a_full_pipeline_never_pairs_a_post_with_anothers_receipt() {
 fn steps_inside_a_gap_are_counted_and_not_timed() {
     let mut script = Script::new();
     let out = script.queue_pair(SENDER, (1, 2), |_| ());
-    script.at(15_000, SENDER, EventKind::CallGap { pid: SENDER, until: 35_000 });
+    script.at(15_000, SENDER, EventKind::CallGap { pid: Pid(SENDER), until: 35_000 });
     for number in 1..=5 {
         script.post(SENDER, number * 10_000, write(out, number, 8));
         script.found(SENDER, number * 10_000 + 2000, ack(out, number));

@@ -2,7 +2,7 @@
 
 use commprobe_analysis::report::{Remoteness, Share};
 use commprobe_topology::{BusId, Class, Gpu, Nic, PciDevice, Topology};
-use commprobe_trace::{QueueNodes, Region, Summed, placement_source as source};
+use commprobe_trace::{Pid, QueueNodes, Region, Summed, placement_source as source};
 
 use super::*;
 
@@ -48,7 +48,13 @@ fn share(remote: u64, of: u64) -> Option<Share> {
 
 fn region(pid: u32, bytes: u64, pages_on_node: &[(u32, u32)]) -> Note {
     let pages_on_node = pages_on_node.to_vec();
-    Note::Region(Region { pid, bytes, pages_asked: 4, pages_on_node, ..Region::default() })
+    Note::Region(Region {
+        pid: Pid(pid),
+        bytes,
+        pages_asked: 4,
+        pages_on_node,
+        ..Region::default()
+    })
 }
 
 #[test]
@@ -136,7 +142,7 @@ fn queues_and_buffers_are_judged_apart_from_the_nic() {
 fn a_hop_has_a_class_of_path_only_where_its_gpu_was_seen() {
     let mut script = host(Some(0));
     script.notes.push(Note::Process(Process {
-        pid: SENDER,
+        pid: Pid(SENDER),
         gpu: BusId::parse(GPU),
         ..Process::default()
     }));

@@ -1,5 +1,7 @@
 //! Which processes are ranks.
 
+use commprobe_trace::Pid;
+
 use super::*;
 
 /// The members of a host whose launcher has its own number, as has a helper beside the workers.
@@ -9,9 +11,14 @@ fn ranks_under_launcher(host: u32) -> Vec<(u32, Option<u32>)> {
         [(10, 9, host), (11, 10, host), (12, 10, host), (13, 11, 8 * host), (14, 11, 8 * host + 1)];
     for (pid, parent, rank) in family.into_iter().filter(|it| host != 0 || it.0 != 12) {
         let (parent, rank) = (Some(parent), Some(rank));
-        script.notes.push(Note::Process(Process { pid, parent, rank, ..Process::default() }));
+        script.notes.push(Note::Process(Process {
+            pid: Pid(pid),
+            parent: parent.map(Pid),
+            rank,
+            ..Process::default()
+        }));
     }
-    script.run().0.evidence.members.iter().map(|(pid, member)| (*pid, member.rank)).collect()
+    script.run().0.evidence.members.iter().map(|(pid, member)| (pid.0, member.rank)).collect()
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! What a poller was doing while its completion waited.
 
 use commprobe_analysis::Cause;
-use commprobe_trace::Leave;
+use commprobe_trace::{Leave, Tid};
 
 use super::*;
 
@@ -9,7 +9,7 @@ const IDLE: u32 = 0;
 const STOPPER: u32 = 6;
 
 fn switch(next: u32, leave: Leave) -> EventKind {
-    EventKind::Switch { next, leave }
+    EventKind::Switch { next: Tid(next), leave }
 }
 
 /// Plays `(cpu, µs, tid, what)` while a completion waits for its poller, from 10 to 110 µs.

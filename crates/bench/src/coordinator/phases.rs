@@ -7,7 +7,7 @@ use commprobe_analysis::ledger::Step;
 use commprobe_analysis::pairing::Transfer;
 use commprobe_analysis::{Analyser, Basis, Observer, Phase};
 use commprobe_trace::{
-    Block, Connection, ConnectionId, Event, EventKind, NetEnd, Note, Probe, UNKNOWN_CPU,
+    Block, Connection, ConnectionId, Event, EventKind, NetEnd, Note, Pid, Probe, Tid, UNKNOWN_CPU,
 };
 use serde::Serialize;
 
@@ -42,7 +42,7 @@ pub fn explain(sessions: &[Session], measured: &[Measured], rates: &[Option<f64>
                 (end.position(), if is_remote { between_hosts } else { within_host });
             block.notes.push(Note::Connection(Connection {
                 id,
-                pid: position as u32 + 1,
+                pid: Pid(position as u32 + 1),
                 probe: Probe::Marks,
                 net: Some(NetEnd { connection: format!("{:?}", end.edge), sends: end.sends }),
                 in_memory: transport.is_in_memory(),
@@ -106,7 +106,7 @@ fn event(
     let call = Call { id, bytes, flags, ..Call::new(kind, 0, since, time) };
     Some(Event {
         time,
-        tid: end.position() as u32 + 1,
+        tid: Tid(end.position() as u32 + 1),
         cpu: UNKNOWN_CPU,
         kind: EventKind::of_mark(qp, &call)?,
     })

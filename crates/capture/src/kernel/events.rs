@@ -4,7 +4,7 @@ use commprobe_abi::Plain;
 use commprobe_abi::kernel::{CallEvent, QueuePairEvent, TaskEvent, VECTORS, kind};
 use commprobe_abi::placement::{self as wire, MaskEvent, RegionEvent};
 use commprobe_trace::{
-    DeviceChange, DeviceEvent, Event, EventKind, ExitStatus, Leave, Note, SOFT_IRQ_PREFIX,
+    DeviceChange, DeviceEvent, Event, EventKind, ExitStatus, Leave, Note, Pid, SOFT_IRQ_PREFIX, Tid,
 };
 
 use crate::catalogue::text;
@@ -80,7 +80,10 @@ fn task_event(event: &TaskEvent, sink: &mut Sink) -> Option<KernelEvent> {
     let (kind, kernel_event) = match event.kind {
         kind::SWITCH => {
             catalogue.task(recorder, other.pid, other.tid, other.name);
-            (EventKind::Switch { next: other.tid, leave: *Leave::ALL.get(value as usize)? }, None)
+            (
+                EventKind::Switch { next: Tid(other.tid), leave: *Leave::ALL.get(value as usize)? },
+                None,
+            )
         }
         kind::WAKE => (EventKind::Wake { throttled: value != 0 }, None),
         kind::MIGRATE => (EventKind::Migrate { to: value as u16 }, None),
@@ -93,7 +96,7 @@ fn task_event(event: &TaskEvent, sink: &mut Sink) -> Option<KernelEvent> {
         kind::SPAWN => (EventKind::Spawn, is_leader.then_some(KernelEvent::Started(task.pid))),
         kind::EXIT if other.tid == task.tid => {
             recorder.note(&Note::ExitStatus(ExitStatus {
-                pid: task.pid,
+                pid: Pid(task.pid),
                 time: event.time,
                 status: value,
             }));
@@ -103,6 +106,7 @@ fn task_event(event: &TaskEvent, sink: &mut Sink) -> Option<KernelEvent> {
         kind::EXEC => return Some(KernelEvent::Started(task.pid)),
         _ => return None,
     };
-    recorder.event(Stream::Sched, Event { time: event.time, tid: task.tid, cpu: event.cpu, kind });
+    recorder
+        .event(Stream::Sched, Event { time: event.time, tid: Tid(task.tid), cpu: event.cpu, kind });
     kernel_event
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use aya::maps::{HashMap, MapData};
 use commprobe_abi::placement::{Tally, TallyKey};
-use commprobe_trace::{Event, EventKind, Summed, UNKNOWN_CPU};
+use commprobe_trace::{Event, EventKind, Summed, Tid, UNKNOWN_CPU};
 use rustc_hash::FxHashMap;
 
 use crate::clock;
@@ -37,7 +37,10 @@ impl Tallies {
             } else if let Some(&kind) = Summed::ALL.get(kind as usize) {
                 sink.catalogue.thread(&mut sink.recorder, pid, tid);
                 let kind = EventKind::Sum { kind, count, amount, ns };
-                sink.recorder.event(Stream::Placement, Event { time, tid, cpu: UNKNOWN_CPU, kind });
+                sink.recorder.event(
+                    Stream::Placement,
+                    Event { time, tid: Tid(tid), cpu: UNKNOWN_CPU, kind },
+                );
             }
         }
         for key in ended {

@@ -6,7 +6,7 @@ use commprobe_abi::placement::{MASK_CPUS, MaskEvent};
 use commprobe_host::process;
 use commprobe_topology::cpu_list;
 use commprobe_trace::placement_source::AFFINITY;
-use commprobe_trace::{Event, EventKind, Note, Released, Source, State, UNKNOWN_CPU};
+use commprobe_trace::{Event, EventKind, Note, Released, Source, State, Tid, UNKNOWN_CPU};
 use nix::sched::sched_getaffinity;
 use nix::unistd::Pid;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -95,7 +95,7 @@ impl Affinity {
         let ended = self
             .last_set
             .extract_if(|tid, _| !catalogue.knows_task(*tid) && !process::exists(*tid));
-        released.tids.extend(ended.map(|(tid, _)| tid));
+        released.tids.extend(ended.map(|(tid, _)| Tid(tid)));
         released
             .cpu_sets
             .extend(self.sets.extract_if(|_, id| self.unused.contains(id)).map(|(_, id)| id));
@@ -118,7 +118,8 @@ impl Affinity {
         }
         if self.last_set.insert(tid, cpu_set) != Some(cpu_set) {
             let kind = EventKind::Allowed { cpu_set, exact };
-            recorder.event(Stream::Placement, Event { time, tid, cpu: UNKNOWN_CPU, kind });
+            recorder
+                .event(Stream::Placement, Event { time, tid: Tid(tid), cpu: UNKNOWN_CPU, kind });
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::mpsc::SyncSender;
 
 use commprobe_abi::verbs::Address;
 use commprobe_trace::placement_source::PAGES;
-use commprobe_trace::{ConnectionId, Note, QueueNodes, Region, RegionKind, Source, State};
+use commprobe_trace::{ConnectionId, Note, Pid, QueueNodes, Region, RegionKind, Source, State};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::worker::{self, Finding, Outbox};
@@ -130,7 +130,8 @@ impl Memory {
         // DMA-BUFs have no address to tell them apart by, so each gets a key of its own.
         let key = if address == 0 { !(self.regions.len() as u64) } else { address };
         let address = Some(address).filter(|address| *address != 0);
-        let request = Request::Region(Region { pid, kind, address, bytes, ..Region::default() });
+        let request =
+            Request::Region(Region { pid: Pid(pid), kind, address, bytes, ..Region::default() });
         if self.regions.len() < MAX_REGIONS && self.locator.try_send(request).is_ok() {
             self.regions.insert((pid, kind, key, bytes));
         } else {
@@ -138,8 +139,8 @@ impl Memory {
         }
     }
 
-    pub fn release(&mut self, pids: &[u32]) {
-        let pids: FxHashSet<_> = pids.iter().collect();
+    pub fn release(&mut self, pids: &[Pid]) {
+        let pids: FxHashSet<_> = pids.iter().map(|pid| pid.0).collect();
         self.regions.retain(|region| !pids.contains(&region.0));
         self.searches.retain(|pid, _| !pids.contains(pid));
     }

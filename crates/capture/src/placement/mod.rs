@@ -17,7 +17,7 @@ use std::io;
 use commprobe_abi::kernel::kind;
 use commprobe_abi::placement::RegionEvent;
 use commprobe_trace::{
-    Event, EventKind, Note, RegionKind, Released, State, placement_source as source,
+    Event, EventKind, Note, RegionKind, Released, State, Tid, placement_source as source,
 };
 
 use self::affinity::Affinity;
@@ -65,7 +65,7 @@ impl Placement {
         if is_buffer {
             sink.catalogue.task(&mut sink.recorder, task.pid, task.tid, task.name);
             let kind = EventKind::Registration { since, bytes, failed };
-            sink.recorder.event(Stream::Placement, Event { time, tid: task.tid, cpu, kind });
+            sink.recorder.event(Stream::Placement, Event { time, tid: Tid(task.tid), cpu, kind });
         }
         if !failed && bytes > 0 {
             let kind = if is_buffer { RegionKind::Buffer } else { RegionKind::Queue };

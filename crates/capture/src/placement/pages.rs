@@ -38,7 +38,7 @@ pub fn locate(region: &mut Region) -> io::Result<()> {
     let Some(address) = region.address else { return Ok(()) };
     let (addresses, sampled) = sample(address, region.bytes, procfs::page_size());
     let mut counts = BTreeMap::new();
-    for node in nodes(region.pid, &addresses)?.into_iter().flatten() {
+    for node in nodes(region.pid.0, &addresses)?.into_iter().flatten() {
         *counts.entry(node).or_insert(0) += 1;
     }
     (region.pages_asked, region.sampled) = (addresses.len() as u32, sampled);

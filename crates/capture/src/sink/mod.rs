@@ -3,7 +3,7 @@
 mod nccl;
 
 use commprobe_abi::call::{Call, flag, kind};
-use commprobe_trace::{Completion, ConnectionId, Event, EventKind, Post, Probe, Released};
+use commprobe_trace::{Completion, ConnectionId, Event, EventKind, Post, Probe, Released, Tid};
 use rustc_hash::FxHashMap;
 
 use self::nccl::Nccl;
@@ -74,7 +74,7 @@ impl Sink {
 
     #[inline(always)]
     pub(super) fn emit(&mut self, caller: Caller, call: &Call, kind: EventKind) {
-        let event = Event { time: call.time, tid: caller.tid, cpu: call.cpu, kind };
+        let event = Event { time: call.time, tid: Tid(caller.tid), cpu: call.cpu, kind };
         self.recorder.event(Stream::Calls(caller.probe), event);
     }
 

@@ -8,7 +8,7 @@ use commprobe_abi::nccl::{ALGORITHMS, FUNCTIONS, PROTOCOLS, STEP_BITS, member, s
 use commprobe_abi::segment::NO_RANK;
 use commprobe_trace::{
     Collective, CollectiveKind, Connection, ConnectionId, EventKind, Member, Message, NetEnd, Note,
-    Probe, ProxyOp, Released, Stage,
+    Pid, Probe, ProxyOp, Released, Stage,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -83,11 +83,11 @@ impl Nccl {
 
     /// A kind that another process still uses is noted again, under a new id.
     pub fn release(&mut self, released: &mut Released) {
-        let pids: FxHashSet<_> = released.pids.iter().collect();
+        let pids: FxHashSet<_> = released.pids.iter().map(|pid| pid.0).collect();
         self.operations.retain(|key, _| !pids.contains(&key.0));
         self.net_ends.retain(|key, _| !pids.contains(&key.0));
         self.members.retain(|_, process| !pids.contains(&process.0));
-        released.tids.iter().for_each(|tid| _ = self.verbs_threads.remove(tid));
+        released.tids.iter().for_each(|tid| _ = self.verbs_threads.remove(&tid.0));
         let kinds = self.kinds.extract_if(|_, (_, user)| pids.contains(user));
         released.collective_kinds.extend(kinds.map(|(_, (id, _))| id));
     }
@@ -208,7 +208,7 @@ impl Sink {
         }
         let (pid, from_start) = process;
         let note = Connection {
-            pid,
+            pid: Pid(pid),
             probe: Probe::Plugin,
             device: Some(NetEnd::DEVICE.to_owned()),
             net: Some(NetEnd { connection: connection.name(), sends }),

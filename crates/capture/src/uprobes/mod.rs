@@ -25,7 +25,7 @@ use commprobe_abi::queue_pair::{QueuePair, flag};
 use commprobe_abi::segment::Declaration;
 use commprobe_host::helper;
 use commprobe_trace::{
-    Event, EventKind, Note, Omission, Probe, Released, Source, State, UNKNOWN_CPU, Windows,
+    Event, EventKind, Note, Omission, Probe, Released, Source, State, Tid, UNKNOWN_CPU, Windows,
 };
 
 pub use self::holder::hold_probes;
@@ -209,8 +209,12 @@ impl Uprobes {
     }
 
     fn take(&mut self, sink: &mut Sink, reply: Reply) {
-        let window =
-            |time, open| Event { time, tid: 0, cpu: UNKNOWN_CPU, kind: EventKind::Window { open } };
+        let window = |time, open| Event {
+            time,
+            tid: Tid(0),
+            cpu: UNKNOWN_CPU,
+            kind: EventKind::Window { open },
+        };
         if let Reply::Attached { .. } = reply {
             let was_data_path = self.unanswered.pop_front() == Some(true);
             self.is_ready |= was_data_path && !self.is_attaching();
@@ -290,7 +294,7 @@ impl EventSource for Uprobes {
     /// Also takes away the probes of all that have ended, which otherwise wait for many more.
     fn release(&mut self, _: &Sink, released: &mut Released) {
         if !released.pids.is_empty() {
-            released.pids.iter().for_each(|pid| self.forget(*pid));
+            released.pids.iter().for_each(|pid| self.forget(pid.0));
             self.send(&Request::Tidy);
         }
     }

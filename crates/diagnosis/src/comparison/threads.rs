@@ -3,6 +3,7 @@
 use commprobe_analysis::Role;
 use commprobe_analysis::report::Thread;
 use commprobe_analysis::series::{Series, ThreadTotals, Totals};
+use commprobe_trace::Tid;
 use serde::Serialize;
 
 use super::estimate::{Batch, Estimate};
@@ -42,13 +43,13 @@ pub fn subjects(series: &Series, other: &Series) -> Vec<Subject> {
         let pooled_name = format!("{rank}{}", thread.name.as_deref().unwrap_or("?"));
         let name = format!("{pooled_name} (tid {})", thread.tid);
         let keys = [name.clone(), format!("{pooled_name} {}", thread.role), pooled_name.clone()];
-        Subject { id: thread.tid as usize, name, pooled_name, keys }
+        Subject { id: thread.tid.0 as usize, name, pooled_name, keys }
     };
     series.report.threads.iter().filter(is_wanted).map(subject).collect()
 }
 
 fn sum(totals: &Totals, threads: &[Subject], pick: fn(&ThreadTotals) -> u64) -> f64 {
-    let known = threads.iter().filter_map(|thread| totals.threads.get(&(thread.id as u32)));
+    let known = threads.iter().filter_map(|thread| totals.threads.get(&Tid(thread.id as u32)));
     known.map(|thread| pick(thread) as f64).sum()
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use commprobe_formats::nccl_log::{Affinity, Log, LoggedGpu, LoggedHost};
+use commprobe_trace::Pid;
 
 use super::binding::{self, ALL_FAR, Binding};
 use super::gdr::{FIND_RDMA, LOAD_PEER_MEMORY, STAGED};
@@ -15,7 +16,7 @@ const WHOLE_LOG: Option<&str> = Some("give the whole log of a run with `NCCL_DEB
 
 pub fn subject(host: &LoggedHost, gpu: &LoggedGpu) -> Subject {
     let device = Some(format!("GPU{}", gpu.gpu));
-    Subject { rank: gpu.rank, pid: Some(gpu.pid), device, ..host_subject(host) }
+    Subject { rank: gpu.rank, pid: Some(Pid(gpu.pid)), device, ..host_subject(host) }
 }
 
 pub fn host_subject(host: &LoggedHost) -> Subject {

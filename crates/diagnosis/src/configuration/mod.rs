@@ -24,6 +24,7 @@ use commprobe_topology::facts::HostFacts;
 use commprobe_topology::nccl::Settings;
 use commprobe_topology::rank::Rank;
 use commprobe_topology::{Device, Nic, Origin, Topology};
+use commprobe_trace::Pid;
 use serde::Serialize;
 
 pub use self::symptom::Ignore;
@@ -133,7 +134,7 @@ impl Machine {
     }
 
     fn subject_of(&self, rank: &Rank) -> Subject {
-        Subject { rank: rank.rank, pid: rank.pid, ..self.subject(None) }
+        Subject { rank: rank.rank, pid: rank.pid.map(Pid), ..self.subject(None) }
     }
 
     /// The host as this rank's NCCL sees it.

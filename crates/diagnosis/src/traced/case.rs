@@ -5,6 +5,7 @@ use commprobe_analysis::report::{
     End, Evidence, Member, Report, SlowStep, StepEntry, Thread, Worker,
 };
 use commprobe_text::units::{percent, time};
+use commprobe_trace::{Pid, Tid};
 
 use crate::finding::{CostBasis, Price, StepReference};
 use crate::wording::{listed, plain};
@@ -171,16 +172,16 @@ impl<'a> Case<'a> {
         self.report.capture.duration_ns
     }
 
-    pub fn member(&self, pid: u32) -> &Member {
+    pub fn member(&self, pid: Pid) -> &Member {
         self.evidence.members.get(&pid).unwrap_or(&self.nobody)
     }
 
-    pub fn thread(&self, tid: u32) -> Option<&Thread> {
+    pub fn thread(&self, tid: Tid) -> Option<&Thread> {
         self.report.threads.iter().find(|thread| thread.tid == tid)
     }
 
     /// Its proxies first.
-    pub fn workers_of(&self, pid: u32) -> Vec<&Worker> {
+    pub fn workers_of(&self, pid: Pid) -> Vec<&Worker> {
         let mut own: Vec<_> =
             self.evidence.workers.iter().filter(|worker| worker.pid == pid).collect();
         own.sort_by_key(|worker| (worker.role != Role::Proxy, std::cmp::Reverse(worker.on_cpu_ns)));
@@ -188,7 +189,7 @@ impl<'a> Case<'a> {
     }
 
     /// Such as "rank 2", or "python (pid 41)".
-    pub fn process_name(&self, pid: u32) -> String {
+    pub fn process_name(&self, pid: Pid) -> String {
         let member = self.member(pid);
         member.rank.map_or_else(
             || format!("{} (pid {pid})", plain(&member.name)),
@@ -229,7 +230,7 @@ impl<'a> Case<'a> {
         &self,
         cause: FindingKind,
         severity: Severity,
-        pid: Option<u32>,
+        pid: Option<Pid>,
         evidence: String,
     ) -> Finding {
         Finding {
@@ -260,7 +261,7 @@ impl<'a> Case<'a> {
     /// The slowest steps with this process at one end.
     pub fn steps_of(
         &self,
-        pid: u32,
+        pid: Pid,
         is_wanted: impl Fn(&SlowStep) -> bool,
     ) -> impl Iterator<Item = &StepEntry> {
         let own = self

@@ -2,7 +2,7 @@
 
 use commprobe_analysis::report::Member;
 use commprobe_text::units::{counted, time};
-use commprobe_trace::ThreadState;
+use commprobe_trace::{Pid, ThreadState};
 use nix::sys::signal::Signal;
 
 use super::case::{Case, Cost, moment, role_name, step_name};
@@ -40,7 +40,7 @@ fn left_since(case: &Case, since: u64) -> u64 {
 }
 
 /// Adds its last step, what is outstanding, and the time that the job has stood since.
-fn described(case: &Case, pid: u32, severity: Severity, since: u64, what: String) -> Finding {
+fn described(case: &Case, pid: Pid, severity: Severity, since: u64, what: String) -> Finding {
     let member = case.member(pid);
     let last = member.last_step.as_ref().map_or("None of its steps was seen.".to_owned(), |step| {
         let collective = step.nccl.as_ref().and_then(|nccl| {
@@ -72,7 +72,7 @@ fn described(case: &Case, pid: u32, severity: Severity, since: u64, what: String
         .priced(cost)
 }
 
-fn died(case: &Case, pid: u32, member: &Member) -> Option<Finding> {
+fn died(case: &Case, pid: Pid, member: &Member) -> Option<Finding> {
     let (at, status) =
         member.ending.filter(|_| member.rank.is_some() || member.last_transfer.is_some())?;
     if case
@@ -86,7 +86,7 @@ fn died(case: &Case, pid: u32, member: &Member) -> Option<Finding> {
     let outlives = |other: &Member, ns| {
         other.ending.map_or(case.duration(), |ending| ending.0) > at.saturating_add(ns)
     };
-    let is_awaited = |peer: &u32| {
+    let is_awaited = |peer: &Pid| {
         outlives(case.member(*peer), SILENT_NS)
             && case.evidence.is_polling(*peer)
             && case.member(*peer).last_transfer < Some(at.saturating_add(STOPPED_NS))
@@ -119,7 +119,7 @@ fn died(case: &Case, pid: u32, member: &Member) -> Option<Finding> {
     })
 }
 
-fn stopped(case: &Case, pid: u32, member: &Member) -> Option<Finding> {
+fn stopped(case: &Case, pid: Pid, member: &Member) -> Option<Finding> {
     let state = member
         .thread_states
         .iter()
@@ -162,23 +162,27 @@ fn doing(thread_state: &ThreadState) -> String {
     }
 }
 
-fn threads_doing(case: &Case, pid: u32) -> Option<String> {
+fn threads_doing(case: &Case, pid: Pid) -> Option<String> {
     let worker = case
         .workers_of(pid)
         .first()
         .map(|worker| (role_name(worker.role), worker.tid))
-        .filter(|pair| pair.1 != pid);
-    let parts = worker.into_iter().chain([("main thread", pid)]).filter_map(|(kind, tid)| {
-        let thread_state =
-            case.member(pid).thread_states.iter().find(|thread_state| thread_state.tid == tid)?;
-        Some(format!("{kind} (tid {tid}) is {}", doing(thread_state)))
-    });
+        .filter(|pair| pair.1 != pid.main_thread());
+    let parts =
+        worker.into_iter().chain([("main thread", pid.main_thread())]).filter_map(|(kind, tid)| {
+            let thread_state = case
+                .member(pid)
+                .thread_states
+                .iter()
+                .find(|thread_state| thread_state.tid == tid)?;
+            Some(format!("{kind} (tid {tid}) is {}", doing(thread_state)))
+        });
     parts
         .reduce(|first, second| format!("{first}, and its {second}"))
         .map(|parts| format!("Its {parts}."))
 }
 
-fn unresponsive(case: &Case, pid: u32, member: &Member) -> Option<Finding> {
+fn unresponsive(case: &Case, pid: Pid, member: &Member) -> Option<Finding> {
     let mut others = case.evidence.members.keys().filter(|other| **other != pid);
     let is_long = |since: &u64| {
         left_since(case, *since) >= SILENT_NS.max(member.late.longest_ns.saturating_mul(4))
@@ -214,7 +218,7 @@ fn unresponsive(case: &Case, pid: u32, member: &Member) -> Option<Finding> {
 }
 
 /// The rank at fault is not in this trace, so none is named.
-fn waiting_on_another_host(case: &Case, pid: u32, member: &Member) -> Option<Finding> {
+fn waiting_on_another_host(case: &Case, pid: Pid, member: &Member) -> Option<Finding> {
     let since = case.evidence.members.values().filter_map(|member| member.last_transfer).max()?;
     let is_seen = case.workers_of(pid).first()?.calls_are_seen && member.last_transfer.is_some();
     let silent_ns = left_since(case, since);

@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use commprobe_analysis::Cause;
 use commprobe_analysis::report::Delays;
 use commprobe_text::units::time;
+use commprobe_trace::Pid;
 
 use super::case::{Case, Cost, LISTED_SHARE, moment, ranks, times};
 use crate::wording::plain;
@@ -14,13 +15,13 @@ use crate::{Action, Finding, FindingKind, Severity, Subject};
 const UNSTEADY_PART: u64 = 4;
 
 struct Late {
-    pid: u32,
+    pid: Pid,
     delays: Delays,
     /// Its proxy slept, and did not merely have nothing to send.
     slept: bool,
 }
 
-fn late(case: &Case, pid: u32) -> Option<Late> {
+fn late(case: &Case, pid: Pid) -> Option<Late> {
     let mut answers = case.member(pid).late;
     // Only marks can tell a CPU that the hypervisor took from one that is working.
     let unaccounted_ns =
@@ -131,14 +132,14 @@ fn slowed_by(case: &Case, late: &Late) -> Option<String> {
     });
     let stalled = Some(case.member(late.pid).main_thread_stalled_ns).filter(|ns| {
         !late.slept
-            && case.workers_of(late.pid).iter().all(|worker| worker.tid != late.pid)
+            && case.workers_of(late.pid).iter().all(|worker| worker.tid != late.pid.main_thread())
             && *ns > late.delays.total_ns / 2
     });
     throttled.or(stalled.map(|ns| format!("Its main thread waited {} for a CPU.", time(ns))))
 }
 
 /// The chain leaves what can be seen.
-fn candidates(case: &Case, pid: u32) -> String {
+fn candidates(case: &Case, pid: Pid) -> String {
     let others = case
         .evidence
         .members

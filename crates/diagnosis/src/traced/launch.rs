@@ -1,11 +1,11 @@
 //! Advice for the next launch, in the terms of the launcher that started the job.
 
 use commprobe_trace::Launcher::{Kubernetes, Mpirun, Srun, Torchrun};
-use commprobe_trace::{LaunchContext, Launcher};
+use commprobe_trace::{LaunchContext, Launcher, Pid};
 
 use crate::Action;
 
-pub fn pin_command(pid: u32) -> Action {
+pub fn pin_command(pid: Pid) -> Action {
     Action::run(format!("commprobe pin -p {pid} --apply"))
 }
 
@@ -43,7 +43,7 @@ pub fn more_cpus(around: &LaunchContext) -> String {
     }
 }
 
-pub fn own_core(around: &LaunchContext, pid: u32) -> String {
+pub fn own_core(around: &LaunchContext, pid: Pid) -> String {
     let apart = choose(
         around,
         &[

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use commprobe_analysis::Cause;
 use commprobe_analysis::report::{Interference, Throttling, Worker};
 use commprobe_text::units::time;
-use commprobe_trace::Quota;
+use commprobe_trace::{Pid, Quota};
 
 use super::case::{Case, Cost, ranks, times};
 use super::launch;
@@ -43,7 +43,7 @@ fn finding(case: &Case, throttling: &Throttling) -> Option<Finding> {
     );
     let pids: BTreeSet<_> = workers.iter().map(|pair| pair.0.pid).collect();
     let mut finding = case.on_worker(FindingKind::CpuThrottling, cost.severity()?, worst, &what);
-    let subject = |pid: &u32| Subject {
+    let subject = |pid: &Pid| Subject {
         host: finding.host.clone(),
         rank: case.member(*pid).rank,
         pid: Some(*pid),

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use commprobe_analysis::report::{Member, Report};
+use commprobe_trace::Pid;
 
 use super::case::ranks;
 use crate::{Finding, Severity};
@@ -13,7 +14,7 @@ const MINOR_PART: u64 = 2;
 const FINDINGS_WITH_VICTIMS: usize = 32;
 
 /// A trace's place among the reports, and a pid.
-type Process = (usize, u32);
+type Process = (usize, Pid);
 
 /// Each finding comes with the place of its trace, the costliest first.
 pub fn name(reports: &[Report], found: &mut [(usize, Finding)]) {

@@ -9,13 +9,13 @@ use rustc_hash::FxHashMap;
 
 use super::packets::Packets;
 use super::proto::Event;
-use super::rows::{Pid, Row, Rows};
+use super::rows::{Owner, Row, Rows};
 
 const OPEN_COLLECTIVES: usize = 1 << 14;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Collective {
-    pid: Pid,
+    pid: Owner,
     communicator: Option<String>,
     function: Option<String>,
     sequence: u32,
@@ -35,7 +35,7 @@ pub struct Collectives {
 
 impl Collective {
     /// Point-to-point operations have no sequence number, and cannot be told apart.
-    pub fn of(pid: Pid, label: &NcclStep) -> Option<Self> {
+    pub fn of(pid: Owner, label: &NcclStep) -> Option<Self> {
         let (communicator, function) = (label.communicator.clone(), label.function.clone());
         Some(Self { pid, communicator, function, sequence: label.sequence? })
     }

@@ -129,7 +129,7 @@ impl Host<'_> {
         self.rows.get(packets, row)?.slice(
             packets,
             span,
-            event.with_number("tid", Some(turn.tid)),
+            event.with_number("tid", Some(turn.tid.0)),
         )?;
         if turn.kind == TurnKind::Traced && self.rows.takes_part(turn.tid) {
             let event = Event::new("on-cpu", &format!("CPU {}", turn.cpu));

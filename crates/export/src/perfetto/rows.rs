@@ -6,6 +6,7 @@ use commprobe_analysis::Role;
 use commprobe_analysis::replay::TimedStep;
 use commprobe_analysis::report::{Report, Thread};
 use commprobe_text::names::hop_name;
+use commprobe_trace::{Pid, Tid};
 use rustc_hash::FxHashMap;
 
 use super::lanes::Lanes;
@@ -19,15 +20,15 @@ const HOPS_ORDER: u32 = 1;
 const THREADS_ORDER: u32 = 1 << 24;
 
 /// A process, where the trace tells which.
-pub type Pid = Option<u32>;
+pub type Owner = Option<Pid>;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Row {
-    Collectives(Pid),
+    Collectives(Owner),
     /// A thread's posts and completions.
-    Calls(u32),
+    Calls(Tid),
     /// Where a thread ran.
-    Turns(u32),
+    Turns(Tid),
     Cpu(u16),
     Interrupts(u16),
 }
@@ -35,10 +36,10 @@ pub enum Row {
 pub struct Rows<'a> {
     report: &'a Report,
     /// With each one's place in the report.
-    threads: FxHashMap<u32, (u32, &'a Thread)>,
+    threads: FxHashMap<Tid, (u32, &'a Thread)>,
     host: u64,
     cpus: Option<u64>,
-    ranks: FxHashMap<Pid, u64>,
+    ranks: FxHashMap<Owner, u64>,
     hops: FxHashMap<usize, Lanes>,
     others: FxHashMap<Row, Lanes>,
 }
@@ -51,12 +52,12 @@ impl<'a> Rows<'a> {
     }
 
     /// Whether the thread is a proxy, or computes.
-    pub fn takes_part(&self, tid: u32) -> bool {
+    pub fn takes_part(&self, tid: Tid) -> bool {
         self.thread(tid).is_some_and(|thread| thread.role != Role::Other)
     }
 
     /// A step belongs to its sender, or to its receiver if that alone was traced.
-    pub fn owner(&self, step: &TimedStep) -> Pid {
+    pub fn owner(&self, step: &TimedStep) -> Owner {
         self.thread(step.poster.or(step.poller)?)?.pid
     }
 
@@ -81,7 +82,7 @@ impl<'a> Rows<'a> {
                 None => *self.cpus.insert(packets.group(Some(self.host), CPUS_ORDER, "CPUs")?),
             },
         };
-        let title = |tid: u32| match self.threads.get(&tid) {
+        let title = |tid: Tid| match self.threads.get(&tid) {
             Some((place, Thread { role, name, .. })) => {
                 let name = name.as_deref().unwrap_or("?");
                 (THREADS_ORDER + 2 * place, format!("{role} {name} (tid {tid})"))
@@ -104,11 +105,11 @@ impl<'a> Rows<'a> {
         self.hops.values_mut().try_for_each(|lanes| lanes.close(packets))
     }
 
-    fn thread(&self, tid: u32) -> Option<&'a Thread> {
+    fn thread(&self, tid: Tid) -> Option<&'a Thread> {
         self.threads.get(&tid).map(|(_, thread)| *thread)
     }
 
-    fn rank(&mut self, packets: &mut Packets, pid: Pid) -> io::Result<u64> {
+    fn rank(&mut self, packets: &mut Packets, pid: Owner) -> io::Result<u64> {
         if let Some(group) = self.ranks.get(&pid) {
             return Ok(*group);
         }

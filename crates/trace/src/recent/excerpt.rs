@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::NOTE_WEIGHT;
 use super::notes::Totals;
 use super::renumbering::Renumbering;
-use crate::{Block, Note, Reader, Writer};
+use crate::{Block, Note, Pid, Reader, Writer};
 
 /// One block, with its events packed as in a file.
 pub(super) struct Slice {
@@ -61,7 +61,7 @@ impl Excerpt {
     }
 
     /// The traced processes that were not seen to end.
-    pub fn pids(&self) -> BTreeSet<u32> {
+    pub fn pids(&self) -> BTreeSet<Pid> {
         self.notes().fold(BTreeSet::new(), |mut pids, note| {
             match note {
                 Note::Process(process) => _ = pids.insert(process.pid),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use commprobe_topology::BusId;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{Connection, ConnectionId, Note, Released, Start, Windows};
+use crate::{Connection, ConnectionId, Note, Pid, Released, Start, Tid, Windows};
 
 /// Twice what the recorder names, and four notes for each queue pair.
 const MAX_TASKS: usize = 1 << 18;
@@ -24,9 +24,9 @@ enum Subject {
     Windows,
     Cost(usize),
     Caveat(String),
-    Process(u32),
-    LaunchContext(u32),
-    Region(u32, u64),
+    Process(Pid),
+    LaunchContext(Pid),
+    Region(Pid, u64),
     Irq(u32),
     CpuSet(u32),
     CollectiveKind(u32),
@@ -68,7 +68,7 @@ pub struct EarlierNotes {
     latest: BTreeMap<Subject, Note>,
     sources: Vec<String>,
     /// Each task's note, and that note's number.
-    tasks: FxHashMap<u32, (u64, Note)>,
+    tasks: FxHashMap<Tid, (u64, Note)>,
     regions: usize,
     count: u64,
     /// Notes are written ahead of the events, so these may be of a moment after the cut.
@@ -130,7 +130,7 @@ impl EarlierNotes {
         })
     }
 
-    fn add_task(&mut self, tid: u32, note: &Note) {
+    fn add_task(&mut self, tid: Tid, note: &Note) {
         if self.tasks.len() == MAX_TASKS {
             let mut numbers: Vec<_> = self.tasks.values().map(|task| task.0).collect();
             let middle = *numbers.select_nth_unstable(MAX_TASKS / 2).1;
@@ -160,14 +160,14 @@ impl EarlierNotes {
         released.pids.iter().for_each(|pid| self.forget_process(*pid));
     }
 
-    fn forget_process(&mut self, pid: u32) {
+    fn forget_process(&mut self, pid: Pid) {
         let regions = Subject::Region(pid, 0)..=Subject::Region(pid, u64::MAX);
         self.regions -= self.latest.extract_if(regions, |_, _| true).count();
         self.latest.remove(&Subject::Process(pid));
         self.latest.remove(&Subject::LaunchContext(pid));
     }
 
-    pub fn is_traced(&self, tid: u32) -> bool {
+    pub fn is_traced(&self, tid: Tid) -> bool {
         matches!(self.tasks.get(&tid), Some((_, Note::Task { pid, .. }))
             if self.latest.contains_key(&Subject::Process(*pid)))
     }

@@ -4,8 +4,8 @@ use rustc_hash::FxHashMap;
 
 use super::renumbering::Renumbering;
 use crate::{
-    Block, Connection, Event, EventKind, ExitStatus, JobId, LaunchContext, Note, Process, Region,
-    ThreadState, UNKNOWN_CPU,
+    Block, Connection, Event, EventKind, ExitStatus, JobId, LaunchContext, Note, Pid, Process,
+    Region, ThreadState, Tid, UNKNOWN_CPU,
 };
 
 /// A process can call itself by any job's number. Further jobs count as the one without a name.
@@ -46,8 +46,8 @@ pub struct Split<L> {
     /// The place of one that has ended is empty.
     jobs: Vec<Option<Job<L>>>,
     ended: Vec<(JobId, L)>,
-    members: FxHashMap<u32, Member>,
-    pids: FxHashMap<u32, u32>,
+    members: FxHashMap<Pid, Member>,
+    pids: FxHashMap<Tid, Pid>,
     /// The notes on the host, for jobs that are yet to come.
     shared: Vec<Note>,
     /// The queue pairs that have ended, of jobs that go on.
@@ -127,7 +127,7 @@ impl<L: Lane> Split<L> {
     }
 
     #[inline]
-    fn job_of(&mut self, pid: u32) -> Option<&mut Job<L>> {
+    fn job_of(&mut self, pid: Pid) -> Option<&mut Job<L>> {
         self.jobs.get_mut(self.members.get(&pid)?.job)?.as_mut()
     }
 
@@ -140,7 +140,8 @@ impl<L: Lane> Split<L> {
         let before = self.members.insert(process.pid, Member { job, queue_pairs: 0, destroyed: 0 });
         if let Some(left) = before.map(|member| member.job).filter(|left| *left != job) {
             let kind = EventKind::Exit;
-            let exit = Event { time: self.now, tid: process.pid, cpu: UNKNOWN_CPU, kind };
+            let exit =
+                Event { time: self.now, tid: process.pid.main_thread(), cpu: UNKNOWN_CPU, kind };
             self.jobs[left].iter_mut().for_each(|job| job.lane.event(&exit));
             self.end_if_empty(left);
         }
@@ -162,7 +163,7 @@ impl<L: Lane> Split<L> {
         place
     }
 
-    fn dismiss(&mut self, pid: u32) {
+    fn dismiss(&mut self, pid: Pid) {
         if let Some(member) = self.members.remove(&pid)
             && !self.end_if_empty(member.job)
         {

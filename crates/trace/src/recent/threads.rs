@@ -6,20 +6,20 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use super::notes::EarlierNotes;
-use crate::{Event, EventKind, Leave, UNKNOWN_CPU};
+use crate::{Event, EventKind, Leave, Pid, Tid, UNKNOWN_CPU};
 
 const MAX_THREADS: usize = 1 << 15;
 
 #[derive(Default)]
 pub struct EarlierThreads {
     /// Each thread's CPU, and the event that puts it in its present state.
-    states: FxHashMap<u32, (u16, EventKind)>,
-    cpu_sets: FxHashMap<u32, u32>,
-    holders: FxHashMap<u16, u32>,
+    states: FxHashMap<Tid, (u16, EventKind)>,
+    cpu_sets: FxHashMap<Tid, u32>,
+    holders: FxHashMap<u16, Tid>,
     window_is_open: bool,
     sched_gap_until: u64,
     /// By pid.
-    verbs_gaps_until: BTreeMap<u32, u64>,
+    verbs_gaps_until: BTreeMap<Pid, u64>,
 }
 
 impl EarlierThreads {
@@ -41,7 +41,7 @@ impl EarlierThreads {
             }
             EventKind::CallGap { pid, until } => {
                 self.verbs_gaps_until.retain(|_, until| *until > time);
-                let pid = if self.verbs_gaps_until.len() < MAX_THREADS { pid } else { 0 };
+                let pid = if self.verbs_gaps_until.len() < MAX_THREADS { pid } else { Pid::ANY };
                 let known = self.verbs_gaps_until.entry(pid).or_default();
                 *known = until.max(*known);
             }
@@ -71,12 +71,12 @@ impl EarlierThreads {
         }
     }
 
-    pub fn forget(&mut self, tid: u32) {
+    pub fn forget(&mut self, tid: Tid) {
         self.states.remove(&tid);
         self.cpu_sets.remove(&tid);
     }
 
-    fn set(&mut self, tid: u32, cpu: u16, kind: EventKind, notes: &EarlierNotes) {
+    fn set(&mut self, tid: Tid, cpu: u16, kind: EventKind, notes: &EarlierNotes) {
         let has_room = self.states.len() < MAX_THREADS;
         match self.states.get_mut(&tid) {
             Some(state) => *state = (cpu, kind),
@@ -90,7 +90,7 @@ impl EarlierThreads {
         let states = self.states.iter().map(|(&tid, &(cpu, kind))| match kind {
             EventKind::Switch { leave, .. } => {
                 let holder = self.holders.get(&cpu).copied().filter(|holder| *holder != tid);
-                (tid, cpu, EventKind::Switch { next: holder.unwrap_or(0), leave })
+                (tid, cpu, EventKind::Switch { next: holder.unwrap_or(Tid::IDLE), leave })
             }
             _ => (tid, cpu, kind),
         });
@@ -102,7 +102,7 @@ impl EarlierThreads {
         let of_all = (gaps.map(|(&pid, &until)| EventKind::CallGap { pid, until }))
             .chain((until > time).then_some(EventKind::SchedGap { until }))
             .chain(self.window_is_open.then_some(EventKind::Window { open: true }));
-        let all = states.chain(masks).chain(of_all.map(|kind| (0, UNKNOWN_CPU, kind)));
+        let all = states.chain(masks).chain(of_all.map(|kind| (Tid::IDLE, UNKNOWN_CPU, kind)));
         all.map(|(tid, cpu, kind)| Event { time, tid, cpu, kind }).collect()
     }
 }

@@ -3,7 +3,8 @@ use commprobe_analysis::live::Live;
 use commprobe_diagnosis::diagnose;
 use commprobe_trace::recent::{Limits, Recent};
 use commprobe_trace::{
-    Block, Completion, Connection, ConnectionId, Event, EventKind, Note, Post, Process, Start,
+    Block, Completion, Connection, ConnectionId, Event, EventKind, Note, Pid, Post, Process, Start,
+    Tid,
 };
 use ratatui::Terminal;
 use ratatui::backend::TestBackend;
@@ -20,15 +21,15 @@ fn snapshot(hops: u32) -> Snapshot {
     let mut block = Block::default();
     block.notes.extend([
         Note::Start(start),
-        Note::Process(Process { pid: 1, rank: Some(0), ..Process::default() }),
-        Note::Task { tid: 1, pid: 1, name: HOSTILE.into() },
+        Note::Process(Process { pid: Pid(1), rank: Some(0), ..Process::default() }),
+        Note::Task { tid: Tid(1), pid: Pid(1), name: HOSTILE.into() },
         Note::Caveat { text: HOSTILE.into(), omits: None },
     ]);
     for qp in 0..hops {
         let (device, peer_number) = (Some(HOSTILE.to_owned()), Some(qp + 5000));
         let queue_pair = Connection {
             id: ConnectionId(qp),
-            pid: 1,
+            pid: Pid(1),
             number: qp,
             device,
             peer_number,
@@ -44,7 +45,7 @@ fn snapshot(hops: u32) -> Snapshot {
         let done = Completion { qp, drained, wr_id, bytes, immediate, opcode: 1, status: 0 };
         let calls =
             [(since + 100, EventKind::Post(post)), (drained + 100, EventKind::Completion(done))];
-        block.events.extend(calls.map(|(time, kind)| Event { time, tid: 1, cpu: 0, kind }));
+        block.events.extend(calls.map(|(time, kind)| Event { time, tid: Tid(1), cpu: 0, kind }));
     }
     let mut recent = Recent::new(Limits { span_ns: u64::MAX, silent_span_ns: 0, events: 0 });
     recent.push(&block).unwrap();

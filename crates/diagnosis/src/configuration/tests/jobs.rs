@@ -1,4 +1,5 @@
 use commprobe_topology::rank::Memlock;
+use commprobe_trace::Pid;
 
 use super::*;
 use crate::FindingKind::*;
@@ -37,7 +38,7 @@ fn proxies_need_one_cpu_each_of_their_own_set() {
 fn a_rank_bound_to_the_other_node_has_an_empty_affinity() {
     let diagnosis = job(&["0-11", "24-35"], &[]);
     let finding = diagnosis.only(EmptyAffinity, Warning);
-    assert_eq!((finding.rank, finding.pid), (Some(1), Some(101)));
+    assert_eq!((finding.rank, finding.pid), (Some(1), Some(Pid(101))));
     job(&["0-11", "20-35"], &[]).lacks(EmptyAffinity);
     job(&["24-35"], &[("NCCL_IGNORE_CPU_AFFINITY", "1")]).lacks(EmptyAffinity);
     let on_any_gpu = Rank { local_rank: None, ..running(0, "24-35", &[]) };

@@ -1,11 +1,13 @@
 //! Ranks that hang or die, and completions that fail.
 
+use commprobe_trace::{Pid, Tid};
+
 use super::*;
 
 #[test]
 fn a_rank_that_no_longer_answers_is_named_with_what_it_owes() {
     let mut ring = Ring::warm_up(|_| ());
-    ring.script.on(1, ring.now - US, 2, EventKind::Switch { next: 0, leave: Leave::Slept });
+    ring.script.on(1, ring.now - US, 2, EventKind::Switch { next: Tid(0), leave: Leave::Slept });
     ring.script.post(1, ring.now, write(ring.hops[0].0, ring.sent, 512));
     ring.end(900 * MS, "RSR");
     let finding = ring.only_finding("stalled-rank", 1);
@@ -26,7 +28,7 @@ fn only_the_first_death_is_blamed_and_an_orderly_end_is_none() {
         let mut ring = Ring::warm_up(|_| ());
         for ((status, pid), after) in statuses.into_iter().zip(1..).zip([2 * MS, 3 * MS, MS]) {
             ring.script.notes.push(Note::ExitStatus(ExitStatus {
-                pid,
+                pid: Pid(pid),
                 time: ring.now + after,
                 status,
             }));
@@ -50,7 +52,11 @@ fn a_failed_completion_is_decoded_and_has_both_ends() {
         ring.now += US;
         ring.script.found(tid, ring.now, Completion { status, ..ack(qp, 0) });
     }
-    ring.script.notes.push(Note::ExitStatus(ExitStatus { pid: 2, time: ring.now + US, status: 6 }));
+    ring.script.notes.push(Note::ExitStatus(ExitStatus {
+        pid: Pid(2),
+        time: ring.now + US,
+        status: 6,
+    }));
     let finding = ring.only_finding("completion-error", 1);
     assert_eq!(finding.severity, Severity::Critical);
     for words in [

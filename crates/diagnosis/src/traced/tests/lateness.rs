@@ -1,6 +1,6 @@
 //! Who kept the others waiting.
 
-use commprobe_trace::Windows;
+use commprobe_trace::{Tid, Windows};
 
 use super::*;
 
@@ -120,7 +120,7 @@ fn a_port_at_half_its_rate_is_found_in_a_window_and_one_near_it_is_not() {
             script.found(SENDER, start + transfer_ns, ack(qp, number));
         }
         script.on(0, 10 * MS + US, 0, EventKind::Window { open: false });
-        script.on(3, 1000 * MS, HOG, EventKind::Switch { next: 0, leave: Leave::Slept });
+        script.on(3, 1000 * MS, HOG, EventKind::Switch { next: Tid(0), leave: Leave::Slept });
         crate::diagnose(script.run().0).findings
     };
     assert_eq!(findings(110 * US), []);

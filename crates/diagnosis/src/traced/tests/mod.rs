@@ -9,7 +9,9 @@ mod stalls;
 use commprobe_testing::script::*;
 use commprobe_topology::Topology;
 use commprobe_topology::cpu_list::CpuSet;
-use commprobe_trace::{ExitStatus, LaunchContext, Launcher, Leave, Quota, ThreadState, *};
+use commprobe_trace::{
+    ExitStatus, LaunchContext, Launcher, Leave, Pid, Quota, ThreadState, Tid, *,
+};
 
 use crate::{Diagnosed, Finding, Severity};
 
@@ -29,7 +31,7 @@ impl Ring {
         let mut script = Script::new();
         for pid in 1..=3 {
             script.notes.push(Note::Process(Process {
-                pid,
+                pid: Pid(pid),
                 rank: Some(pid - 1),
                 ..Process::default()
             }));
@@ -94,7 +96,7 @@ impl Ring {
     /// The thread leaves its CPU to another task for a while, from `from` after now.
     fn leave(&mut self, tid: u32, from: u64, length: u64, (next, leave): (u32, Leave)) {
         let (cpu, start) = (tid as u16 - 1, self.now + from);
-        self.script.on(cpu, start, tid, EventKind::Switch { next, leave });
+        self.script.on(cpu, start, tid, EventKind::Switch { next: Tid(next), leave });
         if leave == Leave::Slept {
             self.script.on(cpu, start + length - 1, tid, EventKind::Wake { throttled: false });
         }
@@ -102,7 +104,7 @@ impl Ring {
             cpu,
             start + length,
             next,
-            EventKind::Switch { next: tid, leave: Leave::Preempted },
+            EventKind::Switch { next: Tid(tid), leave: Leave::Preempted },
         );
     }
 
@@ -112,12 +114,12 @@ impl Ring {
             3,
             self.now + after,
             HOG,
-            EventKind::Switch { next: 0, leave: Leave::Slept },
+            EventKind::Switch { next: Tid(0), leave: Leave::Slept },
         );
         for (state, pid) in states.chars().zip(1..) {
             self.script.notes.push(Note::ThreadState(ThreadState {
-                pid,
-                tid: pid,
+                pid: Pid(pid),
+                tid: Tid(pid),
                 state,
                 waits_in: Some("futex_wait".to_owned()),
             }));

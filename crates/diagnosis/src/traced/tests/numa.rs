@@ -1,6 +1,7 @@
 //! Proxies that run far from their NICs. Ranks 0 and 1 are on node 0, and rank 2 on node 1.
 
 use commprobe_topology::{Device, Nic};
+use commprobe_trace::{Pid, Tid};
 
 use super::*;
 
@@ -50,12 +51,12 @@ fn ranks_that_are_all_confined_to_one_node_are_told_so() {
 fn a_thread_that_missed_its_processs_binding_is_told_so() {
     const PROXY: u32 = 30;
     let mut ring = ring_with_nics_on(0, &[(3, "0-1"), (PROXY, "0-3")]);
-    ring.script.notes.push(Note::Task { tid: PROXY, pid: 3, name: "proxy".to_owned() });
-    let calls = ring.script.events.iter_mut().filter(|event| event.tid == 3 && event.cpu == 2);
-    calls.for_each(|event| event.tid = PROXY);
+    ring.script.notes.push(Note::Task { tid: Tid(PROXY), pid: Pid(3), name: "proxy".to_owned() });
+    let calls = ring.script.events.iter_mut().filter(|event| event.tid == Tid(3) && event.cpu == 2);
+    calls.for_each(|event| event.tid = Tid(PROXY));
     let finding = ring.only_finding("remote-numa-cpu", 2);
     assert!(
-        finding.tid == Some(PROXY) && finding.evidence.contains("began before the binding"),
+        finding.tid == Some(Tid(PROXY)) && finding.evidence.contains("began before the binding"),
         "{finding:#?}"
     );
 }

@@ -1,6 +1,6 @@
 //! What stalls cost, and whose they are.
 
-use commprobe_trace::Windows;
+use commprobe_trace::{Pid, Tid, Windows};
 
 use super::*;
 
@@ -8,7 +8,7 @@ use super::*;
 fn a_starved_proxy_is_blamed_and_not_called_late() {
     let mut ring = Ring::warm_up(|_| ());
     ring.script.notes.push(Note::LaunchContext(LaunchContext {
-        pid: 2,
+        pid: Pid(2),
         launchers: vec![Launcher::Srun],
         ..LaunchContext::default()
     }));
@@ -20,7 +20,7 @@ fn a_starved_proxy_is_blamed_and_not_called_late() {
     assert_costs(&finding, 30);
     assert_eq!(
         (finding.culprit.as_deref(), finding.tid, victims(&finding)),
-        (Some("hog"), Some(2), &[0, 2][..])
+        (Some("hog"), Some(Tid(2)), &[0, 2][..])
     );
     assert!(
         finding.evidence.contains("10 times") && finding.evidence.contains("Cost 30.0 ms"),
@@ -64,8 +64,8 @@ fn a_stall_costs_only_what_outlasts_the_ports_backlog() {
     let qp = script.queue_pair(SENDER, (1, 2), |qp| qp.bytes_per_second = Some(1_000_000_000));
     script.at(1, SENDER, EventKind::Found { runnable: true });
     (0..32).for_each(|number| script.post(SENDER, US + number * 200, write(qp, number, 125_000)));
-    script.on(0, 10 * US, SENDER, EventKind::Switch { next: HOG, leave: Leave::Preempted });
-    script.on(0, 10 * MS, HOG, EventKind::Switch { next: SENDER, leave: Leave::Preempted });
+    script.on(0, 10 * US, SENDER, EventKind::Switch { next: Tid(HOG), leave: Leave::Preempted });
+    script.on(0, 10 * MS, HOG, EventKind::Switch { next: Tid(SENDER), leave: Leave::Preempted });
     (0..32).for_each(|number| {
         script.at(
             10 * MS + US,
@@ -86,7 +86,7 @@ fn one_quota_is_one_finding_and_counts_its_time_once() {
     };
     for pid in 1..=3 {
         ring.script.notes.push(Note::LaunchContext(LaunchContext {
-            pid,
+            pid: Pid(pid),
             quota: Some(quota.clone()),
             ..LaunchContext::default()
         }));
@@ -134,12 +134,12 @@ fn a_trace_without_the_scheduler_is_not_called_healthy() {
 /// what follows each wait.
 fn cost_of_waits(mut script: Script, leave: Leave, then: impl Fn(&mut Script, u64)) -> u64 {
     for start in (1..=10).map(|round| round * 20 * MS) {
-        script.on(1, start, RECEIVER, EventKind::Switch { next: HOG, leave });
+        script.on(1, start, RECEIVER, EventKind::Switch { next: Tid(HOG), leave });
         script.on(
             1,
             start + 9 * MS,
             HOG,
-            EventKind::Switch { next: RECEIVER, leave: Leave::Slept },
+            EventKind::Switch { next: Tid(RECEIVER), leave: Leave::Slept },
         );
         then(&mut script, start + 9 * MS);
     }
@@ -189,14 +189,14 @@ fn a_receiver_under_ll_holds_nothing_up() {
                 1,
                 time + 2 * US,
                 RECEIVER,
-                EventKind::Switch { next: 0, leave: Leave::Slept },
+                EventKind::Switch { next: Tid(0), leave: Leave::Slept },
             );
             script.on(1, time + MS, RECEIVER, EventKind::Wake { throttled: false });
             script.on(
                 1,
                 time + MS,
                 0,
-                EventKind::Switch { next: RECEIVER, leave: Leave::Preempted },
+                EventKind::Switch { next: Tid(RECEIVER), leave: Leave::Preempted },
             );
         };
         assert_eq!(cost_of_waits(script, Leave::Preempted, receive), cost, "{protocol}");
