@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commprobe_trace::{Cost, Note, Omission, Probe, Source, Start, State, Windows};
+use commprobe_trace::{Cost, Note, Omission, Probe, Source, Start, State, Timestamp, Windows};
 
 const MAX_REMARKS: usize = 32;
 
@@ -10,8 +10,8 @@ const MAX_REMARKS: usize = 32;
 pub struct CaptureState {
     pub start: Start,
     pub started_unix_ns: Option<u64>,
-    pub ended: Option<u64>,
-    pub last_event: u64,
+    pub ended: Option<Timestamp>,
+    pub last_event: Timestamp,
     pub sources: Vec<Source>,
     /// Lost and late events, by source.
     pub losses: BTreeMap<String, (u64, u64)>,
@@ -21,7 +21,7 @@ pub struct CaptureState {
     pub exited_at_once: bool,
     pub windows: Option<Windows>,
     /// When the present window opened, if one is open.
-    pub window_opened: Option<u64>,
+    pub window_opened: Option<Timestamp>,
     costs: [Option<Cost>; Probe::ALL.len()],
 }
 
@@ -33,7 +33,7 @@ impl CaptureState {
             Note::ExitedAtOnce => self.exited_at_once = true,
             Note::End { time } => self.ended = Some(*time),
             Note::Clock { time, unix_ns, .. } if self.started_unix_ns.is_none() => {
-                self.started_unix_ns = unix_ns.checked_sub(time.saturating_sub(self.start.time));
+                self.started_unix_ns = unix_ns.checked_sub(time.since(self.start.time));
             }
             Note::Cost { probe, cost } => self.costs[*probe as usize] = Some(*cost),
             Note::Source(source) => {
@@ -78,10 +78,10 @@ impl CaptureState {
     }
 
     pub fn duration(&self) -> u64 {
-        self.end().saturating_sub(self.start.time)
+        self.end().since(self.start.time)
     }
 
-    pub fn end(&self) -> u64 {
-        self.ended.unwrap_or(0).max(self.last_event)
+    pub fn end(&self) -> Timestamp {
+        self.ended.unwrap_or(Timestamp::NEVER).max(self.last_event)
     }
 }

@@ -1,5 +1,7 @@
 //! Places a completion's arrival, which nothing can observe, and splits the time before it.
 
+use commprobe_trace::Timestamp;
+
 use super::pairing::Load;
 
 /// A bracket up to this wide, plus the probes' cost, is split in the middle.
@@ -50,7 +52,7 @@ impl Baseline {
 /// What a port's earlier transfers tell about the next.
 #[derive(Default)]
 pub struct PortHistory {
-    last_arrival: u64,
+    last_arrival: Timestamp,
     /// Decaying sums over large transfers whose arrival was well bracketed.
     busy_ns: f64,
     bytes: f64,
@@ -64,12 +66,12 @@ impl PortHistory {
 
 /// A transfer between the end of its post and the poll that found its completion.
 pub struct Transit {
-    pub start: u64,
+    pub start: Timestamp,
     /// The arrival lies in `earliest..=latest`, and not before `start`.
-    pub earliest: u64,
-    pub latest: u64,
+    pub earliest: Timestamp,
+    pub latest: Timestamp,
     /// When the poller was last woken.
-    pub woken: u64,
+    pub woken: Timestamp,
     pub bytes: u64,
     pub load: Load,
     pub bytes_per_second: Option<u64>,
@@ -79,7 +81,7 @@ pub struct Transit {
 /// Flight, size and queued time add up to the time from the start to the arrival.
 #[derive(Debug)]
 pub struct Split {
-    pub arrival: u64,
+    pub arrival: Timestamp,
     pub flight: Option<u64>,
     pub size: u64,
     pub queued: u64,
@@ -96,23 +98,23 @@ impl Transit {
         let is_measured = is_small && self.load == Load::Idle;
         let learned = || port.ns_per_byte().map(|ns| (self.bytes as f64 * ns) as u64);
         let size = if is_small { nominal } else { learned().or(nominal) }.unwrap_or(0);
-        let flight_to = |time: u64| (time - self.start).saturating_sub(size);
+        let flight_to = |time: Timestamp| time.since(self.start).saturating_sub(size);
 
-        let width = self.latest - self.earliest;
+        let width = self.latest.since(self.earliest);
         let narrow_ns = NARROW_NS.saturating_add(self.probe_ns.saturating_mul(2));
-        let is_narrow = width <= narrow_ns.max((self.earliest - self.start) / 8);
+        let is_narrow = width <= narrow_ns.max((self.earliest.since(self.start)) / 8);
         let middle = self.earliest + width / 2;
         // A bracket that opens at the start says only that the poller was away, or the post slow.
         if is_small && self.load != Load::Heavy && self.earliest > self.start {
             baseline.learn([self.earliest, self.latest].map(flight_to));
         }
         let usual = if is_measured && is_narrow { None } else { baseline.get() };
-        let ahead = if self.load == Load::Idle { 0 } else { port.last_arrival };
+        let ahead = if self.load == Load::Idle { Timestamp::NEVER } else { port.last_arrival };
         let arrival = match usual {
             _ if is_narrow => middle,
             // With nothing else to go by, a poller that slept was woken by the completion.
             None if is_small && (self.earliest..self.latest).contains(&self.woken) => self.woken,
-            _ => (self.start + usual.unwrap_or(0)).max(ahead).saturating_add(size),
+            _ => (self.start + usual.unwrap_or(0)).max(ahead) + size,
         };
         // If it was later than usual, the poll that missed it says more than the usual flight.
         let was_late = usual.is_some() && arrival < self.earliest;
@@ -121,9 +123,9 @@ impl Transit {
         let arrival = arrival.clamp(self.earliest, self.latest);
         port.last_arrival = port.last_arrival.max(arrival);
 
-        let transit = arrival - self.start;
+        let transit = arrival.since(self.start);
         // How long it was the oldest transfer on the port.
-        let at_head = arrival.saturating_sub(ahead.max(self.start));
+        let at_head = arrival.since(ahead.max(self.start));
         let flight = match usual {
             None if is_measured => Some(flight_to(arrival)).filter(|ns| is_narrow || *ns > 0),
             _ if is_measured => Some(flight_to(arrival)),

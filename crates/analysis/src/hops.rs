@@ -1,6 +1,6 @@
 //! Each hop's totals and histograms, and the slowest steps of all.
 
-use commprobe_trace::ConnectionId;
+use commprobe_trace::{ConnectionId, Timestamp};
 
 use super::histogram::{Latencies, MemoryUsed};
 use super::ledger::Step;
@@ -27,8 +27,8 @@ pub struct Totals {
     pub unsized_steps: u64,
     pub estimated_steps: u64,
     pub perturbed_steps: u64,
-    pub first: Option<u64>,
-    pub last: u64,
+    pub first: Option<Timestamp>,
+    pub last: Timestamp,
     pub size_ns: u64,
     pub queued_ns: u64,
     /// Of complete steps only.
@@ -85,7 +85,7 @@ impl Hops {
         add(&mut totals.bytes, step.bytes.unwrap_or(0));
         totals.empty_steps += u64::from(step.bytes == Some(0));
         totals.unsized_steps += u64::from(step.bytes.is_none());
-        if step.end != 0 {
+        if step.end != Timestamp::NEVER {
             let start = step.start.unwrap_or(step.end);
             totals.first = Some(totals.first.map_or(start, |first| first.min(start)));
             totals.last = totals.last.max(step.end);

@@ -1,6 +1,6 @@
 //! Splits each transfer's α twice: by phase, and by what the responsible thread was doing.
 
-use commprobe_trace::{PathKind, Probe};
+use commprobe_trace::{PathKind, Probe, Timestamp};
 
 use super::capture_state::CaptureState;
 use super::flight::{Baseline, PortHistory, SMALL_BYTES, Split, Transit};
@@ -15,8 +15,8 @@ use super::{Cause, Phase};
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Step {
     pub hop: usize,
-    pub start: Option<u64>,
-    pub end: u64,
+    pub start: Option<Timestamp>,
+    pub end: Timestamp,
     pub bytes: Option<u64>,
     pub phases: [Option<u64>; Phase::COUNT],
     /// Absent without the scheduler's events.
@@ -47,7 +47,7 @@ pub struct Ledger {
     ports: Vec<PortHistory>,
     pub port_uses: Vec<PortUse>,
     /// When each hop's latest message arrived.
-    last_messages: Vec<u64>,
+    last_messages: Vec<Timestamp>,
 }
 
 /// Builds a step from intervals that follow one another, so that none is counted twice.
@@ -134,15 +134,18 @@ impl Ledger {
         let start = if transfer.posted.is_some() { entries.step.end } else { seen.expected };
         let latest = seen.time.max(start);
         let earliest = seen.drained.clamp(start, latest);
-        if earliest == 0 {
+        if earliest == Timestamp::NEVER {
             return;
         }
         let is_sized = !qp.info.in_memory && transfer.posted.is_some();
         let transit = Transit {
-            start: if start == 0 { earliest } else { start },
+            start: if start == Timestamp::NEVER { earliest } else { start },
             earliest,
             latest,
-            woken: entries.threads.get(seen.tid).map_or(0, |thread| thread.last_woken),
+            woken: entries
+                .threads
+                .get(seen.tid)
+                .map_or(Timestamp::NEVER, |thread| thread.last_woken),
             bytes: transfer.bytes.filter(|_| is_sized).unwrap_or(0),
             load: transfer.posted.filter(|_| is_sized).map_or(Load::Idle, |posted| posted.load),
             bytes_per_second: qp.info.bytes_per_second.filter(|rate| *rate > 0),
@@ -172,12 +175,12 @@ impl Ledger {
         let asked = seen.expected.clamp(sent, end);
         let start = std::mem::replace(slot(&mut self.last_messages, hop), end).clamp(asked, end);
         let last_stall = || Some(entries.threads.get(posted.call.tid)?.timeline.latest());
-        let left = Some(posted.left).filter(|time| *time != 0).or_else(last_stall);
+        let left = Some(posted.left).filter(|time| *time != Timestamp::NEVER).or_else(last_stall);
         let left = left.unwrap_or(start).clamp(start, end);
         let stalled = entries.book_stalls(Span { start, end: left, ..posted.call })
             + entries.book_stalls(Span { tid: seen.tid, start: left, end });
 
-        let (baseline, ran) = (slot(&mut self.baselines, hop), end - start - stalled);
+        let (baseline, ran) = (slot(&mut self.baselines, hop), end.since(start) - stalled);
         let is_small = transfer.bytes.is_none_or(|bytes| bytes <= SMALL_BYTES);
         if is_small {
             baseline.learn([ran; 2]);
@@ -191,7 +194,8 @@ impl Ledger {
         entries.advance(start, start + flight.unwrap_or(0), |o| &mut o.alpha_ns);
         let (from, to) = entries.advance(start, end, |o| &mut o.bytes_ns);
         let step = &mut entries.step;
-        (step.waited_ns, step.queued_ns, step.size_ns) = (asked - sent, start - asked, to - from);
+        (step.waited_ns, step.queued_ns, step.size_ns) =
+            (asked.since(sent), start.since(asked), to.since(from));
         (step.estimated, step.complete) = (true, true);
     }
 }
@@ -201,8 +205,8 @@ impl Entries<'_> {
     #[inline(never)]
     fn book(&mut self, phase: Phase, span: Span) {
         let (start, end) = self.advance(span.start, span.end, |o| &mut o.alpha_ns);
-        self.step.phases[phase as usize] = Some(end - start);
-        let running = end - start - self.book_stalls(Span { start, end, ..span });
+        self.step.phases[phase as usize] = Some(end.since(start));
+        let running = end.since(start) - self.book_stalls(Span { start, end, ..span });
         let Some(causes) = &mut self.step.causes else { return };
         let is_probed = matches!(phase, Phase::Doorbell | Phase::Poll);
         let tracer = if is_probed { running.min(self.probe_ns) } else { 0 };
@@ -218,7 +222,7 @@ impl Entries<'_> {
         };
         let mut stalled = 0;
         thread.timeline.overlaps(start, end, |stretch| {
-            let ns = stretch.end - stretch.start;
+            let ns = stretch.end.since(stretch.start);
             stalled += ns;
             causes[stretch.cause as usize] += ns;
             if let Some(culprit) = stretch.culprit
@@ -250,16 +254,16 @@ impl Entries<'_> {
     #[inline(always)]
     fn advance(
         &mut self,
-        start: u64,
-        end: u64,
+        start: Timestamp,
+        end: Timestamp,
         share: fn(&mut Occupancy) -> &mut u64,
-    ) -> (u64, u64) {
+    ) -> (Timestamp, Timestamp) {
         let start = start.max(self.step.end);
         let end = end.max(start);
         self.step.start.get_or_insert(start);
         self.step.end = end;
         self.occupancy.first.get_or_insert(start);
-        let uncovered = end.saturating_sub(start.max(self.occupancy.frontier));
+        let uncovered = end.since(start.max(self.occupancy.frontier));
         add(share(&mut self.occupancy), uncovered);
         self.occupancy.frontier = self.occupancy.frontier.max(end);
         (start, end)

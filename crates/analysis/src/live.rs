@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 
+use commprobe_trace::Timestamp;
 use commprobe_trace::recent::Excerpt;
 use rustc_hash::FxHashMap;
 
@@ -33,7 +34,7 @@ pub struct LiveReport {
 #[derive(Default)]
 pub struct Live {
     trends: FxHashMap<HopKey, VecDeque<Option<u64>>>,
-    seen_until: u64,
+    seen_until: Timestamp,
 }
 
 #[derive(Default)]
@@ -44,7 +45,7 @@ struct Gathered {
 
 impl Gathered {
     #[inline]
-    fn add(&mut self, step: &Step, seen_until: u64) {
+    fn add(&mut self, step: &Step, seen_until: Timestamp) {
         let alpha = step.alpha();
         if step.end > seen_until {
             self.new_alphas.push(alpha);
@@ -60,7 +61,7 @@ impl Gathered {
 
 struct Tails {
     hops: Vec<Gathered>,
-    seen_until: u64,
+    seen_until: Timestamp,
 }
 
 impl Observer for Tails {

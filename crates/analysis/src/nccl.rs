@@ -1,7 +1,9 @@
 //! What NCCL's profiler adds: the collective behind each step, and the time in its states.
 
 use commprobe_abi::nccl::{BROADCAST_CALL, state};
-use commprobe_trace::{Collective, CollectiveKind, Event, EventKind, Note, Pid, ProxyOp};
+use commprobe_trace::{
+    Collective, CollectiveKind, Event, EventKind, Note, Pid, ProxyOp, Timestamp,
+};
 
 use super::Basis;
 use super::latest::Latest;
@@ -67,7 +69,7 @@ struct Operation {
     origin: Origin,
     tag: Option<Tag>,
     /// Each step's number, state and since when.
-    slots: [(u32, u8, u64); SLOTS],
+    slots: [(u32, u8, Timestamp); SLOTS],
 }
 
 #[derive(Default)]
@@ -141,7 +143,7 @@ impl Nccl {
                         .iter()
                         .position(|(state, _)| *state == left && earlier_step == step)?;
                     self.kinds[operation.origin.kind? as usize].states[index]
-                        .add(event.time.saturating_sub(since));
+                        .add(event.time.since(since));
                 }
             }
             _ => {}

@@ -4,6 +4,8 @@
 
 use std::collections::VecDeque;
 
+use commprobe_trace::Timestamp;
+
 use super::pairing::Transfer;
 use super::terms::add;
 
@@ -20,7 +22,7 @@ pub struct PortUse {
     pub large_steps: u64,
     pub busy_ns: u64,
     /// The latest of those that make up `busy_ns`, in order and apart.
-    periods: VecDeque<(u64, u64)>,
+    periods: VecDeque<(Timestamp, Timestamp)>,
 }
 
 impl PortUse {
@@ -32,21 +34,21 @@ impl PortUse {
             self.large_steps += 1;
             // Its last byte had not yet left one flight before the last poll that missed it.
             let flight = usual_flight().unwrap_or(MAX_FLIGHT_NS);
-            self.cover(posted.call.end, seen.drained.min(seen.time).saturating_sub(flight));
+            self.cover(posted.call.end, seen.drained.min(seen.time) - flight);
         }
     }
 
-    fn cover(&mut self, mut start: u64, mut end: u64) {
+    fn cover(&mut self, mut start: Timestamp, mut end: Timestamp) {
         if start >= end {
             return;
         }
         let first = self.periods.partition_point(|period| period.1 < start);
         let after = self.periods.partition_point(|period| period.0 <= end);
         for (from, to) in self.periods.drain(first..after) {
-            self.busy_ns = self.busy_ns.saturating_sub(to - from);
+            self.busy_ns = self.busy_ns.saturating_sub(to.since(from));
             (start, end) = (start.min(from), end.max(to));
         }
-        add(&mut self.busy_ns, end - start);
+        add(&mut self.busy_ns, end.since(start));
         self.periods.insert(first, (start, end));
         if self.periods.len() > MAX_PERIODS {
             self.periods.pop_front();

@@ -3,7 +3,7 @@
 
 use std::io::{self, Read};
 
-use commprobe_trace::{Event, EventKind, Reader, Tid, UNKNOWN_CPU};
+use commprobe_trace::{Event, EventKind, Reader, Tid, Timestamp, UNKNOWN_CPU};
 use rustc_hash::FxHashMap;
 
 use super::ledger::Step;
@@ -59,7 +59,7 @@ pub enum TurnKind {
 
 struct Replay<F> {
     /// Each CPU's task, and since when.
-    holders: FxHashMap<u16, (Tid, u64)>,
+    holders: FxHashMap<u16, (Tid, Timestamp)>,
     /// Those that have ended in the present block.
     steps: Vec<(Step, Transfer)>,
     turns: Vec<Turn>,
@@ -107,7 +107,7 @@ impl<F> Replay<F> {
                 let Analyser { names, capture, .. } = analyser;
                 let name = names.irq(irq).map(|id| names.culprit(id).name.clone());
                 let [start_ns, end_ns] =
-                    [since.min(time), time].map(|at| at.saturating_sub(capture.start.time));
+                    [since.min(time), time].map(|at| at.since(capture.start.time));
                 self.holders.entry(cpu).or_insert((tid, since.min(time)));
                 self.turns.push(Turn {
                     cpu,
@@ -132,10 +132,17 @@ impl<F> Replay<F> {
     }
 
     /// An idle CPU has no turn.
-    fn add_turn(&mut self, analyser: &Analyser, cpu: u16, tid: Tid, start: u64, end: u64) {
+    fn add_turn(
+        &mut self,
+        analyser: &Analyser,
+        cpu: u16,
+        tid: Tid,
+        start: Timestamp,
+        end: Timestamp,
+    ) {
         let Analyser { names, capture, .. } = analyser;
         if tid != Tid::IDLE && start < end {
-            let [start_ns, end_ns] = [start, end].map(|at| at.saturating_sub(capture.start.time));
+            let [start_ns, end_ns] = [start, end].map(|at| at.since(capture.start.time));
             let kind = if names.is_traced(tid) { TurnKind::Traced } else { TurnKind::Other };
             let name = names.task(tid).map(|task| task.name.clone());
             self.turns.push(Turn { cpu, start_ns, end_ns, tid, name, kind });
@@ -147,8 +154,9 @@ fn timed(analyser: &Analyser, step: &Step, transfer: &Transfer) -> TimedStep {
     let (entry, origin) = (summary::step(analyser, step), analyser.capture.start.time);
     let phase = |phase: Phase| (phase.name(), step.phases[phase as usize]);
     let beside = |name, ns: u64| (name, Some(ns).filter(|ns| *ns > 0));
-    let flush_start = transfer.seen.and_then(|seen| seen.flush).map_or(0, |flush| flush.start);
-    let (mut stages, mut now) = (Vec::new(), step.start.unwrap_or(0));
+    let flush_start =
+        transfer.seen.and_then(|seen| seen.flush).map_or(Timestamp::NEVER, |flush| flush.start);
+    let (mut stages, mut now) = (Vec::new(), step.start.unwrap_or(Timestamp::NEVER));
     for (name, ns) in [
         phase(Phase::Pickup),
         phase(Phase::Doorbell),
@@ -162,11 +170,11 @@ fn timed(analyser: &Analyser, step: &Step, transfer: &Transfer) -> TimedStep {
         let Some(ns) = ns.filter(|_| step.start.is_some()) else { continue };
         // A flush need not follow at once on what came before.
         let start = if name == Phase::Flush.name() { now.max(flush_start) } else { now };
-        now = start.saturating_add(ns);
-        let [start_ns, end_ns] = [start, now].map(|at| at.saturating_sub(origin));
+        now = start + ns;
+        let [start_ns, end_ns] = [start, now].map(|at| at.since(origin));
         stages.push(Stage { name, start_ns, end_ns });
         if name == Phase::Doorbell.name() {
-            now = now.saturating_add(step.waited_ns);
+            now = now + step.waited_ns;
         }
     }
     TimedStep {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use commprobe_abi::kernel::WATCHED_SWITCHES;
-use commprobe_trace::{Event, EventKind, Leave, Tid};
+use commprobe_trace::{Event, EventKind, Leave, Tid, Timestamp};
 use rustc_hash::FxHashMap;
 
 use super::Cause;
@@ -26,20 +26,20 @@ const CLOCK_SKEW_NS: u64 = 1000;
 #[derive(Default)]
 struct Cpu {
     /// When each recent task left the CPU.
-    turns: VecDeque<(u64, Tid)>,
+    turns: VecDeque<(Timestamp, Tid)>,
     /// Absent if an unrecorded switch may have followed the last one.
     current: Option<Tid>,
     /// How many more switches will be recorded, and since when none has been left out.
-    watch: (u64, u64),
+    watch: (u64, Timestamp),
     was_idle: bool,
 }
 
 impl Cpu {
-    fn watch_from(&mut self, time: u64) {
+    fn watch_from(&mut self, time: Timestamp) {
         self.watch = (WATCHED_SWITCHES, if self.watch.0 == 0 { time } else { self.watch.1 });
     }
 
-    fn switch(&mut self, time: u64, (previous, next): (Tid, Tid), is_traced: bool) {
+    fn switch(&mut self, time: Timestamp, (previous, next): (Tid, Tid), is_traced: bool) {
         // An idle CPU runs any thread that can run, so that thread cannot have waited for a task.
         if self.current != Some(previous) && previous != Tid::IDLE {
             let is_watched = self.watch.0 > 0 && self.current.is_none();
@@ -52,7 +52,7 @@ impl Cpu {
         self.was_idle = next == Tid::IDLE;
     }
 
-    fn end_turn(&mut self, time: u64, holder: Tid) {
+    fn end_turn(&mut self, time: Timestamp, holder: Tid) {
         if self.turns.len() == MAX_TURNS {
             self.turns.pop_front();
             self.turns[0].1 = UNSEEN;
@@ -72,7 +72,7 @@ impl Cpu {
 #[derive(Default)]
 pub struct Scheduler {
     cpus: FxHashMap<u16, Cpu>,
-    blind_until: u64,
+    blind_until: Timestamp,
     /// Timer ticks that lasted longer than any handler runs, because the whole CPU stood still.
     pub frozen_ticks: u64,
 }
@@ -84,7 +84,7 @@ fn traced<'a>(threads: &'a mut Threads, tid: Tid, names: &Names) -> Option<&'a m
 /// The kernel can skip a program without counting it, so a thread may turn up on a CPU that it was
 /// never seen to get. Nobody is blamed for a wait whose end is unknown.
 #[inline]
-pub fn seen_running(thread: &mut Thread, time: u64) {
+pub fn seen_running(thread: &mut Thread, time: Timestamp) {
     if let RunState::Waiting(Wait { booked: start, .. }) | RunState::Asleep { since: start } =
         thread.state
         && time > start + CLOCK_SKEW_NS
@@ -126,7 +126,7 @@ impl Scheduler {
                 let culprit = names.irq(irq);
                 let is_tick = || culprit.is_some_and(|id| names.culprit(id).name == TICK);
                 // Such a tick only happened to be under way.
-                if time.saturating_sub(since) >= FROZEN_TICK_NS && is_tick() {
+                if time.since(since) >= FROZEN_TICK_NS && is_tick() {
                     self.frozen_ticks += 1;
                     thread.lose(lasting(since, Cause::Unexplained, None));
                 } else {
@@ -193,7 +193,7 @@ impl Scheduler {
         }
     }
 
-    fn migrate(&self, thread: &mut Thread, time: u64, cpus: (u16, u16), names: &Names) {
+    fn migrate(&self, thread: &mut Thread, time: Timestamp, cpus: (u16, u16), names: &Names) {
         *thread.migrations.entry(cpus).or_default() += 1;
         if let RunState::Found { since, cpu } = thread.state {
             thread.state = RunState::Waiting(Wait::new(since, cpu, Cause::Unexplained));
@@ -202,7 +202,7 @@ impl Scheduler {
         if wait.otherwise == Cause::Unexplained {
             wait.otherwise = Cause::Migration;
         }
-        if wait.otherwise != Cause::Wakeup || time.saturating_sub(wait.since) > PLACEMENT_NS {
+        if wait.otherwise != Cause::Wakeup || time.since(wait.since) > PLACEMENT_NS {
             self.book_wait(thread, wait, time, names);
             wait.booked = wait.booked.max(time);
         }
@@ -210,16 +210,16 @@ impl Scheduler {
     }
 
     /// Books the thread's present state up to `end`.
-    fn stop(&self, thread: &mut Thread, end: u64, names: &Names) {
+    fn stop(&self, thread: &mut Thread, end: Timestamp, names: &Names) {
         match std::mem::take(&mut thread.state) {
             RunState::Running { since } | RunState::Found { since, .. } => {
-                thread.ran(end.saturating_sub(since));
+                thread.ran(end.since(since));
             }
             RunState::Asleep { since } => thread.slept(since, end),
             RunState::Waiting(wait) => {
                 self.book_wait(thread, wait, end, names);
                 thread.losses.has_yielded = false;
-                thread.stalls.add(end.saturating_sub(wait.since));
+                thread.stalls.add(end.since(wait.since));
             }
             RunState::Gone => thread.state = RunState::Gone,
             RunState::Unknown => {}
@@ -227,9 +227,9 @@ impl Scheduler {
     }
 
     /// Shares a wait among the tasks that had the CPU meanwhile.
-    fn book_wait(&self, thread: &mut Thread, wait: Wait, until: u64, names: &Names) {
+    fn book_wait(&self, thread: &mut Thread, wait: Wait, until: Timestamp, names: &Names) {
         let mut start = wait.booked;
-        let mut book = |(end, holder): (u64, Tid)| {
+        let mut book = |(end, holder): (Timestamp, Tid)| {
             let (cause, culprit) = match holder {
                 _ if holder == Tid::IDLE || holder == thread.tid => (wait.otherwise, None),
                 UNSEEN => (Cause::Preempted, None),
@@ -248,7 +248,7 @@ impl Scheduler {
         }
     }
 
-    fn go_blind(&mut self, start: u64, end: u64, threads: &mut Threads, names: &Names) {
+    fn go_blind(&mut self, start: Timestamp, end: Timestamp, threads: &mut Threads, names: &Names) {
         self.close(start, threads, names);
         self.blind_until = self.blind_until.max(end);
         self.cpus.clear();
@@ -257,7 +257,7 @@ impl Scheduler {
         }
     }
 
-    pub fn close(&self, end: u64, threads: &mut Threads, names: &Names) {
+    pub fn close(&self, end: Timestamp, threads: &mut Threads, names: &Names) {
         threads.iter_mut().for_each(|thread| self.stop(thread, end, names));
     }
 }

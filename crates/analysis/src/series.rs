@@ -75,7 +75,7 @@ struct Batches {
 impl Observer for Batches {
     #[inline]
     fn event(&mut self, analyser: &Analyser, event: &Event) {
-        let elapsed_ns = event.time.saturating_sub(analyser.start());
+        let elapsed_ns = event.time.since(analyser.start());
         while let Some(due) =
             self.batch_ns.checked_mul(self.all.len() as u64).filter(|due| *due <= elapsed_ns)
         {

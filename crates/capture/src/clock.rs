@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
 use commprobe_tap::clock::{cycles, monotonic_ns, namespace_offset_ns};
-use commprobe_trace::Note;
+use commprobe_trace::{Note, Timestamp};
 
 pub const MILLISECOND: u64 = 1_000_000;
 pub const SECOND: u64 = 1000 * MILLISECOND;
@@ -87,5 +87,5 @@ impl CycleClock {
 
 pub fn calibration_point() -> Note {
     let Reading { cycles, time } = Reading::take();
-    Note::Clock { time, unix_ns: unix_ns(), cycles }
+    Note::Clock { time: Timestamp(time), unix_ns: unix_ns(), cycles }
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use commprobe_trace::{Pid, Start};
+use commprobe_trace::{Pid, Start, Timestamp};
 
 pub fn read(path: impl AsRef<Path>) -> Option<String> {
     Some(fs::read_to_string(path).ok()?.trim().to_owned())
@@ -43,7 +43,7 @@ pub fn nodes() -> Vec<(u32, String)> {
 
 pub fn start_note(time: u64, subject: String) -> Start {
     Start {
-        time,
+        time: Timestamp(time),
         version: env!("CARGO_PKG_VERSION").to_owned(),
         host: name(),
         kernel: kernel_release(),

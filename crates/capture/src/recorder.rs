@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use commprobe_trace::{
-    Event, EventKind, Note, Omission, Pid, Probe, Source, Tid, UNKNOWN_CPU, Writer,
+    Event, EventKind, Note, Omission, Pid, Probe, Source, Tid, Timestamp, UNKNOWN_CPU, Writer,
 };
 
 use super::Mode;
@@ -128,7 +128,7 @@ impl Recorder {
 
     #[inline(always)]
     pub fn event(&mut self, stream: Stream, event: Event) {
-        if event.time >= self.start {
+        if event.time >= Timestamp(self.start) {
             let counts = &mut self.counts[stream.index()];
             counts.events += 1;
             counts.late += u64::from(!self.sequencer.push(event));
@@ -147,8 +147,8 @@ impl Recorder {
     /// Marks a stretch in which events of `pid`, or of any process if it is 0, may be missing.
     pub fn gap(&mut self, stream: Stream, pid: u32, from: u64, until: u64) {
         let kind = match stream {
-            Stream::Sched => EventKind::SchedGap { until },
-            Stream::Calls(_) => EventKind::CallGap { pid: Pid(pid), until },
+            Stream::Sched => EventKind::SchedGap { until: Timestamp(until) },
+            Stream::Calls(_) => EventKind::CallGap { pid: Pid(pid), until: Timestamp(until) },
             // Nothing is paired across these events, so their count says enough.
             Stream::Placement => return,
         };
@@ -157,7 +157,7 @@ impl Recorder {
             until.saturating_sub(from)
         );
         self.sequencer.push(Event {
-            time: from.max(self.start),
+            time: Timestamp(from.max(self.start)),
             tid: Tid(0),
             cpu: UNKNOWN_CPU,
             kind,
@@ -196,7 +196,12 @@ impl Recorder {
             // Its reader follows the time by these notes, also while no job runs.
             let keeps_time = self.mode == Mode::Continuous && name == Source::SCHED;
             if events > 0 || lost > 0 || keeps_time {
-                self.note(&Note::Progress { source: name.to_owned(), watermark, lost, late });
+                self.note(&Note::Progress {
+                    source: name.to_owned(),
+                    watermark: Timestamp(watermark),
+                    lost,
+                    late,
+                });
             }
         }
     }
@@ -204,7 +209,7 @@ impl Recorder {
     pub fn finish(mut self, time: u64) -> io::Result<()> {
         self.release(u64::MAX);
         self.note_progress(time);
-        self.note(&Note::End { time });
+        self.note(&Note::End { time: Timestamp(time) });
         let finished = self.writer.finish().map(drop);
         self.failure.map_or(finished, Err)
     }

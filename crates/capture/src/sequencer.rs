@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use commprobe_trace::{Event, Tid};
+use commprobe_trace::Event;
 
 const BUCKET_BITS: u32 = 20;
 /// About a minute. It bounds the memory that a wild timestamp could claim.
@@ -55,7 +55,7 @@ impl Sequencer {
     /// Gives false if the event is late. It is then released next, out of order.
     #[inline(always)]
     pub fn push(&mut self, event: Event) -> bool {
-        let number = event.time >> BUCKET_BITS;
+        let number = event.time.0 >> BUCKET_BITS;
         let index = number.saturating_sub(self.first).min(MAX_BUCKETS) as usize;
         match self.buckets.get_mut(index) {
             Some(bucket) => bucket.push(event),
@@ -92,7 +92,7 @@ impl Sequencer {
 #[cfg(test)]
 mod tests {
     use commprobe_testing::strategies::seeded;
-    use commprobe_trace::EventKind;
+    use commprobe_trace::{EventKind, Tid, Timestamp};
     use proptest::prelude::*;
 
     use super::*;
@@ -102,7 +102,12 @@ mod tests {
         let mut sequencer = Sequencer::new(0);
         for number in 0..100 {
             let time = (number / 10) << BUCKET_BITS;
-            sequencer.push(Event { time, tid: Tid(0), cpu: 0, kind: EventKind::Exit });
+            sequencer.push(Event {
+                time: Timestamp(time),
+                tid: Tid(0),
+                cpu: 0,
+                kind: EventKind::Exit,
+            });
         }
         assert_eq!(sequencer.time_leaving(100), 0);
         sequencer.release(sequencer.time_leaving(35), |_| ());
@@ -116,7 +121,7 @@ mod tests {
         fn only_late_events_leave_out_of_order(times in prop::collection::vec(0..40_000_000u64, 0..200)) {
             let (mut sequencer, mut released, mut late) = (Sequencer::new(0), Vec::new(), Vec::new());
             for (tid, &time) in (0..).zip(&times) {
-                if !sequencer.push(Event { time, tid: Tid(tid), cpu: 0, kind: EventKind::Exit }) {
+                if !sequencer.push(Event { time: Timestamp(time), tid: Tid(tid), cpu: 0, kind: EventKind::Exit }) {
                     late.push(tid);
                 }
                 sequencer.release(u64::from(tid) * 100_000, |events| released.extend_from_slice(events));

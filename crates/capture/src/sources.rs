@@ -5,7 +5,9 @@ use std::io::Write;
 use anyhow::{Result, bail};
 use commprobe_abi::kernel::CallEvent;
 use commprobe_host::process;
-use commprobe_trace::{Event, EventKind, Note, Pid, Probe, Released, Source, State, Tid};
+use commprobe_trace::{
+    Event, EventKind, Note, Pid, Probe, Released, Source, State, Tid, Timestamp,
+};
 
 use super::clock::{self, MILLISECOND};
 use super::code::Code;
@@ -92,7 +94,7 @@ impl Sources {
         let surveyed = survey.wait();
         let mut start = host::start_note(clock::now(), subject);
         start.tracer_pids.extend(uprobes.as_ref().map(Uprobes::holder_pid).map(Pid));
-        let mut recorder = Recorder::new(output, start.time, mode)?;
+        let mut recorder = Recorder::new(output, start.time.0, mode)?;
         recorder.note(&Note::Start(start));
         let unused = uprobes::standing_by();
         let uprobe_state = uprobes.as_ref().err().map_or(&unused, |why| why);
@@ -303,7 +305,8 @@ fn note_threads(sink: &mut Sink, pid: u32) {
         sink.catalogue.thread(&mut sink.recorder, pid, tid);
         let (cpu, kind) =
             (stat.processor.unwrap_or(-1) as u16, EventKind::Found { runnable: stat.state == 'R' });
-        sink.recorder.event(Stream::Sched, Event { time, tid: Tid(tid), cpu, kind });
+        sink.recorder
+            .event(Stream::Sched, Event { time: Timestamp(time), tid: Tid(tid), cpu, kind });
         time = clock::now();
     }
 }

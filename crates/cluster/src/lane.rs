@@ -3,14 +3,16 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use commprobe_trace::Timestamp;
+
 use super::store::{List, Stamp, Store};
 
 /// Transfers that take turns on several queue pairs end out of order, by no more than NCCL's slots.
 const DISORDER: usize = 8;
 const UNKNOWN: u32 = u32::MAX;
 
-fn distance(from: u64, to: u64) -> u32 {
-    u32::try_from(to.saturating_sub(from)).unwrap_or(UNKNOWN)
+fn distance(amount: u64) -> u32 {
+    u32::try_from(amount).unwrap_or(UNKNOWN)
 }
 
 fn known(distance: u32) -> Option<u64> {
@@ -21,12 +23,9 @@ fn known(distance: u32) -> Option<u64> {
 pub struct Sent(pub Stamp);
 
 impl Sent {
-    pub fn new(posted: u64, acknowledged: Option<u64>, bytes: Option<u64>) -> Self {
-        let wait = acknowledged.map_or(UNKNOWN, |time| distance(posted, time));
-        Self(Stamp {
-            time: posted,
-            extras: [wait, bytes.map_or(UNKNOWN, |bytes| distance(0, bytes))],
-        })
+    pub fn new(posted: Timestamp, acknowledged: Option<Timestamp>, bytes: Option<u64>) -> Self {
+        let wait = acknowledged.map_or(UNKNOWN, |time| distance(time.since(posted)));
+        Self(Stamp { time: posted.0, extras: [wait, bytes.map_or(UNKNOWN, distance)] })
     }
 
     pub fn posted(self) -> u64 {
@@ -46,10 +45,9 @@ impl Sent {
 pub struct Received(pub Stamp);
 
 impl Received {
-    /// `drained` and `expected` are 0 where they are not known.
-    pub fn new(seen: u64, drained: u64, expected: u64) -> Self {
-        let ago = |time| if time == 0 { UNKNOWN } else { distance(time, seen) };
-        Self(Stamp { time: seen, extras: [ago(drained.max(expected)), ago(expected)] })
+    pub fn new(seen: Timestamp, drained: Timestamp, expected: Timestamp) -> Self {
+        let ago = |time: Timestamp| time.known().map_or(UNKNOWN, |time| distance(seen.since(time)));
+        Self(Stamp { time: seen.0, extras: [ago(drained.max(expected)), ago(expected)] })
     }
 
     pub fn seen(self) -> u64 {

@@ -26,9 +26,9 @@ impl Stalls {
             self.interferences.push((stretch.cause, name));
             self.interferences.len() as InterferenceId - 1
         });
-        let length = u32::try_from(stretch.end - stretch.start).unwrap_or(u32::MAX);
+        let length = u32::try_from(stretch.end.since(stretch.start)).unwrap_or(u32::MAX);
         let list = self.threads.entry((pid.unwrap_or_default(), *tid)).or_default();
-        list.push(Stamp { time: stretch.end, extras: [length, interference] }, store);
+        list.push(Stamp { time: stretch.end.0, extras: [length, interference] }, store);
     }
 
     pub fn of_process<'a>(&'a self, pid: Pid, store: &'a Store) -> ProcessStalls<'a> {

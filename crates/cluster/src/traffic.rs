@@ -7,7 +7,7 @@ use commprobe_analysis::ledger::Step;
 use commprobe_analysis::pairing::{Load, Qp, Transfer};
 use commprobe_analysis::report::{Party, Report};
 use commprobe_analysis::{Analyser, Basis, Observer, Stall, analyse};
-use commprobe_trace::{Connection, ConnectionId, PathKind, Pid, Reader};
+use commprobe_trace::{Connection, ConnectionId, PathKind, Pid, Reader, Timestamp};
 use rustc_hash::FxHashMap;
 
 use super::lane::{Lane, Received, Sent};
@@ -73,7 +73,7 @@ struct Collector<'a> {
     store: &'a Store,
     endpoints: Vec<Endpoint>,
     /// For each queue pair that had a gap, the end of its last one.
-    blind_until: FxHashMap<usize, u64>,
+    blind_until: FxHashMap<usize, Timestamp>,
     gaps: Vec<u64>,
     stalls: Stalls,
     spans: Spans,
@@ -100,7 +100,7 @@ impl Observer for Collector<'_> {
         self.stalls.add(stall, analyser.names(), self.store);
     }
 
-    fn gap(&mut self, analyser: &Analyser, time: u64) {
+    fn gap(&mut self, analyser: &Analyser, Timestamp(time): Timestamp) {
         self.make_room(analyser);
         let (start, qps) = (analyser.start(), analyser.queues().qps.iter().enumerate());
         let mut is_broken = false;
@@ -155,10 +155,10 @@ impl Collector<'_> {
         }
         let (receiver, seen) = receiver.zip(transfer.seen)?;
         let Received(stamp) = Received::new(seen.time, seen.drained, seen.expected);
-        let requested = if receiver == id { seen.expected } else { 0 };
+        let requested = if receiver == id { seen.expected.0 } else { 0 };
         let lane = self.endpoints[receiver].received.get_or_insert_with(|| new_lane(receiver));
         lane.add(stamp, requested, number, store);
-        self.spans.receipt(qps[receiver].info.pid, step, seen.time, store);
+        self.spans.receipt(qps[receiver].info.pid, step, seen.time.0, store);
         Some(())
     }
 
@@ -171,6 +171,6 @@ impl Collector<'_> {
             (endpoint.lead, endpoint.peer, endpoint.is_looped) = (qp.lead, qp.peer, qp.is_looped());
             endpoint.sent.iter_mut().chain(&mut endpoint.received).for_each(|it| it.close(store));
         }
-        Traced { file, report, start: analyser.start(), endpoints, gaps, stalls, spans }
+        Traced { file, report, start: analyser.start().0, endpoints, gaps, stalls, spans }
     }
 }

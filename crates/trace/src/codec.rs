@@ -6,10 +6,10 @@ use super::{
     Collective, Completion, ConnectionId, Event, EventKind, Leave, Mark, MarkKind, Member, Message,
     Post, ProxyOp, Stage, Summed,
 };
-use crate::{Pid, Tid};
+use crate::{Pid, Tid, Timestamp};
 
 /// Later times are damage. The limit keeps sums of a few times from overflowing.
-pub const TIME_LIMIT: u64 = 1 << 60;
+pub const TIME_LIMIT: Timestamp = Timestamp(1 << 60);
 
 /// Set in a tag when the thread or CPU differs from the last event's.
 const NEW_THREAD: u64 = 1;
@@ -56,7 +56,7 @@ mod tag {
 
 /// What both directions remember inside one block.
 struct Context {
-    time: u64,
+    time: Timestamp,
     thread: (Tid, u16),
     /// Ids often count up, so each is stored as a difference from the last one like it.
     counts: [u64; 256],
@@ -64,7 +64,7 @@ struct Context {
 
 impl Default for Context {
     fn default() -> Self {
-        Self { time: 0, thread: (Tid::IDLE, 0), counts: [0; 256] }
+        Self { time: Timestamp::NEVER, thread: (Tid::IDLE, 0), counts: [0; 256] }
     }
 }
 
@@ -124,17 +124,16 @@ impl Encoder {
             put(&mut self.shapes, event.tid.0.into());
             put(&mut self.shapes, event.cpu.wrapping_add(1).into());
         }
-        put(&mut self.timings, zigzag(event.time, self.context.time));
+        put(&mut self.timings, zigzag(event.time.0, self.context.time.0));
         (self.context.time, self.context.thread) = (event.time, thread);
         for field in fields {
             put(&mut self.shapes, field);
         }
     }
 
-    /// An earlier time, where 0 stands for never.
     #[inline(always)]
-    fn earlier(&mut self, time: u64) {
-        let code = if time == 0 { 0 } else { self.context.time.saturating_sub(time) + 1 };
+    fn earlier(&mut self, time: Timestamp) {
+        let code = time.known().map_or(0, |time| self.context.time.since(time) + 1);
         put(&mut self.timings, code);
     }
 
@@ -187,9 +186,9 @@ impl Encoder {
             EventKind::Spawn => self.begin(tag::SPAWN, event, []),
             EventKind::Exit => self.begin(tag::EXIT, event, []),
             EventKind::Found { runnable } => self.begin(tag::FOUND, event, [runnable.into()]),
-            EventKind::SchedGap { until } => self.begin(tag::SCHED_GAP, event, [until]),
+            EventKind::SchedGap { until } => self.begin(tag::SCHED_GAP, event, [until.0]),
             EventKind::CallGap { pid, until } => {
-                self.begin(tag::CALL_GAP, event, [pid.0.into(), until])
+                self.begin(tag::CALL_GAP, event, [pid.0.into(), until.0])
             }
             EventKind::Window { open } => self.begin(tag::WINDOW, event, [open.into()]),
             EventKind::Collective(Collective { id, kind, sequence, member }) => {
@@ -248,7 +247,13 @@ impl Encoder {
     }
 
     #[inline(always)]
-    fn lasting<const N: usize>(&mut self, tag: u64, event: &Event, fields: [u64; N], since: u64) {
+    fn lasting<const N: usize>(
+        &mut self,
+        tag: u64,
+        event: &Event,
+        fields: [u64; N],
+        since: Timestamp,
+    ) {
         self.begin(tag, event, fields);
         self.earlier(since);
     }
@@ -308,15 +313,15 @@ impl Decoder<'_> {
         Some(Member { rank, job_rank, numbers_as_job, shares_process, spans_hosts })
     }
 
-    fn later(&mut self) -> Option<u64> {
-        self.field().filter(|time| *time < TIME_LIMIT)
+    fn later(&mut self) -> Option<Timestamp> {
+        self.field().map(Timestamp).filter(|time| *time < TIME_LIMIT)
     }
 
     #[inline(always)]
-    fn earlier(&mut self) -> Option<u64> {
+    fn earlier(&mut self) -> Option<Timestamp> {
         match take(&mut self.timings)? {
-            0 => Some(0),
-            code => self.context.time.checked_sub(code - 1),
+            0 => Some(Timestamp::NEVER),
+            code => self.context.time.0.checked_sub(code - 1).map(Timestamp),
         }
     }
 
@@ -334,7 +339,7 @@ impl Decoder<'_> {
         if head & NEW_THREAD != 0 {
             self.context.thread = (Tid(self.field()?), self.field::<u16>()?.wrapping_sub(1));
         }
-        self.context.time = unzigzag(take(&mut self.timings)?, self.context.time);
+        self.context.time = Timestamp(unzigzag(take(&mut self.timings)?, self.context.time.0));
         let Context { time, thread: (tid, cpu), .. } = self.context;
         let kind = self.kind(head >> 1)?;
         (time < TIME_LIMIT).then_some(Event { time, tid, cpu, kind })

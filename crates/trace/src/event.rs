@@ -1,16 +1,16 @@
-//! The timed part of a trace. Times are nanoseconds of the host's `CLOCK_MONOTONIC`.
+//! The timed part of a trace.
 
 use commprobe_abi::call::{Call, flag, kind};
 use commprobe_abi::verbs::WC_RECV;
 
-use crate::{ConnectionId, Pid, Tid};
+use crate::{ConnectionId, Pid, Tid, Timestamp};
 
 pub const UNKNOWN_CPU: u16 = u16::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Event {
     /// When it happened. Something that lasted is placed at its end, and began at its `since`.
-    pub time: u64,
+    pub time: Timestamp,
     pub tid: Tid,
     pub cpu: u16,
     pub kind: EventKind,
@@ -28,7 +28,7 @@ pub enum EventKind {
     /// A completion of which only these fields were visible, on the CQ with this number.
     BareCompletion {
         cq: u32,
-        drained: u64,
+        drained: Timestamp,
         wr_id: u64,
         status: u8,
     },
@@ -38,11 +38,11 @@ pub enum EventKind {
     /// The data and the peer of the next post were ready at `since`.
     Ready {
         qp: ConnectionId,
-        since: u64,
+        since: Timestamp,
     },
     Flush {
         qp: ConnectionId,
-        since: u64,
+        since: Timestamp,
     },
     /// The consumer took the oldest flushed transfer.
     Handoff {
@@ -50,11 +50,11 @@ pub enum EventKind {
     },
     /// A spinning thread made no progress.
     Hiccup {
-        since: u64,
+        since: Timestamp,
     },
     /// The tap held the thread up to set itself up.
     Setup {
-        since: u64,
+        since: Timestamp,
     },
     Switch {
         next: Tid,
@@ -68,7 +68,7 @@ pub enum EventKind {
     },
     Irq {
         irq: u32,
-        since: u64,
+        since: Timestamp,
     },
     Spawn,
     Exit,
@@ -78,12 +78,12 @@ pub enum EventKind {
     },
     /// Some of the scheduler's events from now to `until` are missing.
     SchedGap {
-        until: u64,
+        until: Timestamp,
     },
     /// Some verbs events or marks from now to `until` are missing.
     CallGap {
         pid: Pid,
-        until: u64,
+        until: Timestamp,
     },
     /// The uprobes have all been put in place, or are about to be taken away.
     Window {
@@ -115,7 +115,7 @@ pub enum EventKind {
     },
     /// The thread was inside NUMA balancing's scan of its address space.
     NumaScan {
-        since: u64,
+        since: Timestamp,
     },
     /// NUMA balancing chose to move the thread.
     NumaMove {
@@ -123,7 +123,7 @@ pub enum EventKind {
     },
     /// The thread registered memory with an RDMA device.
     Registration {
-        since: u64,
+        since: Timestamp,
         bytes: u64,
         failed: bool,
     },
@@ -194,7 +194,7 @@ pub struct Message {
     pub step: u32,
     pub bytes: Option<u32>,
     /// When the call that sent it began.
-    pub since: u64,
+    pub since: Timestamp,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -222,7 +222,7 @@ pub struct Mark {
     pub number: u64,
     pub bytes: u32,
     /// When the sending began, or when the thread last looked for the transfer in vain.
-    pub since: u64,
+    pub since: Timestamp,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -247,7 +247,8 @@ impl EventKind {
     /// Absent unless the record is a mark.
     #[inline]
     pub fn of_mark(end: ConnectionId, call: &Call) -> Option<Self> {
-        let Call { id: number, bytes, since, .. } = *call;
+        let Call { id: number, bytes, .. } = *call;
+        let since = Timestamp(call.since);
         let kind = match call.kind {
             kind::READY => return Some(Self::Ready { qp: end, since }),
             kind::FLUSH => return Some(Self::Flush { qp: end, since }),
@@ -293,7 +294,7 @@ pub struct ProxyOp {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Post {
     pub qp: ConnectionId,
-    pub since: u64,
+    pub since: Timestamp,
     pub wr_id: u64,
     pub bytes: u32,
     pub immediate: u32,
@@ -306,8 +307,8 @@ pub struct Post {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Completion {
     pub qp: ConnectionId,
-    /// The last poll that left the queue empty, or 0.
-    pub drained: u64,
+    /// The last poll that left the queue empty, if any did.
+    pub drained: Timestamp,
     pub wr_id: u64,
     pub bytes: u32,
     pub immediate: u32,

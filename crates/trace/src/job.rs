@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ConnectionId, Pid, Tid};
+use crate::{ConnectionId, Pid, Tid, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -62,7 +62,7 @@ pub struct Quota {
 #[serde(default)]
 pub struct ExitStatus {
     pub pid: Pid,
-    pub time: u64,
+    pub time: Timestamp,
     /// As `wait` gives it.
     pub status: u32,
 }

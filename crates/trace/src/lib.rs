@@ -11,6 +11,7 @@ mod note;
 mod placement;
 mod read_ahead;
 pub mod recent;
+mod time;
 
 pub use block::Block;
 pub use event::*;
@@ -19,3 +20,4 @@ pub use ids::{ConnectionId, Pid, Tid};
 pub use job::*;
 pub use note::*;
 pub use placement::*;
+pub use time::Timestamp;

@@ -10,7 +10,7 @@ use super::{
     Block, Connection, ConnectionId, Event, EventKind, Mark, MarkKind, Message, NetEnd, Note, Post,
     Probe, Stage,
 };
-use crate::Tid;
+use crate::{Tid, Timestamp};
 
 const MAX_ENTRIES: usize = 1 << 17;
 
@@ -102,11 +102,11 @@ impl Migration {
                 return !self.net_ends.contains(&qp);
             }
             EventKind::Post(post) => (post.qp, Stage::Sent, Some(post.bytes), post.since),
-            EventKind::PostRecv { qp, .. } => (qp, Stage::Expected, None, 0),
+            EventKind::PostRecv { qp, .. } => (qp, Stage::Expected, None, Timestamp::NEVER),
             EventKind::Completion(done) if done.is_receive() => {
-                (done.qp, Stage::Received, Some(done.bytes), 0)
+                (done.qp, Stage::Received, Some(done.bytes), Timestamp::NEVER)
             }
-            EventKind::Completion(done) => (done.qp, Stage::Left, None, 0),
+            EventKind::Completion(done) => (done.qp, Stage::Left, None, Timestamp::NEVER),
             _ => return true,
         };
         if self.net_ends.contains(&end) {

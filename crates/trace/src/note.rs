@@ -9,7 +9,7 @@ use super::{
     ConnectionId, DeviceEvent, ExitStatus, GpuSample, JobId, LaunchContext, NicCounters,
     QueueNodes, Region, Released, ThreadState,
 };
-use crate::{Pid, Tid};
+use crate::{Pid, Tid, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "note", rename_all = "snake_case")]
@@ -59,14 +59,14 @@ pub enum Note {
     },
     /// The same moment on three clocks.
     Clock {
-        time: u64,
+        time: Timestamp,
         unix_ns: u64,
         cycles: u64,
     },
     /// Totals so far. The source's events up to `watermark` are in the file, but for late ones.
     Progress {
         source: String,
-        watermark: u64,
+        watermark: Timestamp,
         lost: u64,
         late: u64,
     },
@@ -79,7 +79,7 @@ pub enum Note {
     /// The launched command ended within moments.
     ExitedAtOnce,
     End {
-        time: u64,
+        time: Timestamp,
     },
     /// From a later release, and not needed to read the events.
     #[serde(other)]
@@ -101,7 +101,7 @@ pub enum Omission {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Start {
-    pub time: u64,
+    pub time: Timestamp,
     pub version: String,
     pub host: String,
     pub kernel: String,

@@ -6,7 +6,7 @@ use commprobe_topology::BusId;
 use serde::{Deserialize, Serialize};
 
 use super::ConnectionId;
-use crate::Pid;
+use crate::{Pid, Timestamp};
 
 /// The names of the sources that tell of placement and devices.
 pub mod placement_source {
@@ -79,7 +79,7 @@ pub enum RegionKind {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DeviceEvent {
-    pub time: u64,
+    pub time: Timestamp,
     /// The kernel's name for it, which for a PCI function is its bus id.
     pub device: String,
     #[serde(rename = "what")]
@@ -100,7 +100,7 @@ pub enum DeviceChange {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NicCounters {
-    pub time: u64,
+    pub time: Timestamp,
     pub device: String,
     pub port: u8,
     pub values: BTreeMap<String, u64>,
@@ -110,7 +110,7 @@ pub struct NicCounters {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct GpuSample {
-    pub time: u64,
+    pub time: Timestamp,
     pub bus_id: BusId,
     pub sm_mhz: Option<u32>,
     pub max_sm_mhz: Option<u32>,

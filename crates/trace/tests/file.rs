@@ -3,13 +3,13 @@
 #![allow(clippy::unwrap_used, reason = "a failure here is the test's failure")]
 
 use commprobe_testing::strategies::{self, seeded};
-use commprobe_trace::{Block, Event, EventKind, Note, Reader, Tid, Writer};
+use commprobe_trace::{Block, Event, EventKind, Note, Reader, Tid, Timestamp, Writer};
 use proptest::prelude::*;
 
 fn written(blocks: &[Vec<Event>]) -> Vec<u8> {
     let mut writer = Writer::new(Vec::new()).unwrap();
     for events in blocks {
-        writer.note(&Note::End { time: events.len() as u64 }).unwrap();
+        writer.note(&Note::End { time: Timestamp(events.len() as u64) }).unwrap();
         events.iter().for_each(|event| writer.event(event).unwrap());
         writer.end_block().unwrap();
     }
@@ -20,7 +20,7 @@ fn read(file: &[u8]) -> (Vec<Vec<Event>>, Option<String>) {
     let (mut reader, mut block) = (Reader::open(file).unwrap(), Block::default());
     let mut blocks = Vec::new();
     while reader.next_block(&mut block).unwrap() {
-        assert_eq!(block.notes, [Note::End { time: block.events.len() as u64 }]);
+        assert_eq!(block.notes, [Note::End { time: Timestamp(block.events.len() as u64) }]);
         blocks.push(block.events.clone());
     }
     (blocks, reader.damage().map(str::to_owned))
@@ -61,7 +61,7 @@ proptest! {
     #[test]
     fn a_block_that_is_missing_or_repeated_is_noticed(mut blocks in blocks(), at: prop::sample::Index, copies in prop_oneof![Just(0), Just(2)]) {
         let at = at.index(blocks.len());
-        blocks.push(vec![Event { time: 0, tid: Tid(0), cpu: 0, kind: EventKind::Exit }; 40]);
+        blocks.push(vec![Event { time: Timestamp::NEVER, tid: Tid(0), cpu: 0, kind: EventKind::Exit }; 40]);
         let (file, [start, end]) = (written(&blocks), [at, at + 1].map(|n| written(&blocks[..n]).len()));
         let (found, damage) = read(&[&file[..start], &file[start..end].repeat(copies), &file[end..]].concat());
         prop_assert!(damage.is_some_and(|why| why.contains("missing or repeated")));

@@ -8,7 +8,7 @@ use commprobe_analysis::jobs;
 use commprobe_analysis::jobs::PeriodReport;
 use commprobe_diagnosis::{Finding, diagnose};
 use commprobe_trace::recent::Recent;
-use commprobe_trace::{JobId, Pid};
+use commprobe_trace::{JobId, Pid, Timestamp};
 
 use super::losses::is_hang;
 
@@ -16,7 +16,7 @@ use super::losses::is_hang;
 const FIRST_CHECK_NS: u64 = 600_000_000;
 
 struct Silence {
-    since: u64,
+    since: Timestamp,
     checks: usize,
 }
 
@@ -53,7 +53,7 @@ impl Hangs {
             );
             let mut is_due = false;
             job.by_pid.retain(|_, silence| {
-                let silent_ns = recent.now().saturating_sub(silence.since);
+                let silent_ns = recent.now().since(silence.since);
                 let checks =
                     self.checks_after_ns.iter().filter(|after| silent_ns >= **after).count();
                 is_due |= std::mem::replace(&mut silence.checks, checks) < checks;

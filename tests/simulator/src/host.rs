@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use commprobe_trace::{
     CollectiveKind, Connection, ConnectionId, Event, EventKind, Leave, Note, Pid, Probe, Process,
-    Source, Start, State, Tid, Windows, Writer,
+    Source, Start, State, Tid, Timestamp, Windows, Writer,
 };
 
 use super::{COMMUNICATOR, Clock, MILLISECOND, Plan, Random};
@@ -85,8 +85,12 @@ impl<W: Write> Host<W> {
         let probe = if plan.windows { Probe::Uprobe } else { Probe::Tap };
         let (subject, nodes) = ("a simulated job".to_owned(), vec![(0, "0-63".to_owned())]);
         let mut notes = vec![
-            Note::Start(Start { time, host, subject, nodes, ..Start::default() }),
-            Note::Clock { time, unix_ns: time + self.clock.wall_lead_ns, cycles: 0 },
+            Note::Start(Start { time: Timestamp(time), host, subject, nodes, ..Start::default() }),
+            Note::Clock {
+                time: Timestamp(time),
+                unix_ns: time + self.clock.wall_lead_ns,
+                cycles: 0,
+            },
             Source::note(Source::SCHED, State::On, "simulated"),
             Source::note(probe.name(), State::On, "simulated"),
             Note::Task { tid: Tid(HOG), pid: Pid(HOG), name: "hog".to_owned() },
@@ -158,7 +162,12 @@ impl<W: Write> Host<W> {
     #[inline]
     fn add_of(&mut self, time: u64, tid: u32, rail: u32, kind: EventKind) {
         if time >= self.recorded_from {
-            let event = Event { time: self.clock.at(time), tid: Tid(tid), cpu: rail as u16, kind };
+            let event = Event {
+                time: Timestamp(self.clock.at(time)),
+                tid: Tid(tid),
+                cpu: rail as u16,
+                kind,
+            };
             self.pending.push((time, event));
         }
     }
@@ -199,7 +208,7 @@ impl<W: Write> Host<W> {
         if self.has_windows {
             self.writer.note(&self.windows())?;
         }
-        self.writer.note(&Note::End { time: self.clock.at(self.busy_until) })?;
+        self.writer.note(&Note::End { time: Timestamp(self.clock.at(self.busy_until)) })?;
         self.writer.finish()
     }
 }

@@ -3,7 +3,9 @@
 use std::io::Write;
 
 use commprobe_abi::verbs::{WC_RECV_RDMA_WITH_IMM, WR_RDMA_WRITE, WR_RDMA_WRITE_WITH_IMM};
-use commprobe_trace::{Collective, Completion, ConnectionId, EventKind, Member, Post, ProxyOp};
+use commprobe_trace::{
+    Collective, Completion, ConnectionId, EventKind, Member, Post, ProxyOp, Timestamp,
+};
 
 use super::host::Host;
 use super::{COMMUNICATOR, MICROSECOND, MILLISECOND, Plan, Random};
@@ -112,7 +114,7 @@ impl<W: Write> Ring<'_, W> {
         let (since, opcode) = (host.clock.at(time), WR_RDMA_WRITE as u8);
         let credit = Post {
             qp,
-            since,
+            since: Timestamp(since),
             wr_id,
             bytes: 64,
             immediate: 0,
@@ -141,7 +143,7 @@ impl<W: Write> Ring<'_, W> {
         let (bytes, opcode) = (BYTES, WR_RDMA_WRITE_WITH_IMM as u8);
         let post = Post {
             qp,
-            since,
+            since: Timestamp(since),
             wr_id,
             bytes,
             immediate: bytes,
@@ -176,8 +178,15 @@ impl<W: Write> Ring<'_, W> {
             .unwrap_or((arrival - phase, arrival - phase + POLL_NS));
         let (seen, drained) = (seen.max(last + 1), host.clock.at(drained));
         let opcode = if end == 0 { 1 } else { WC_RECV_RDMA_WITH_IMM as u8 };
-        let done =
-            Completion { qp, drained, wr_id, bytes: BYTES, immediate: BYTES, opcode, status: 0 };
+        let done = Completion {
+            qp,
+            drained: Timestamp(drained),
+            wr_id,
+            bytes: BYTES,
+            immediate: BYTES,
+            opcode,
+            status: 0,
+        };
         host.add(seen, self.rail, EventKind::Completion(done));
         seen
     }

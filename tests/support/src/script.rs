@@ -7,6 +7,7 @@ use commprobe_analysis::report::Report;
 use commprobe_trace::{
     Block, Collective, CollectiveKind, Completion, Connection, ConnectionId, Event, EventKind,
     Message, NetEnd, Note, Pid, Post, Probe, Process, ProxyOp, Source, Stage, Start, State, Tid,
+    Timestamp,
 };
 
 pub const SENDER: u32 = 1;
@@ -118,12 +119,19 @@ impl Script {
         self.at(
             time,
             tid,
-            EventKind::Message(Message { end, stage, op, step: 0, bytes: Some(64), since }),
+            EventKind::Message(Message {
+                end,
+                stage,
+                op,
+                step: 0,
+                bytes: Some(64),
+                since: Timestamp(since),
+            }),
         );
     }
 
     pub fn on(&mut self, cpu: u16, time: u64, tid: u32, kind: EventKind) {
-        self.events.push(Event { time, tid: Tid(tid), cpu, kind });
+        self.events.push(Event { time: Timestamp(time), tid: Tid(tid), cpu, kind });
     }
 
     pub fn at(&mut self, time: u64, tid: u32, kind: EventKind) {
@@ -132,7 +140,7 @@ impl Script {
 
     /// A post call of 100 ns that begins at `since`.
     pub fn post(&mut self, tid: u32, since: u64, post: Post) {
-        self.at(since + 100, tid, EventKind::Post(Post { since, ..post }));
+        self.at(since + 100, tid, EventKind::Post(Post { since: Timestamp(since), ..post }));
     }
 
     /// A completion that a busy poller finds 50 ns after `arrival`.
@@ -140,7 +148,7 @@ impl Script {
         self.at(
             arrival + 50,
             tid,
-            EventKind::Completion(Completion { drained: arrival - 50, ..completion }),
+            EventKind::Completion(Completion { drained: Timestamp(arrival - 50), ..completion }),
         );
     }
 
@@ -148,7 +156,7 @@ impl Script {
         let (mut analyser, mut steps) = (Analyser::default(), Vec::new());
         let block = Block { notes: self.notes.clone(), events: self.events.clone() };
         analyser.feed(&block, &mut steps).unwrap();
-        analyser.note(&Note::End { time: 0 });
+        analyser.note(&Note::End { time: Timestamp::NEVER });
         analyser.close(&mut steps);
         (analyser.report(None), steps)
     }
@@ -161,11 +169,28 @@ impl Script {
 
 pub fn write(qp: ConnectionId, wr_id: u64, bytes: u32) -> Post {
     let opcode = WR_RDMA_WRITE_WITH_IMM as u8;
-    Post { qp, since: 0, wr_id, bytes, immediate: bytes, opcode, signalled: true, chained: false }
+    Post {
+        qp,
+        since: Timestamp::NEVER,
+        wr_id,
+        bytes,
+        immediate: bytes,
+        opcode,
+        signalled: true,
+        chained: false,
+    }
 }
 
 pub fn ack(qp: ConnectionId, wr_id: u64) -> Completion {
-    Completion { qp, drained: 0, wr_id, bytes: 0, immediate: 0, opcode: 1, status: 0 }
+    Completion {
+        qp,
+        drained: Timestamp::NEVER,
+        wr_id,
+        bytes: 0,
+        immediate: 0,
+        opcode: 1,
+        status: 0,
+    }
 }
 
 pub fn receipt(qp: ConnectionId, wr_id: u64, bytes: u32) -> Completion {

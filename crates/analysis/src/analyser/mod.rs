@@ -5,7 +5,7 @@ mod observer;
 use std::io;
 
 use commprobe_abi::nccl::state::RECV_FLUSH_WAIT;
-use commprobe_trace::{Block, Completion, Event, EventKind, Note, Probe};
+use commprobe_trace::{Block, Completion, Event, EventKind, Note, Probe, Timestamp};
 
 pub use self::observer::{Observer, Stall};
 use crate::capture_state::CaptureState;
@@ -43,7 +43,7 @@ impl Analyser {
     }
 
     /// When the trace began, on its host's monotonic clock.
-    pub fn start(&self) -> u64 {
+    pub fn start(&self) -> Timestamp {
         self.capture.start.time
     }
 

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use commprobe_trace::{Event, Pid, Tid};
+use commprobe_trace::{Event, Pid, Tid, Timestamp};
 
 use super::Analyser;
 use crate::ledger::Step;
@@ -25,7 +25,7 @@ pub trait Observer {
     fn step(&mut self, _: &Analyser, _: &Step, _: &Transfer) {}
 
     /// The calls on some connections ceased or began to be seen.
-    fn gap(&mut self, _: &Analyser, _time: u64) {}
+    fn gap(&mut self, _: &Analyser, _time: Timestamp) {}
 
     /// Gathering them takes a pass over all threads, so only those who ask are told.
     fn wants_stalls(&self) -> bool {

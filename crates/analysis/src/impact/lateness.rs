@@ -5,7 +5,7 @@
 //! input to its next post is its response. A rank that waits for a late neighbour answers as soon as
 //! that input comes, so blame follows the dependency back. Computing between collectives owes nothing.
 
-use commprobe_trace::Pid;
+use commprobe_trace::{Pid, Timestamp};
 
 use crate::terms::add;
 
@@ -57,18 +57,18 @@ pub struct Exchange {
     /// The collective in which it last sent, and the latest one that it has had data of, with the times
     /// of the first and the last.
     sent_in: Option<Collective>,
-    received_in: Option<(Collective, [u64; 2])>,
+    received_in: Option<(Collective, [Timestamp; 2])>,
     /// A traced peer's last post towards it, of data or of credit.
-    pub last_offer: u64,
+    pub last_offer: Timestamp,
     /// Since when it has owed an answer.
-    pub owing_since: Option<u64>,
+    pub owing_since: Option<Timestamp>,
     pub responses: Lengths,
     /// Times for which data lay unclaimed, or ready and unsent, and no stall explains it.
     pub absences: Lengths,
     /// The start and length of the longest of either kind.
-    pub longest: (u64, u64),
+    pub longest: (Timestamp, u64),
     /// Delays up to here have been counted.
-    pub counted_to: u64,
+    pub counted_to: Timestamp,
 }
 
 /// Its kind and sequence number, from NCCL's profiler.
@@ -85,7 +85,7 @@ impl Exchange {
     }
 
     #[inline]
-    pub fn input(&mut self, time: u64, number: Option<u64>) {
+    pub fn input(&mut self, time: Timestamp, number: Option<u64>) {
         self.inputs = number.or(self.inputs).map(|before| before.saturating_add(1));
         if let (Some(inputs), Some(posts)) = (self.inputs, self.posts)
             && inputs > posts
@@ -97,13 +97,13 @@ impl Exchange {
 
     /// Gives since when it had owed this post.
     #[inline]
-    pub fn post(&mut self, number: Option<u64>) -> Option<u64> {
+    pub fn post(&mut self, number: Option<u64>) -> Option<Timestamp> {
         self.posts = number.or(self.posts).map(|before| before.saturating_add(1));
         self.owing_since.take()
     }
 
     /// NCCL's own names say more than the counts, which are then dropped.
-    pub fn input_of(&mut self, collective: Collective, time: u64) {
+    pub fn input_of(&mut self, collective: Collective, time: Timestamp) {
         self.lose_count();
         let first =
             self.received_in.filter(|known| known.0 == collective).map_or(time, |known| known.1[0]);
@@ -112,7 +112,7 @@ impl Exchange {
     }
 
     /// Gives since when it had owed this post, if it is its first in the collective.
-    pub fn post_of(&mut self, collective: Collective, time: u64) -> Option<u64> {
+    pub fn post_of(&mut self, collective: Collective, time: Timestamp) -> Option<Timestamp> {
         let is_first = self.sent_in.replace(collective).is_some_and(|last| last != collective);
         let (_, inputs) = self.received_in.filter(|known| is_first && known.0 == collective)?;
         inputs.into_iter().rfind(|input| *input <= time)
@@ -120,14 +120,14 @@ impl Exchange {
 
     /// It could not have answered before this.
     #[inline]
-    pub fn not_late_before(&mut self, time: u64) {
+    pub fn not_late_before(&mut self, time: Timestamp) {
         if let Some(since) = &mut self.owing_since {
             *since = time.max(*since);
         }
     }
 
     /// `ns` is what stalls leave of `start..end`.
-    pub fn count(&mut self, is_response: bool, (start, end): (u64, u64), ns: u64) {
+    pub fn count(&mut self, is_response: bool, (start, end): (Timestamp, Timestamp), ns: u64) {
         if is_response { &mut self.responses } else { &mut self.absences }.add(ns);
         self.counted_to = self.counted_to.max(end);
         if ns > self.longest.1 {

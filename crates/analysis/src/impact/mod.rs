@@ -4,7 +4,7 @@ pub mod lateness;
 
 use commprobe_trace::{
     Completion, ConnectionId, Event, EventKind, ExitStatus, LaunchContext, Mark, MarkKind, Message,
-    Note, Pid, Post, Stage, ThreadState, Tid,
+    Note, Pid, Post, Stage, ThreadState, Tid, Timestamp,
 };
 use rustc_hash::FxHashMap;
 
@@ -27,9 +27,9 @@ const MAX_NOTES: usize = 1 << 15;
 
 /// A call that moves a transfer on, whichever the transport.
 enum Call {
-    Post { since: u64, number: Option<u64> },
-    Receipt { drained: u64 },
-    Acknowledgement { drained: u64 },
+    Post { since: Timestamp, number: Option<u64> },
+    Receipt { drained: Timestamp },
+    Acknowledgement { drained: Timestamp },
 }
 
 impl Call {
@@ -130,16 +130,20 @@ impl Impact {
     #[cold]
     pub fn resume(&mut self, event: &Event, thread: &mut Thread, queues: &Queues, ledger: &Ledger) {
         let (qp, idle_at, is_acknowledgement) = match event.kind {
-            EventKind::Post(post) => (Some(post.qp), 0, false),
-            EventKind::Handoff { qp } | EventKind::Flush { qp, .. } => (Some(qp), 0, false),
+            EventKind::Post(post) => (Some(post.qp), Timestamp::NEVER, false),
+            EventKind::Handoff { qp } | EventKind::Flush { qp, .. } => {
+                (Some(qp), Timestamp::NEVER, false)
+            }
             EventKind::Completion(done) => (Some(done.qp), done.drained, !done.is_receive()),
-            EventKind::Mark(mark) if mark.kind.is_send() => (Some(mark.end), 0, false),
+            EventKind::Mark(mark) if mark.kind.is_send() => {
+                (Some(mark.end), Timestamp::NEVER, false)
+            }
             EventKind::Mark(mark) => {
                 (Some(mark.end), mark.since, mark.kind == MarkKind::Acknowledged)
             }
             EventKind::BareCompletion { drained, .. } => (None, drained, false),
             EventKind::Message(message) if message.stage != Stage::Expected => {
-                (Some(message.end), 0, message.stage == Stage::Left)
+                (Some(message.end), Timestamp::NEVER, message.stage == Stage::Left)
             }
             _ => return,
         };
@@ -154,7 +158,7 @@ impl Impact {
                 .backlog_ns(qp, queues)
                 .max(qp.peer.map_or(0, |peer| ledger.backlog_ns(&queues[peer], queues)))
         };
-        let busy_until = thread.calls.last_transfer.saturating_add(qp.map_or(0, backlog));
+        let busy_until = thread.calls.last_transfer + qp.map_or(0, backlog);
         let seen = qp.filter(|qp| qp.peer.is_some() || is_acknowledgement);
         let drained_from =
             seen.and_then(|qp| self.exchange(qp.info.id)).map(|exchange| exchange.last_offer);
@@ -187,7 +191,8 @@ impl Impact {
                 self.count_delay(id, true, (since, start), threads, event.tid);
             }
             Call::Receipt { drained } => {
-                let woken = threads.get(event.tid).map_or(0, |thread| thread.last_woken);
+                let woken =
+                    threads.get(event.tid).map_or(Timestamp::NEVER, |thread| thread.last_woken);
                 let own = self.exchange(id)?;
                 // A lone receiver's data came no sooner than its last vain poll, or than it was woken.
                 match qp.peer {
@@ -209,13 +214,13 @@ impl Impact {
         &mut self,
         qp: ConnectionId,
         is_response: bool,
-        (start, end): (u64, u64),
+        (start, end): (Timestamp, Timestamp),
         threads: &mut Threads,
         tid: Tid,
     ) -> Option<()> {
         let Exchange { pid, counted_to, .. } = *self.exchange(qp)?;
         let start = start.max(counted_to);
-        let mut ns = end.saturating_sub(start);
+        let mut ns = end.since(start);
         if ns >= NOTICEABLE_NS {
             let workers = self.workers.entry(pid).or_default();
             if !workers.contains(&tid) {
@@ -244,7 +249,7 @@ impl Impact {
         if step.origin.is_some() {
             self.follow_collective(step, transfer, threads, queues);
         }
-        if step.end.saturating_sub(step.start.unwrap_or(u64::MAX)) >= SLOW_STEP_NS
+        if step.end.since(step.start.unwrap_or(Timestamp::FOREVER)) >= SLOW_STEP_NS
             && step.alpha() >= SLOW_STEP_NS
         {
             self.keep_if_slowest(step);
@@ -269,10 +274,8 @@ impl Impact {
         }
         if let Some((receiver, seen)) = receiver.and_then(|id| self.exchange(id)).zip(transfer.seen)
         {
-            receiver.input_of(
-                collective,
-                seen.time.saturating_sub(step.phases[Phase::Poll as usize].unwrap_or(0)),
-            );
+            receiver
+                .input_of(collective, seen.time - step.phases[Phase::Poll as usize].unwrap_or(0));
         }
         let Span { tid, start, .. } = transfer.posted?.call;
         let since = self.exchange(transfer.qp)?.post_of(collective, start)?;
@@ -302,17 +305,15 @@ impl Impact {
         let receiver = queues[sender].peer.filter(|_| {
             transfer.basis == Basis::OneWay && !queues.stays_in_process(&queues[sender])
         })?;
-        let ending_at = |tid, end: u64, phase: Phase| {
-            Some(Span { tid, start: end.saturating_sub(step.phases[phase as usize]?), end })
+        let ending_at = |tid, end: Timestamp, phase: Phase| {
+            Some(Span { tid, start: end - step.phases[phase as usize]?, end })
         };
         for (qp, span) in [
             (sender, ending_at(posted.call.tid, posted.call.start, Phase::Pickup)),
             (receiver, ending_at(seen.tid, seen.time, Phase::Poll)),
             (receiver, seen.handoff),
         ] {
-            if let Some(span) =
-                span.filter(|span| span.end.saturating_sub(span.start) >= NOTICEABLE_NS)
-            {
+            if let Some(span) = span.filter(|span| span.end.since(span.start) >= NOTICEABLE_NS) {
                 self.count_delay(qp, false, (span.start, span.end), threads, span.tid);
             }
         }

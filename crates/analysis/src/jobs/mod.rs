@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::io;
 
 use commprobe_trace::recent::{Earlier, Excerpt, Split, Totals};
-use commprobe_trace::{Block, JobId, Note, Pid};
+use commprobe_trace::{Block, JobId, Note, Pid, Timestamp};
 
 use self::meter::Meter;
 pub use self::meter::{BUCKET_EDGES_NS, Distribution, Steps};
@@ -53,7 +53,7 @@ impl Jobs {
     /// Gives each job's time and steps since the last look. `closing` says how things stand `now`.
     pub fn look(
         &mut self,
-        now: u64,
+        now: Timestamp,
         closing: &[Note],
     ) -> (Vec<(JobId, PeriodReport)>, BTreeMap<JobId, Steps>) {
         self.earlier.expire(now);

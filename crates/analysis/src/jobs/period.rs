@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use commprobe_trace::recent::Lane;
-use commprobe_trace::{Event, Note, Pid};
+use commprobe_trace::{Event, Note, Pid, Timestamp};
 use rustc_hash::FxHashSet;
 
 use crate::report::Report;
@@ -47,7 +47,7 @@ pub struct PeriodReport {
     /// It has a process that is busy, or has a rank, a queue pair or an RDMA device.
     pub is_running: bool,
     /// By pid, on the trace's clock.
-    pub last_transfers: BTreeMap<Pid, u64>,
+    pub last_transfers: BTreeMap<Pid, Timestamp>,
 }
 
 pub(super) struct Period(Analyser);
@@ -116,7 +116,7 @@ impl Period {
         // The report gives the probes' cost as a share of this time.
         let calling_ns = proxies().map(|thread| match capture.windows {
             Some(_) if thread.role == Role::Proxy => capture.duration() as f64,
-            _ => thread.calls.last.saturating_sub(thread.calls.first) as f64,
+            _ => thread.calls.last.since(thread.calls.first) as f64,
         });
         let probes_ns =
             report.capture.overhead_percent.map(|it| calling_ns.sum::<f64>() * it / 100.0);

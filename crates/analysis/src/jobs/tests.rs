@@ -2,7 +2,7 @@ use commprobe_abi::verbs::{WC_RECV_RDMA_WITH_IMM, WR_RDMA_WRITE_WITH_IMM};
 use commprobe_trace::recent::{Limits, MAX_JOBS, Recent};
 use commprobe_trace::{
     Completion, Connection, ConnectionId, Event, EventKind, Leave, Pid, Post, Process, Reader,
-    Released, Source, Start, State, Tid,
+    Released, Source, Start, State, Tid, Timestamp,
 };
 
 use super::*;
@@ -51,8 +51,10 @@ fn release(pid: u32) -> Block {
 }
 
 fn events(tid: u32, all: impl IntoIterator<Item = (u64, EventKind)>) -> Block {
-    let events =
-        all.into_iter().map(|(time, kind)| Event { time, tid: Tid(tid), cpu: 0, kind }).collect();
+    let events = all
+        .into_iter()
+        .map(|(time, kind)| Event { time: Timestamp(time), tid: Tid(tid), cpu: 0, kind })
+        .collect();
     Block { notes: Vec::new(), events }
 }
 
@@ -60,8 +62,25 @@ fn events(tid: u32, all: impl IntoIterator<Item = (u64, EventKind)>) -> Block {
 fn step_across(pid: u32, time: u64) -> [Block; 2] {
     let (qp, wr_id, bytes, immediate) = (ConnectionId(2 * pid), time, 8, 8);
     let (since, opcode) = (time - 500, WR_RDMA_WRITE_WITH_IMM as u8);
-    let post = Post { qp, since, wr_id, bytes, immediate, opcode, signalled: true, chained: false };
-    let ack = Completion { qp, drained: time + 400, wr_id, bytes, immediate, opcode: 1, status: 0 };
+    let post = Post {
+        qp,
+        since: Timestamp(since),
+        wr_id,
+        bytes,
+        immediate,
+        opcode,
+        signalled: true,
+        chained: false,
+    };
+    let ack = Completion {
+        qp,
+        drained: Timestamp(time + 400),
+        wr_id,
+        bytes,
+        immediate,
+        opcode: 1,
+        status: 0,
+    };
     let receipt =
         Completion { qp: ConnectionId(qp.0 + 1), opcode: WC_RECV_RDMA_WITH_IMM as u8, ..ack };
     let receive = EventKind::PostRecv { qp: ConnectionId(qp.0 + 1), wr_id, buffers: 0 };
@@ -88,11 +107,11 @@ fn a_step_that_is_under_way_at_a_look_is_timed_once() {
     for second in 1..=5 {
         let [begin, end] = step_across(11, second * SECOND);
         jobs.push(&begin);
-        jobs.look(second * SECOND, &[]).1.values().for_each(|steps| all.add(steps));
+        jobs.look(Timestamp(second * SECOND), &[]).1.values().for_each(|steps| all.add(steps));
         jobs.push(&end);
     }
     jobs.push(&release(11));
-    let (looks, steps) = jobs.look(6 * SECOND, &[]);
+    let (looks, steps) = jobs.look(Timestamp(6 * SECOND), &[]);
     all.add(&steps[&named(8)]);
     assert_eq!((all.count, timed(&all), steps.len()), (5, 5, 1));
     assert!(looks.len() == 1 && looks[0].0 == named(7) && looks[0].1.is_running);
@@ -109,14 +128,14 @@ fn processes_come_and_go_without_end_and_every_step_counts_once() {
         for block in [process(pid, JobId::default()), first, second, release(pid), begin] {
             jobs.push(&block);
         }
-        count += jobs.look(time, &[]).1.values().map(|steps| steps.count).sum::<u64>();
+        count += jobs.look(Timestamp(time), &[]).1.values().map(|steps| steps.count).sum::<u64>();
         jobs.push(&end);
         assert!(jobs.meters.queue_pairs().0 < STALE_QUEUE_PAIRS);
         assert_eq!(jobs.periods.queue_pairs(), (0, 2));
         assert_eq!(jobs.periods.shared_notes(), 4);
     }
     jobs.push(&release(10));
-    assert_eq!(count + jobs.look(501 * SECOND, &[]).1[&JobId::default()].count, 1000);
+    assert_eq!(count + jobs.look(Timestamp(501 * SECOND), &[]).1[&JobId::default()].count, 1000);
 }
 
 #[test]
@@ -130,7 +149,7 @@ fn a_stall_across_looks_is_summed_once_and_for_its_own_job() {
     ));
     let mut sums = BTreeMap::<_, Sums>::new();
     for second in 1..=3 {
-        for (id, look) in jobs.look(second * SECOND, &[]).0 {
+        for (id, look) in jobs.look(Timestamp(second * SECOND), &[]).0 {
             sums.entry(id).or_default().add(&look.sums);
         }
     }
@@ -142,7 +161,7 @@ fn a_stall_across_looks_is_summed_once_and_for_its_own_job() {
 fn jobs_beyond_the_limit_lose_their_names() {
     let mut jobs = Jobs::default();
     (10..200).for_each(|pid| jobs.push(&process(pid, named(pid))));
-    let looks = jobs.look(SECOND, &[]).0;
+    let looks = jobs.look(Timestamp(SECOND), &[]).0;
     assert!(looks.len() == MAX_JOBS + 1 && looks.iter().any(|look| look.0 == JobId::default()));
 }
 

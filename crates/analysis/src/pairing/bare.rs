@@ -1,6 +1,6 @@
 //! Completions of the extended API, which name only their CQ and their request's id.
 
-use commprobe_trace::ConnectionId;
+use commprobe_trace::{ConnectionId, Timestamp};
 
 use super::{Pairing, Qp, Seen};
 
@@ -10,7 +10,7 @@ const FEW: usize = 8;
 const IDS_BEFORE_CLEARING: usize = 1 << 12;
 
 /// Its oldest outstanding send and receive with this id on this CQ, each with whether it is a receive.
-fn oldest(qp: &Qp, cq: usize, wr_id: u64) -> impl Iterator<Item = (bool, u64)> {
+fn oldest(qp: &Qp, cq: usize, wr_id: u64) -> impl Iterator<Item = (bool, Timestamp)> {
     let send = qp.sends.oldest_with(wr_id).filter(|_| qp.send_cq == cq);
     let receive = qp.receives.oldest_with(wr_id).filter(|_| qp.recv_cq == cq);
     [send.map(|time| (false, time)), receive.map(|time| (true, time))].into_iter().flatten()

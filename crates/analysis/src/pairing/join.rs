@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use commprobe_trace::{ConnectionId, Probe};
+use commprobe_trace::{ConnectionId, Probe, Timestamp};
 
 use super::receives::Received;
 use super::sends::Sent;
@@ -29,7 +29,7 @@ pub struct Join {
     /// Completions that were polled before their post call returned.
     early: VecDeque<Received>,
     /// The times of the latest receipts, while it is not anchored.
-    receipts: VecDeque<u64>,
+    receipts: VecDeque<Timestamp>,
 }
 
 impl Join {
@@ -39,19 +39,20 @@ impl Join {
 
     /// Whether the oldest post had arrived when the receiver last found its queue empty.
     #[inline]
-    fn is_overdue(&self, drained: u64) -> bool {
+    fn is_overdue(&self, drained: Timestamp) -> bool {
         let Some(oldest) = self.unreceived.front() else { return false };
         let Some(delivered) = oldest.delivered_by.filter(|time| *time < drained) else {
             return false;
         };
-        let next = self.unreceived.get(1).map_or(u64::MAX, |next| next.posted.call.start);
-        let half_way = next.saturating_sub(oldest.posted.call.start) / 2;
-        !self.in_step || drained - delivered > half_way.clamp(OVERTAKING_NS[0], OVERTAKING_NS[1])
+        let next = self.unreceived.get(1).map_or(Timestamp::FOREVER, |next| next.posted.call.start);
+        let half_way = next.since(oldest.posted.call.start) / 2;
+        !self.in_step
+            || drained.since(delivered) > half_way.clamp(OVERTAKING_NS[0], OVERTAKING_NS[1])
     }
 
     /// Without acknowledgements, only a ping-pong shows which post a receipt is for. Gives the
     /// time of the receipt before this one, if exactly one post began before each of the last few.
-    fn ping_pong_before(&mut self, receipt: u64) -> Option<u64> {
+    fn ping_pong_before(&mut self, receipt: Timestamp) -> Option<Timestamp> {
         let latest = self.unreceived.iter().rev().take(2 * TURNS);
         let starts = latest.filter(|sent| !sent.is_signalled).map(|sent| sent.posted.call.start);
         let mut turns = self.receipts.iter().zip(self.receipts.iter().skip(1));

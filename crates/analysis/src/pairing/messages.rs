@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 
-use commprobe_trace::{ConnectionId, Event, Message, Stage};
+use commprobe_trace::{ConnectionId, Event, Message, Stage, Timestamp};
 
 use super::{Label, Load, MAX_QUEUE, Pairing, Posted, Seen, Span, Transfer};
 use crate::Basis;
@@ -46,7 +46,7 @@ pub struct Messages {
     /// Receipts that came before the call that sent them had returned. The sender keeps them.
     early: VecDeque<Receipt>,
     /// The operation and step of each, and since when.
-    expected: VecDeque<((u32, u32), u64)>,
+    expected: VecDeque<((u32, u32), Timestamp)>,
 }
 
 impl Messages {
@@ -55,7 +55,7 @@ impl Messages {
     }
 
     pub fn not_left(&self) -> u64 {
-        self.sent.iter().filter(|sent| sent.posted.left == 0).count() as u64
+        self.sent.iter().filter(|sent| sent.posted.left == Timestamp::NEVER).count() as u64
     }
 }
 
@@ -75,11 +75,16 @@ impl Pairing {
         match message.stage {
             Stage::Sent => {
                 let call = Span { tid: event.tid, start: since, end: event.time };
-                let posted =
-                    Posted { ready: None, call, cpu: event.cpu, load: Load::Idle, left: 0 };
+                let posted = Posted {
+                    ready: None,
+                    call,
+                    cpu: event.cpu,
+                    load: Load::Idle,
+                    left: Timestamp::NEVER,
+                };
                 self.send_message(end, Sent { name, label, bytes, posted });
             }
-            Stage::Left => _ = self.message_left(end, label, Seen::new(event, 0)),
+            Stage::Left => _ = self.message_left(end, label, Seen::new(event, Timestamp::NEVER)),
             Stage::Expected => {
                 let expected = &mut self.queues[end].messages.expected;
                 push_bounded(expected, ((op, step), event.time), MAX_QUEUE);
@@ -88,7 +93,10 @@ impl Pairing {
                 let expected = &mut self.queues[end].messages.expected;
                 let own = expected.iter().position(|entry| entry.0 == (op, step));
                 let own = own.and_then(|at| expected.drain(..=at).next_back());
-                let seen = Seen { expected: own.map_or(0, |own| own.1), ..Seen::new(event, 0) };
+                let seen = Seen {
+                    expected: own.map_or(Timestamp::NEVER, |own| own.1),
+                    ..Seen::new(event, Timestamp::NEVER)
+                };
                 self.receive_message(end, label, Receipt { name, bytes, seen });
             }
         }

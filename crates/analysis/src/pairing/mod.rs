@@ -17,7 +17,9 @@ mod told_sizes;
 
 use std::collections::VecDeque;
 
-use commprobe_trace::{Connection, ConnectionId, Event, EventKind, PathKind, Pid, Probe, Tid};
+use commprobe_trace::{
+    Connection, ConnectionId, Event, EventKind, PathKind, Pid, Probe, Tid, Timestamp,
+};
 
 use self::pieces::Pieces;
 use self::queues::{Failure, LeftOver};
@@ -56,12 +58,12 @@ pub struct Label {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Posted {
-    pub ready: Option<u64>,
+    pub ready: Option<Timestamp>,
     pub call: Span,
     pub cpu: u16,
     pub load: Load,
     /// When a message had left the sender, or 0.
-    pub left: u64,
+    pub left: Timestamp,
 }
 
 /// What the port had outstanding when a transfer was posted.
@@ -78,10 +80,10 @@ pub enum Load {
 pub struct Seen {
     pub tid: Tid,
     pub cpu: u16,
-    pub drained: u64,
-    pub time: u64,
+    pub drained: Timestamp,
+    pub time: Timestamp,
     /// When its receive was posted, or 0.
-    pub expected: u64,
+    pub expected: Timestamp,
     pub flush: Option<Span>,
     pub handoff: Option<Span>,
 }
@@ -89,14 +91,14 @@ pub struct Seen {
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
     pub tid: Tid,
-    pub start: u64,
-    pub end: u64,
+    pub start: Timestamp,
+    pub end: Timestamp,
 }
 
 impl Seen {
-    fn new(event: &Event, drained: u64) -> Self {
+    fn new(event: &Event, drained: Timestamp) -> Self {
         let Event { time, tid, cpu, .. } = *event;
-        Self { tid, cpu, drained, time, expected: 0, flush: None, handoff: None }
+        Self { tid, cpu, drained, time, expected: Timestamp::NEVER, flush: None, handoff: None }
     }
 }
 
@@ -109,7 +111,7 @@ pub struct Pairing {
 }
 
 impl Pairing {
-    pub fn declare(&mut self, queue_pair: &Connection, trace_start: u64) {
+    pub fn declare(&mut self, queue_pair: &Connection, trace_start: Timestamp) {
         self.queues.declare(queue_pair, trace_start);
     }
 
@@ -190,7 +192,7 @@ impl Pairing {
         self.give_up(qp);
     }
 
-    fn gap(&mut self, pid: Pid, until: u64) {
+    fn gap(&mut self, pid: Pid, until: Timestamp) {
         for id in ConnectionId::first(self.queues.qps.len()) {
             let affected = |qp: &Qp| pid == Pid::ANY || qp.info.pid == pid;
             let qp = &self.queues[id];
@@ -203,7 +205,7 @@ impl Pairing {
     }
 
     /// A window has opened or closed, and no call outside it was seen.
-    pub fn forget_uprobes(&mut self, time: u64) {
+    pub fn forget_uprobes(&mut self, time: Timestamp) {
         for id in ConnectionId::first(self.queues.qps.len()) {
             if self.queues[id].info.probe == Probe::Uprobe {
                 self.give_up(id);

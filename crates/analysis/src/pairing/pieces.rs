@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
 
-use commprobe_trace::{ConnectionId, Post};
+use commprobe_trace::{ConnectionId, Post, Timestamp};
 use rustc_hash::FxHashMap;
 
 use super::sizes::Size;
@@ -39,7 +39,7 @@ pub struct Pieces {
 }
 
 fn merge(one: Transfer, other: Transfer) -> Transfer {
-    let end = |transfer: &Transfer| transfer.seen.map_or(u64::MAX, |seen| seen.time);
+    let end = |transfer: &Transfer| transfer.seen.map_or(Timestamp::FOREVER, |seen| seen.time);
     let mut last = if end(&one) > end(&other) { one } else { other };
     let parts = |transfer: &Transfer| transfer.label.map_or(0, |label| label.parts);
     last.label.iter_mut().for_each(|label| label.parts = parts(&one) | parts(&other));

@@ -2,7 +2,7 @@
 
 use std::ops::{Index, IndexMut};
 
-use commprobe_trace::{Connection, ConnectionId, NetEnd, Probe, Tid};
+use commprobe_trace::{Connection, ConnectionId, NetEnd, Probe, Tid, Timestamp};
 use rustc_hash::FxHashMap;
 
 use super::Label;
@@ -32,7 +32,7 @@ pub struct Qp {
     pub(super) send_cq: usize,
     pub(super) recv_cq: usize,
     /// Calls before this may have gone unseen.
-    pub blind_until: u64,
+    pub blind_until: Timestamp,
     /// For its next data post or receive.
     pub(super) label: Option<Label>,
     /// Its latest step's protocol is LL or LL128.
@@ -47,7 +47,7 @@ pub struct Qp {
 #[derive(Clone, Copy)]
 pub struct Failure {
     pub status: u8,
-    pub time: u64,
+    pub time: Timestamp,
     pub tid: Tid,
     pub count: u64,
 }
@@ -138,7 +138,7 @@ pub fn may_reach(from: &Connection, to: &Connection) -> bool {
 
 impl Queues {
     /// Adds a queue pair, or completes one whose peer was not known.
-    pub(super) fn declare(&mut self, info: &Connection, trace_start: u64) {
+    pub(super) fn declare(&mut self, info: &Connection, trace_start: Timestamp) {
         let id = info.id;
         if id.index() == self.qps.len() && self.qps.len() < MAX_QUEUE_PAIRS {
             self.qps.push(Qp { blind_until: trace_start, ..Qp::default() });

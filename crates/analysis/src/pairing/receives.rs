@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use commprobe_abi::verbs::WC_RECV_RDMA_WITH_IMM;
-use commprobe_trace::{Completion, ConnectionId, Event, Tid};
+use commprobe_trace::{Completion, ConnectionId, Event, Tid, Timestamp};
 
 use super::pieces::PieceOf;
 use super::queues::Cq;
@@ -58,7 +58,7 @@ impl Inbox {
 
 impl Cq {
     /// NCCL flushes only its Simple protocol, and before it polls for the next transfer.
-    fn give_up_flushes_before(&mut self, poll: u64) {
+    fn give_up_flushes_before(&mut self, poll: Timestamp) {
         let has_pieces = self.has_siblings || self.is_merged;
         if has_pieces && self.inbox.held.len() < MAX_HELD {
             return;
@@ -79,7 +79,7 @@ impl Cq {
 #[derive(Clone, Copy, Default)]
 struct Expected {
     wr_id: u64,
-    time: u64,
+    time: Timestamp,
     piece: PieceOf,
     label: Option<Label>,
     /// Its clear-to-send asked for several sends at once.
@@ -94,7 +94,7 @@ pub struct Receives {
 }
 
 impl Receives {
-    pub fn oldest_with(&self, wr_id: u64) -> Option<u64> {
+    pub fn oldest_with(&self, wr_id: u64) -> Option<Timestamp> {
         self.posted.iter().find(|posted| posted.wr_id == wr_id).map(|posted| posted.time)
     }
 
@@ -113,7 +113,13 @@ impl Receives {
 
 impl Pairing {
     #[inline]
-    pub(super) fn post_recv(&mut self, id: ConnectionId, time: u64, wr_id: u64, buffers: u32) {
+    pub(super) fn post_recv(
+        &mut self,
+        id: ConnectionId,
+        time: Timestamp,
+        wr_id: u64,
+        buffers: u32,
+    ) {
         let (cq, has_peer) = (self.queues[id].recv_cq, self.queues[id].peer.is_some());
         self.queues.cqs[cq].takes_receives = true;
         self.queues.cqs[cq].takes_notifications |= buffers == 0;
@@ -148,7 +154,7 @@ impl Pairing {
         (seen.expected, qp.proxy) = (time, seen.tid);
         if seen.drained < qp.blind_until {
             // Any number of unseen polls may have followed that one.
-            seen.drained = 0;
+            seen.drained = Timestamp::NEVER;
         }
         let size = match wc {
             // The length is that of the list of sizes, and the immediate at most one of them.
@@ -184,7 +190,7 @@ impl Pairing {
         let qp = &mut self.queues[id];
         qp.proxy = seen.tid;
         if seen.drained < qp.blind_until {
-            seen.drained = 0;
+            seen.drained = Timestamp::NEVER;
         }
         let (size, awaits) = (Size::Piece(bytes.into()), Awaits::FlushPost);
         self.hold(Received { qp: id, piece: None, wr_id, size, label: None, seen, awaits });
@@ -214,7 +220,7 @@ impl Pairing {
         self.end_runs(cq);
     }
 
-    pub(super) fn flush_posted(&mut self, id: ConnectionId, tid: Tid, start: u64) {
+    pub(super) fn flush_posted(&mut self, id: ConnectionId, tid: Tid, start: Timestamp) {
         let cq = self.queues[id].recv_cq;
         self.queues.cqs[cq].flushing = Flushing::Seen;
         if let Some(received) = self.queues.cqs[cq].inbox.oldest(Awaits::FlushPost) {
@@ -223,7 +229,7 @@ impl Pairing {
         }
     }
 
-    pub(super) fn flush_done(&mut self, id: ConnectionId, end: u64) {
+    pub(super) fn flush_done(&mut self, id: ConnectionId, end: Timestamp) {
         let (cq, is_marked) = (self.queues[id].recv_cq, self.queues[id].is_marked());
         if let Some(received) = self.queues.cqs[cq].inbox.oldest(Awaits::FlushCompletion) {
             received.seen.flush = received.seen.flush.map(|flush| Span { end, ..flush });

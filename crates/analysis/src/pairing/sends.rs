@@ -6,7 +6,7 @@ use commprobe_abi::verbs::{
     WR_ATOMIC_FETCH_AND_ADD, WR_RDMA_READ, WR_RDMA_WRITE, WR_RDMA_WRITE_WITH_IMM, WR_SEND,
     WR_SEND_WITH_IMM, WR_SEND_WITH_INV,
 };
-use commprobe_trace::{ConnectionId, Event, Post, Tid};
+use commprobe_trace::{ConnectionId, Event, Post, Tid, Timestamp};
 
 use super::pieces::PieceOf;
 use super::queues::Port;
@@ -31,7 +31,7 @@ pub struct Sent {
     pub posted: Posted,
     pub ack: Option<Ack>,
     /// When it, or a later one, was seen to be acknowledged.
-    pub delivered_by: Option<u64>,
+    pub delivered_by: Option<Timestamp>,
     pub is_signalled: bool,
     pub guessed: bool,
     notifies: bool,
@@ -47,8 +47,8 @@ pub struct Sent {
 pub struct Ack {
     tid: Tid,
     cpu: u16,
-    drained: u64,
-    time: u64,
+    drained: Timestamp,
+    time: Timestamp,
 }
 
 impl From<Seen> for Ack {
@@ -59,7 +59,7 @@ impl From<Seen> for Ack {
 
 impl From<Ack> for Seen {
     fn from(Ack { tid, cpu, drained, time }: Ack) -> Self {
-        Self { tid, cpu, drained, time, expected: 0, flush: None, handoff: None }
+        Self { tid, cpu, drained, time, expected: Timestamp::NEVER, flush: None, handoff: None }
     }
 }
 
@@ -68,7 +68,7 @@ impl From<Ack> for Seen {
 pub(super) struct Outgoing {
     pub qp: ConnectionId,
     pub wr_id: u64,
-    pub since: u64,
+    pub since: Timestamp,
     pub signalled: bool,
 }
 
@@ -90,13 +90,13 @@ pub(super) enum Request {
 struct Unacknowledged {
     wr_id: u64,
     signalled: bool,
-    posted: u64,
+    posted: Timestamp,
     request: Request,
 }
 
 #[derive(Default)]
 pub struct Sends {
-    pub ready: Option<u64>,
+    pub ready: Option<Timestamp>,
     /// Every request that can still complete is in `unacknowledged`.
     pub in_step: bool,
     pub has_posted: bool,
@@ -127,7 +127,7 @@ impl Sends {
     }
 
     /// When the oldest request that could complete with this id was posted.
-    pub fn oldest_with(&self, wr_id: u64) -> Option<u64> {
+    pub fn oldest_with(&self, wr_id: u64) -> Option<Timestamp> {
         self.position_of(wr_id).map(|at| self.unacknowledged[at].posted)
     }
 }
@@ -282,7 +282,7 @@ impl Pairing {
         port.silent_transfers += u64::from(silent);
 
         let call = Span { tid: event.tid, start: post.since, end: event.time };
-        let posted = Posted { ready, call, cpu: event.cpu, load, left: 0 };
+        let posted = Posted { ready, call, cpu: event.cpu, load, left: Timestamp::NEVER };
         let sent = Sent {
             hop,
             piece,

@@ -67,7 +67,7 @@ impl Counters {
             PortCounters {
                 device: first.device.clone(),
                 port: first.port,
-                interval_ns: last.time.saturating_sub(first.time),
+                interval_ns: last.time.since(first.time),
                 changed: changed.collect(),
             }
         });

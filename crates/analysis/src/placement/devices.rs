@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use commprobe_topology::{BusId, Device, Topology};
-use commprobe_trace::{DeviceChange, DeviceEvent};
+use commprobe_trace::{DeviceChange, DeviceEvent, Timestamp};
 
 use crate::report::PcieSeverity::{Corrected, Fatal, NonFatal};
 use crate::report::{DeviceEventKind, DeviceEvents, PcieSeverity};
@@ -52,7 +52,7 @@ const HOT_PLUG_EVENTS: [&str; 4] = ["link up", "link down", "card present", "car
 
 struct Group {
     first: DeviceEvent,
-    last: u64,
+    last: Timestamp,
     count: u64,
 }
 
@@ -86,7 +86,7 @@ impl Devices {
     }
 
     /// In the order in which they began.
-    pub fn report(&self, topology: Option<&Topology>, start: u64) -> Vec<DeviceEvents> {
+    pub fn report(&self, topology: Option<&Topology>, start: Timestamp) -> Vec<DeviceEvents> {
         let entries = self.groups.values().map(|Group { first, last, count }| {
             let (kind, severity, status) = match first.change {
                 DeviceChange::PcieError { severity, status } => (
@@ -107,8 +107,8 @@ impl Devices {
                 status,
                 detail: detail(first.change, severity),
                 count: *count,
-                first_ns: first.time.saturating_sub(start),
-                last_ns: last.saturating_sub(start),
+                first_ns: first.time.since(start),
+                last_ns: last.since(start),
             }
         });
         let mut entries: Vec<_> = entries.collect();

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use commprobe_topology::{BusId, MAX_DEVICES, Topology};
-use commprobe_trace::GpuSample;
+use commprobe_trace::{GpuSample, Timestamp};
 
 use crate::report::GpuClocks;
 use crate::terms::add;
@@ -37,11 +37,11 @@ fn widen(range: &mut Option<[u32; 2]>, value: Option<u32>) {
 }
 
 impl Gpu {
-    fn throttled_until(&self, time: u64) -> Option<[u64; REASONS.len()]> {
+    fn throttled_until(&self, time: Timestamp) -> Option<[u64; REASONS.len()]> {
         let Some(reasons) = self.last.throttle_reasons else { return self.throttled_ns };
         let mut totals = self.throttled_ns.unwrap_or_default();
         for (_, total) in totals.iter_mut().enumerate().filter(|(bit, _)| reasons >> bit & 1 == 1) {
-            add(total, time.saturating_sub(self.last.time));
+            add(total, time.since(self.last.time));
         }
         Some(totals)
     }
@@ -51,7 +51,7 @@ impl Gpu {
 pub struct Gpus {
     all: BTreeMap<BusId, Gpu>,
     /// A sample from before the recording began holds from its start.
-    pub start: u64,
+    pub start: Timestamp,
 }
 
 impl Gpus {
@@ -66,7 +66,7 @@ impl Gpus {
         gpu.last = GpuSample { time, ..*sample };
     }
 
-    pub fn report(&self, topology: Option<&Topology>, end: u64) -> Vec<GpuClocks> {
+    pub fn report(&self, topology: Option<&Topology>, end: Timestamp) -> Vec<GpuClocks> {
         let entries = self.all.iter().map(|(bus_id, gpu)| GpuClocks {
             bus_id: *bus_id,
             name: topology.and_then(|topology| topology.name_of(*bus_id)).map(str::to_owned),

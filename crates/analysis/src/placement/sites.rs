@@ -2,7 +2,7 @@
 //!
 //! They are judged only at the end, because a queue or a buffer may be located after its first use.
 
-use commprobe_trace::{ConnectionId, Event, EventKind, MarkKind, Tid};
+use commprobe_trace::{ConnectionId, Event, EventKind, MarkKind, Tid, Timestamp};
 use rustc_hash::FxHashMap;
 
 use super::CpuNodes;
@@ -36,7 +36,7 @@ pub struct Sites {
     runs: Vec<Run>,
     earlier: FxHashMap<Site, Calls>,
     /// One poll's completions share their time and thread.
-    last_poll: (u64, Tid),
+    last_poll: (Timestamp, Tid),
 }
 
 impl Run {

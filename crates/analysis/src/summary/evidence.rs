@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use commprobe_topology::cpu_list::CpuSet;
-use commprobe_trace::Pid;
+use commprobe_trace::{Pid, Timestamp};
 
 use super::{hops, workers};
 use crate::Analyser;
@@ -58,8 +58,8 @@ fn ports(analyser: &Analyser) -> Vec<PortLoad> {
     each.collect()
 }
 
-fn since_start(analyser: &Analyser, time: u64) -> u64 {
-    time.saturating_sub(analyser.capture.start.time)
+fn since_start(analyser: &Analyser, time: Timestamp) -> u64 {
+    time.since(analyser.capture.start.time)
 }
 
 /// The ranks, and whatever else works or connects. A rank's number passes to its helpers, so of
@@ -128,14 +128,14 @@ fn add_threads(analyser: &Analyser, members: &mut BTreeMap<Pid, Member>) {
             member.main_thread_allowed = workers::longest_mask(analyser, thread);
             member.main_thread_stalled_ns = thread.stalls.total_ns;
         }
-        member.has_run |= thread.on_cpu_ns > 0 || thread.calls.first != 0;
+        member.has_run |= thread.on_cpu_ns > 0 || thread.calls.first != Timestamp::NEVER;
         if thread.ended.is_none() {
             member.idle_since = member
                 .idle_since
                 .zip(workers::asleep_since(analyser, thread))
                 .map(|(others, own)| own.max(others));
         }
-        let last = Some(thread.calls.last_transfer).filter(|time| *time != 0);
+        let last = Some(thread.calls.last_transfer).filter(|time| *time != Timestamp::NEVER);
         member.last_transfer =
             member.last_transfer.max(last.map(|time| since_start(analyser, time)));
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use commprobe_trace::{PathKind, Probe};
+use commprobe_trace::{PathKind, Probe, Timestamp};
 
 use super::placement::{self, Localities};
 use super::{by_cause, nccl, worst_culprits};
@@ -96,8 +96,8 @@ fn id(analyser: &Analyser, hop: &Hop, (sender, receiver): (&End, &End)) -> Strin
     format!("{}>{}", side(sender), side(receiver))
 }
 
-fn rate(bytes: u64, first: Option<u64>, last: u64) -> Option<f64> {
-    let ns = last.checked_sub(first?).filter(|ns| *ns > 0)?;
+fn rate(bytes: u64, first: Option<Timestamp>, last: Timestamp) -> Option<f64> {
+    let ns = Some(last.since(first?)).filter(|ns| *ns > 0)?;
     Some(bytes as f64 * 1e9 / ns as f64)
 }
 
@@ -209,12 +209,12 @@ pub fn ports(analyser: &Analyser) -> Vec<Port> {
         if let Some(device) = info.device.as_ref().filter(|_| !info.in_memory) {
             let (bytes, first, last, _) = ports.entry((device, info.port)).or_insert((
                 0u64,
-                u64::MAX,
-                0,
+                Timestamp::FOREVER,
+                Timestamp::NEVER,
                 info.bytes_per_second,
             ));
             *bytes = bytes.saturating_add(hop.totals.bytes);
-            *first = hop.totals.first.unwrap_or(u64::MAX).min(*first);
+            *first = hop.totals.first.unwrap_or(Timestamp::FOREVER).min(*first);
             *last = hop.totals.last.max(*last);
         }
     }
@@ -237,7 +237,7 @@ pub fn step(analyser: &Analyser, step: &Step) -> StepEntry {
         from: name(&sender, &receiver),
         to: name(&receiver, &sender),
         basis: hop.basis,
-        start_ns: step.start.map(|start| start.saturating_sub(analyser.capture.start.time)),
+        start_ns: step.start.map(|start| start.since(analyser.capture.start.time)),
         bytes: step.bytes,
         alpha_ns: step.start.map(|_| step.alpha()),
         phases: phases.filter_map(|(phase, ns)| Some((phase, ns?))).collect(),

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use commprobe_topology::cpu_list;
-use commprobe_trace::Probe;
+use commprobe_trace::{Probe, Timestamp};
 use rustc_hash::FxHashMap;
 
 use super::placement::{Localities, cross_node_migrations};
@@ -54,7 +54,7 @@ pub fn overhead_percent(analyser: &Analyser) -> Option<f64> {
                 ];
                 (
                     each.iter().map(|(count, ns)| *count as f64 * *ns as f64).sum(),
-                    calls.last.saturating_sub(calls.first) as f64,
+                    calls.last.since(calls.first) as f64,
                 )
             }
         };
@@ -113,7 +113,9 @@ fn entry(analyser: &Analyser, thread: &Thread, localities: &Localities) -> repor
 pub fn all(analyser: &Analyser, localities: &Localities) -> Vec<report::Thread> {
     // Without the scheduler's events, a thread may be known by its CPU mask alone.
     let was_seen = |thread: &&Thread| {
-        analyser.capture.sees_scheduler || thread.calls.first != 0 || thread.calls.points > 0
+        analyser.capture.sees_scheduler
+            || thread.calls.first != Timestamp::NEVER
+            || thread.calls.points > 0
     };
     let (mut others, mut with_role): (Vec<_>, Vec<_>) =
         analyser.threads.iter().filter(was_seen).partition(|thread| thread.role == Role::Other);

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use commprobe_topology::cpu_list::CpuSet;
-use commprobe_trace::{Pid, Probe};
+use commprobe_trace::{Pid, Probe, Timestamp};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::report::{Delays, Interference, Sibling, Throttling, Worker};
@@ -122,7 +122,7 @@ fn interferences(analyser: &Analyser, thread: &Thread, calls_are_seen: bool) -> 
         add(&mut interference.cost_ns, cost.total_ns);
         add(&mut interference.at_least_ns, if calls_are_seen { loss.drained_ns } else { 0 });
         if loss.all.max_ns > interference.longest_ns {
-            let at = loss.longest.0.saturating_sub(analyser.capture.start.time);
+            let at = loss.longest.0.since(analyser.capture.start.time);
             (interference.longest_ns, interference.longest_at, interference.cpu) =
                 (loss.all.max_ns, at, loss.longest.1);
         }
@@ -178,13 +178,14 @@ fn lone_sleeps(analyser: &Analyser, thread: &Thread, spinners: &[&Thread]) -> De
         return delays;
     }
     let others = || spinners.iter().filter(|other| other.tid != thread.tid);
-    let began =
-        |other: &Thread| if analyser.capture.windows.is_some() { 0 } else { other.calls.first };
+    let began = |other: &Thread| {
+        if analyser.capture.windows.is_some() { Timestamp::NEVER } else { other.calls.first }
+    };
     // Nobody waits before it has begun its work, or after it has ended.
     let unseen = others().flat_map(|other| {
         [
-            (0, other.losses.sleeps.horizon.max(began(other))),
-            (other.ended.unwrap_or(u64::MAX), u64::MAX),
+            (Timestamp::NEVER, other.losses.sleeps.horizon.max(began(other))),
+            (other.ended.unwrap_or(Timestamp::FOREVER), Timestamp::FOREVER),
         ]
     });
     let excused = Union::of(others().flat_map(|other| other.losses.sleeps.iter()).chain(unseen));
@@ -193,8 +194,7 @@ fn lone_sleeps(analyser: &Analyser, thread: &Thread, spinners: &[&Thread]) -> De
         delays.count += u64::from(ns > 0);
         add(&mut delays.total_ns, ns);
         if ns > delays.longest_ns {
-            (delays.longest_ns, delays.longest_at) =
-                (ns, start.saturating_sub(analyser.capture.start.time));
+            (delays.longest_ns, delays.longest_at) = (ns, start.since(analyser.capture.start.time));
         }
     }
     delays
@@ -203,7 +203,7 @@ fn lone_sleeps(analyser: &Analyser, thread: &Thread, spinners: &[&Thread]) -> De
 /// Since when it had slept when the trace ended.
 pub fn asleep_since(analyser: &Analyser, thread: &Thread) -> Option<u64> {
     let (start, _) = thread.last_sleep.filter(|sleep| sleep.1 >= analyser.capture.end())?;
-    Some(start.saturating_sub(analyser.capture.start.time))
+    Some(start.since(analyser.capture.start.time))
 }
 
 pub fn all(analyser: &Analyser, picked: &[&Thread]) -> Vec<Worker> {

@@ -1,6 +1,6 @@
 //! Sums the kernel's work on a job's memory: NUMA balancing, migration, registration and mapping.
 
-use commprobe_trace::{Event, EventKind, Summed, placement_source as source};
+use commprobe_trace::{Event, EventKind, Summed, Timestamp, placement_source as source};
 
 use crate::capture_state::CaptureState;
 use crate::report::{Activity, Mappings, PageMigrations, Registrations, Timed};
@@ -21,8 +21,8 @@ pub struct Work {
     sums: [Sum; Summed::ALL.len()],
 }
 
-fn add_interval(timed: &mut Timed, since: u64, until: u64) {
-    let ns = until.saturating_sub(since);
+fn add_interval(timed: &mut Timed, since: Timestamp, until: Timestamp) {
+    let ns = until.since(since);
     timed.count += 1;
     add(&mut timed.total_ns, ns);
     timed.max_ns = timed.max_ns.max(ns);

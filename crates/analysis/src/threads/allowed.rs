@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use commprobe_topology::cpu_list::CpuSet;
+use commprobe_trace::Timestamp;
 use rustc_hash::FxHashMap;
 
 use crate::report::AllowedCpus;
@@ -33,15 +34,20 @@ impl CpuSets {
     }
 }
 
+struct Change {
+    from: Timestamp,
+    cpus: Arc<CpuSet>,
+    exact: bool,
+}
+
 #[derive(Default)]
 pub struct Allowed {
-    /// The latest sets, each with the time from which it held, on the trace's clock.
-    latest: VecDeque<AllowedCpus>,
+    latest: VecDeque<Change>,
     pub changes: u64,
 }
 
 impl Allowed {
-    pub fn change(&mut self, time: u64, cpus: &Arc<CpuSet>, exact: bool) {
+    pub fn change(&mut self, time: Timestamp, cpus: &Arc<CpuSet>, exact: bool) {
         match self.latest.back() {
             Some(last) if Arc::ptr_eq(&last.cpus, cpus) => return,
             last => self.changes += u64::from(last.is_some()),
@@ -49,13 +55,14 @@ impl Allowed {
         if self.latest.len() == MAX_CHANGES {
             self.latest.pop_front();
         }
-        self.latest.push_back(AllowedCpus { from_ns: time, cpus: cpus.clone(), exact });
+        self.latest.push_back(Change { from: time, cpus: cpus.clone(), exact });
     }
 
-    pub fn since(&self, start: u64) -> Vec<AllowedCpus> {
-        let shifted = |set: &AllowedCpus| AllowedCpus {
-            from_ns: set.from_ns.saturating_sub(start),
-            ..set.clone()
+    pub fn since(&self, start: Timestamp) -> Vec<AllowedCpus> {
+        let shifted = |set: &Change| AllowedCpus {
+            from_ns: set.from.since(start),
+            cpus: set.cpus.clone(),
+            exact: set.exact,
         };
         self.latest.iter().map(shifted).collect()
     }

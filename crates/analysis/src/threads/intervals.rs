@@ -2,34 +2,36 @@
 
 use std::collections::VecDeque;
 
+use commprobe_trace::Timestamp;
+
 const MAX_ENTRIES: usize = 4096;
 
 /// One thread's latest intervals of one kind, in order.
 #[derive(Default)]
 pub struct Intervals {
-    latest: VecDeque<(u64, u64)>,
+    latest: VecDeque<(Timestamp, Timestamp)>,
     /// Those that ended before this are forgotten.
-    pub horizon: u64,
+    pub horizon: Timestamp,
 }
 
 impl Intervals {
-    pub fn push(&mut self, start: u64, end: u64) {
+    pub fn push(&mut self, start: Timestamp, end: Timestamp) {
         if self.latest.len() == MAX_ENTRIES {
-            self.horizon = self.latest.pop_front().map_or(0, |oldest| oldest.1);
+            self.horizon = self.latest.pop_front().map_or(Timestamp::NEVER, |oldest| oldest.1);
         }
         self.latest.push_back((start, end));
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (u64, u64)> {
+    pub fn iter(&self) -> impl Iterator<Item = (Timestamp, Timestamp)> {
         self.latest.iter().copied()
     }
 }
 
 /// Intervals in order, of which none overlaps another.
-pub struct Union(Vec<(u64, u64)>);
+pub struct Union(Vec<(Timestamp, Timestamp)>);
 
 impl Union {
-    pub fn of(intervals: impl IntoIterator<Item = (u64, u64)>) -> Self {
+    pub fn of(intervals: impl IntoIterator<Item = (Timestamp, Timestamp)>) -> Self {
         let mut all: Vec<_> = intervals.into_iter().filter(|(start, end)| start < end).collect();
         all.sort_unstable();
         all.dedup_by(|later, kept| {
@@ -41,30 +43,34 @@ impl Union {
     }
 
     pub fn length(&self) -> u64 {
-        self.0.iter().map(|(start, end)| end - start).sum()
+        self.0.iter().map(|(start, end)| end.since(*start)).sum()
     }
 
     /// How much of `start..end` lies outside it.
-    pub fn uncovered(&self, start: u64, end: u64) -> u64 {
+    pub fn uncovered(&self, start: Timestamp, end: Timestamp) -> u64 {
         let later = &self.0[self.0.partition_point(|own| own.1 <= start)..];
         let overlaps = later
             .iter()
             .take_while(|own| own.0 < end)
-            .map(|own| own.1.min(end).saturating_sub(own.0.max(start)));
-        end.saturating_sub(start).saturating_sub(overlaps.sum())
+            .map(|own| own.1.min(end).since(own.0.max(start)));
+        end.since(start).saturating_sub(overlaps.sum())
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Union;
+    use super::*;
 
     #[test]
     fn time_that_overlaps_counts_once() {
-        let union = Union::of([(30, 40), (0, 10), (5, 8), (9, 20), (7, 7)]);
+        let union = Union::of(
+            [(30, 40), (0, 10), (5, 8), (9, 20), (7, 7)]
+                .map(|(start, end)| (Timestamp(start), Timestamp(end))),
+        );
         assert_eq!(union.length(), 30);
         assert_eq!(
-            [union.uncovered(15, 50), union.uncovered(2, 9), union.uncovered(20, 30)],
+            [[15, 50], [2, 9], [20, 30]]
+                .map(|[start, end]| union.uncovered(Timestamp(start), Timestamp(end))),
             [20, 0, 10]
         );
     }

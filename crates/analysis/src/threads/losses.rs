@@ -8,6 +8,7 @@
 
 use std::collections::VecDeque;
 
+use commprobe_trace::Timestamp;
 use rustc_hash::FxHashMap;
 
 use super::intervals::Intervals;
@@ -37,7 +38,7 @@ pub struct Loss {
     /// The part of `held` in which the pipeline was seen to stand empty.
     pub drained_ns: u64,
     /// When the longest of `all` began, and the CPU that it was on.
-    pub longest: (u64, Option<u16>),
+    pub longest: (Timestamp, Option<u16>),
 }
 
 #[derive(Default)]
@@ -53,13 +54,13 @@ pub struct Losses {
 
 /// What is known of the call that follows a thread's stalls.
 pub struct Resumption {
-    pub time: u64,
+    pub time: Timestamp,
     /// The thread last found nothing to do at this time.
-    pub idle_at: u64,
+    pub idle_at: Timestamp,
     /// The NIC had work from before the stalls until this time.
-    pub busy_until: u64,
+    pub busy_until: Timestamp,
     /// Nothing moved from this time on, if that is known.
-    pub drained_from: Option<u64>,
+    pub drained_from: Option<Timestamp>,
 }
 
 impl Losses {
@@ -87,12 +88,12 @@ impl Losses {
         if self.unjudged.len() == MAX_UNJUDGED {
             self.unjudged.pop_front();
         }
-        let own = Stretch { start: stretch.end.saturating_sub(ns), ..stretch };
+        let own = Stretch { start: stretch.end - ns, ..stretch };
         self.unjudged.push_back((own, has_yielded));
     }
 
-    pub fn slept(&mut self, start: u64, end: u64, on_cpu_ns: u64) {
-        if end.saturating_sub(start) >= SHORTEST_SLEEP_NS && on_cpu_ns >= BUSY_NS {
+    pub fn slept(&mut self, start: Timestamp, end: Timestamp, on_cpu_ns: u64) {
+        if end.since(start) >= SHORTEST_SLEEP_NS && on_cpu_ns >= BUSY_NS {
             self.sleeps.push(start, end);
         }
     }
@@ -112,19 +113,26 @@ impl Losses {
     }
 
     /// A thread that is still waiting for its CPU at the end may have had work all along.
-    pub fn close(&mut self, end: u64) {
-        self.judge(&Resumption { time: end, idle_at: end, busy_until: 0, drained_from: None });
+    pub fn close(&mut self, end: Timestamp) {
+        self.judge(&Resumption {
+            time: end,
+            idle_at: end,
+            busy_until: Timestamp::NEVER,
+            drained_from: None,
+        });
     }
 
     pub fn judge(&mut self, resumption: &Resumption) {
         let doubtful = self.unjudged.iter().skip_while(|(_, may_be_idle)| !may_be_idle);
-        let stalled: u64 =
-            doubtful.clone().map(|(stall, _)| stall.end - stall.start).fold(0, u64::saturating_add);
+        let stalled: u64 = doubtful
+            .clone()
+            .map(|(stall, _)| stall.end.since(stall.start))
+            .fold(0, u64::saturating_add);
         let since = doubtful.map(|(stall, _)| stall.start).min().unwrap_or(resumption.time);
-        let ran = resumption.time.saturating_sub(since).saturating_sub(stalled);
+        let ran = resumption.time.since(since).saturating_sub(stalled);
         let is_prompt = ran <= PROMPT_NS.max(stalled / PROMPT_PART);
         while let Some((stall, may_be_idle)) = self.unjudged.pop_front() {
-            let after = |time: u64| stall.end.saturating_sub(stall.start.max(time));
+            let after = |time: Timestamp| stall.end.since(stall.start.max(time));
             let held = after(resumption.busy_until);
             if held > 0 && stall.end >= resumption.idle_at && (is_prompt || !may_be_idle) {
                 let loss = self.loss(&stall);

@@ -9,7 +9,7 @@ pub mod timeline;
 
 use std::collections::BTreeSet;
 
-use commprobe_trace::{Event, EventKind, Leave, Pid, Probe, Stage, Tid, UNKNOWN_CPU};
+use commprobe_trace::{Event, EventKind, Leave, Pid, Probe, Stage, Tid, Timestamp, UNKNOWN_CPU};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::activity::Work;
@@ -49,8 +49,8 @@ impl Culprits {
 /// How the wall time of a proxy's steps divides. Time in which steps overlap counts once.
 #[derive(Clone, Copy, Default)]
 pub struct Occupancy {
-    pub first: Option<u64>,
-    pub frontier: u64,
+    pub first: Option<Timestamp>,
+    pub frontier: Timestamp,
     /// The length of the stretches before `first`, each in a window of its own.
     pub earlier_ns: u64,
     pub alpha_ns: u64,
@@ -59,8 +59,7 @@ pub struct Occupancy {
 
 impl Occupancy {
     pub fn span_ns(&self) -> u64 {
-        self.earlier_ns
-            .saturating_add(self.first.map_or(0, |first| self.frontier.saturating_sub(first)))
+        self.earlier_ns.saturating_add(self.first.map_or(0, |first| self.frontier.since(first)))
     }
 }
 
@@ -73,10 +72,10 @@ pub struct Calls {
     pub empty_polls: u64,
     /// Calls stamped at both ends: posts of a chain, and polls that found something.
     pub bracketed: u64,
-    pub first: u64,
-    pub last: u64,
+    pub first: Timestamp,
+    pub last: Timestamp,
     /// Its last post or completion.
-    pub last_transfer: u64,
+    pub last_transfer: Timestamp,
     /// The windows in which it had one.
     pub busy_windows: u64,
     /// What the tap took to set itself up before its first call.
@@ -104,12 +103,12 @@ pub struct Thread {
     pub on_cpu_ns: u64,
     pub on_cpu_by_cpu: FxHashMap<u16, u64>,
     pub asleep_ns: u64,
-    pub last_sleep: Option<(u64, u64)>,
-    pub ended: Option<u64>,
+    pub last_sleep: Option<(Timestamp, Timestamp)>,
+    pub ended: Option<Timestamp>,
     pub losses: Losses,
     /// Since they were last taken.
     pub long_losses: Vec<Stretch>,
-    pub last_woken: u64,
+    pub last_woken: Timestamp,
     pub stalls: Tally,
     pub lost_ns: [u64; Cause::COUNT],
     pub culprits: Culprits,
@@ -152,9 +151,9 @@ impl Thread {
         }
     }
 
-    pub fn set_up(&mut self, start: u64, end: u64) {
+    pub fn set_up(&mut self, start: Timestamp, end: Timestamp) {
         let stretch = Stretch { start, end, cause: Cause::Tracer, culprit: None };
-        if self.calls.first == 0 {
+        if self.calls.first == Timestamp::NEVER {
             let ns = self.mark(stretch);
             add(&mut self.calls.setup_before_ns, ns);
         } else {
@@ -169,7 +168,7 @@ impl Thread {
             .for_each(|cpu| add(self.on_cpu_by_cpu.entry(cpu).or_default(), ns));
     }
 
-    pub fn slept(&mut self, start: u64, end: u64) {
+    pub fn slept(&mut self, start: Timestamp, end: Timestamp) {
         let ns = self.mark(Stretch { start, end, cause: Cause::Wakeup, culprit: None });
         add(&mut self.asleep_ns, ns);
         self.losses.slept(start, end, self.on_cpu_ns);
@@ -177,10 +176,10 @@ impl Thread {
     }
 
     /// How much of `start..end` was taken from it. Sleeping is its own doing.
-    pub fn stalled_between(&self, start: u64, end: u64) -> u64 {
+    pub fn stalled_between(&self, start: Timestamp, end: Timestamp) -> u64 {
         let mut ns = 0;
         self.timeline.overlaps(start, end, |stretch| {
-            ns += if stretch.cause == Cause::Wakeup { 0 } else { stretch.end - stretch.start };
+            ns += if stretch.cause == Cause::Wakeup { 0 } else { stretch.end.since(stretch.start) };
         });
         ns
     }
@@ -223,7 +222,7 @@ impl Thread {
             calls.last_transfer = event.time;
         }
         self.role = self.role.max(role);
-        if calls.first == 0 {
+        if calls.first == Timestamp::NEVER {
             calls.first = event.time;
             // Its CPU mask may have been read before it had a name.
             self.pid = self.pid.or_else(|| names.task(event.tid)?.pid);
@@ -290,7 +289,7 @@ impl Threads {
     }
 
     /// The time between two windows is not the proxies' waiting: nothing is known about it.
-    pub fn pause_probed(&mut self, queues: &Queues, opened: Option<u64>) {
+    pub fn pause_probed(&mut self, queues: &Queues, opened: Option<Timestamp>) {
         let probed = queues.qps.iter().filter(|qp| qp.info.probe == Probe::Uprobe);
         let probed: FxHashSet<_> = probed.map(|qp| Some(qp.info.pid)).collect();
         for thread in self.all.iter_mut().filter(|thread| probed.contains(&thread.pid)) {

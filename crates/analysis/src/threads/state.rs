@@ -1,5 +1,7 @@
 //! Whether a thread has a CPU, as far as the scheduler's events tell.
 
+use commprobe_trace::Timestamp;
+
 use crate::Cause;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -8,14 +10,14 @@ pub enum RunState {
     Unknown,
     /// Runnable when tracing began. Its next switch tells whether it had the CPU.
     Found {
-        since: u64,
+        since: Timestamp,
         cpu: u16,
     },
     Running {
-        since: u64,
+        since: Timestamp,
     },
     Asleep {
-        since: u64,
+        since: Timestamp,
     },
     Waiting(Wait),
     Gone,
@@ -23,16 +25,16 @@ pub enum RunState {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Wait {
-    pub since: u64,
+    pub since: Timestamp,
     /// The time before this is already on the timeline.
-    pub booked: u64,
+    pub booked: Timestamp,
     pub cpu: u16,
     /// The cause while no other task has the CPU. `Throttled` holds in any case.
     pub otherwise: Cause,
 }
 
 impl Wait {
-    pub fn new(since: u64, cpu: u16, otherwise: Cause) -> Self {
+    pub fn new(since: Timestamp, cpu: u16, otherwise: Cause) -> Self {
         Self { since, booked: since, cpu, otherwise }
     }
 }

@@ -2,13 +2,15 @@
 
 use std::collections::VecDeque;
 
+use commprobe_trace::Timestamp;
+
 use crate::Cause;
 use crate::names::CulpritId;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Stretch {
-    pub start: u64,
-    pub end: u64,
+    pub start: Timestamp,
+    pub end: Timestamp,
     pub cause: Cause,
     pub culprit: Option<CulpritId>,
 }
@@ -18,9 +20,9 @@ pub struct Timeline {
     /// In order, and without overlap.
     stretches: VecDeque<Stretch>,
     /// What happened before this has been forgotten.
-    horizon: u64,
+    horizon: Timestamp,
     /// The end of the last stretch, which most steps lie after.
-    latest: u64,
+    latest: Timestamp,
 }
 
 impl Timeline {
@@ -36,7 +38,7 @@ impl Timeline {
             let end = next.map_or(new.end, |next| next.start.min(new.end));
             if start < end {
                 self.stretches.insert(index, Stretch { start, end, ..new });
-                added += end - start;
+                added += end.since(start);
                 self.latest = self.latest.max(end);
                 index += 1;
             }
@@ -49,12 +51,12 @@ impl Timeline {
         added
     }
 
-    pub fn latest(&self) -> u64 {
+    pub fn latest(&self) -> Timestamp {
         self.latest
     }
 
     #[inline]
-    fn first_ending_after(&self, time: u64) -> usize {
+    fn first_ending_after(&self, time: Timestamp) -> usize {
         if self.latest <= time {
             return self.stretches.len();
         }
@@ -63,7 +65,7 @@ impl Timeline {
 
     /// Gives `visit` each part of `start..end` in which the thread was not running.
     #[inline]
-    pub fn overlaps(&self, start: u64, end: u64, mut visit: impl FnMut(Stretch)) {
+    pub fn overlaps(&self, start: Timestamp, end: Timestamp, mut visit: impl FnMut(Stretch)) {
         if self.latest <= start {
             return;
         }

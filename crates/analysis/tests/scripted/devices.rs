@@ -2,13 +2,13 @@
 
 use commprobe_analysis::report::CounterKind;
 use commprobe_topology::BusId;
-use commprobe_trace::{DeviceChange, DeviceEvent, GpuSample, NicCounters};
+use commprobe_trace::{DeviceChange, DeviceEvent, GpuSample, NicCounters, Timestamp};
 
 use super::placement::{GPU, NIC, SWITCH, host};
 use super::*;
 
 fn happened(time: u64, device: &str, change: DeviceChange) -> Note {
-    Note::DeviceEvent(DeviceEvent { time, device: device.to_owned(), change })
+    Note::DeviceEvent(DeviceEvent { time: Timestamp(time), device: device.to_owned(), change })
 }
 
 #[test]
@@ -66,7 +66,12 @@ fn only_counters_that_changed_between_two_readings_are_shown() {
     ];
     let reading = |device: &str, values: [u64; 5]| {
         let values = names.map(str::to_owned).into_iter().zip(values).collect();
-        Note::NicCounters(NicCounters { device: device.into(), port: 1, values, time: 0 })
+        Note::NicCounters(NicCounters {
+            device: device.into(),
+            port: 1,
+            values,
+            time: Timestamp::NEVER,
+        })
     };
     let mut script = Script::new();
     script.notes.extend([
@@ -92,7 +97,13 @@ fn a_gpus_state_holds_until_its_next_sample() {
     let bus_id = BusId::parse(GPU).unwrap();
     for (time, clock, reasons) in [(0, 1980, 0), (100, 1200, 0x24), (400, 1500, 0x4)] {
         let (sm_mhz, throttle_reasons) = (Some(clock), Some(reasons));
-        let sample = GpuSample { time, bus_id, sm_mhz, throttle_reasons, ..GpuSample::default() };
+        let sample = GpuSample {
+            time: Timestamp(time),
+            bus_id,
+            sm_mhz,
+            throttle_reasons,
+            ..GpuSample::default()
+        };
         script.notes.push(Note::GpuSample(sample));
     }
     script.at(1000, SENDER, EventKind::Exit);

@@ -3,7 +3,7 @@ use commprobe_analysis::report::Report;
 use commprobe_trace::recent::*;
 use commprobe_trace::{
     Block, Completion, Connection, ConnectionId, Event, EventKind, ExitStatus, Leave, Note, Pid,
-    Post, Process, Reader, Source, Start, State, Tid, Windows,
+    Post, Process, Reader, Source, Start, State, Tid, Timestamp, Windows,
 };
 
 const SECOND: u64 = 1_000_000_000;
@@ -12,7 +12,7 @@ const HOG: u32 = 2;
 const LIMITS: Limits = Limits { span_ns: 2 * SECOND, silent_span_ns: 10 * SECOND, events: 1 << 20 };
 
 fn at(time: u64, kind: EventKind) -> Event {
-    Event { time, tid: Tid(PROXY), cpu: 0, kind }
+    Event { time: Timestamp(time), tid: Tid(PROXY), cpu: 0, kind }
 }
 
 /// A trace that begins at 0, with a proxy on its CPU.
@@ -37,14 +37,33 @@ fn second(end: u64, steps: u64) -> Block {
     let step = |number| {
         let (since, wr_id) = ((end - 1) * SECOND + 1000 * (number + 1), end << 32 | number);
         let (qp, bytes, immediate, opcode) = (ConnectionId(0), 8, 0, WR_RDMA_WRITE as u8);
-        let post =
-            Post { qp, since, wr_id, bytes, immediate, opcode, signalled: true, chained: false };
-        let done =
-            Completion { qp, drained: since + 400, wr_id, bytes, immediate, opcode: 1, status: 0 };
+        let post = Post {
+            qp,
+            since: Timestamp(since),
+            wr_id,
+            bytes,
+            immediate,
+            opcode,
+            signalled: true,
+            chained: false,
+        };
+        let done = Completion {
+            qp,
+            drained: Timestamp(since + 400),
+            wr_id,
+            bytes,
+            immediate,
+            opcode: 1,
+            status: 0,
+        };
         [at(since + 100, EventKind::Post(post)), at(since + 500, EventKind::Completion(done))]
     };
-    let progress =
-        Note::Progress { source: "tap".into(), watermark: end * SECOND, lost: end, late: 0 };
+    let progress = Note::Progress {
+        source: "tap".into(),
+        watermark: Timestamp(end * SECOND),
+        lost: end,
+        late: 0,
+    };
     Block { notes: vec![progress], events: (0..steps).flat_map(step).collect() }
 }
 
@@ -111,7 +130,11 @@ fn a_flood_shortens_the_span() {
 #[test]
 fn a_process_is_forgotten_once_its_end_is_before_the_cut() {
     let mut recent = begun(LIMITS);
-    let ending = Note::ExitStatus(ExitStatus { pid: Pid(PROXY), time: SECOND * 3 / 2, status: 9 });
+    let ending = Note::ExitStatus(ExitStatus {
+        pid: Pid(PROXY),
+        time: Timestamp(SECOND * 3 / 2),
+        status: 9,
+    });
     recent.push(&Block { notes: vec![ending], events: Vec::new() }).unwrap();
     go_on(&mut recent, 1..=3, 0);
     assert_eq!(saved(&recent).evidence.members[&Pid(PROXY)].ending, Some((SECOND / 2, 9)));

@@ -1,7 +1,7 @@
 //! Where a step's time goes.
 
 use commprobe_analysis::{Basis, Cause, Phase};
-use commprobe_trace::Cost;
+use commprobe_trace::{Cost, Timestamp};
 
 use super::*;
 
@@ -32,7 +32,7 @@ fn verbs_calls_show_three_phases_and_leave_the_others_absent() {
 fn a_wide_bracket_is_split_at_the_usual_flight_and_marked() {
     let (mut script, out, into) = warmed_up();
     script.post(SENDER, 100_000, write(out, 0, 64));
-    let late = Completion { drained: 100_200, ..receipt(into, 0, 64) };
+    let late = Completion { drained: Timestamp(100_200), ..receipt(into, 0, 64) };
     script.at(5_100_000, RECEIVER, EventKind::Completion(late));
     let step = script.run().1[5];
     assert_eq!(
@@ -95,7 +95,7 @@ fn a_slow_small_transfer_in_a_pipeline_is_flight_and_those_behind_it_queue() {
 fn data_that_arrives_during_the_post_call_ends_the_doorbell() {
     let mut script = Script::new();
     let (out, into) = script.connection(|_| ());
-    script.at(9000, SENDER, EventKind::Post(Post { since: 1000, ..write(out, 0, 64) }));
+    script.at(9000, SENDER, EventKind::Post(Post { since: Timestamp(1000), ..write(out, 0, 64) }));
     script.found(RECEIVER, 3950, receipt(into, 0, 64));
     assert_eq!(script.run().1[0].phases, [None, Some(3000), Some(0), Some(0), None, None]);
 }

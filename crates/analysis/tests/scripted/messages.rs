@@ -76,7 +76,7 @@ proptest! {
         let at = *at.get(&Vec::from_iter(messages));
         if is_missed { _ = script.events.remove(at) } else { script.events.push(script.events[at]) }
         let steps = script.run().1;
-        let spans = steps.iter().filter(|step| step.complete).map(|step| step.end - step.start.unwrap());
+        let spans = steps.iter().filter(|step| step.complete).map(|step| step.end.since(step.start.unwrap()));
         let spans = Vec::from_iter(spans);
         prop_assert!(spans.len() >= 19 && spans.iter().all(|ns| *ns == 15_100), "{:?}", spans);
     }

@@ -2,7 +2,7 @@
 
 use commprobe_abi::verbs::{WR_RDMA_READ, WR_RDMA_WRITE};
 use commprobe_analysis::{Basis, Phase};
-use commprobe_trace::Pid;
+use commprobe_trace::{Pid, Timestamp};
 
 use super::*;
 
@@ -138,7 +138,9 @@ fn a_send_that_is_overtaken_on_efa_keeps_its_time() {
     script.found(SENDER, 9000, ack(out, 2));
     script.found(SENDER, 90_000, ack(out, 1));
     let steps = script.run().1;
-    assert!(steps.len() == 2 && steps[0].end < 10_000 && steps[1].end >= 90_000);
+    assert!(
+        steps.len() == 2 && steps[0].end < Timestamp(10_000) && steps[1].end >= Timestamp(90_000)
+    );
 }
 
 #[test]
@@ -205,7 +207,7 @@ fn a_late_start_in_a_full_pipeline_never_pairs_a_post_with_anothers_receipt() {
     let (report, steps) = script.run();
     assert_eq!(steps.len(), 27);
     let one_way: Vec<_> =
-        steps.iter().filter(|step| step.end - step.start.unwrap() == 35_150).collect();
+        steps.iter().filter(|step| step.end.since(step.start.unwrap()) == 35_150).collect();
     let hop = report.hops.iter().find(|hop| hop.basis == Basis::OneWay).unwrap();
     assert_eq!((one_way.len(), hop.steps), (26, 26));
 }
@@ -214,7 +216,7 @@ fn a_late_start_in_a_full_pipeline_never_pairs_a_post_with_anothers_receipt() {
 fn steps_inside_a_gap_are_counted_and_not_timed() {
     let mut script = Script::new();
     let out = script.queue_pair(SENDER, (1, 2), |_| ());
-    script.at(15_000, SENDER, EventKind::CallGap { pid: Pid(SENDER), until: 35_000 });
+    script.at(15_000, SENDER, EventKind::CallGap { pid: Pid(SENDER), until: Timestamp(35_000) });
     for number in 1..=5 {
         script.post(SENDER, number * 10_000, write(out, number, 8));
         script.found(SENDER, number * 10_000 + 2000, ack(out, number));
@@ -235,7 +237,7 @@ fn nothing_from_before_a_window_is_charged_to_a_step_inside_it() {
     script.at(
         1_002_000,
         RECEIVER,
-        EventKind::Completion(Completion { drained: 5000, ..receipt(into, 0, 8) }),
+        EventKind::Completion(Completion { drained: Timestamp(5000), ..receipt(into, 0, 8) }),
     );
     let hops = script.run().0.hops;
     assert_eq!((hops.len(), hops[0].steps, hops[0].alpha_ns.total), (1, 1, None));

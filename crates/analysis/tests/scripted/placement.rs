@@ -2,7 +2,7 @@
 
 use commprobe_analysis::report::{Remoteness, Share};
 use commprobe_topology::{BusId, Class, Gpu, Nic, PciDevice, Topology};
-use commprobe_trace::{Pid, QueueNodes, Region, Summed, placement_source as source};
+use commprobe_trace::{Pid, QueueNodes, Region, Summed, Timestamp, placement_source as source};
 
 use super::*;
 
@@ -35,10 +35,11 @@ fn transfer(script: &mut Script, number: u64, [posts_on, polls_on]: [u16; 2], tr
         posts_on,
         since + 100,
         SENDER,
-        EventKind::Post(Post { since, ..write(ConnectionId(0), number, 8) }),
+        EventKind::Post(Post { since: Timestamp(since), ..write(ConnectionId(0), number, 8) }),
     );
     let found = since + 100 + transit;
-    let completion = Completion { drained: found - 20, ..receipt(ConnectionId(1), number, 8) };
+    let completion =
+        Completion { drained: Timestamp(found - 20), ..receipt(ConnectionId(1), number, 8) };
     script.on(polls_on, found, RECEIVER, EventKind::Completion(completion));
 }
 
@@ -177,7 +178,7 @@ fn the_kernels_work_is_absent_unless_its_source_was_on() {
     let names = [source::NUMA_SCANS, source::NUMA_FAULTS];
     script.notes.extend(names.map(|name| Source::note(name, State::On, "")));
     for (tid, since, time) in [(SENDER, 100, 400), (SENDER, 500, 600), (RECEIVER, 100, 150)] {
-        script.at(time, tid, EventKind::NumaScan { since });
+        script.at(time, tid, EventKind::NumaScan { since: Timestamp(since) });
         script.at(
             time,
             tid,

@@ -1,7 +1,7 @@
 //! Rule 1, for any stream of events.
 
 use commprobe_testing::strategies::{event, seeded};
-use commprobe_trace::{Cost, Mark, MarkKind};
+use commprobe_trace::{Cost, Mark, MarkKind, Timestamp};
 use proptest::prelude::*;
 
 use super::*;
@@ -23,7 +23,7 @@ fn check_sums(script: &Script) -> Result<usize, TestCaseError> {
     let (report, steps) = script.in_given_order();
     for step in &steps {
         prop_assert_eq!(step.causes.unwrap_or_default().iter().sum::<u64>(), step.alpha());
-        let span = step.start.map_or(0, |start| step.end - start);
+        let span = step.start.map_or(0, |start| step.end.since(start));
         prop_assert!(step.alpha() + step.size_ns + step.queued_ns <= span, "{:?}", step);
     }
     let total = |parts: &mut dyn Iterator<Item = &u64>| parts.copied().reduce(u64::saturating_add);
@@ -79,18 +79,18 @@ proptest! {
         let mut script = stage();
         for number in 0..40 {
             let (start, [out, into]) = (1000 + number * 2400, [[0, 1], [4, 5]][number as usize % 2].map(ConnectionId));
-            script.at(start + 100, SENDER, EventKind::Ready { qp: out, since: start - 200 });
+            script.at(start + 100, SENDER, EventKind::Ready { qp: out, since: Timestamp(start - 200) });
             let mark = |end, kind, since| EventKind::Mark(Mark { end, kind, number, bytes: 512, since });
             if out == ConnectionId(0) {
                 script.post(SENDER, start, write(out, number, 512));
                 script.found(RECEIVER, start + 1500, receipt(into, number, 512));
                 script.found(SENDER, start + 2000, ack(out, number));
             } else {
-                script.at(start + 100, SENDER, mark(out, MarkKind::SentWithAck, start));
-                script.at(start + 1550, RECEIVER, mark(into, MarkKind::Received, start + 1450));
-                script.at(start + 2050, SENDER, mark(out, MarkKind::Acknowledged, start + 1950));
+                script.at(start + 100, SENDER, mark(out, MarkKind::SentWithAck, Timestamp(start)));
+                script.at(start + 1550, RECEIVER, mark(into, MarkKind::Received, Timestamp(start + 1450)));
+                script.at(start + 2050, SENDER, mark(out, MarkKind::Acknowledged, Timestamp(start + 1950)));
             }
-            script.at(start + 1700, RECEIVER, EventKind::Flush { qp: into, since: start + 1550 });
+            script.at(start + 1700, RECEIVER, EventKind::Flush { qp: into, since: Timestamp(start + 1550) });
             script.at(start + 1900, 3, EventKind::Handoff { qp: into });
         }
         let is_scheduling = |event: &Event| !matches!(event.kind, EventKind::Post(_) | EventKind::Completion(_) | EventKind::BareCompletion { .. } | EventKind::Message(_) | EventKind::Mark(_));

@@ -8,7 +8,7 @@ use super::*;
 
 fn spans(steps: &[Step]) -> Vec<u64> {
     let timed = steps.iter().filter(|step| step.complete);
-    timed.map(|step| step.end - step.start.unwrap()).collect()
+    timed.map(|step| step.end.since(step.start.unwrap())).collect()
 }
 
 proptest! {

@@ -1,7 +1,7 @@
 //! What a poller was doing while its completion waited.
 
 use commprobe_analysis::Cause;
-use commprobe_trace::{Leave, Tid};
+use commprobe_trace::{Leave, Tid, Timestamp};
 
 use super::*;
 
@@ -22,7 +22,7 @@ fn during_a_late_poll(events: &[(u16, u64, u32, EventKind)]) -> (Report, Vec<(Ca
     script.at(
         110_000,
         RECEIVER,
-        EventKind::Completion(Completion { drained: 10_000, ..receipt(into, 0, 8) }),
+        EventKind::Completion(Completion { drained: Timestamp(10_000), ..receipt(into, 0, 8) }),
     );
     let (report, steps) = script.run();
     let causes = Cause::ALL.into_iter().zip(steps[0].causes.unwrap().map(|ns| ns / 1000));
@@ -77,9 +77,9 @@ fn a_forced_move_is_migration() {
 #[test]
 fn nested_interrupts_count_once_and_the_rest_of_a_hiccup_is_unexplained() {
     let (_, causes) = during_a_late_poll(&[
-        (1, 40, RECEIVER, EventKind::Irq { irq: 0, since: 35_000 }),
-        (1, 50, RECEIVER, EventKind::Irq { irq: 0, since: 30_000 }),
-        (1, 70, RECEIVER, EventKind::Hiccup { since: 20_000 }),
+        (1, 40, RECEIVER, EventKind::Irq { irq: 0, since: Timestamp(35_000) }),
+        (1, 50, RECEIVER, EventKind::Irq { irq: 0, since: Timestamp(30_000) }),
+        (1, 70, RECEIVER, EventKind::Hiccup { since: Timestamp(20_000) }),
     ]);
     assert_eq!(causes, [(Cause::Irq, 20), (Cause::Unexplained, 30)]);
 }
@@ -88,7 +88,7 @@ fn nested_interrupts_count_once_and_the_rest_of_a_hiccup_is_unexplained() {
 fn nobody_is_blamed_where_the_schedulers_events_are_missing() {
     let lost = [
         (1, 1, RECEIVER, EventKind::Found { runnable: true }),
-        (1, 20, 0, EventKind::SchedGap { until: 50_000 }),
+        (1, 20, 0, EventKind::SchedGap { until: Timestamp(50_000) }),
         (1, 30, RECEIVER, switch(HOG, Leave::Preempted)),
     ];
     assert_eq!(during_a_late_poll(&lost).1, [(Cause::Unexplained, 30)]);

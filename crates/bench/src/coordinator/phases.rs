@@ -7,7 +7,8 @@ use commprobe_analysis::ledger::Step;
 use commprobe_analysis::pairing::Transfer;
 use commprobe_analysis::{Analyser, Basis, Observer, Phase};
 use commprobe_trace::{
-    Block, Connection, ConnectionId, Event, EventKind, NetEnd, Note, Pid, Probe, Tid, UNKNOWN_CPU,
+    Block, Connection, ConnectionId, Event, EventKind, NetEnd, Note, Pid, Probe, Tid, Timestamp,
+    UNKNOWN_CPU,
 };
 use serde::Serialize;
 
@@ -105,7 +106,7 @@ fn event(
 ) -> Option<Event> {
     let call = Call { id, bytes, flags, ..Call::new(kind, 0, since, time) };
     Some(Event {
-        time,
+        time: Timestamp(time),
         tid: Tid(end.position() as u32 + 1),
         cpu: UNKNOWN_CPU,
         kind: EventKind::of_mark(qp, &call)?,

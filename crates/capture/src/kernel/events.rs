@@ -4,7 +4,8 @@ use commprobe_abi::Plain;
 use commprobe_abi::kernel::{CallEvent, QueuePairEvent, TaskEvent, VECTORS, kind};
 use commprobe_abi::placement::{self as wire, MaskEvent, RegionEvent};
 use commprobe_trace::{
-    DeviceChange, DeviceEvent, Event, EventKind, ExitStatus, Leave, Note, Pid, SOFT_IRQ_PREFIX, Tid,
+    DeviceChange, DeviceEvent, Event, EventKind, ExitStatus, Leave, Note, Pid, SOFT_IRQ_PREFIX,
+    Tid, Timestamp,
 };
 
 use crate::catalogue::text;
@@ -56,7 +57,7 @@ fn device_event(event: &wire::DeviceEvent) -> DeviceEvent {
         kind::HOT_PLUG => DeviceChange::HotPlug { event: code },
         _ => DeviceChange::IommuFault { write: code & 1 != 0, address: first },
     };
-    DeviceEvent { time, device: text(&event.device), change }
+    DeviceEvent { time: Timestamp(time), device: text(&event.device), change }
 }
 
 fn irq_name(event: &TaskEvent) -> String {
@@ -89,15 +90,15 @@ fn task_event(event: &TaskEvent, sink: &mut Sink) -> Option<KernelEvent> {
         kind::MIGRATE => (EventKind::Migrate { to: value as u16 }, None),
         kind::DEVICE_IRQ | kind::VECTOR_IRQ | kind::SOFT_IRQ => {
             let irq = catalogue.irq(recorder, (event.kind, value), || irq_name(event));
-            (EventKind::Irq { irq, since: event.since }, None)
+            (EventKind::Irq { irq, since: Timestamp(event.since) }, None)
         }
-        kind::NUMA_SCAN => (EventKind::NumaScan { since: event.since }, None),
+        kind::NUMA_SCAN => (EventKind::NumaScan { since: Timestamp(event.since) }, None),
         kind::NUMA_MOVE => (EventKind::NumaMove { to: value as u16 }, None),
         kind::SPAWN => (EventKind::Spawn, is_leader.then_some(KernelEvent::Started(task.pid))),
         kind::EXIT if other.tid == task.tid => {
             recorder.note(&Note::ExitStatus(ExitStatus {
                 pid: Pid(task.pid),
-                time: event.time,
+                time: Timestamp(event.time),
                 status: value,
             }));
             (EventKind::Exit, Some(KernelEvent::Exited(task.pid)))
@@ -106,7 +107,9 @@ fn task_event(event: &TaskEvent, sink: &mut Sink) -> Option<KernelEvent> {
         kind::EXEC => return Some(KernelEvent::Started(task.pid)),
         _ => return None,
     };
-    recorder
-        .event(Stream::Sched, Event { time: event.time, tid: Tid(task.tid), cpu: event.cpu, kind });
+    recorder.event(
+        Stream::Sched,
+        Event { time: Timestamp(event.time), tid: Tid(task.tid), cpu: event.cpu, kind },
+    );
     kernel_event
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use aya::maps::{HashMap, MapData};
 use commprobe_abi::placement::{Tally, TallyKey};
-use commprobe_trace::{Event, EventKind, Summed, Tid, UNKNOWN_CPU};
+use commprobe_trace::{Event, EventKind, Summed, Tid, Timestamp, UNKNOWN_CPU};
 use rustc_hash::FxHashMap;
 
 use crate::clock;
@@ -39,7 +39,7 @@ impl Tallies {
                 let kind = EventKind::Sum { kind, count, amount, ns };
                 sink.recorder.event(
                     Stream::Placement,
-                    Event { time, tid: Tid(tid), cpu: UNKNOWN_CPU, kind },
+                    Event { time: Timestamp(time), tid: Tid(tid), cpu: UNKNOWN_CPU, kind },
                 );
             }
         }

@@ -6,7 +6,9 @@ use commprobe_abi::placement::{MASK_CPUS, MaskEvent};
 use commprobe_host::process;
 use commprobe_topology::cpu_list;
 use commprobe_trace::placement_source::AFFINITY;
-use commprobe_trace::{Event, EventKind, Note, Released, Source, State, Tid, UNKNOWN_CPU};
+use commprobe_trace::{
+    Event, EventKind, Note, Released, Source, State, Tid, Timestamp, UNKNOWN_CPU,
+};
 use nix::sched::sched_getaffinity;
 use nix::unistd::Pid;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -118,8 +120,10 @@ impl Affinity {
         }
         if self.last_set.insert(tid, cpu_set) != Some(cpu_set) {
             let kind = EventKind::Allowed { cpu_set, exact };
-            recorder
-                .event(Stream::Placement, Event { time, tid: Tid(tid), cpu: UNKNOWN_CPU, kind });
+            recorder.event(
+                Stream::Placement,
+                Event { time: Timestamp(time), tid: Tid(tid), cpu: UNKNOWN_CPU, kind },
+            );
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use commprobe_host::nvml;
 use commprobe_topology::BusId;
-use commprobe_trace::{GpuSample, Note, Source, State, placement_source as source};
+use commprobe_trace::{GpuSample, Note, Source, State, Timestamp, placement_source as source};
 use nvml_wrapper::Nvml;
 use nvml_wrapper::enum_wrappers::device::Clock;
 use nvml_wrapper::error::NvmlError;
@@ -47,7 +47,7 @@ impl Gpus {
                 gpu.take_if(|gpu| *gpu != bus_id);
             }
             let state = GpuSample {
-                time: 0,
+                time: Timestamp::NEVER,
                 bus_id,
                 sm_mhz: device.clock_info(Clock::SM).ok(),
                 max_sm_mhz: device.max_clock_info(Clock::SM).ok(),
@@ -55,7 +55,7 @@ impl Gpus {
                 throttle_reasons: device.current_throttle_reasons().ok().map(|all| all.bits()),
             };
             if self.last.insert(bus_id, state) != Some(state) {
-                outbox.note(Note::GpuSample(GpuSample { time: clock::now(), ..state }));
+                outbox.note(Note::GpuSample(GpuSample { time: Timestamp(clock::now()), ..state }));
             }
         }
         users.into_iter().for_each(|(pid, gpu)| outbox.send(Finding::Uses { pid, gpu }));

@@ -17,7 +17,7 @@ use std::io;
 use commprobe_abi::kernel::kind;
 use commprobe_abi::placement::RegionEvent;
 use commprobe_trace::{
-    Event, EventKind, Note, RegionKind, Released, State, Tid, placement_source as source,
+    Event, EventKind, Note, RegionKind, Released, State, Tid, Timestamp, placement_source as source,
 };
 
 use self::affinity::Affinity;
@@ -64,8 +64,11 @@ impl Placement {
         let (is_buffer, failed) = (event.kind == kind::REGISTRATION, event.failed != 0);
         if is_buffer {
             sink.catalogue.task(&mut sink.recorder, task.pid, task.tid, task.name);
-            let kind = EventKind::Registration { since, bytes, failed };
-            sink.recorder.event(Stream::Placement, Event { time, tid: Tid(task.tid), cpu, kind });
+            let kind = EventKind::Registration { since: Timestamp(since), bytes, failed };
+            sink.recorder.event(
+                Stream::Placement,
+                Event { time: Timestamp(time), tid: Tid(task.tid), cpu, kind },
+            );
         }
         if !failed && bytes > 0 {
             let kind = if is_buffer { RegionKind::Buffer } else { RegionKind::Queue };

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use commprobe_trace::NicCounters;
+use commprobe_trace::{NicCounters, Timestamp};
 
 use super::ethtool;
 use crate::{clock, host};
@@ -55,7 +55,7 @@ pub fn read(sysfs: &Path) -> Vec<NicCounters> {
             })
         });
     let readings = ports.take(MAX_PORTS).map(|(device, port, folder)| NicCounters {
-        time: clock::now(),
+        time: Timestamp(clock::now()),
         device,
         port,
         values: port_values(&folder),

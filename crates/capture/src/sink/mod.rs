@@ -3,7 +3,9 @@
 mod nccl;
 
 use commprobe_abi::call::{Call, flag, kind};
-use commprobe_trace::{Completion, ConnectionId, Event, EventKind, Post, Probe, Released, Tid};
+use commprobe_trace::{
+    Completion, ConnectionId, Event, EventKind, Post, Probe, Released, Tid, Timestamp,
+};
 use rustc_hash::FxHashMap;
 
 use self::nccl::Nccl;
@@ -36,7 +38,16 @@ pub struct Sink {
 fn post(qp: ConnectionId, request: &Call, since: u64, chained: bool) -> EventKind {
     let Call { id: wr_id, bytes, immediate, opcode, flags, .. } = *request;
     let signalled = flags & flag::SIGNALLED != 0;
-    EventKind::Post(Post { qp, since, wr_id, bytes, immediate, opcode, signalled, chained })
+    EventKind::Post(Post {
+        qp,
+        since: Timestamp(since),
+        wr_id,
+        bytes,
+        immediate,
+        opcode,
+        signalled,
+        chained,
+    })
 }
 
 impl Sink {
@@ -74,7 +85,7 @@ impl Sink {
 
     #[inline(always)]
     pub(super) fn emit(&mut self, caller: Caller, call: &Call, kind: EventKind) {
-        let event = Event { time: call.time, tid: Tid(caller.tid), cpu: call.cpu, kind };
+        let event = Event { time: Timestamp(call.time), tid: Tid(caller.tid), cpu: call.cpu, kind };
         self.recorder.event(Stream::Calls(caller.probe), event);
     }
 
@@ -91,7 +102,7 @@ impl Sink {
                 let (drained, status) = (since, flags);
                 EventKind::Completion(Completion {
                     qp: qp()?,
-                    drained,
+                    drained: Timestamp(drained),
                     wr_id,
                     bytes,
                     immediate,
@@ -104,7 +115,7 @@ impl Sink {
                 let Some(cq) = self.catalogue.cq_number(caller.pid, call.queue) else {
                     return Some(());
                 };
-                EventKind::BareCompletion { cq, drained: since, wr_id, status: flags }
+                EventKind::BareCompletion { cq, drained: Timestamp(since), wr_id, status: flags }
             }
             kind::EMPTY_POLLS => EventKind::EmptyPolls { count: call.id },
             kind::READY
@@ -113,8 +124,8 @@ impl Sink {
             | kind::RECEIVED
             | kind::FLUSH
             | kind::HANDOFF => EventKind::of_mark(qp()?, call)?,
-            kind::HICCUP => EventKind::Hiccup { since },
-            kind::SETUP => EventKind::Setup { since },
+            kind::HICCUP => EventKind::Hiccup { since: Timestamp(since) },
+            kind::SETUP => EventKind::Setup { since: Timestamp(since) },
             kind::GAP => {
                 self.recorder.gap(
                     Stream::Calls(caller.probe),

@@ -8,7 +8,7 @@ use commprobe_abi::nccl::{ALGORITHMS, FUNCTIONS, PROTOCOLS, STEP_BITS, member, s
 use commprobe_abi::segment::NO_RANK;
 use commprobe_trace::{
     Collective, CollectiveKind, Connection, ConnectionId, EventKind, Member, Message, NetEnd, Note,
-    Pid, Probe, ProxyOp, Released, Stage,
+    Pid, Probe, ProxyOp, Released, Stage, Timestamp,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -188,7 +188,11 @@ impl Sink {
             None if matches!(stage, Stage::Left | Stage::Received) => return None,
             None => self.connect(process, connection, sends)?,
         };
-        self.emit(caller, call, EventKind::Message(Message { end, stage, op, step, bytes, since }));
+        self.emit(
+            caller,
+            call,
+            EventKind::Message(Message { end, stage, op, step, bytes, since: Timestamp(since) }),
+        );
         Some(())
     }
 

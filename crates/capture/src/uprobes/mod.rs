@@ -25,7 +25,8 @@ use commprobe_abi::queue_pair::{QueuePair, flag};
 use commprobe_abi::segment::Declaration;
 use commprobe_host::helper;
 use commprobe_trace::{
-    Event, EventKind, Note, Omission, Probe, Released, Source, State, Tid, UNKNOWN_CPU, Windows,
+    Event, EventKind, Note, Omission, Probe, Released, Source, State, Tid, Timestamp, UNKNOWN_CPU,
+    Windows,
 };
 
 pub use self::holder::hold_probes;
@@ -248,9 +249,11 @@ impl Uprobes {
                     "The recorder was held up for seconds, and its uprobes were off meanwhile.",
                 );
             }
-            (Reply::WindowOpened { time }, _) => sink.recorder.event(STREAM, window(time, true)),
+            (Reply::WindowOpened { time }, _) => {
+                sink.recorder.event(STREAM, window(Timestamp(time), true))
+            }
             (Reply::WindowClosing { time, open_ns }, Some(windows)) => {
-                sink.recorder.event(STREAM, window(time, false));
+                sink.recorder.event(STREAM, window(Timestamp(time), false));
                 (windows.count, windows.open_ns) = (windows.count + 1, windows.open_ns + open_ns);
             }
             (Reply::Charged { ns }, Some(windows)) => {

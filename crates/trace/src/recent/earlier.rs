@@ -2,7 +2,7 @@
 
 use super::notes::{EarlierNotes, Totals};
 use super::threads::EarlierThreads;
-use crate::{Block, Event, Note};
+use crate::{Block, Event, Note, Timestamp};
 
 #[derive(Default)]
 pub struct Earlier {
@@ -24,7 +24,7 @@ impl Earlier {
     }
 
     /// Forgets what was over by `cut`.
-    pub fn expire(&mut self, cut: u64) {
+    pub fn expire(&mut self, cut: Timestamp) {
         self.notes.expire(cut);
     }
 
@@ -33,7 +33,7 @@ impl Earlier {
     }
 
     /// The block with which a recording that began at `time` would open.
-    pub fn restated(&self, time: u64) -> Block {
+    pub fn restated(&self, time: Timestamp) -> Block {
         Block { notes: self.notes.restated(time), events: self.threads.restated(time) }
     }
 }

@@ -7,18 +7,18 @@ use std::sync::Arc;
 use super::NOTE_WEIGHT;
 use super::notes::Totals;
 use super::renumbering::Renumbering;
-use crate::{Block, Note, Pid, Reader, Writer};
+use crate::{Block, Note, Pid, Reader, Timestamp, Writer};
 
 /// One block, with its events packed as in a file.
 pub(super) struct Slice {
     pub notes: Vec<Note>,
     packed: Box<[u8]>,
     pub weight: usize,
-    pub end: u64,
+    pub end: Timestamp,
 }
 
 impl Slice {
-    pub fn pack(block: &Block, end: u64) -> io::Result<Self> {
+    pub fn pack(block: &Block, end: Timestamp) -> io::Result<Self> {
         let mut writer = Writer::new(Vec::new())?;
         block.events.iter().try_for_each(|event| writer.event(event))?;
         let weight = block.events.len() + (1 + block.notes.len()) * NOTE_WEIGHT;
@@ -42,8 +42,8 @@ impl Slice {
 /// It shares its events with the keeper, so it is cheap to make and to hold.
 pub struct Excerpt {
     /// On the trace's clock.
-    pub start: u64,
-    pub end: u64,
+    pub start: Timestamp,
+    pub end: Timestamp,
     /// From the whole trace's start to this one's end.
     pub elapsed_ns: u64,
     /// For what its taker knows about its end, such as where the threads stand.

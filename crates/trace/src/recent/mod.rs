@@ -17,6 +17,7 @@ use self::excerpt::Slice;
 pub use self::notes::Totals;
 pub use self::split::{Lane, MAX_JOBS, Split};
 use super::{Block, Note};
+use crate::Timestamp;
 
 /// A note takes about as much memory as this many packed events.
 const NOTE_WEIGHT: usize = 64;
@@ -39,10 +40,10 @@ pub struct Recent {
     /// What the slices that have gone left standing.
     earlier: Earlier,
     /// The whole trace's start, and where the kept part begins if that is later.
-    origin: u64,
-    cut: Option<u64>,
-    now: u64,
-    last_transfer: u64,
+    origin: Timestamp,
+    cut: Option<Timestamp>,
+    now: Timestamp,
+    last_transfer: Timestamp,
     has_progress: bool,
     has_ended: bool,
 }
@@ -54,10 +55,10 @@ impl Recent {
             slices: VecDeque::new(),
             weight: 0,
             earlier: Earlier::default(),
-            origin: 0,
+            origin: Timestamp::NEVER,
             cut: None,
-            now: 0,
-            last_transfer: 0,
+            now: Timestamp::NEVER,
+            last_transfer: Timestamp::NEVER,
             has_progress: false,
             has_ended: false,
         }
@@ -65,11 +66,11 @@ impl Recent {
 
     /// How much of the whole trace has come.
     pub fn elapsed_ns(&self) -> u64 {
-        self.now.saturating_sub(self.origin)
+        self.now.since(self.origin)
     }
 
     /// How far the trace has come, on its own clock.
-    pub fn now(&self) -> u64 {
+    pub fn now(&self) -> Timestamp {
         self.now
     }
 
@@ -133,9 +134,9 @@ impl Recent {
     }
 
     fn can_do_without(&self, oldest: &Slice) -> bool {
-        let age = self.now.saturating_sub(oldest.end);
-        let leads_into_silence = self.last_transfer > self.cut.unwrap_or(0)
-            && self.last_transfer < oldest.end.saturating_add(LEAD_IN_NS);
+        let age = self.now.since(oldest.end);
+        let leads_into_silence = self.last_transfer > self.cut.unwrap_or(Timestamp::NEVER)
+            && self.last_transfer < oldest.end + LEAD_IN_NS;
         let Limits { span_ns, silent_span_ns, events } = self.limits;
         self.weight > events || age >= span_ns && (!leads_into_silence || age >= silent_span_ns)
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use commprobe_topology::BusId;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{Connection, ConnectionId, Note, Pid, Released, Start, Tid, Windows};
+use crate::{Connection, ConnectionId, Note, Pid, Released, Start, Tid, Timestamp, Windows};
 
 /// Twice what the recorder names, and four notes for each queue pair.
 const MAX_TASKS: usize = 1 << 18;
@@ -173,7 +173,7 @@ impl EarlierNotes {
     }
 
     /// Forgets what was over by `cut`.
-    pub fn expire(&mut self, cut: u64) {
+    pub fn expire(&mut self, cut: Timestamp) {
         let is_over = |note: &mut Note| match note {
             Note::ExitStatus(ending) => ending.time < cut,
             Note::DeviceEvent(event) => event.time < cut,
@@ -187,7 +187,7 @@ impl EarlierNotes {
     }
 
     /// The notes with which a recording that began at `time` would open.
-    pub fn restated(&self, time: u64) -> Vec<Note> {
+    pub fn restated(&self, time: Timestamp) -> Vec<Note> {
         let latest = self.latest.values().map(|note| match self.totals.taken_from(note) {
             Note::Start(start) => Note::Start(Start { time, ..start }),
             Note::Connection(known) => Note::Connection(Connection { from_start: false, ..known }),

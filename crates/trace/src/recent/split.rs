@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::renumbering::Renumbering;
 use crate::{
     Block, Connection, Event, EventKind, ExitStatus, JobId, LaunchContext, Note, Pid, Process,
-    Region, ThreadState, Tid, UNKNOWN_CPU,
+    Region, ThreadState, Tid, Timestamp, UNKNOWN_CPU,
 };
 
 /// A process can call itself by any job's number. Further jobs count as the one without a name.
@@ -52,7 +52,7 @@ pub struct Split<L> {
     shared: Vec<Note>,
     /// The queue pairs that have ended, of jobs that go on.
     stale_queue_pairs: usize,
-    now: u64,
+    now: Timestamp,
 }
 
 impl<L: Lane> Split<L> {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use super::notes::EarlierNotes;
-use crate::{Event, EventKind, Leave, Pid, Tid, UNKNOWN_CPU};
+use crate::{Event, EventKind, Leave, Pid, Tid, Timestamp, UNKNOWN_CPU};
 
 const MAX_THREADS: usize = 1 << 15;
 
@@ -17,9 +17,9 @@ pub struct EarlierThreads {
     cpu_sets: FxHashMap<Tid, u32>,
     holders: FxHashMap<u16, Tid>,
     window_is_open: bool,
-    sched_gap_until: u64,
+    sched_gap_until: Timestamp,
     /// By pid.
-    verbs_gaps_until: BTreeMap<Pid, u64>,
+    verbs_gaps_until: BTreeMap<Pid, Timestamp>,
 }
 
 impl EarlierThreads {
@@ -86,7 +86,7 @@ impl EarlierThreads {
     }
 
     /// The events with which a recording that began at `time` would open.
-    pub fn restated(&self, time: u64) -> Vec<Event> {
+    pub fn restated(&self, time: Timestamp) -> Vec<Event> {
         let states = self.states.iter().map(|(&tid, &(cpu, kind))| match kind {
             EventKind::Switch { leave, .. } => {
                 let holder = self.holders.get(&cpu).copied().filter(|holder| *holder != tid);

@@ -4,7 +4,7 @@ use commprobe_diagnosis::diagnose;
 use commprobe_trace::recent::{Limits, Recent};
 use commprobe_trace::{
     Block, Completion, Connection, ConnectionId, Event, EventKind, Note, Pid, Post, Process, Start,
-    Tid,
+    Tid, Timestamp,
 };
 use ratatui::Terminal;
 use ratatui::backend::TestBackend;
@@ -40,12 +40,33 @@ fn snapshot(hops: u32) -> Snapshot {
         let drained = since + 1000 + 100 * u64::from(qp) + if qp + 1 == hops { 500_000 } else { 0 };
         let (wr_id, bytes, immediate, opcode) = (1, 8, 0, WR_RDMA_WRITE as u8);
         let qp = ConnectionId(qp);
-        let post =
-            Post { qp, since, wr_id, bytes, immediate, opcode, signalled: true, chained: false };
-        let done = Completion { qp, drained, wr_id, bytes, immediate, opcode: 1, status: 0 };
+        let post = Post {
+            qp,
+            since: Timestamp(since),
+            wr_id,
+            bytes,
+            immediate,
+            opcode,
+            signalled: true,
+            chained: false,
+        };
+        let done = Completion {
+            qp,
+            drained: Timestamp(drained),
+            wr_id,
+            bytes,
+            immediate,
+            opcode: 1,
+            status: 0,
+        };
         let calls =
             [(since + 100, EventKind::Post(post)), (drained + 100, EventKind::Completion(done))];
-        block.events.extend(calls.map(|(time, kind)| Event { time, tid: Tid(1), cpu: 0, kind }));
+        block.events.extend(calls.map(|(time, kind)| Event {
+            time: Timestamp(time),
+            tid: Tid(1),
+            cpu: 0,
+            kind,
+        }));
     }
     let mut recent = Recent::new(Limits { span_ns: u64::MAX, silent_span_ns: 0, events: 0 });
     recent.push(&block).unwrap();

@@ -96,7 +96,7 @@ fn save(excerpt: Option<&Excerpt>, saved: &mut Vec<PathBuf>) -> Result<String> {
         .inspect_err(|_| output.discard())
         .with_context(|| format!("cannot write {path}: make room, and press w again"))?;
     saved.push(output.path.clone());
-    Ok(format!("Saved {} as {path}", time(excerpt.end.saturating_sub(excerpt.start))))
+    Ok(format!("Saved {} as {path}", time(excerpt.end.since(excerpt.start))))
 }
 
 pub fn show(updates: Receiver<Result<Update>>, origin: Origin) -> Result<()> {

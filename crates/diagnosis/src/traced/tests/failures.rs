@@ -1,6 +1,6 @@
 //! Ranks that hang or die, and completions that fail.
 
-use commprobe_trace::{Pid, Tid};
+use commprobe_trace::{Pid, Tid, Timestamp};
 
 use super::*;
 
@@ -29,7 +29,7 @@ fn only_the_first_death_is_blamed_and_an_orderly_end_is_none() {
         for ((status, pid), after) in statuses.into_iter().zip(1..).zip([2 * MS, 3 * MS, MS]) {
             ring.script.notes.push(Note::ExitStatus(ExitStatus {
                 pid: Pid(pid),
-                time: ring.now + after,
+                time: Timestamp(ring.now + after),
                 status,
             }));
         }
@@ -54,7 +54,7 @@ fn a_failed_completion_is_decoded_and_has_both_ends() {
     }
     ring.script.notes.push(Note::ExitStatus(ExitStatus {
         pid: Pid(2),
-        time: ring.now + US,
+        time: Timestamp(ring.now + US),
         status: 6,
     }));
     let finding = ring.only_finding("completion-error", 1);

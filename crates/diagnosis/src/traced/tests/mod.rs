@@ -10,7 +10,7 @@ use commprobe_testing::script::*;
 use commprobe_topology::Topology;
 use commprobe_topology::cpu_list::CpuSet;
 use commprobe_trace::{
-    ExitStatus, LaunchContext, Launcher, Leave, Pid, Quota, ThreadState, Tid, *,
+    ExitStatus, LaunchContext, Launcher, Leave, Pid, Quota, ThreadState, Tid, Timestamp, *,
 };
 
 use crate::{Diagnosed, Finding, Severity};
@@ -74,7 +74,10 @@ impl Ring {
                 self.script.at(
                     seen,
                     next as u32 + 1,
-                    EventKind::Completion(Completion { drained, ..receipt(into, self.sent, 512) }),
+                    EventKind::Completion(Completion {
+                        drained: Timestamp(drained),
+                        ..receipt(into, self.sent, 512)
+                    }),
                 );
                 ready[next] = seen.max(posts[next] + 3 * US) + 500;
             }

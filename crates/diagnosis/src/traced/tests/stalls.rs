@@ -1,6 +1,6 @@
 //! What stalls cost, and whose they are.
 
-use commprobe_trace::{Pid, Tid, Windows};
+use commprobe_trace::{Pid, Tid, Timestamp, Windows};
 
 use super::*;
 
@@ -70,7 +70,7 @@ fn a_stall_costs_only_what_outlasts_the_ports_backlog() {
         script.at(
             10 * MS + US,
             SENDER,
-            EventKind::Completion(Completion { drained: 9 * US, ..ack(qp, number) }),
+            EventKind::Completion(Completion { drained: Timestamp(9 * US), ..ack(qp, number) }),
         )
     });
     assert_costs(&crate::diagnose(script.run().0).findings[0], 10 - 4);
@@ -183,7 +183,7 @@ fn a_receiver_under_ll_holds_nothing_up() {
         script.operation(1, RECEIVER, (1, 0), protocol);
         script.at(2, RECEIVER, EventKind::Label { qp: into, op: 1, step: 0 });
         let receive = |script: &mut Script, time| {
-            let late = Completion { drained: time - 9 * MS, ..receipt(into, 0, 8) };
+            let late = Completion { drained: Timestamp(time - 9 * MS), ..receipt(into, 0, 8) };
             script.at(time + US, RECEIVER, EventKind::Completion(late));
             script.on(
                 1,
@@ -211,9 +211,9 @@ fn the_soft_interrupts_of_a_sockets_own_sends_are_no_interference() {
         script.notes.push(Note::Irq { irq: 1, name: "soft NET_RX".to_owned() });
         for time in (1..1000).map(|round| round * 100 * US) {
             if is_led_by_a_hard_one {
-                script.at(time, SENDER, EventKind::Irq { irq: 0, since: time - US });
+                script.at(time, SENDER, EventKind::Irq { irq: 0, since: Timestamp(time - US) });
             }
-            script.at(time + 20 * US, SENDER, EventKind::Irq { irq: 1, since: time });
+            script.at(time + 20 * US, SENDER, EventKind::Irq { irq: 1, since: Timestamp(time) });
             script.message(time + 30 * US, SENDER, (out, 1), Stage::Sent);
         }
         assert_eq!(crate::diagnose(script.run().0).findings.len(), findings);
