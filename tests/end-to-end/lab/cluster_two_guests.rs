@@ -55,7 +55,9 @@ impl Run {
 
     /// Not into the shared folder: 9p's cache zeroes part of a file that is read as it grows.
     fn tracer(&self, words: &str) -> Command {
-        self.scratch.command(&format!("trace collective -o %r.trace {words}"))
+        let mut tracer = self.scratch.command(&format!("trace collective -o %r.trace {words}"));
+        tracer.env("RANK", self.rank.to_string());
+        tracer
     }
 
     fn trace_name(&self) -> String {
