@@ -52,6 +52,9 @@ pub mod kind {
     pub const ACKNOWLEDGED: u8 = 22;
     /// Mark: the receiver found transfer `id`. `since` is its last look in vain.
     pub const RECEIVED: u8 = 23;
+    /// The thread entered operation `opcode` of backend `flags`, with `id` bytes, among `immediate` ranks or 0.
+    pub const CALL_BEGIN: u8 = 24;
+    pub const CALL_END: u8 = 25;
 }
 
 /// Bits of [`Call::flags`].

@@ -9,6 +9,7 @@
 mod plain;
 
 pub mod call;
+pub mod collective;
 pub mod kernel;
 pub mod placement;
 pub mod queue_pair;

@@ -4,6 +4,7 @@
 #![no_main]
 
 mod affinity;
+mod collectives;
 mod irq;
 mod numa;
 mod output;

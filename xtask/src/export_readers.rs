@@ -8,17 +8,17 @@ use anyhow::Result;
 use crate::python;
 use crate::shell::{Run, root};
 
-const SCRIPTS: &str = "tests/export-readers";
+pub const SCRIPTS: &str = "tests/export-readers";
 
 pub fn install() -> Result<PathBuf> {
     python::install_pinned("export-readers")
 }
 
-pub fn lint() -> Result<()> {
+pub fn lint(folder: &str) -> Result<()> {
     let ruff = install()?.join("bin/ruff");
     for verb in [["check"].as_slice(), &["format", "--check"]] {
         let mut command = Command::new(&ruff);
-        command.args(verb).args(["--quiet", "--no-cache", SCRIPTS]).current_dir(root()).run()?;
+        command.args(verb).args(["--quiet", "--no-cache", folder]).current_dir(root()).run()?;
     }
     Ok(())
 }

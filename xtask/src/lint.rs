@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::apart::{RING_MODEL, WITNESS, apart};
 use crate::shell::{Run, cargo, root};
-use crate::{ebpf, export_readers, licences, nccl_job, plain_jobs, web, workloads};
+use crate::{ebpf, export_readers, late_jobs, licences, nccl_job, plain_jobs, web, workloads};
 
 pub fn workspace() -> Result<()> {
     for workspace in [".", "probe-ebpf", RING_MODEL, WITNESS] {
@@ -41,7 +41,8 @@ pub fn the_rest() -> Result<()> {
         .run()?;
     nccl_job::lint()?;
     plain_jobs::lint()?;
-    export_readers::lint()?;
+    late_jobs::lint()?;
+    export_readers::lint(export_readers::SCRIPTS)?;
     Command::new("shellcheck")
         .args([".ci/run", "xtask/src/lab/init.sh", ebpf::WRAPPER])
         .current_dir(root())

@@ -11,6 +11,7 @@ mod fuzz;
 mod gpu_check;
 mod install_check;
 mod lab;
+mod late_jobs;
 mod licences;
 mod lint;
 mod nccl_job;

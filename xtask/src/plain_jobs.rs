@@ -12,15 +12,17 @@ use crate::{lint, setup, workloads};
 const OBSERVER: &str = "tests/plain-jobs/observer.c";
 const SMALL_VERBS: &str = "tests/plain-jobs/small_verbs.c";
 
-pub fn lint() -> Result<()> {
+pub fn clang_tidy() -> Command {
     // Those two would forbid `_GNU_SOURCE`, and ask for functions that glibc does not have.
-    let tidy =
-        || lint::clang_tidy("bugprone-reserved-identifier,-clang-analyzer-security.insecureAPI.*");
-    tidy().args([OBSERVER, SMALL_VERBS, "--"]).run()?;
-    tidy().args([SMALL_VERBS, "--", "-DLIBRARY"]).run()
+    lint::clang_tidy("bugprone-reserved-identifier,-clang-analyzer-security.insecureAPI.*")
 }
 
-fn compile(compiler: &str, source: &str, output: &Path) -> Command {
+pub fn lint() -> Result<()> {
+    clang_tidy().args([OBSERVER, SMALL_VERBS, "--"]).run()?;
+    clang_tidy().args([SMALL_VERBS, "--", "-DLIBRARY"]).run()
+}
+
+pub fn compile(compiler: &str, source: &str, output: &Path) -> Command {
     let mut command = Command::new(compiler);
     command.args(["-O1", "-Wall", "-Wextra", "-Werror"]).arg(root().join(source));
     command.arg("-o").arg(output);
@@ -47,7 +49,7 @@ fn build_into(folder: &Path, compiler: &str, flags: &[String]) -> Result<()> {
 }
 
 /// Gives nothing without micromamba. The tests that need the package then skip.
-fn from_conda(name: &str, packages: &[&str]) -> Result<Option<PathBuf>> {
+pub fn from_conda(name: &str, packages: &[&str]) -> Result<Option<PathBuf>> {
     let prefix = cache("conda")?.join(name);
     if !prefix.join("complete").exists() {
         if find_program("micromamba").is_none() {

@@ -7,7 +7,9 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::shell::{Run, as_root, cache, cargo, find_program};
-use crate::{deploy_checkers, ebpf, export_readers, lab, plain_jobs, test, web, workloads};
+use crate::{
+    deploy_checkers, ebpf, export_readers, lab, late_jobs, plain_jobs, test, web, workloads,
+};
 
 pub const LLVM_PREFIX: &str = "/usr/lib/llvm-22";
 const LINKER_VERSION: &str = "0.13.0";
@@ -21,6 +23,7 @@ pub fn everything() -> Result<()> {
     workloads::fetch()?;
     workloads::build("dev", "debug")?;
     plain_jobs::build()?;
+    late_jobs::build()?;
     export_readers::install()?;
     deploy_checkers::install()?;
     lab::Kernel::ALL.iter().try_for_each(|kernel| kernel.install().map(drop))

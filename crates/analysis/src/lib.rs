@@ -2,10 +2,12 @@
 //!
 //! `pairing` turns calls into transfers, `scheduler` turns the scheduler's events into each thread's
 //! timeline, and `ledger` joins the two into steps. `placement` adds where each thing was, and
-//! `impact` what each delay cost. The `analyser` feeds them all, and tells an [`Observer`] of each
+//! `impact` what each delay cost. `calls` finds who came late to the collectives.
+//! The `analyser` feeds them all, and tells an [`Observer`] of each
 //! step. Nothing here touches the system.
 
 mod analyser;
+pub mod calls;
 mod capture_state;
 pub mod detail;
 mod flight;

@@ -6,6 +6,7 @@ use commprobe_trace::{
 };
 
 use super::Basis;
+use super::calls::{Caller, Calls};
 use super::latest::Latest;
 use super::ranks::Ranks;
 use super::report::StepSums;
@@ -43,7 +44,7 @@ pub type Tag = (Option<u32>, u32);
 #[derive(Default)]
 pub struct Kind {
     pub description: CollectiveKind,
-    communicator: u64,
+    pub communicator: u64,
     /// The GPU finds its data by flags in it, and waits for no completion.
     is_low_latency: bool,
     pub calls: u64,
@@ -67,6 +68,7 @@ impl Kind {
 
 struct Operation {
     origin: Origin,
+    collective: u64,
     tag: Option<Tag>,
     /// Each step's number, state and since when.
     slots: [(u32, u8, Timestamp); SLOTS],
@@ -97,7 +99,13 @@ impl Nccl {
     }
 
     #[inline]
-    pub fn event(&mut self, event: &Event, pid: Option<Pid>, ranks: &mut Ranks) -> Option<()> {
+    pub fn event(
+        &mut self,
+        event: &Event,
+        pid: Option<Pid>,
+        ranks: &mut Ranks,
+        calls: &mut Calls,
+    ) -> Option<()> {
         match event.kind {
             EventKind::Collective(Collective { id, kind: index, sequence, member }) => {
                 let kind = self.kinds.get_mut(index as usize)?;
@@ -113,6 +121,12 @@ impl Nccl {
                     kind.is_replayed |= last.is_some_and(|(_, last)| sequence <= last);
                 }
                 ranks.add_member(kind.communicator, member, pid?);
+                let caller = Caller {
+                    rank: ranks.of_seat((kind.communicator, member.rank)),
+                    pid: pid?,
+                    trace: 0,
+                };
+                calls.enqueue(caller, (id, sequence), kind, event.time);
             }
             EventKind::ProxyOp(ProxyOp {
                 op,
@@ -130,11 +144,23 @@ impl Nccl {
                 let sequence = number.filter(|_| is_collective);
                 let origin = Origin { kind, sequence, communicator, channel, rank, peer, step: 0 };
                 let tag = number.map(|number| (kind.filter(|_| is_collective), number));
-                self.operations.insert(op, Operation { origin, tag, slots: Default::default() });
+                self.operations
+                    .insert(op, Operation { origin, collective, tag, slots: Default::default() });
                 ranks.add_proxy(event.tid, (communicator, rank), is_send);
+                calls.note_ranks(communicator, [rank, peer]);
             }
             EventKind::StepState { op, step, state, .. } => {
                 let operation = self.operations.get(&op)?;
+                if matches!(
+                    state,
+                    state::SEND_PEER_WAIT | state::SEND_WAIT | state::RECV_FLUSH_WAIT
+                ) {
+                    calls.transfer(
+                        operation.collective,
+                        state != state::RECV_FLUSH_WAIT,
+                        event.time,
+                    );
+                }
                 let slot = &mut operation.slots[step as usize % SLOTS];
                 if (slot.0, slot.1) != (step, state) {
                     let (earlier_step, left, since) =

@@ -36,6 +36,8 @@ pub struct ThreadTotals {
 #[derive(Default)]
 pub struct Totals {
     pub elapsed_ns: u64,
+    /// Those that the ranks have called. It stays at zero if only some were seen.
+    pub collectives: u64,
     pub hops: Vec<HopTotals>,
     pub threads: FxHashMap<Tid, ThreadTotals>,
 }
@@ -64,7 +66,12 @@ fn totals(analyser: &Analyser, elapsed_ns: u64) -> Totals {
         let calls = thread.calls.posts + thread.calls.completions;
         (thread.tid, ThreadTotals { stalled_ns, calls })
     });
-    Totals { elapsed_ns, hops: hops.collect(), threads: threads.collect() }
+    Totals {
+        elapsed_ns,
+        collectives: analyser.calls.collectives,
+        hops: hops.collect(),
+        threads: threads.collect(),
+    }
 }
 
 struct Batches {
@@ -95,6 +102,9 @@ pub fn read(reader: Reader<impl Read + Send>) -> io::Result<Series> {
     // A sliver at the end joins the batch before it.
     all.pop_if(|last| last.elapsed_ns > 0 && end_ns.saturating_sub(last.elapsed_ns) < batch_ns / 2);
     all.push(totals(&analyser, end_ns));
+    if analyser.calls.is_sampled {
+        all.iter_mut().for_each(|totals| totals.collectives = 0);
+    }
     let hops = report.places_of_hops().into_iter().take(MAX_HOPS).collect();
     Ok(Series { hops, report, totals: all })
 }

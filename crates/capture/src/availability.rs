@@ -26,6 +26,11 @@ pub fn available_sources() -> Vec<Source> {
             None,
             "in a job that is launched by commprobe, or after eval \"$(commprobe env)\"",
         ),
+        judged(
+            Source::CALLS,
+            uprobe_obstacle.map(str::to_owned),
+            "Gloo's and MPI's functions in any job",
+        ),
         judged("plugin", None, "with the tap, and NCCL 2.23 or later"),
         judged("marks", None, "in the built-in collective"),
     ];

@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use anyhow::{Result, bail};
+use commprobe_abi::call::kind;
 use commprobe_abi::kernel::CallEvent;
 use commprobe_host::process;
 use commprobe_trace::{
@@ -175,6 +176,7 @@ impl Sources {
         if code.has_rdma_device_open {
             sink.catalogue.note_open_device(&mut sink.recorder, pid);
         }
+        self.set.uprobes.iter_mut().for_each(|uprobes| uprobes.calls.inspect(&code));
         match (&mut self.set.rings, &mut self.set.uprobes) {
             (Some(rings), _) if code.may_have_rings() => {
                 if !std::mem::replace(&mut self.has_seen_tap, true) {
@@ -286,6 +288,11 @@ fn react(sink: &mut Sink, set: &mut Set, kernel_event: &KernelEvent) {
             if sink.catalogue.is_traced(pid) {
                 sink.catalogue.thread(&mut sink.recorder, pid, tid);
                 sink.call(Caller { pid, tid, probe: Probe::Uprobe, from_start: false }, call);
+                if let Some(uprobes) =
+                    set.uprobes.as_mut().filter(|_| call.kind == kind::CALL_BEGIN)
+                {
+                    uprobes.calls.count(pid);
+                }
             }
             return;
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use commprobe_analysis::hops::MAX_SLOWEST;
 use commprobe_analysis::report::{
-    Capture, Cluster, Collective, Placement, ProxyTime, Report, SourceState,
+    CallTotals, Capture, Cluster, Collective, Placement, ProxyTime, Report, SourceState,
 };
 use commprobe_analysis::terms::add;
 use commprobe_text::units::counted;
@@ -22,6 +22,8 @@ pub fn report(reports: Vec<Report>, mut cluster: Cluster) -> Report {
         ports: Vec::new(),
         hops: Vec::new(),
         collectives: Vec::new(),
+        calls: Vec::new(),
+        ranks: Vec::new(),
         threads: Vec::new(),
         placement: Placement::default(),
         slowest_steps: Vec::new(),
@@ -38,6 +40,11 @@ pub fn report(reports: Vec<Report>, mut cluster: Cluster) -> Report {
             add(&mut sum.alpha_ns, own.alpha_ns);
         }
         all.hops.extend(report.hops);
+        all.ranks.extend(report.ranks);
+        report.calls.into_iter().for_each(|own| add_calls(&mut all.calls, own));
+        if report.evidence.calls.span_ns > all.evidence.calls.span_ns {
+            all.evidence.calls = report.evidence.calls;
+        }
         all.threads.extend(report.threads);
         all.slowest_steps.extend(report.slowest_steps);
         all.evidence.workers.extend(report.evidence.workers);
@@ -46,11 +53,22 @@ pub fn report(reports: Vec<Report>, mut cluster: Cluster) -> Report {
     }
     all.collectives.extend(collectives.into_values());
     all.collectives.sort_by_key(|collective| Reverse(collective.totals.alpha_ns));
+    all.calls.sort_by_key(|totals| Reverse(totals.total_ns));
     all.hops.sort_by_key(|hop| (hop.sender.rank, hop.receiver.rank, hop.channel, hop.basis));
     all.slowest_steps.sort_by_key(|step| Reverse(step.alpha_ns));
     all.slowest_steps.truncate(MAX_SLOWEST);
     cluster.outliers = outliers::find(&cluster.hosts, &all.hops);
     Report { cluster: Some(cluster.into()), ..all }
+}
+
+fn add_calls(all: &mut Vec<CallTotals>, own: CallTotals) {
+    let kind = |it: &CallTotals| (it.backend, it.function, it.bytes);
+    let Some(sum) = all.iter_mut().find(|sum| kind(sum) == kind(&own)) else {
+        return all.push(own);
+    };
+    add(&mut sum.count, own.count);
+    add(&mut sum.total_ns, own.total_ns);
+    sum.max_ns = sum.max_ns.max(own.max_ns);
 }
 
 fn add_collective(all: &mut BTreeMap<[Option<String>; 4], Collective>, mut own: Collective) {

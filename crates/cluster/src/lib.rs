@@ -5,6 +5,7 @@
 //! the two ends of each hop, and `joining` pairs their transfers and fits the `clock`s. `path` then
 //! follows the transfers backwards, for the `holders` and the slow `collectives`.
 
+mod calls;
 mod clock;
 mod collectives;
 mod combined;
@@ -85,13 +86,15 @@ pub fn gather(traces: Vec<Traced>, mut left_out: Vec<LeftOut>, store: &Store) ->
         slow_collectives: collectives.listed,
         outliers: Vec::new(),
     };
-    let usual_flights = remote::usual_flights(&traces);
-    let told =
-        traces.into_iter().zip(remote_info).map(|(Traced { mut report, .. }, remote_info)| {
+    let (usual_flights, calls) = (remote::usual_flights(&traces), calls::join(&traces, &clocks));
+    let told = traces.into_iter().zip(remote_info).enumerate().map(
+        |(at, (Traced { mut report, .. }, remote_info))| {
+            calls.iter().for_each(|calls| calls.apply(at, &mut report));
             report.evidence.usual_flights = usual_flights;
             let names = remote_info.apply(&mut report);
             (report, names)
-        });
+        },
+    );
     let (reports, hop_names) = told.unzip();
     Gathered { reports, hop_names, cluster }
 }

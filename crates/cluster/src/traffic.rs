@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 
+use commprobe_analysis::calls::Call;
 use commprobe_analysis::ledger::Step;
 use commprobe_analysis::pairing::{Load, Qp, Transfer};
 use commprobe_analysis::report::{Party, Report};
@@ -10,6 +11,7 @@ use commprobe_analysis::{Analyser, Basis, Observer, Stall, analyse};
 use commprobe_trace::{Connection, ConnectionId, PathKind, Pid, Reader, Timestamp};
 use rustc_hash::FxHashMap;
 
+use super::calls::MAX_CALLS;
 use super::lane::{Lane, Received, Sent};
 use super::spans::Spans;
 use super::stalls::Stalls;
@@ -25,6 +27,7 @@ pub struct Traced {
     pub gaps: Vec<u64>,
     pub stalls: Stalls,
     pub spans: Spans,
+    pub calls: Vec<Call>,
 }
 
 /// A queue pair. A connection's transfers are kept by its lead.
@@ -77,11 +80,12 @@ struct Collector<'a> {
     gaps: Vec<u64>,
     stalls: Stalls,
     spans: Spans,
+    calls: Vec<Call>,
 }
 
 pub fn read(file: String, reader: Reader<impl Read + Send>, store: &Store) -> io::Result<Traced> {
-    let (endpoints, blind_until, gaps, stalls, spans) = Default::default();
-    let mut collector = Collector { store, endpoints, blind_until, gaps, stalls, spans };
+    let (endpoints, blind_until, gaps, stalls, spans, calls) = Default::default();
+    let mut collector = Collector { store, endpoints, blind_until, gaps, stalls, spans, calls };
     let (report, analyser) = analyse(reader, &mut collector)?;
     Ok(collector.finish(file, report, &analyser))
 }
@@ -90,6 +94,12 @@ impl Observer for Collector<'_> {
     fn step(&mut self, analyser: &Analyser, step: &Step, transfer: &Transfer) {
         self.make_room(analyser);
         self.take(&analyser.queues().qps, step, transfer);
+    }
+
+    fn call(&mut self, call: &Call) {
+        if self.calls.len() < MAX_CALLS {
+            self.calls.push(*call);
+        }
     }
 
     fn wants_stalls(&self) -> bool {
@@ -164,13 +174,13 @@ impl Collector<'_> {
 
     fn finish(mut self, file: String, report: Report, analyser: &Analyser) -> Traced {
         self.make_room(analyser);
-        let Self { store, mut endpoints, gaps, stalls, mut spans, .. } = self;
+        let Self { store, mut endpoints, gaps, stalls, mut spans, calls, .. } = self;
         spans.close(analyser.nccl(), store);
         for (endpoint, qp) in endpoints.iter_mut().zip(&analyser.queues().qps) {
             endpoint.info = qp.info.clone();
             (endpoint.lead, endpoint.peer, endpoint.is_looped) = (qp.lead, qp.peer, qp.is_looped());
             endpoint.sent.iter_mut().chain(&mut endpoint.received).for_each(|it| it.close(store));
         }
-        Traced { file, report, start: analyser.start().0, endpoints, gaps, stalls, spans }
+        Traced { file, report, start: analyser.start().0, endpoints, gaps, stalls, spans, calls }
     }
 }

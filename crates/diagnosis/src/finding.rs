@@ -82,6 +82,12 @@ pub enum Severity {
     Critical,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reason {
+    Gpu,
+}
+
 /// In a finding on several subjects, a field that they do not all share is absent.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Finding {
@@ -93,6 +99,8 @@ pub struct Finding {
     pub tid: Option<Tid>,
     /// A task's or an IRQ's name.
     pub culprit: Option<String>,
+    /// Why a rank was late, where that was observed.
+    pub reason: Option<Reason>,
     pub cost_ns: Option<u64>,
     pub device: Option<String>,
     pub evidence: String,
@@ -168,6 +176,7 @@ impl Finding {
             pid: None,
             tid: None,
             culprit: None,
+            reason: None,
             cost_ns: None,
             device: None,
             evidence,

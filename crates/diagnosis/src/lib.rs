@@ -7,6 +7,6 @@ mod fix;
 mod traced;
 mod wording;
 
-pub use self::finding::{Finding, FindingKind, Identity, Severity, Subject};
+pub use self::finding::{Finding, FindingKind, Identity, Reason, Severity, Subject};
 pub use self::fix::{Action, Fix, FixStep, When};
 pub use self::traced::{Diagnosed, Outcome, Verdict, diagnose, diagnose_cluster};

@@ -49,6 +49,12 @@ pub fn rank(pid: u32) -> Option<u32> {
     launcher::rank(|name| environment.number(name)).map(|found| found.1)
 }
 
+/// How many ranks that launcher has started.
+pub fn job_size(pid: u32) -> Option<u32> {
+    let environment = Environment::of(pid).ok()?;
+    environment.number(launcher::rank(|name| environment.number(name))?.0.ranks?)
+}
+
 pub fn slurm_job(pid: u32) -> Option<u32> {
     Environment::of(pid).ok()?.number(launcher::SLURM_JOB_ID)
 }

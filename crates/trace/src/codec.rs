@@ -3,8 +3,8 @@
 //! The shapes repeat and compress to almost nothing, as long as the noisy timings stay out of them.
 
 use super::{
-    Collective, Completion, ConnectionId, Event, EventKind, Leave, Mark, MarkKind, Member, Message,
-    Post, ProxyOp, Stage, Summed,
+    Backend, CallBegin, Collective, Completion, ConnectionId, Event, EventKind, Leave, Mark,
+    MarkKind, Member, Message, Operation, Post, ProxyOp, Stage, Summed,
 };
 use crate::{Pid, Tid, Timestamp};
 
@@ -52,6 +52,9 @@ mod tag {
     pub const SETUP: u64 = 32;
     // Version 4.
     pub const MARK: u64 = 33;
+    pub const CALL_BEGIN: u64 = 34;
+    pub const CALL_END: u64 = 35;
+    pub const CALLS_WATCHED: u64 = 36;
 }
 
 /// What both directions remember inside one block.
@@ -205,6 +208,13 @@ impl Encoder {
                     }
                 }
             }
+            EventKind::CallBegin(CallBegin { backend, operation, bytes, ranks }) => {
+                let bytes = bytes.map_or(0, |bytes| bytes.wrapping_add(1));
+                let fields = [backend as u64, operation as u64, bytes, optional(ranks)];
+                self.begin(tag::CALL_BEGIN, event, fields);
+            }
+            EventKind::CallEnd => self.begin(tag::CALL_END, event, []),
+            EventKind::CallsWatched { on } => self.begin(tag::CALLS_WATCHED, event, [on.into()]),
             EventKind::ProxyOp(op) => {
                 let fields = [op.channel.into(), op.rank.into(), op.peer.into()];
                 self.begin(tag::DIRECTED_PROXY_OP, event, fields);
@@ -441,6 +451,14 @@ impl Decoder<'_> {
                     since,
                 })
             }
+            tag::CALL_BEGIN => EventKind::CallBegin(CallBegin {
+                backend: Backend::from_code(self.field()?)?,
+                operation: Operation::from_code(self.field()?)?,
+                bytes: self.field::<u64>()?.checked_sub(1),
+                ranks: self.optional()?,
+            }),
+            tag::CALL_END => EventKind::CallEnd,
+            tag::CALLS_WATCHED => EventKind::CallsWatched { on: self.flag()? },
             tag::LABEL => {
                 let (qp, step) = (self.connection()?, self.field()?);
                 EventKind::Label { qp, step, op: self.counter(0, tag::STEP_STATE)? as u32 }

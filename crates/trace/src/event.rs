@@ -3,7 +3,7 @@
 use commprobe_abi::call::{Call, flag, kind};
 use commprobe_abi::verbs::WC_RECV;
 
-use crate::{ConnectionId, Pid, Tid, Timestamp};
+use crate::{CallBegin, ConnectionId, Pid, Tid, Timestamp};
 
 pub const UNKNOWN_CPU: u16 = u16::MAX;
 
@@ -88,6 +88,13 @@ pub enum EventKind {
     /// The uprobes have all been put in place, or are about to be taken away.
     Window {
         open: bool,
+    },
+    /// The thread entered a function of Gloo or MPI. One that it had not left ends unseen.
+    CallBegin(CallBegin),
+    CallEnd,
+    /// The probes on those functions were taken away to keep within their budget, or are back.
+    CallsWatched {
+        on: bool,
     },
     Collective(Collective),
     ProxyOp(ProxyOp),

@@ -1,6 +1,7 @@
 //! What a trace holds, and the file that stores it. `docs/reference/trace-format.md` describes the bytes.
 
 mod block;
+mod calls;
 pub mod codec;
 mod event;
 mod file;
@@ -14,6 +15,7 @@ pub mod recent;
 mod time;
 
 pub use block::Block;
+pub use calls::{Backend, CallBegin, Operation};
 pub use event::*;
 pub use file::{OpenError, Reader, SIGNATURE, Writer};
 pub use ids::{ConnectionId, Pid, Tid};

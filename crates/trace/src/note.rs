@@ -136,6 +136,7 @@ pub const SOFT_IRQ_PREFIX: &str = "soft ";
 impl Source {
     pub const SCHED: &str = "sched";
     pub const IRQ: &str = "irq";
+    pub const CALLS: &str = "calls";
 
     pub fn note(name: &str, state: State, detail: impl Into<String>) -> Note {
         Note::Source(Self {

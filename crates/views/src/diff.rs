@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use commprobe_diagnosis::comparison::{
-    Comparison, HopChange, Measure, ThreadChange, Trace, Unit, Verdict,
+    Comparison, HopChange, Measure, Progress, ThreadChange, Trace, Unit, Verdict,
 };
 use commprobe_text::escape::escape_control;
 use commprobe_text::table::Table;
@@ -16,7 +16,6 @@ fn words(verdict: Verdict) -> &'static str {
     match verdict {
         Verdict::Better => "better",
         Verdict::Worse => "worse",
-        Verdict::Mixed => "mixed: some better, some worse",
         Verdict::NoClearChange => "no clear change",
         Verdict::TooLittleData => "too little data",
     }
@@ -91,6 +90,11 @@ pub fn table(comparison: &Comparison, threads: &[&ThreadChange]) -> Option<Table
     let mut table = Table::new(["<", "<", "before", "after", &interval, "<"]);
     add_rows(
         &mut table,
+        "each rank",
+        [("collectives/s".to_owned(), comparison.collectives_per_second.as_ref())],
+    );
+    add_rows(
+        &mut table,
         "all hops",
         [("steps/s".to_owned(), comparison.steps_per_second.as_ref())],
     );
@@ -124,10 +128,20 @@ pub fn verdict(comparison: &Comparison) -> String {
         Verdict::TooLittleData if comparison.hops.is_empty() && comparison.threads.is_empty() => {
             " The traces have no hop or busy thread in common."
         }
+        Verdict::TooLittleData if comparison.progress.is_none() => {
+            " The job's progress is unseen: record for longer, and with --budget 100% or the tap."
+        }
         Verdict::TooLittleData => " Record for longer, or with a larger --budget.",
         _ => "",
     };
-    format!("Verdict: {}.{advice}", words(comparison.verdict))
+    let speed = comparison.progress.filter(|_| comparison.verdict.is_clear()).map(
+        |Progress { by, ratio }| {
+            let (factor, way) =
+                if ratio >= 1.0 { (ratio, "faster") } else { (ratio.recip(), "slower") };
+            format!(" By its {by} a second, the job is {factor:.2} times {way}.")
+        },
+    );
+    format!("Verdict: {}.{}{advice}", words(comparison.verdict), speed.unwrap_or_default())
 }
 
 pub fn write(out: &mut dyn Write, comparison: &Comparison) -> io::Result<()> {

@@ -3,7 +3,8 @@
 use std::io::{self, Write};
 
 use commprobe_analysis::report::{
-    Capture, Cluster, Collective, Hop, Notice, Placement, Port, ProxyTime, StepEntry, Thread,
+    CallTotals, Capture, Cluster, Collective, Hop, Notice, Placement, Port, ProxyTime, Rank,
+    StepEntry, Thread,
 };
 use commprobe_diagnosis::{Diagnosed, Finding};
 use serde::Serialize;
@@ -18,6 +19,8 @@ pub struct Document<'a> {
     ports: &'a [Port],
     hops: &'a [Hop],
     collectives: &'a [Collective],
+    calls: &'a [CallTotals],
+    ranks: &'a [Rank],
     threads: &'a [Thread],
     #[serde(skip_serializing_if = "Option::is_none")]
     placement: Option<&'a Placement>,
@@ -46,6 +49,8 @@ impl<'a> From<&'a Diagnosed> for Document<'a> {
             ports: &report.ports,
             hops: &report.hops,
             collectives: &report.collectives,
+            calls: &report.calls,
+            ranks: &report.ranks,
             threads: &report.threads,
             placement: report.cluster.is_none().then_some(&report.placement),
             slowest_steps: &report.slowest_steps,

@@ -15,6 +15,7 @@ mod harmless;
 mod hostile;
 mod html;
 mod interface;
+mod late_ranks;
 mod launchers;
 mod model;
 pub mod nccl;
@@ -54,6 +55,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         plugin::all,
         whole_job::all,
         whole_job_verdicts::all,
+        late_ranks::all,
         accuracy::all,
         attach::all,
         findings::all,

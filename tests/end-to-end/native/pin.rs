@@ -76,9 +76,10 @@ fn a_starved_proxy_recovers_and_every_mask_is_restored() {
     run(format!("trace collective -p {pid} -d 1 -o after"));
     let diff = json(&mut scratch.command("diff before after"));
     let stalled = &diff["threads"][0]["stalled_share"];
-    assert!(diff["verdict"] == "better" && stalled["verdict"] == "better", "{diff}");
+    // Windows show too little of its progress for a verdict on the whole job.
+    assert!(diff["verdict"] == "too-little-data" && stalled["verdict"] == "better", "{diff}");
     let (code, text, _) = outcome(&mut scratch.command("diff after before"));
-    assert!(code == 3 && text.contains("Verdict: worse"), "{text}");
+    assert!(code == 3 && text.contains("progress is unseen"), "{text}");
 
     // A second plan must not take the place of the original masks.
     pin(pid, allowed_cpus()[0]);
@@ -96,7 +97,10 @@ fn verify_keeps_a_good_change() {
     let original = masks(job.pid());
     let result = json(&mut scratch.command(&format!("pin -p {} --verify -d 1", job.pid())));
     assert!(result["outcome"] == "applied" && masks(job.pid()) != original, "{result}");
-    assert_eq!(result["verification"]["verdict"], "better", "{result}");
+    assert_eq!(
+        result["verification"]["threads"][0]["stalled_share"]["verdict"], "better",
+        "{result}"
+    );
     job.finish();
 }
 

@@ -175,6 +175,15 @@ pub fn torchrun() -> Result<(), Missing> {
     from_conda(super::driver::file("torchrun").exists(), "needs PyTorch")
 }
 
+pub fn late_jobs() -> Result<(), Missing> {
+    mpirun()?;
+    installed(super::driver::file("open-mpi-job").exists(), "needs tests/late-jobs")
+}
+
+pub fn mpich() -> Result<(), Missing> {
+    from_conda(super::driver::file("mpich-job").exists(), "needs MPICH")
+}
+
 pub fn old_glibc() -> Result<(), Missing> {
     x86_64()?;
     let is_there = super::driver::file("root-glibc-2.17").exists();

@@ -1,8 +1,8 @@
 //! Arbitrary events for property tests, dense enough in threads, queues and times to interact.
 
 use commprobe_trace::{
-    Collective, Completion, ConnectionId, Event, EventKind, Leave, Mark, MarkKind, Member, Message,
-    Pid, Post, ProxyOp, Stage, Summed, Tid, Timestamp,
+    Backend, CallBegin, Collective, Completion, ConnectionId, Event, EventKind, Leave, Mark,
+    MarkKind, Member, Message, Operation, Pid, Post, ProxyOp, Stage, Summed, Tid, Timestamp,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -56,6 +56,12 @@ fn kind(time: u64) -> impl Strategy<Value = EventKind> {
         2 => (0..3u16).prop_map(|to| EventKind::Migrate { to }),
         3 => (0..2u32, earlier()).prop_map(|(irq, since)| EventKind::Irq { irq, since: Timestamp(since) }),
         1 => any::<bool>().prop_map(|open| EventKind::Window { open }),
+        4 => (0..3u8, 0..8u8, prop::option::of(0..2u64), prop::option::of(0..4u32)).prop_map(|(backend, operation, bytes, ranks)| {
+            let (backend, operation) = Backend::from_code(backend).zip(Operation::from_code(operation)).unwrap();
+            EventKind::CallBegin(CallBegin { backend, operation, bytes, ranks })
+        }),
+        4 => Just(EventKind::CallEnd),
+        1 => any::<bool>().prop_map(|on| EventKind::CallsWatched { on }),
         1 => (0..4u64, 0..3u32, any::<u32>(), prop::option::of(member()))
             .prop_map(|(id, kind, sequence, member)| EventKind::Collective(Collective { id, kind, sequence, member })),
         1 => (0..3u32, 0..4u64, 0..3u64, 0..3u32, any::<(u8, u32, bool)>())

@@ -79,8 +79,7 @@ impl Fault {
                 StopPeer,
             ],
         };
-        // Only the ring can be made to compute for longer, and natively it makes no verbs call to probe.
-        all.retain(|fault| probe == Probe::Tap || *fault != LateCompute);
+        all.retain(|fault| probe == Probe::Tap || !fault.makes_late());
         all
     }
 
@@ -103,6 +102,11 @@ impl Fault {
         }
     }
 
+    /// Only the ring's ranks wait for one another, and only its marks show that.
+    fn makes_late(self) -> bool {
+        matches!(self, Self::Pauses | Self::PausesInTurn | Self::LateCompute)
+    }
+
     fn workloads(self) -> &'static [Workload] {
         use Workload::*;
         match self {
@@ -110,10 +114,8 @@ impl Fault {
             Self::OneCpu | Self::Migrations | Self::SleepingProxy | Self::SlowLink | Self::Kill => {
                 &[Nccl]
             }
-            Self::LateCompute => &[Ring],
-            Self::BusyTask | Self::DataLoaders | Self::Pauses | Self::PausesInTurn | Self::Stop => {
-                &[Ring, Nccl]
-            }
+            Self::Pauses | Self::PausesInTurn | Self::LateCompute => &[Ring],
+            Self::BusyTask | Self::DataLoaders | Self::Stop => &[Ring, Nccl],
             Self::WrongKey => &[Nccl],
             Self::FarMemory => &[Nccl, Perftest],
             _ => &[Ring, Nccl, Perftest],
@@ -169,8 +171,7 @@ impl Plan {
             Kind::Single => vec![fault],
             Kind::Clean => vec![],
             Kind::Double => {
-                let mut lasting =
-                    [pick(random, &[BusyTask, DataLoaders]), OneCpu, Pauses, SlowLink];
+                let mut lasting = [pick(random, &[BusyTask, DataLoaders]), OneCpu, SlowLink];
                 random.shuffle(&mut lasting);
                 lasting[..2].to_vec()
             }

@@ -13,7 +13,9 @@ use anyhow::{Result, anyhow};
 use crate::apart::{RING_MODEL, WITNESS, apart};
 use crate::lab::{self, Kernel};
 use crate::shell::{Run, as_root, built_executable, can_be_root, cargo};
-use crate::{deploy_checkers, export_readers, faults, lint, plain_jobs, setup, web, workloads};
+use crate::{
+    deploy_checkers, export_readers, faults, late_jobs, lint, plain_jobs, setup, web, workloads,
+};
 
 pub const PACKAGES: &[&str] = &[
     "bzip2",
@@ -23,6 +25,7 @@ pub const PACKAGES: &[&str] = &[
     "hwloc-nox",
     "libclang-14-dev",
     "libibverbs-dev",
+    "libopenmpi-dev",
     "librdmacm-dev",
     "openmpi-bin",
     "pkg-config",
@@ -152,6 +155,7 @@ fn install(options: &Options) -> Result<()> {
     }
     if options.includes(Stage::Native) {
         plain_jobs::build()?;
+        late_jobs::build()?;
         web::install_browser()?;
         deploy_checkers::install()?;
     }

@@ -8,6 +8,7 @@ use commprobe_abi::nccl::state::RECV_FLUSH_WAIT;
 use commprobe_trace::{Block, Completion, Event, EventKind, Note, Probe, Timestamp};
 
 pub use self::observer::{Observer, Stall};
+use crate::calls::{Caller, Calls};
 use crate::capture_state::CaptureState;
 use crate::hops::Hops;
 use crate::impact::Impact;
@@ -34,6 +35,7 @@ pub struct Analyser {
     pub(crate) hops: Hops,
     pub(crate) placement: Placement,
     pub(crate) impact: Impact,
+    pub(crate) calls: Calls,
 }
 
 impl Analyser {
@@ -76,6 +78,9 @@ impl Analyser {
         let end = self.capture.end();
         self.scheduler.close(end, &mut self.threads, &self.names);
         self.threads.iter_mut().for_each(|thread| thread.losses.close(end));
+        self.calls.close();
+        self.tell_calls(observer);
+        self.calls.matcher.close();
         self.pairing.close();
         self.book_transfers(observer);
         self.tell_stalls(observer);
@@ -113,8 +118,22 @@ impl Analyser {
                     self.book_transfers(observer);
                 }
             }
-            EventKind::Switch { .. }
-            | EventKind::Wake { .. }
+            EventKind::CallBegin(begin) => {
+                if let Some(pid) = self.names.task(event.tid).and_then(|task| task.pid) {
+                    let caller = Caller { rank: self.ranks.of_process(pid), pid, trace: 0 };
+                    self.calls.begin(event, caller, begin, &mut self.threads);
+                }
+            }
+            EventKind::CallEnd => {
+                self.calls.end(event, &mut self.threads);
+                self.tell_calls(observer);
+            }
+            EventKind::CallsWatched { on } => self.calls.watch(on),
+            EventKind::Switch { next, .. } => {
+                self.calls.resume(next, event.time, &mut self.threads);
+                self.scheduler.event(event, &mut self.threads, &self.names);
+            }
+            EventKind::Wake { .. }
             | EventKind::Migrate { .. }
             | EventKind::Irq { .. }
             | EventKind::Hiccup { .. }
@@ -132,7 +151,8 @@ impl Analyser {
             }
             EventKind::Collective(_) | EventKind::ProxyOp(_) | EventKind::StepState { .. } => {
                 let pid = self.threads.count_callback(event, &self.names);
-                self.nccl.event(event, pid, &mut self.ranks);
+                self.nccl.event(event, pid, &mut self.ranks, &mut self.calls);
+                self.tell_calls(observer);
                 if let EventKind::StepState { op, step, state: RECV_FLUSH_WAIT, bytes } = event.kind
                 {
                     self.pairing.tell_size(event.tid, (op, step), bytes);
@@ -154,6 +174,7 @@ impl Analyser {
                 observer.gap(self, event.time);
             }
             EventKind::CallGap { .. } => {
+                self.calls.gap();
                 self.impact.reset_pending();
                 self.pairing.event(event, &mut self.nccl);
                 self.book_transfers(observer);
@@ -208,6 +229,13 @@ impl Analyser {
             self.impact.step(&step, &transfer, &mut self.threads, queues);
             self.hops.add(&step, self.placement.side(&transfer, queues));
             observer.step(self, &step, &transfer);
+        }
+    }
+
+    #[inline]
+    fn tell_calls(&mut self, observer: &mut dyn Observer) {
+        while let Some(call) = self.calls.next_call() {
+            observer.call(&call);
         }
     }
 

@@ -5,6 +5,7 @@ use std::io;
 use commprobe_trace::{Event, Pid, Tid, Timestamp};
 
 use super::Analyser;
+use crate::calls::Call;
 use crate::ledger::Step;
 use crate::pairing::Transfer;
 use crate::threads::timeline::Stretch;
@@ -23,6 +24,9 @@ pub trait Observer {
 
     /// Steps come in the order in which they ended.
     fn step(&mut self, _: &Analyser, _: &Step, _: &Transfer) {}
+
+    /// Each rank's calls to synchronising collectives come in the order in which they ended.
+    fn call(&mut self, _: &Call) {}
 
     /// The calls on some connections ceased or began to be seen.
     fn gap(&mut self, _: &Analyser, _time: Timestamp) {}

@@ -23,7 +23,7 @@ impl Default for Lengths {
 }
 
 impl Lengths {
-    fn add(&mut self, ns: u64) {
+    pub fn add(&mut self, ns: u64) {
         let bucket = &mut self.0[ns.max(1).ilog2() as usize];
         bucket.0 += 1;
         add(&mut bucket.1, ns);

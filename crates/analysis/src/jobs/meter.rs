@@ -103,7 +103,8 @@ impl Lane for Meter {
         // These only name the steps, and their tables take megabytes.
         if !matches!(
             event.kind,
-            EventKind::Collective(_)
+            EventKind::CallBegin(_)
+                | EventKind::Collective(_)
                 | EventKind::ProxyOp(_)
                 | EventKind::StepState { .. }
                 | EventKind::Label { .. }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use commprobe_topology::cpu_list::CpuSet;
 use commprobe_trace::{LaunchContext, Pid, Quota, ThreadState, Tid};
 
-use super::{End, StepEntry};
+use super::{CallEvidence, End, StepEntry};
 use crate::terms::add;
 use crate::{Cause, Role};
 
@@ -16,6 +16,7 @@ pub struct Evidence {
     pub workers: Vec<Worker>,
     /// Their processes, and those with queue pairs or ranks.
     pub members: BTreeMap<Pid, Member>,
+    pub calls: CallEvidence,
     pub throttlings: Vec<Throttling>,
     pub failures: Vec<Failure>,
     /// The slowest of each hop, for each cause that took most of a step.
@@ -71,8 +72,6 @@ pub struct Worker {
     pub allowed: Option<CpuSet>,
     pub on_cpu_by_node: BTreeMap<u32, u64>,
     pub sibling: Option<Sibling>,
-    /// What is left of its sleeps where another rank slept too.
-    pub lone_sleeps: Delays,
     pub asleep_since: Option<u64>,
 }
 

@@ -1,6 +1,7 @@
 //! The value that every view renders. The fields of those parts that derive `Serialize` are keys
 //! of the JSON, which `docs/reference/json.md` promises.
 
+mod calls;
 mod cluster;
 mod evidence;
 mod placement;
@@ -11,6 +12,7 @@ use commprobe_trace::{ConnectionId, NetEnd, Omission, Pid, Source, State, Tid};
 use serde::Serialize;
 use strum::Display;
 
+pub use self::calls::*;
 pub use self::cluster::*;
 pub use self::evidence::*;
 pub use self::placement::*;
@@ -26,6 +28,8 @@ pub struct Report {
     pub ports: Vec<Port>,
     pub hops: Vec<Hop>,
     pub collectives: Vec<Collective>,
+    pub calls: Vec<CallTotals>,
+    pub ranks: Vec<Rank>,
     pub threads: Vec<Thread>,
     /// Empty in a report of several traces, each of which has its own.
     pub placement: Placement,
@@ -166,6 +170,7 @@ pub enum NoticeKind {
     NoPosts,
     OtherJob,
     PartialOverlap,
+    SampledCalls,
     Truncated,
     UnknownClock,
     Unpaired,

@@ -7,6 +7,7 @@ use commprobe_trace::{Pid, Timestamp};
 
 use super::{hops, workers};
 use crate::Analyser;
+use crate::calls::Judged;
 use crate::impact::NOTICEABLE_NS;
 use crate::port_use::PortUse;
 use crate::report::{Delays, Evidence, Failure, Member, PortLoad, SlowStep};
@@ -18,7 +19,7 @@ const UNUSUAL: u64 = 8;
 const UNSTEADY_TICKS: u64 = 3;
 const MAX_FAILURES: usize = 256;
 
-pub fn gather(analyser: &Analyser) -> Evidence {
+pub fn gather(analyser: &Analyser, judged: &Judged) -> Evidence {
     let picked = workers::pick(analyser);
     let topology = analyser.placement.topology.iter();
     let nodes = analyser
@@ -30,6 +31,7 @@ pub fn gather(analyser: &Analyser) -> Evidence {
     Evidence {
         workers: workers::all(analyser, &picked),
         members: members(analyser, &picked),
+        calls: judged.evidence(0, analyser.start()),
         throttlings: workers::throttlings(analyser, &picked),
         failures: failures(analyser),
         slow_steps: slow_steps(analyser),
@@ -67,6 +69,7 @@ fn since_start(analyser: &Analyser, time: Timestamp) -> u64 {
 fn member_pids(analyser: &Analyser, picked: &[&Thread]) -> Vec<Pid> {
     let exchanges = analyser.impact.exchanges.iter().map(|exchange| exchange.pid);
     let mut pids: Vec<_> = picked.iter().filter_map(|thread| thread.pid).chain(exchanges).collect();
+    pids.extend(analyser.calls.participants.keys().map(|caller| caller.pid));
     let mut by_rank = BTreeMap::new();
     for (rank, pid) in analyser
         .names

@@ -1,5 +1,6 @@
 //! Reads the analyser's state out into a [`Report`].
 
+mod calls;
 mod evidence;
 mod hops;
 mod nccl;
@@ -34,6 +35,7 @@ fn report(analyser: &Analyser, damage: Option<&str>) -> Report {
     };
     let duration_ns = capture.duration();
     let localities = Localities::judge(analyser);
+    let judged = analyser.calls.matcher.judged();
     let sources = capture.sources.iter().cloned();
     let sources =
         sources.map(|Source { name, state, detail, .. }| SourceState { name, state, detail });
@@ -48,7 +50,10 @@ fn report(analyser: &Analyser, damage: Option<&str>) -> Report {
             unrecorded: capture.omissions.clone(),
             late_events: sum(|losses| losses.1),
             truncated: capture.ended.is_none() || damage.is_some(),
-            overhead_percent: threads::overhead_percent(analyser),
+            overhead_percent: threads::overhead_percent(analyser)
+                .into_iter()
+                .chain(calls::overhead_percent(analyser))
+                .reduce(|a, b| a + b),
             sources: sources.collect(),
             windows: capture.windows.map(|windows| Windows {
                 count: windows.count,
@@ -63,11 +68,13 @@ fn report(analyser: &Analyser, damage: Option<&str>) -> Report {
         ports: hops::ports(analyser),
         hops: hops::all(analyser, &localities),
         collectives: nccl::collectives(analyser),
+        calls: calls::totals(analyser),
+        ranks: calls::ranks(analyser, &judged),
         threads: threads::all(analyser, &localities),
         placement: placement::all(analyser, &localities),
         slowest_steps: analyser.hops.slowest.iter().map(|slow| step(analyser, slow)).collect(),
         cluster: None,
-        evidence: evidence::gather(analyser),
+        evidence: evidence::gather(analyser, &judged),
     };
     report.notices = notices::all(analyser, &report, damage);
     report

@@ -36,6 +36,11 @@ pub fn all(analyser: &Analyser, report: &Report, damage: Option<&str>) -> Vec<No
         ),
         None => {}
     }
+    if analyser.calls.is_sampled {
+        let text = "The job makes so many calls that their probes were on for only a part of the time, to stay \
+                    within the budget. Counts are those of that part. --budget 100% traces every call.";
+        add(NoticeKind::SampledCalls, text.to_owned());
+    }
     let hidden = hidden_collectives(analyser);
     hidden.iter().for_each(|text| add(NoticeKind::HiddenCollectives, text.clone()));
     analyser.capture.caveats.iter().for_each(|text| add(NoticeKind::Caveat, text.clone()));
@@ -135,6 +140,11 @@ fn why_no_hop(analyser: &Analyser) -> (NoticeKind, String) {
     } else if capture.watched_verbs() {
         let text = "No network hop: the job used no RDMA connection while it was traced. Traffic \
                     over NVLink, shared memory or TCP does not pass through verbs, and is unseen.";
+        let text = if analyser.calls.kinds.is_empty() {
+            text
+        } else {
+            "No steps: the job used no RDMA connection. Its calls are seen, and its single transfers are not."
+        };
         let direct = " It has an RDMA device open, so it may also drive the NIC directly, as UCX and GPU-rung doorbells can.";
         (
             NoticeKind::NoNetworkHop,

@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use commprobe_topology::cpu_list::CpuSet;
-use commprobe_trace::{Pid, Probe, Timestamp};
+use commprobe_trace::{Pid, Probe};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::report::{Delays, Interference, Sibling, Throttling, Worker};
+use crate::report::{Interference, Sibling, Throttling, Worker};
 use crate::terms::{Tally, add};
 use crate::threads::Thread;
 use crate::threads::intervals::Union;
@@ -156,50 +156,6 @@ fn sibling(analyser: &Analyser, thread: &Thread) -> Option<Sibling> {
     })
 }
 
-/// Each rank's busiest worker, if it is awake for most of the time, as a polling thread is.
-fn spinners<'a>(analyser: &Analyser, picked: &[&'a Thread]) -> Vec<&'a Thread> {
-    let mut by_rank: BTreeMap<_, &Thread> = BTreeMap::new();
-    for thread in picked {
-        let rank = thread.pid.and_then(|pid| analyser.ranks.of_process(pid));
-        let key = rank.ok_or(thread.pid);
-        let merit = |thread: &Thread| (thread.role, wanted_ns(thread));
-        if (rank.is_some() || thread.role == Role::Proxy)
-            && by_rank.get(&key).is_none_or(|best| merit(thread) > merit(best))
-        {
-            by_rank.insert(key, thread);
-        }
-    }
-    by_rank.into_values().filter(|thread| wanted_ns(thread) > thread.asleep_ns / 2).collect()
-}
-
-fn lone_sleeps(analyser: &Analyser, thread: &Thread, spinners: &[&Thread]) -> Delays {
-    let mut delays = Delays::default();
-    if spinners.len() < 2 || spinners.iter().all(|spinner| spinner.tid != thread.tid) {
-        return delays;
-    }
-    let others = || spinners.iter().filter(|other| other.tid != thread.tid);
-    let began = |other: &Thread| {
-        if analyser.capture.windows.is_some() { Timestamp::NEVER } else { other.calls.first }
-    };
-    // Nobody waits before it has begun its work, or after it has ended.
-    let unseen = others().flat_map(|other| {
-        [
-            (Timestamp::NEVER, other.losses.sleeps.horizon.max(began(other))),
-            (other.ended.unwrap_or(Timestamp::FOREVER), Timestamp::FOREVER),
-        ]
-    });
-    let excused = Union::of(others().flat_map(|other| other.losses.sleeps.iter()).chain(unseen));
-    for (start, end) in thread.losses.sleeps.iter() {
-        let ns = excused.uncovered(start, end);
-        delays.count += u64::from(ns > 0);
-        add(&mut delays.total_ns, ns);
-        if ns > delays.longest_ns {
-            (delays.longest_ns, delays.longest_at) = (ns, start.since(analyser.capture.start.time));
-        }
-    }
-    delays
-}
-
 /// Since when it had slept when the trace ended.
 pub fn asleep_since(analyser: &Analyser, thread: &Thread) -> Option<u64> {
     let (start, _) = thread.last_sleep.filter(|sleep| sleep.1 >= analyser.capture.end())?;
@@ -207,7 +163,7 @@ pub fn asleep_since(analyser: &Analyser, thread: &Thread) -> Option<u64> {
 }
 
 pub fn all(analyser: &Analyser, picked: &[&Thread]) -> Vec<Worker> {
-    let (fully_seen, spinners) = (fully_seen(analyser), spinners(analyser, picked));
+    let fully_seen = fully_seen(analyser);
     let worker = |thread: &&Thread| {
         let pid = thread.pid?;
         let calls_are_seen = thread.role != Role::Other && fully_seen.contains(&pid);
@@ -233,7 +189,6 @@ pub fn all(analyser: &Analyser, picked: &[&Thread]) -> Vec<Worker> {
             allowed: longest_mask(analyser, thread),
             on_cpu_by_node,
             sibling: sibling(analyser, thread),
-            lone_sleeps: lone_sleeps(analyser, thread, &spinners),
             asleep_since: asleep_since(analyser, thread),
         })
     };

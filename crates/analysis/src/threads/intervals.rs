@@ -10,14 +10,12 @@ const MAX_ENTRIES: usize = 4096;
 #[derive(Default)]
 pub struct Intervals {
     latest: VecDeque<(Timestamp, Timestamp)>,
-    /// Those that ended before this are forgotten.
-    pub horizon: Timestamp,
 }
 
 impl Intervals {
     pub fn push(&mut self, start: Timestamp, end: Timestamp) {
         if self.latest.len() == MAX_ENTRIES {
-            self.horizon = self.latest.pop_front().map_or(Timestamp::NEVER, |oldest| oldest.1);
+            self.latest.pop_front();
         }
         self.latest.push_back((start, end));
     }
@@ -45,16 +43,6 @@ impl Union {
     pub fn length(&self) -> u64 {
         self.0.iter().map(|(start, end)| end.since(*start)).sum()
     }
-
-    /// How much of `start..end` lies outside it.
-    pub fn uncovered(&self, start: Timestamp, end: Timestamp) -> u64 {
-        let later = &self.0[self.0.partition_point(|own| own.1 <= start)..];
-        let overlaps = later
-            .iter()
-            .take_while(|own| own.0 < end)
-            .map(|own| own.1.min(end).since(own.0.max(start)));
-        end.since(start).saturating_sub(overlaps.sum())
-    }
 }
 
 #[cfg(test)]
@@ -68,10 +56,5 @@ mod tests {
                 .map(|(start, end)| (Timestamp(start), Timestamp(end))),
         );
         assert_eq!(union.length(), 30);
-        assert_eq!(
-            [[15, 50], [2, 9], [20, 30]]
-                .map(|[start, end]| union.uncovered(Timestamp(start), Timestamp(end))),
-            [20, 0, 10]
-        );
     }
 }

@@ -20,12 +20,10 @@ use crate::threads::timeline::Stretch;
 const MAX_UNJUDGED: usize = 256;
 /// Further culprits are counted without their names.
 const MAX_CULPRITS: usize = 256;
-/// A shorter sleep is no pause.
-const SHORTEST_SLEEP_NS: u64 = 200_000;
 /// A thread that has work gets to it within this time, or within this part of its stall.
 const PROMPT_NS: u64 = 100_000;
 const PROMPT_PART: u64 = 4;
-/// Only a thread that has run for this long has its sleeps and throttled times listed.
+/// Only a thread that has run for this long has its throttled times listed.
 const BUSY_NS: u64 = 2_000_000;
 
 #[derive(Clone, Copy, Default)]
@@ -44,7 +42,6 @@ pub struct Loss {
 #[derive(Default)]
 pub struct Losses {
     pub by_culprit: FxHashMap<(Cause, Option<CulpritId>), Loss>,
-    pub sleeps: Intervals,
     pub throttled: Intervals,
     /// That is how its present wait began.
     pub has_yielded: bool,
@@ -90,12 +87,6 @@ impl Losses {
         }
         let own = Stretch { start: stretch.end - ns, ..stretch };
         self.unjudged.push_back((own, has_yielded));
-    }
-
-    pub fn slept(&mut self, start: Timestamp, end: Timestamp, on_cpu_ns: u64) {
-        if end.since(start) >= SHORTEST_SLEEP_NS && on_cpu_ns >= BUSY_NS {
-            self.sleeps.push(start, end);
-        }
     }
 
     #[inline]

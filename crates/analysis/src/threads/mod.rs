@@ -171,7 +171,6 @@ impl Thread {
     pub fn slept(&mut self, start: Timestamp, end: Timestamp) {
         let ns = self.mark(Stretch { start, end, cause: Cause::Wakeup, culprit: None });
         add(&mut self.asleep_ns, ns);
-        self.losses.slept(start, end, self.on_cpu_ns);
         self.last_sleep = Some((start, end));
     }
 

@@ -3,8 +3,10 @@
 mod nccl;
 
 use commprobe_abi::call::{Call, flag, kind};
+use commprobe_abi::collective::NO_SIZE;
 use commprobe_trace::{
-    Completion, ConnectionId, Event, EventKind, Post, Probe, Released, Tid, Timestamp,
+    Backend, CallBegin, Completion, ConnectionId, Event, EventKind, Operation, Post, Probe,
+    Released, Tid, Timestamp,
 };
 use rustc_hash::FxHashMap;
 
@@ -32,6 +34,8 @@ pub struct Sink {
     staged: FxHashMap<ConnectionId, Vec<Call>>,
     staged_count: usize,
     pub(super) nccl: Nccl,
+    /// By pid, how many ranks its launcher has started.
+    pub job_sizes: FxHashMap<u32, u32>,
 }
 
 #[inline(always)]
@@ -58,6 +62,7 @@ impl Sink {
             staged: FxHashMap::default(),
             staged_count: 0,
             nccl: Nccl::default(),
+            job_sizes: FxHashMap::default(),
         }
     }
 
@@ -124,6 +129,15 @@ impl Sink {
             | kind::RECEIVED
             | kind::FLUSH
             | kind::HANDOFF => EventKind::of_mark(qp()?, call)?,
+            kind::CALL_BEGIN => EventKind::CallBegin(CallBegin {
+                backend: Backend::from_code(flags)?,
+                operation: Operation::from_code(opcode)?,
+                bytes: Some(call.id).filter(|bytes| *bytes != NO_SIZE),
+                ranks: Some(immediate)
+                    .filter(|ranks| *ranks > 0)
+                    .or_else(|| self.job_sizes.get(&caller.pid).copied()),
+            }),
+            kind::CALL_END => EventKind::CallEnd,
             kind::HICCUP => EventKind::Hiccup { since: Timestamp(since) },
             kind::SETUP => EventKind::Setup { since: Timestamp(since) },
             kind::GAP => {

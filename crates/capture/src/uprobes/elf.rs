@@ -1,6 +1,7 @@
 //! What a job's own files say: where libibverbs' functions are, and who links it.
 
 use std::cell::Cell;
+use std::ffi::CStr;
 use std::fs::File;
 use std::ops::Range;
 
@@ -8,7 +9,7 @@ use commprobe_abi::TAP_PREFIX;
 use commprobe_host::untrusted;
 use object::Endianness;
 use object::elf::{DT_NEEDED, DT_SONAME, FileHeader64, PT_INTERP, PT_LOAD, SHT_DYNSYM};
-use object::read::elf::{Dyn, FileHeader, ProgramHeader, Sym};
+use object::read::elf::{Dyn, FileHeader, ProgramHeader, SectionHeader, Sym};
 use object::read::{ReadCache, ReadRef};
 
 use super::sites::{Function, Site};
@@ -16,6 +17,10 @@ use crate::code::Code;
 
 /// A sparse file can claim tables of any size. Real ones need some kilobytes.
 const MAX_BYTES_READ: u64 = 4 << 20;
+/// PyTorch's take 5 MB.
+const MAX_BYTES_OF_EXPORTS: u64 = 64 << 20;
+const MAX_NAME: usize = 128;
+const MAX_WANTED: usize = 64;
 
 struct Elf {
     cache: ReadCache<File>,
@@ -67,10 +72,15 @@ impl Elf {
                     .as_ref()
                     .is_some_and(|all| all.version_index(endian, *index).is_hidden())
         })?;
+        self.offset_at(symbol.st_value(endian))
+    }
+
+    fn offset_at(&self, address: u64) -> Option<u64> {
+        let (header, endian) = self.header()?;
         let segments = header.program_headers(endian, self).ok()?.iter();
         segments.filter(|segment| segment.p_type(endian) == PT_LOAD).find_map(|segment| {
             let (start, length) = segment.file_range(endian);
-            let inside = symbol.st_value(endian).checked_sub(segment.p_vaddr(endian))?;
+            let inside = address.checked_sub(segment.p_vaddr(endian))?;
             start.checked_add(inside).filter(|_| inside < length)
         })
     }
@@ -91,6 +101,26 @@ impl<'a> ReadRef<'a> for &'a Elf {
         let string = (&self.cache).read_bytes_at_until(range, delimiter)?;
         self.spend(string.len() as u64).map(|()| string)
     }
+}
+
+/// The wanted symbols that a library defines, each with its offset unless it takes no room in the file.
+pub fn exports(file: File, is_wanted: impl Fn(&str) -> bool) -> Option<Vec<(String, Option<u64>)>> {
+    let elf = Elf { budget: Cell::new(MAX_BYTES_OF_EXPORTS), ..Elf::new(file) };
+    let (header, endian) = elf.header().filter(|_| elf.is_program() == Some(false))?;
+    let sections = header.sections(endian, &elf).ok()?;
+    let symbols = sections.symbols(endian, &elf, SHT_DYNSYM).ok()?;
+    // One read takes far less time than one for each name.
+    let names = sections.section(symbols.string_section()).ok()?.data(endian, &elf).ok()?;
+    let defined =
+        symbols.iter().filter(|symbol| !symbol.is_undefined(endian)).filter_map(|symbol| {
+            let name = names.get(symbol.st_name(endian) as usize..)?;
+            let name = CStr::from_bytes_until_nul(&name[..name.len().min(MAX_NAME)])
+                .ok()?
+                .to_str()
+                .ok()?;
+            is_wanted(name).then(|| (name.to_owned(), elf.offset_at(symbol.st_value(endian))))
+        });
+    Some(defined.take(MAX_WANTED).collect())
 }
 
 /// The site of a function of the process's own libibverbs.

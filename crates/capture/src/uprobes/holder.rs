@@ -32,6 +32,9 @@ struct Probed {
     steady: Vec<Site>,
     windowed: Vec<Site>,
     links: Links,
+    /// Those on collective libraries, which are on while their budget lasts.
+    calls: Vec<Site>,
+    call_links: Links,
     /// Where the windowed probes are in the process, and the byte that each replaces.
     breakpoints: Vec<(u64, u8)>,
 }
@@ -58,6 +61,7 @@ struct Holder {
     window: Window,
     stale: Links,
     is_calibrated: bool,
+    watches_calls: bool,
     renewed: u64,
     lapsed_at: Option<u64>,
 }
@@ -89,6 +93,7 @@ pub fn hold_probes() -> Result<()> {
         window: Window::None,
         stale: Links::default(),
         is_calibrated: false,
+        watches_calls: true,
         renewed: clock::now(),
         lapsed_at: None,
     };
@@ -127,7 +132,7 @@ impl Holder {
     fn serve(&mut self, request: Request) {
         if let Some(from) = self.lapsed_at.take() {
             for (pid, probed) in std::mem::take(&mut self.processes) {
-                self.add(pid, [probed.steady, probed.windowed].concat());
+                self.add(pid, [probed.steady, probed.windowed, probed.calls].concat());
             }
             reply(Reply::Lapsed { from, until: clock::now() });
         }
@@ -135,7 +140,10 @@ impl Holder {
             Request::Attach { pid, sites } => {
                 // The budget is charged for all the time that a window is open, so work ends it.
                 self.close_window();
-                let poll = sites.iter().find(|site| site.function == Function::PollCq).cloned();
+                let poll = sites
+                    .iter()
+                    .find(|site| site.function == Function::PollCq || site.function.is_call())
+                    .cloned();
                 self.add(pid, sites);
                 if let Some(poll) =
                     poll.filter(|_| !std::mem::replace(&mut self.is_calibrated, true))
@@ -154,11 +162,14 @@ impl Holder {
                 reply(Reply::Attached { pid });
             }
             Request::Forget { pid } => {
-                self.stale.take_from(&mut self.processes.remove(&pid).unwrap_or_default().links);
+                let mut probed = self.processes.remove(&pid).unwrap_or_default();
+                self.stale.take_from(&mut probed.links);
+                self.stale.take_from(&mut probed.call_links);
                 if self.stale.len() > MAX_STALE_LINKS {
                     self.stale.close();
                 }
             }
+            Request::WatchCalls { on } => self.watch_calls(on),
             Request::Tidy => _ = self.stale.close(),
             Request::Start { .. } | Request::Renew => {}
         }
@@ -167,13 +178,19 @@ impl Holder {
 
     fn add(&mut self, pid: u32, sites: Vec<Site>) {
         let probed = self.processes.entry(pid).or_default();
+        let (calls, sites): (Vec<_>, Vec<_>) =
+            sites.into_iter().partition(|site| site.function.is_call());
         let (windowed, steady): (Vec<_>, Vec<_>) = sites
             .into_iter()
             .partition(|site| self.schedule.is_some() && site.function.is_on_data_path());
         let attached = self
             .attacher
             .prepare(&windowed)
-            .and_then(|()| self.attacher.attach(pid, &steady, &mut probed.links));
+            .and_then(|()| self.attacher.attach(pid, &steady, &mut probed.links))
+            .and_then(|()| match self.watches_calls && !calls.is_empty() {
+                true => self.attacher.attach(pid, &calls, &mut probed.call_links),
+                false => Ok(()),
+            });
         if let Err(error) = attached {
             return report_failure(pid, &error);
         }
@@ -185,6 +202,24 @@ impl Holder {
         }
         probed.steady.extend(steady);
         probed.windowed.extend(windowed);
+        probed.calls.extend(calls);
+    }
+
+    fn watch_calls(&mut self, on: bool) {
+        self.watches_calls = on;
+        let mut closing = Links::default();
+        for (pid, probed) in self.processes.iter_mut().filter(|(_, it)| !it.calls.is_empty()) {
+            closing.take_from(&mut probed.call_links);
+            if on
+                && let Err(error) =
+                    self.attacher.attach(*pid, &probed.calls, &mut probed.call_links)
+            {
+                report_failure(*pid, &error);
+                probed.calls.clear();
+            }
+        }
+        reply(Reply::CallsWatched { on, time: clock::now() });
+        closing.close();
     }
 
     fn turn_window(&mut self) {
@@ -245,7 +280,10 @@ impl Holder {
         self.close_window();
         self.window = Window::None;
         let mut all = Links::default();
-        self.processes.values_mut().for_each(|probed| all.take_from(&mut probed.links));
+        for probed in self.processes.values_mut() {
+            all.take_from(&mut probed.links);
+            all.take_from(&mut probed.call_links);
+        }
         all.take_from(&mut self.stale);
         all.close().into_iter().for_each(|closer| _ = closer.join());
     }

@@ -2,6 +2,7 @@
 
 mod bpf;
 mod calibration;
+mod calls;
 mod elf;
 mod holder;
 mod links;
@@ -23,12 +24,13 @@ use commprobe_abi::Plain;
 use commprobe_abi::kernel::QueuePairEvent;
 use commprobe_abi::queue_pair::{QueuePair, flag};
 use commprobe_abi::segment::Declaration;
-use commprobe_host::helper;
+use commprobe_host::{helper, process};
 use commprobe_trace::{
     Event, EventKind, Note, Omission, Probe, Released, Source, State, Tid, Timestamp, UNKNOWN_CPU,
     Windows,
 };
 
+use self::calls::Calls;
 pub use self::holder::hold_probes;
 use self::protocol::{Reply, Request};
 use self::scan::Scanner;
@@ -50,6 +52,7 @@ pub struct Uprobes {
     requests: Option<ChildStdin>,
     replies: Receiver<Reply>,
     scanner: Scanner,
+    pub calls: Calls,
     /// The host's own providers, known only for a launch that is probed from its start.
     surveyed: Vec<Site>,
     requested: HashMap<u32, HashSet<(Function, u64, u64)>>,
@@ -91,6 +94,7 @@ impl Uprobes {
             replies: protocol::listen(holder.stdout.take().context("no pipe")?)?,
             holder,
             scanner: Scanner::start()?,
+            calls: Calls::start(budget)?,
             surveyed: Vec::new(),
             requested: HashMap::new(),
             scanned: HashSet::new(),
@@ -178,6 +182,7 @@ impl Uprobes {
 
     fn forget(&mut self, pid: u32) {
         self.scanned.remove(&pid);
+        self.calls.forget(pid);
         if self.requested.remove(&pid).is_some() {
             self.send(&Request::Forget { pid });
         }
@@ -236,7 +241,12 @@ impl Uprobes {
             (Reply::Failed { pid, reason }, _) => {
                 sink.recorder.note(&state(State::Failed, format!("pid {pid}: {reason}")))
             }
+            (Reply::CallsWatched { on, time }, _) => {
+                let (time, kind) = (Timestamp(time), EventKind::CallsWatched { on });
+                sink.recorder.event(STREAM, Event { time, tid: Tid::IDLE, cpu: UNKNOWN_CPU, kind });
+            }
             (Reply::Calibrated(cost), _) => {
+                self.calls.budget.call_ns = cost.call_ns;
                 sink.recorder.note(&Note::Cost { probe: Probe::Uprobe, cost })
             }
             (Reply::Uncalibrated { reason }, _) => {
@@ -275,6 +285,16 @@ impl EventSource for Uprobes {
             }
             self.request(sink, found.pid, found.sites);
         }
+        while let Ok((pid, sites)) = self.calls.found.try_recv() {
+            if sink.catalogue.is_traced(pid) && self.request(sink, pid, sites) {
+                sink.job_sizes.extend(process::job_size(pid).map(|ranks| (pid, ranks)));
+                let detail = "Gloo's and MPI's functions, from when their library was found";
+                sink.recorder.note(&Source::note(Source::CALLS, State::On, detail));
+            }
+        }
+        if let Some(on) = self.calls.charge() {
+            self.send(&Request::WatchCalls { on });
+        }
         while let Ok(reply) = self.replies.try_recv() {
             self.take(sink, reply);
         }
@@ -284,13 +304,20 @@ impl EventSource for Uprobes {
         match kernel_event {
             KernelEvent::Connected(event) => self.connected(sink, event),
             KernelEvent::UsesVerbs(pid) => _ = self.probe_surveyed(sink, *pid),
-            KernelEvent::Started(pid) => self.watch(sink, *pid),
-            KernelEvent::Exited(pid) => self.forget(*pid),
+            KernelEvent::Started(pid) => {
+                self.calls.started(*pid);
+                self.watch(sink, *pid);
+            }
+            KernelEvent::Exited(pid) => {
+                sink.job_sizes.remove(pid);
+                self.forget(*pid);
+            }
             _ => {}
         }
     }
 
     fn upkeep(&mut self, _: &mut Sink) {
+        self.calls.inspect_new_processes();
         self.send(&Request::Renew);
     }
 

@@ -24,6 +24,10 @@ pub enum Request {
     Forget {
         pid: u32,
     },
+    /// Takes the probes on collective libraries away, or puts them back.
+    WatchCalls {
+        on: bool,
+    },
     /// Closes the links of the forgotten processes.
     Tidy,
     /// The recorder is still at work.
@@ -42,6 +46,10 @@ pub enum Reply {
     Calibrated(Cost),
     Uncalibrated {
         reason: String,
+    },
+    CallsWatched {
+        on: bool,
+        time: u64,
     },
     WindowOpened {
         time: u64,

@@ -30,12 +30,22 @@ pub enum Function {
     WrBegin(u32),
     ModifyQp,
     GetDeviceList,
+    /// Its entry ends the thread's call to a collective library.
+    CallEnd,
+    /// Its entry begins such a call. The number is a packed `Cookie`.
+    CallBegin(u32),
+    /// And its return ends it.
+    Call(u32),
 }
 
 impl Function {
     /// Whether the job calls it for each transfer, and not only as it connects.
     pub fn is_on_data_path(self) -> bool {
         self < Self::ModifyQp
+    }
+
+    pub fn is_call(self) -> bool {
+        self >= Self::CallEnd
     }
 
     pub fn is_extended(self) -> bool {
@@ -57,11 +67,17 @@ impl Function {
             Self::WrBegin(_) => ("wr_begin", None),
             Self::ModifyQp => ("modify_qp", None),
             Self::GetDeviceList => ("get_device_list", None),
+            Self::CallEnd => ("call_end", None),
+            Self::CallBegin(_) => ("call_begin", None),
+            Self::Call(_) => ("call_begin", Some("call_end")),
         }
     }
 
     pub fn cookie(self) -> u64 {
-        if let Self::WrBegin(opcode) = self { opcode.into() } else { 0 }
+        match self {
+            Self::WrBegin(cookie) | Self::CallBegin(cookie) | Self::Call(cookie) => cookie.into(),
+            _ => 0,
+        }
     }
 }
 

@@ -7,6 +7,7 @@ use super::estimate::Estimate;
 /// Two runs of one job differ by more than the steps of either show, so a change is clear only if
 /// its whole interval lies beyond these.
 const LEAST_RATIO: f64 = 0.2;
+const LEAST_RATIO_OF_PROGRESS: f64 = 0.1;
 const LEAST_NS: f64 = 200.0;
 const LEAST_SHARE: f64 = 0.03;
 
@@ -15,23 +16,11 @@ const LEAST_SHARE: f64 = 0.03;
 pub enum Verdict {
     Better,
     Worse,
-    Mixed,
     NoClearChange,
     TooLittleData,
 }
 
 impl Verdict {
-    pub fn of_all(verdicts: impl IntoIterator<Item = Self>) -> Self {
-        let all: Vec<_> = verdicts.into_iter().collect();
-        match [Self::Better, Self::Worse, Self::NoClearChange].map(|one| all.contains(&one)) {
-            [true, true, _] => Self::Mixed,
-            [true, ..] => Self::Better,
-            [_, true, _] => Self::Worse,
-            [.., true] => Self::NoClearChange,
-            _ => Self::TooLittleData,
-        }
-    }
-
     pub fn is_clear(self) -> bool {
         !matches!(self, Self::NoClearChange | Self::TooLittleData)
     }
@@ -78,6 +67,11 @@ impl Measure {
     pub fn part_of(mut self, whole: Option<&Self>, margin: f64) -> Self {
         self.least_change = whole.map_or(self.least_change, |whole| whole.least_change) + margin;
         self
+    }
+
+    pub fn judge_as_progress(&mut self, risk: f64) {
+        self.least_change = LEAST_RATIO_OF_PROGRESS * self.before.min(self.after);
+        self.judge(risk);
     }
 
     pub fn judge(&mut self, risk: f64) {

@@ -16,7 +16,7 @@ pub use self::hops::HopChange;
 pub use self::measure::{Measure, Unit, Verdict};
 pub use self::threads::ThreadChange;
 
-/// That all the intervals of one comparison hold at once.
+/// That the interval of the job's progress holds, and that all the others hold at once.
 const CONFIDENCE: f64 = 0.95;
 
 #[derive(Serialize)]
@@ -27,9 +27,27 @@ pub struct Comparison {
     pub before: Trace,
     pub after: Trace,
     pub warnings: Vec<String>,
+    /// What the verdict rests on. Absent where the job's progress was not seen.
+    pub progress: Option<Progress>,
+    pub collectives_per_second: Option<Measure>,
     pub steps_per_second: Option<Measure>,
     pub hops: Vec<HopChange>,
     pub threads: Vec<ThreadChange>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Progress {
+    pub by: Counted,
+    /// The rate after, over the rate before.
+    pub ratio: f64,
+}
+
+#[derive(Clone, Copy, Serialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Counted {
+    Collectives,
+    Steps,
 }
 
 #[derive(Serialize)]
@@ -51,17 +69,31 @@ fn all_steps(totals: &Totals) -> f64 {
     totals.hops.iter().map(|hop| hop.steps as f64).sum()
 }
 
-/// Per second, without a job's start-up and ending. Windows see too few steps to give one.
-fn rate(series: &Series, total: impl Fn(&Totals) -> f64) -> Option<Estimate> {
+/// Per second, from the first batch in which `progress` grows to the last, without those two.
+fn rate_during(
+    series: &Series,
+    progress: fn(&Totals) -> f64,
+    total: impl Fn(&Totals) -> f64,
+) -> Option<Estimate> {
     let batches: Vec<_> = series.totals.windows(2).collect();
-    let has_steps = |ends: &&[Totals]| gain(ends, all_steps) > 0.0;
-    let (first, last) = (batches.iter().position(has_steps)?, batches.iter().rposition(has_steps)?);
+    let is_busy = |ends: &&[Totals]| gain(ends, progress) > 0.0;
+    let (first, last) = (batches.iter().position(is_busy)?, batches.iter().rposition(is_busy)?);
     let whole = batches.get(first + 1..last)?.iter().map(|ends| Batch {
         amount: gain(ends, &total),
         of: gain(ends, |totals| totals.elapsed_ns as f64 / 1e9),
     });
-    let was_seen = total(series.totals.last()?) > 0.0 && series.report.capture.windows.is_none();
-    Estimate::of(whole).filter(|_| was_seen)
+    Estimate::of(whole).filter(|_| series.totals.last().is_some_and(|all| total(all) > 0.0))
+}
+
+/// Of something that comes with steps. Windows see too few of those to give one.
+fn rate(series: &Series, total: impl Fn(&Totals) -> f64) -> Option<Estimate> {
+    rate_during(series, all_steps, total).filter(|_| series.report.capture.windows.is_none())
+}
+
+fn collective_rate(series: &Series) -> Option<Estimate> {
+    let for_each_rank =
+        |totals: &Totals| totals.collectives as f64 / series.report.ranks.len().max(1) as f64;
+    rate_during(series, |totals| totals.collectives as f64, for_each_rank)
 }
 
 fn probes(capture: &Capture) -> String {
@@ -124,6 +156,8 @@ impl Comparison {
             before: trace(0),
             after: trace(1),
             warnings: warnings(traces),
+            progress: None,
+            collectives_per_second: Measure::new(Unit::PerSecond, traces.map(collective_rate)),
             steps_per_second: Measure::new(Unit::PerSecond, rates),
             hops: hops.iter().map(|sides| hops::compare(traces, sides)).collect(),
             threads: threads.iter().map(|sides| threads::compare(traces, sides)).collect(),
@@ -132,25 +166,40 @@ impl Comparison {
         comparison
     }
 
-    /// The risk is shared among all measures. Phases and causes explain a verdict, and give none.
+    /// Only the job's progress gives the verdict. The other measures explain it, and share one risk.
     fn judge(&mut self) {
-        let (mut deciding, mut parts) = (Vec::from_iter(&mut self.steps_per_second), Vec::new());
+        let mut parts = Vec::new();
         for hop in &mut self.hops {
-            deciding.extend(hop.mean_alpha_ns.iter_mut().chain(&mut hop.steps_per_second));
+            parts.extend(hop.mean_alpha_ns.iter_mut().chain(&mut hop.steps_per_second));
             parts.extend(hop.phases.values_mut().chain(hop.causes.values_mut()));
         }
         for thread in &mut self.threads {
-            deciding.extend(thread.stalled_share.iter_mut().chain(&mut thread.calls_per_second));
+            parts.extend(thread.stalled_share.iter_mut().chain(&mut thread.calls_per_second));
         }
-        let risk = (1.0 - CONFIDENCE) / (deciding.len() + parts.len()).max(1) as f64;
-        deciding.iter_mut().chain(&mut parts).for_each(|measure| measure.judge(risk));
-        self.verdict = Verdict::of_all(deciding.iter().map(|measure| measure.verdict));
+        let risk = (1.0 - CONFIDENCE) / parts.len().max(1) as f64;
+        parts.iter_mut().for_each(|measure| measure.judge(risk));
+        // Collectives come last, since they count the same work whichever algorithm does it.
+        for (by, measure) in [
+            (Counted::Steps, &mut self.steps_per_second),
+            (Counted::Collectives, &mut self.collectives_per_second),
+        ] {
+            if let Some(measure) = measure.as_mut().filter(|it| it.before > 0.0) {
+                measure.judge_as_progress(1.0 - CONFIDENCE);
+                self.progress = Some(Progress { by, ratio: measure.after / measure.before });
+                self.verdict = measure.verdict;
+            }
+        }
     }
 
-    /// Something got worse, and the job as a whole was not seen to gain by it.
+    /// The job got slower, or where its progress says nothing, a hop or a thread got worse.
     pub fn shows_harm(&self) -> bool {
-        let is_faster =
-            self.steps_per_second.as_ref().is_some_and(|it| it.verdict == Verdict::Better);
-        matches!(self.verdict, Verdict::Worse | Verdict::Mixed) && !is_faster
+        let of_hops =
+            self.hops.iter().flat_map(|hop| hop.mean_alpha_ns.iter().chain(&hop.steps_per_second));
+        let of_threads =
+            self.threads.iter().flat_map(|it| it.stalled_share.iter().chain(&it.calls_per_second));
+        match self.verdict {
+            Verdict::Better | Verdict::Worse => self.verdict == Verdict::Worse,
+            _ => of_hops.chain(of_threads).any(|measure| measure.verdict == Verdict::Worse),
+        }
     }
 }

@@ -1,141 +1,158 @@
 //! `late-rank`: others waited for a rank that had its inputs and its CPU.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use commprobe_analysis::Cause;
-use commprobe_analysis::report::Delays;
-use commprobe_text::units::time;
+use commprobe_analysis::report::{Delays, LateRank, Pattern};
+use commprobe_text::units::{count, time};
 use commprobe_trace::Pid;
 
 use super::case::{Case, Cost, LISTED_SHARE, moment, ranks, times};
 use crate::wording::plain;
-use crate::{Action, Finding, FindingKind, Severity, Subject};
+use crate::{Action, Finding, FindingKind, Reason, Severity, Subject};
 
 /// On a host whose CPUs keep standing still, this part of the time is put down to that.
 const UNSTEADY_PART: u64 = 4;
 
-struct Late {
-    pid: Pid,
-    delays: Delays,
-    /// Its proxy slept, and did not merely have nothing to send.
-    slept: bool,
+/// By the ranks' calls, and for those whose calls were not matched, by their steps.
+pub fn find(case: &Case) -> Option<Finding> {
+    by_calls(case).or_else(|| by_steps(case))
 }
 
-fn late(case: &Case, pid: Pid) -> Option<Late> {
-    let mut answers = case.member(pid).late;
-    // Only marks can tell a CPU that the hypervisor took from one that is working.
+/// Only marks can tell a CPU that the hypervisor took from one that is working.
+fn stolen_ns(case: &Case) -> u64 {
     let unaccounted_ns =
         if case.evidence.is_unsteady { case.duration() / UNSTEADY_PART } else { 0 };
-    answers.total_ns = answers.total_ns.saturating_sub(case.evidence.stolen_ns.max(unaccounted_ns));
-    let sleeps = case
-        .workers_of(pid)
-        .iter()
-        .map(|worker| worker.lone_sleeps)
-        .max_by_key(|sleeps| sleeps.total_ns)
-        .unwrap_or_default();
-    let delays = if sleeps.total_ns > answers.total_ns { sleeps } else { answers };
-    let is_notable = delays.total_ns as f64 >= case.duration() as f64 * LISTED_SHARE / 4.0;
-    is_notable.then_some(Late { pid, delays, slept: sleeps.total_ns > answers.total_ns / 2 })
+    case.evidence.stolen_ns.max(unaccounted_ns)
 }
 
-pub fn find(case: &Case) -> Option<Finding> {
-    let mut all: Vec<_> = case.evidence.members.keys().filter_map(|pid| late(case, *pid)).collect();
+fn by_calls(case: &Case) -> Option<Finding> {
+    let calls = &case.evidence.calls;
+    let mut all = Vec::from_iter(&calls.late);
     all.sort_by_key(|late| Reverse(late.delays.total_ns));
-    let most = all.first()?.delays.total_ns;
-    all.retain(|late| late.delays.total_ns >= most / 4);
-    let (worst, member) = (all.first()?, case.member(all.first()?.pid));
+    let &LateRank { pid, rank, pattern, delays, collectives, is_gpu, ref waiters } =
+        *all.first()?;
+    let total_ns = all.iter().map(|late| late.delays.total_ns).fold(0, u64::saturating_add);
+    let cost = Cost::estimate(total_ns.saturating_sub(stolen_ns(case)), calls.span_ns);
+    let evidence = format!(
+        "{} on {} came {} to {} of {} collectives, by {} on average and up to {} (at {}).",
+        rank.map_or_else(|| case.process_name(pid), |rank| format!("rank {rank}")),
+        plain(&case.report.capture.host),
+        if pattern == Pattern::Steady { "last" } else { "late" },
+        count(delays.count),
+        count(collectives),
+        time(delays.total_ns / delays.count.max(1)),
+        time(delays.longest_ns),
+        moment(delays.longest_at),
+    );
+    let mut finding = Finding {
+        rank,
+        tid: None,
+        reason: is_gpu.then_some(Reason::Gpu),
+        affected: all.iter().map(|late| subject(case, late.pid, late.rank, late.delays)).collect(),
+        ..case.finding(FindingKind::LateRank, cost.severity()?, Some(pid), evidence)
+    };
+    let late = BTreeSet::from_iter(all.iter().filter_map(|late| late.rank));
+    let victims = Vec::from_iter(waiters - &late);
+    let waited = (!victims.is_empty()).then(|| format!("{} waited for it.", ranks(&victims)));
+    finding.price.get_or_insert_default().victims = victims;
+    let on_gpu =
+        is_gpu.then(|| "Its host had enqueued them in time, so its GPU was late.".to_owned());
+    Some(
+        advised(finding.say_if(on_gpu).say_if(throttled_gpu(case, pid)), pid)
+            .say_if(waited)
+            .priced(cost),
+    )
+}
+
+fn by_steps(case: &Case) -> Option<Finding> {
+    let unjudged =
+        case.evidence.members.iter().filter(|(pid, _)| !case.evidence.calls.judged.contains(pid));
+    let mut all = Vec::from_iter(unjudged.map(|(pid, member)| {
+        let total_ns = member.late.total_ns.saturating_sub(stolen_ns(case));
+        (*pid, Delays { total_ns, ..member.late })
+    }));
+    all.retain(|(_, delays)| delays.total_ns as f64 >= case.duration() as f64 * LISTED_SHARE / 4.0);
+    all.sort_by_key(|(_, delays)| Reverse(delays.total_ns));
+    let &(pid, Delays { count, total_ns: most, longest_ns, longest_at }) = all.first()?;
+    all.retain(|(_, delays)| delays.total_ns >= most / 4);
     // Only one rank at a time can be the one that all others wait for.
-    let total_ns = all
-        .iter()
-        .map(|late| late.delays.total_ns)
-        .fold(0, u64::saturating_add)
-        .min(case.duration());
-    let cost = Cost::between(0, total_ns, case.duration());
+    let total_ns = all.iter().map(|(_, delays)| delays.total_ns).fold(0, u64::saturating_add);
+    let cost = Cost::between(0, total_ns.min(case.duration()), case.duration());
     // Where no peer was traced, it may be a pipeline's stage at its work.
-    let is_confirmed = worst.slept || !member.peers.is_empty() || member.is_on_a_path;
+    let member = case.member(pid);
+    let is_confirmed = !member.peers.is_empty() || member.is_on_a_path;
     let severity =
         cost.severity()?.min(if is_confirmed { Severity::Critical } else { Severity::Info });
-
-    let Delays { count, longest_ns, longest_at, .. } = worst.delays;
-    let how = if worst.slept {
-        "Its proxy was asleep or stopped, while the other ranks' kept polling"
-    } else if !case.sees_scheduler {
-        "Its GPU or its main thread was late, or its proxy had no CPU, which a trace as root shows"
-    } else {
-        "Its proxy had its CPU, so its GPU or its main thread was late"
+    let how = match case.sees_scheduler {
+        true => {
+            "Its proxy did not wait for a CPU, so its GPU or its main thread was late, or it was paused"
+        }
+        false => {
+            "Its GPU or its main thread was late, or its proxy had no CPU, which a trace as root shows"
+        }
     };
     let host = member.is_on_a_path.then(|| format!(" on {}", plain(&case.report.capture.host)));
     let evidence = format!(
         "{}{} kept the job waiting {}, for up to {} (at {}). {how}.",
-        case.process_name(worst.pid),
+        case.process_name(pid),
         host.unwrap_or_default(),
         times(count),
         time(longest_ns),
         moment(longest_at)
     );
-    let mut finding = case.finding(FindingKind::LateRank, severity, Some(worst.pid), evidence);
-    let subject = |late: &Late| Subject {
-        host: finding.host.clone(),
-        rank: case.member(late.pid).rank,
-        pid: Some(late.pid),
-        device: None,
-        detail: Some(time(late.delays.total_ns)),
-    };
-    finding.affected = all.iter().map(subject).collect();
-    let mut in_turn: Vec<_> = finding.affected.iter().filter_map(|one| one.rank).collect();
-    in_turn.sort_unstable();
-    let rotates = in_turn.len() > 1;
-    let finding =
-        finding
-            .say_if(rotates.then(|| {
-                format!("{} pause in turn, as under garbage collection.", ranks(&in_turn))
-            }))
-            .say_if(slowed_by(case, worst))
-            .say_if((!is_confirmed).then(|| candidates(case, worst.pid)));
-    let steps = case.steps_of(worst.pid, |step| {
+    let mut finding = case.finding(FindingKind::LateRank, severity, Some(pid), evidence);
+    finding.affected.extend(
+        all.iter().map(|(pid, delays)| subject(case, *pid, case.member(*pid).rank, *delays)),
+    );
+    let stalled = Some(member.main_thread_stalled_ns).filter(|ns| {
+        case.workers_of(pid).iter().all(|worker| worker.tid != pid.main_thread()) && *ns > most / 2
+    });
+    let stalled = stalled.map(|ns| format!("Its main thread waited {} for a CPU.", time(ns)));
+    let steps = case.steps_of(pid, |step| {
         matches!(step.cause, Cause::Running | Cause::Wakeup)
             && step.entry.alpha_ns >= Some(longest_ns / 4)
     });
-    let (now, at_launch) = match rotates {
-        true => (
-            Action::run(format!("py-spy record --idle -d 10 -p {}", worst.pid))
-                .introduced_by("see where it pauses: "),
-            "collect garbage on all ranks at once: call `gc.disable()`, and `gc.collect()` every so many steps",
-        ),
-        false => (
-            Action::run(format!("py-spy dump -p {}", worst.pid))
-                .introduced_by("see what it is doing: ")
-                .followed_by(" and `nvidia-smi -q -d PERFORMANCE`"),
-            "even out the ranks' work and data loading, or leave out a GPU that is slower than the rest",
-        ),
-    };
-    Some(finding.priced(cost).citing(steps).fixed(now, at_launch))
+    let finding = advised(finding, pid)
+        .say_if(throttled_gpu(case, pid).or(stalled))
+        .say_if((!is_confirmed).then(|| candidates(case, pid)));
+    Some(finding.priced(cost).citing(steps))
 }
 
-fn slowed_by(case: &Case, late: &Late) -> Option<String> {
+fn subject(case: &Case, pid: Pid, rank: Option<u32>, delays: Delays) -> Subject {
+    let (host, detail) = (Some(case.report.capture.host.clone()), Some(time(delays.total_ns)));
+    Subject { host, rank, pid: Some(pid), device: None, detail }
+}
+
+fn advised(finding: Finding, pid: Pid) -> Finding {
+    let in_turn =
+        Vec::from_iter(BTreeSet::from_iter(finding.affected.iter().filter_map(|one| one.rank)));
+    let look = Action::run(format!("py-spy record --idle --nonblocking -d 10 -p {pid}"))
+        .introduced_by("if it runs Python, see what it does meanwhile: ");
+    if in_turn.len() > 1 {
+        finding.say(format!("{} pause in turn.", ranks(&in_turn))).fixed(
+            look,
+            "make the ranks pause at the same step. For garbage collection, call `gc.disable()`, and `gc.collect()` every so many steps",
+        )
+    } else if finding.reason == Some(Reason::Gpu) {
+        finding.fixed(
+            Action::run("nvidia-smi -q -d PERFORMANCE")
+                .introduced_by("see whether its GPU is held down: "),
+            "even out the GPUs' work, or leave out one that is slower than the rest",
+        )
+    } else {
+        finding.fixed(look, "even out the ranks' work and data loading")
+    }
+}
+
+fn throttled_gpu(case: &Case, pid: Pid) -> Option<String> {
     let placement = &case.report.placement;
-    let gpu = placement
-        .processes
-        .iter()
-        .find(|process| process.pid == late.pid)
-        .and_then(|process| process.gpu.as_ref()?.bus_id);
-    let clocks = placement
-        .gpus
-        .iter()
-        .find(|clocks| Some(clocks.bus_id) == gpu)
-        .and_then(|clocks| clocks.throttled_ns.as_ref());
-    let throttled = clocks
-        .and_then(|reasons| reasons.iter().max_by_key(|pair| *pair.1))
-        .filter(|pair| *pair.1 > 0);
-    let throttled = throttled.map(|(reason, ns)| {
-        format!("Its GPU's clocks were held down ({reason}) for about {}.", time(*ns))
-    });
-    let stalled = Some(case.member(late.pid).main_thread_stalled_ns).filter(|ns| {
-        !late.slept
-            && case.workers_of(late.pid).iter().all(|worker| worker.tid != late.pid.main_thread())
-            && *ns > late.delays.total_ns / 2
-    });
-    throttled.or(stalled.map(|ns| format!("Its main thread waited {} for a CPU.", time(ns))))
+    let gpu = placement.processes.iter().find(|process| process.pid == pid)?.gpu.as_ref()?.bus_id?;
+    let reasons =
+        placement.gpus.iter().find(|clocks| clocks.bus_id == gpu)?.throttled_ns.as_ref()?;
+    let (reason, ns) = reasons.iter().max_by_key(|pair| *pair.1).filter(|pair| *pair.1 > 0)?;
+    Some(format!("Its GPU's clocks were held down ({reason}) for about {}.", time(*ns)))
 }
 
 /// The chain leaves what can be seen.

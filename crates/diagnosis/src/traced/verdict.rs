@@ -9,6 +9,9 @@ use commprobe_text::units::{percent, time};
 use super::case::{Case, LISTED_SHARE, WARNING_SHARE};
 use crate::Finding;
 
+/// A job in which a rank waits for more of the time than this is not called healthy.
+const UNEXPLAINED_SHARE: f64 = 0.25;
+
 #[derive(Debug)]
 pub struct Verdict {
     pub outcome: Outcome,
@@ -102,16 +105,33 @@ impl Verdict {
         let report = case.report;
         let has_network =
             !report.notices.iter().any(|notice| notice.kind == NoticeKind::NoNetworkHop);
+        let calls = &case.evidence.calls;
+        let (has_no_steps, shows_all) = (report.hops.is_empty(), calls.has_all_ranks);
+        let unjudged_ns = report.ranks.iter().map(|rank| rank.unjudged_ns).max().unwrap_or(0);
+        let waited_ns = calls.most_waited_ns.saturating_add(unjudged_ns);
+        let has_long_waits = waited_ns as f64 > calls.span_ns as f64 * UNEXPLAINED_SHARE;
         let unseen = [
+            (shows_all && has_long_waits)
+                .then_some("why the ranks wait for one another as long as they do"),
+            (has_no_steps && !shows_all && !report.calls.is_empty())
+                .then_some("the calls of some ranks: trace all of them, for longer"),
             (!case.sees_scheduler).then_some("the scheduler"),
-            (report.hops.is_empty() && has_network).then_some("the job's data path"),
-            (report.hops.is_empty() && !has_network).then_some("any traffic outside verbs"),
+            (has_no_steps && report.calls.is_empty() && has_network)
+                .then_some("the job's data path"),
+            (has_no_steps && report.calls.is_empty() && !has_network)
+                .then_some("any traffic outside verbs"),
             (report.capture.truncated || report.capture.has_losses())
                 .then_some("part of the trace"),
             is_partly_unseen(report).then_some("some of the job's hosts"),
         ];
         let unseen: Vec<_> = unseen.into_iter().flatten().collect();
         let outcome = match (findings.len(), unseen.is_empty()) {
+            (0, true) if has_no_steps => Outcome::Healthy {
+                why: format!(
+                    "no rank stands out as late, and no cause took {:.0} % of a thread's time.",
+                    LISTED_SHARE * 100.0
+                ),
+            },
             (0, true) => Outcome::Healthy {
                 why: format!("no cause took {:.0} % of a proxy's time.", LISTED_SHARE * 100.0),
             },

@@ -21,6 +21,9 @@ pub fn name(reports: &[Report], found: &mut [(usize, Finding)]) {
     for at in 0..found.len().min(FINDINGS_WITH_VICTIMS) {
         let (trace, finding) = &found[at];
         let Some((pid, cost_ns)) = finding.pid.zip(finding.cost_ns) else { continue };
+        if finding.price.as_ref().is_some_and(|price| !price.victims.is_empty()) {
+            continue;
+        }
         let to_blame =
             warned(found, |other| other.cost_ns.is_none_or(|ns| ns >= cost_ns / MINOR_PART));
         let mut waiting = &connected(reports, (*trace, pid)) - &to_blame;

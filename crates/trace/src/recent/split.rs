@@ -108,6 +108,7 @@ impl<L: Lane> Split<L> {
             EventKind::Switch { .. }
             | EventKind::SchedGap { .. }
             | EventKind::CallGap { .. }
+            | EventKind::CallsWatched { .. }
             | EventKind::Window { .. } => {
                 self.jobs.iter_mut().flatten().for_each(|job| job.lane.event(event));
             }

@@ -1,6 +1,7 @@
 //! The terminal report: the big picture first, then hops, threads, placement, steps, sources
 //! and findings.
 
+mod calls;
 pub(super) mod cluster;
 pub(super) mod collectives;
 pub(super) mod devices;
@@ -32,6 +33,7 @@ pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
     }
     hops::write(out, report)?;
     collectives::write(out, report)?;
+    calls::write(out, report)?;
     threads::write(out, report)?;
     placement::write(out, report)?;
     devices::write(out, &report.placement)?;

@@ -1,5 +1,6 @@
 //! Who is blamed, and for how much, where the right answer is known.
 
+mod calls;
 mod failures;
 mod lateness;
 mod links;

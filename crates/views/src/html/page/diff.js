@@ -10,7 +10,7 @@ import { count, percent, time } from "./units.js";
 
 const SIDES = /** @type {const} */ (["before", "after"]);
 /** @type {Record<string, string | undefined>} */
-const VERDICT_TONES = { better: "good", worse: "critical", mixed: "warning" };
+const VERDICT_TONES = { better: "good", worse: "critical" };
 
 /**
  * Two bars for each subject that has any measure.

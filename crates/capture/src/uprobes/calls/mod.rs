@@ -1,0 +1,77 @@
+//! Finds Gloo and MPI in the traced processes, and counts their calls against the budget.
+
+mod budget;
+mod libraries;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::{io, thread};
+
+use self::budget::Budget;
+use self::libraries::LIBRARIES;
+use super::sites::Site;
+use crate::clock;
+use crate::code::Code;
+
+/// A new process is looked at in each of this many upkeeps, since it may soon load a library.
+const EARLY_LOOKS: u32 = 16;
+
+pub struct Calls {
+    /// A large library may take long to read, so that is done on a thread.
+    searches: Sender<(u32, &'static str)>,
+    pub found: Receiver<(u32, Vec<Site>)>,
+    searched: HashSet<(u32, &'static str)>,
+    looks_left: HashMap<u32, u32>,
+    pub budget: Budget,
+    /// By pid, since they were last charged.
+    counts: HashMap<u32, u64>,
+}
+
+impl Calls {
+    pub fn start(budget: f64) -> io::Result<Self> {
+        let ((searches, queue), (results, found)) = (channel::<(u32, &str)>(), channel());
+        thread::Builder::new().spawn(move || {
+            let each = queue.into_iter().filter_map(|(pid, library)| {
+                Some((pid, libraries::sites(&Code::of(pid)?, library)?))
+            });
+            each.filter(|found| !found.1.is_empty()).try_for_each(|found| results.send(found))
+        })?;
+        let (searched, looks_left, counts) = Default::default();
+        Ok(Self { searches, found, searched, looks_left, budget: Budget::new(budget), counts })
+    }
+
+    pub fn inspect(&mut self, code: &Code) {
+        for library in LIBRARIES.into_iter().filter(|name| code.library(name).is_some()) {
+            if self.searched.insert((code.pid, library)) {
+                self.looks_left.remove(&code.pid);
+                let _ = self.searches.send((code.pid, library));
+            }
+        }
+    }
+
+    pub fn started(&mut self, pid: u32) {
+        self.forget(pid);
+        self.looks_left.insert(pid, EARLY_LOOKS);
+    }
+
+    pub fn forget(&mut self, pid: u32) {
+        LIBRARIES.into_iter().for_each(|library| _ = self.searched.remove(&(pid, library)));
+        self.looks_left.remove(&pid);
+    }
+
+    pub fn inspect_new_processes(&mut self) {
+        self.looks_left.retain(|_, left| left.checked_sub(1).map(|fewer| *left = fewer).is_some());
+        let pids = Vec::from_iter(self.looks_left.keys().copied());
+        pids.into_iter().filter_map(Code::of).for_each(|code| self.inspect(&code));
+    }
+
+    pub fn count(&mut self, pid: u32) {
+        *self.counts.entry(pid).or_default() += 1;
+    }
+
+    /// Gives whether the probes should be on, if that has changed.
+    pub fn charge(&mut self) -> Option<bool> {
+        let most = self.counts.drain().map(|(_, count)| count).max();
+        self.budget.charge(most.unwrap_or(0), clock::unix_ns())
+    }
+}

@@ -1,0 +1,92 @@
+//! Who is late, by the ranks' calls. `native::late_ranks` has the same on real jobs.
+
+use commprobe_cluster::Store;
+
+use super::*;
+
+const ROUNDS: u64 = 40;
+
+/// Ranks 0 to 2 are threads 1 to 3. `arrivals` gives each one's, from the start of a round.
+fn job(arrivals: impl Fn(u64) -> [u64; 3]) -> Script {
+    let (mut script, mut start) = (Script::new(), MS);
+    for pid in 1..=3 {
+        script.notes.push(Note::Process(Process {
+            pid: Pid(pid),
+            rank: Some(pid - 1),
+            ..Process::default()
+        }));
+    }
+    for round in 0..ROUNDS {
+        let arrivals = arrivals(round).map(|ns| start + ns + round * round % 7 * 300 * US);
+        start = arrivals.into_iter().max().unwrap() + 50 * US;
+        (1..)
+            .zip(arrivals)
+            .for_each(|(tid, time)| call(&mut script, tid, Operation::AllReduce, [time, start]));
+    }
+    script
+}
+
+fn call(script: &mut Script, tid: u32, operation: Operation, [arrived, left]: [u64; 2]) {
+    let begin = CallBegin { backend: Backend::Mpi, operation, bytes: Some(8), ranks: Some(3) };
+    script.at(arrived, tid, EventKind::CallBegin(begin));
+    script.at(left, tid, EventKind::CallEnd);
+}
+
+fn diagnosed(script: Script) -> Diagnosed {
+    crate::diagnose(script.run().0)
+}
+
+#[test]
+fn a_steady_delay_costs_its_gap_to_the_rank_before() {
+    let finding = diagnosed(job(|_| [5 * MS, 9 * MS, 6 * MS])).findings.remove(0);
+    // The first two calls are not judged.
+    assert_costs(&finding, 3 * (ROUNDS - 2));
+    assert_eq!((finding.rank, victims(&finding)), (Some(1), &[0, 2][..]));
+}
+
+#[test]
+fn skew_that_favours_nobody_is_healthy() {
+    let script = job(|round| [0, 1, 2].map(|rank| 10 * MS + (rank + round) % 3 * 200 * US));
+    assert_eq!(diagnosed(script).verdict.outcome.is_healthy(), Some(true));
+}
+
+#[test]
+fn a_rank_that_waited_in_another_call_is_not_late_and_the_job_not_healthy() {
+    let mut script = job(|_| [MS, MS, 9 * MS]);
+    let is_its_arrival =
+        |it: &&Event| it.tid == Tid(3) && matches!(it.kind, EventKind::CallBegin(_));
+    for arrived in Vec::from_iter(script.events.iter().filter(is_its_arrival).map(|it| it.time.0)) {
+        call(&mut script, 3, Operation::Recv, [arrived - 8500 * US, arrived - US]);
+    }
+    assert_eq!(diagnosed(script).verdict.outcome.is_healthy(), None);
+}
+
+#[test]
+fn hosts_whose_clocks_disagree_are_matched_by_their_exits() {
+    let (script, store) =
+        (job(|round| [MS, MS, if round % 5 == 4 { 20 * MS } else { MS }]), Store::default());
+    let traces = [(1, 7_000 * MS, 0), (2, 90 * MS, 300 * MS), (3, 1 << 40, 17 * MS)].map(
+        |(pid, ahead, wall_error)| {
+            let mut writer = Writer::new(Vec::new()).unwrap();
+            let (time, host) = (Timestamp(ahead), format!("node{pid}"));
+            for note in [
+                Note::Start(Start { time, host, ..Start::default() }),
+                Note::Clock { time, unix_ns: (1 << 50) + wall_error, cycles: 0 },
+                Note::Process(Process { pid: Pid(pid), rank: Some(pid - 1), ..Process::default() }),
+                Note::Task { tid: Tid(pid), pid: Pid(pid), name: String::new() },
+            ] {
+                writer.note(&note).unwrap();
+            }
+            for event in script.events.iter().filter(|event| event.tid == Tid(pid)) {
+                writer.event(&Event { time: event.time + ahead, ..*event }).unwrap();
+            }
+            let file = writer.finish().unwrap();
+            commprobe_cluster::read(pid.to_string(), Reader::open(&file[..]).unwrap(), &store)
+                .unwrap()
+        },
+    );
+    let gathered = commprobe_cluster::gather(traces.into(), Vec::new(), &store);
+    let finding = crate::diagnose_cluster(gathered.reports, gathered.cluster).findings.remove(0);
+    assert_costs(&finding, 19 * ROUNDS / 5);
+    assert_eq!((finding.rank, finding.host.as_deref()), (Some(2), Some("node3")));
+}

@@ -1,0 +1,43 @@
+//! The report's tables of calls: by function, and by rank.
+
+use std::cmp::Reverse;
+use std::io::{self, Write};
+
+use commprobe_analysis::report::Report;
+use commprobe_text::table::Table;
+use commprobe_text::units::{bytes, count, or_absent, time};
+
+const SHOWN: usize = 8;
+
+pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
+    if report.calls.is_empty() {
+        return Ok(());
+    }
+    let mut calls = Table::new(["<call", "size", "count", "mean time", "longest"]);
+    for totals in report.calls.iter().take(SHOWN) {
+        calls.row([
+            format!("{} {}", totals.backend, totals.function),
+            or_absent(totals.bytes, bytes),
+            count(totals.count),
+            or_absent(totals.total_ns.checked_div(totals.count), time),
+            time(totals.max_ns),
+        ]);
+    }
+    let mut latest = Vec::from_iter(&report.ranks);
+    latest.sort_by_key(|rank| Reverse(rank.late_ns));
+    latest.truncate(SHOWN);
+    latest.sort_by_key(|rank| (rank.rank, rank.pid));
+    let title = if latest.len() < report.ranks.len() { "<latest ranks" } else { "<rank" };
+    let mut ranks = Table::new([title, "pid", "calls", "iteration", "waited", "kept waiting"]);
+    for rank in latest {
+        ranks.row([
+            or_absent(rank.rank, |rank| rank.to_string()),
+            rank.pid.to_string(),
+            count(rank.calls),
+            or_absent(rank.iteration_ns, time),
+            or_absent(rank.waited_ns, time),
+            or_absent(rank.late_ns, time),
+        ]);
+    }
+    write!(out, "\n{calls}\n{ranks}")
+}

@@ -1,0 +1,161 @@
+//! Running `tests/late-jobs`: real DDP and MPI jobs, whose fault changes while they run.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::Value;
+
+use super::{Background, Scratch, driver, needs, wait_for};
+
+const COUNT_AT: u64 = 32;
+const WARM_UP: i64 = 30;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Program {
+    /// With buckets of so many megabytes. Small ones are reduced while the backward pass goes on.
+    Ddp(f64),
+    /// With so many microseconds of work in each iteration.
+    OpenMpi(u32),
+    Mpich(u32),
+    /// Each rank works on what the one before has sent, and then all reduce.
+    Pipeline,
+}
+
+/// MPI computes in place of the last two.
+#[derive(Clone, Copy, Debug)]
+pub enum How {
+    Sleeps = 1,
+    Computes,
+    CollectsGarbage,
+    LoadsSlowly,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Fault {
+    pub how: How,
+    /// Without one, the ranks take turns.
+    pub victim: Option<u32>,
+    /// In one of so many iterations.
+    pub every: u32,
+    /// Of the slowed job's time.
+    pub share: f64,
+}
+
+pub struct LateJob {
+    pub group: Background,
+    plan: File,
+    pub scratch: Scratch,
+}
+
+impl Program {
+    /// The ranks take the CPUs in turn.
+    pub fn words(self, ranks: u32, cpus: &[usize]) -> Vec<String> {
+        let cpus = Vec::from_iter(cpus.iter().map(usize::to_string)).join(",");
+        let file = |name| driver::file(name).display().to_string();
+        let open_mpi = format!(
+            "mpirun --allow-run-as-root --oversubscribe --bind-to none -n {ranks} {}",
+            file("open-mpi-job")
+        );
+        let line = match self {
+            Self::Ddp(bucket) => format!(
+                "{} --standalone --local-addr 127.0.0.1 --nproc-per-node {ranks} {} {cpus} {bucket}",
+                file("torchrun"),
+                file("ddp.py")
+            ),
+            Self::OpenMpi(work_us) => format!("{open_mpi} {cpus} {work_us} even"),
+            Self::Pipeline => format!("{open_mpi} {cpus} 2000 pipeline"),
+            Self::Mpich(work_us) => {
+                let launcher = fs::canonicalize(file("mpiexec.hydra")).unwrap();
+                format!(
+                    "{} -n {ranks} {} {cpus} {work_us} even",
+                    launcher.display(),
+                    file("mpich-job")
+                )
+            }
+        };
+        line.split(' ').map(String::from).collect()
+    }
+}
+
+impl LateJob {
+    pub fn start(program: Program, ranks: u32) -> Self {
+        Self::start_by(
+            |scratch| scratch.program("env", ""),
+            &program.words(ranks, &needs::allowed_cpus()[..2]),
+        )
+    }
+
+    /// The words are added to a command that runs them. It returns once the job has warmed up.
+    pub fn start_by(starter: impl FnOnce(&Scratch) -> Command, words: &[String]) -> Self {
+        let scratch = Scratch::new();
+        fs::write(scratch.path("plan"), [0; COUNT_AT as usize + 8]).unwrap();
+        let plan = File::options().read(true).write(true).open(scratch.path("plan")).unwrap();
+        let mut command = starter(&scratch);
+        command.args(words).envs([("GLOO_SOCKET_IFNAME", "lo"), ("OMP_NUM_THREADS", "1")]);
+        let job = Self { group: Background::start(&mut command), plan, scratch };
+        wait_for("the job's first iterations", || (job.iterations() > WARM_UP).then_some(()));
+        job
+    }
+
+    pub fn iterations(&self) -> i64 {
+        let mut count = [0; 8];
+        self.plan.read_exact_at(&mut count, COUNT_AT).unwrap();
+        i64::from_ne_bytes(count)
+    }
+
+    /// Also gives the seconds that an iteration took meanwhile, by the job's own count.
+    pub fn timed<T>(&self, work: impl FnOnce() -> T) -> (T, f64) {
+        let (start, before, result) = (Instant::now(), self.iterations(), work());
+        (result, start.elapsed().as_secs_f64() / (self.iterations() - before) as f64)
+    }
+
+    pub fn iteration_s(&self) -> f64 {
+        self.timed(|| std::thread::sleep(Duration::from_millis(400))).1
+    }
+
+    /// `healthy_s` is an iteration's time without it.
+    pub fn inflict(&self, fault: Fault, healthy_s: f64) {
+        let delay_s = healthy_s * f64::from(fault.every) * fault.share / (1.0 - fault.share);
+        let plan = [
+            fault.how as i64,
+            fault.victim.map_or(-1, i64::from),
+            (delay_s * 1e6) as i64,
+            fault.every.into(),
+        ];
+        let [how, rest @ ..] = plan.map(i64::to_ne_bytes);
+        self.plan.write_all_at(rest.as_flattened(), 8).unwrap();
+        self.plan.write_all_at(&how, 0).unwrap();
+    }
+
+    pub fn heal(&self) {
+        self.plan.write_all_at(&[0; 8], 0).unwrap();
+        let next = self.iterations() + 2;
+        wait_for("the job to recover", || (self.iterations() >= next).then_some(()));
+    }
+
+    pub fn sample(&self, seconds: f64) -> Value {
+        self.scratch
+            .record(&mut self.scratch.tracer(&format!("-p {} -d {seconds}", self.group.pid())));
+        self.scratch.json()
+    }
+
+    /// Its processes, which are those that work in its folder.
+    fn pids(&self) -> Vec<Pid> {
+        let folder = fs::canonicalize(self.scratch.path(".")).unwrap();
+        let all = procfs::process::all_processes().unwrap().flatten();
+        all.filter(|it| it.cwd().is_ok_and(|own| own == folder))
+            .map(|it| Pid::from_raw(it.pid))
+            .collect()
+    }
+}
+
+/// Launchers put their ranks in process groups of their own.
+impl Drop for LateJob {
+    fn drop(&mut self) {
+        self.pids().into_iter().for_each(|pid| _ = kill(pid, Signal::SIGKILL));
+    }
+}

@@ -1,0 +1,38 @@
+//! Builds `tests/late-jobs` for Open MPI and for MPICH.
+
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::shell::{Run, root};
+use crate::{export_readers, plain_jobs, workloads};
+
+const FOLDER: &str = "tests/late-jobs";
+const MPI_JOB: &str = "tests/late-jobs/mpi.c";
+
+fn open_mpi_flags(kind: &str) -> Result<Vec<String>> {
+    let flags = Command::new("mpicc.openmpi").arg(format!("--showme:{kind}")).text()?;
+    Ok(flags.split_whitespace().map(String::from).collect())
+}
+
+pub fn lint() -> Result<()> {
+    plain_jobs::clang_tidy().args([MPI_JOB, "--"]).args(open_mpi_flags("compile")?).run()?;
+    export_readers::lint(FOLDER)
+}
+
+pub fn build() -> Result<()> {
+    let compile = |name| plain_jobs::compile("cc", MPI_JOB, &workloads::folder().join(name));
+    compile("open-mpi-job").args(open_mpi_flags("compile")?).args(open_mpi_flags("link")?).run()?;
+    // Debian's would compete with Open MPI for the name `mpirun`.
+    if let Some(prefix) = plain_jobs::from_conda("mpich", &["mpich"])? {
+        let shown = prefix.display();
+        let flags = [
+            format!("-I{shown}/include"),
+            format!("-L{shown}/lib"),
+            format!("-Wl,-rpath,{shown}/lib"),
+        ];
+        compile("mpich-job").args(flags).arg("-lmpi").run()?;
+        workloads::link("mpiexec.hydra", prefix.join("bin/mpiexec.hydra"))?;
+    }
+    workloads::link("ddp.py", root().join(FOLDER).join("ddp.py"))
+}
