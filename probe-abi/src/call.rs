@@ -55,6 +55,10 @@ pub mod kind {
     /// The thread entered operation `opcode` of backend `flags`, with `id` bytes, among `immediate` ranks or 0.
     pub const CALL_BEGIN: u8 = 24;
     pub const CALL_END: u8 = 25;
+    /// The thread's next collective has `queue` bytes and `immediate` ranks, each 0 if unknown.
+    pub const COLLECTIVE_SIZE: u8 = 26;
+    /// The kernel of collective `id` began, or if `opcode` is 1 ended, at `queue` on its GPU's clock.
+    pub const KERNEL: u8 = 27;
 }
 
 /// Bits of [`Call::flags`].

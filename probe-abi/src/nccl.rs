@@ -69,6 +69,12 @@ pub mod layout {
         Coll { sequence, function, algorithm, protocol }
     }
 
+    /// A task's count of elements, and the name of their type. Version 1 has no names.
+    pub const fn count_and_type(version: u32, is_p2p: bool) -> [usize; 2] {
+        let before = if version <= 3 { 16 } else { 0 };
+        if is_p2p { [before + 24, before + 16] } else { [before + 32, before + 48] }
+    }
+
     pub const fn p2p(version: u32) -> P2p {
         if version <= 3 { P2p { function: 16, peer: 48 } } else { P2p { function: 0, peer: 32 } }
     }
@@ -111,6 +117,8 @@ pub mod state {
     pub const RECV_GPU_WAIT: u8 = 12;
     pub const FIRST_OF_VERSION_4: u8 = 19;
     pub const SEND_PEER_WAIT: u8 = 20;
+    /// Of a kernel's channel, and no step's.
+    pub const KERNEL_STOP: u8 = 22;
 }
 
 /// A record names each of these by its index. Anything else has the index past the end.

@@ -126,7 +126,7 @@ impl Nccl {
                     pid: pid?,
                     trace: 0,
                 };
-                calls.enqueue(caller, (id, sequence), kind, event.time);
+                calls.enqueue(event, caller, (id, sequence), kind);
             }
             EventKind::ProxyOp(ProxyOp {
                 op,

@@ -55,6 +55,8 @@ mod tag {
     pub const CALL_BEGIN: u64 = 34;
     pub const CALL_END: u64 = 35;
     pub const CALLS_WATCHED: u64 = 36;
+    pub const COLLECTIVE_SIZE: u64 = 37;
+    pub const KERNEL: u64 = 38;
 }
 
 /// What both directions remember inside one block.
@@ -215,6 +217,15 @@ impl Encoder {
             }
             EventKind::CallEnd => self.begin(tag::CALL_END, event, []),
             EventKind::CallsWatched { on } => self.begin(tag::CALLS_WATCHED, event, [on.into()]),
+            EventKind::CollectiveSize { bytes, ranks } => {
+                let bytes = bytes.map_or(0, |bytes| bytes.wrapping_add(1));
+                self.begin(tag::COLLECTIVE_SIZE, event, [bytes, optional(ranks)]);
+            }
+            EventKind::Kernel { collective, gpu_ns, has_ended } => {
+                self.begin(tag::KERNEL, event, [has_ended.into()]);
+                self.counter(0, tag::COLLECTIVE, collective);
+                self.counter(0, tag::KERNEL, gpu_ns);
+            }
             EventKind::ProxyOp(op) => {
                 let fields = [op.channel.into(), op.rank.into(), op.peer.into()];
                 self.begin(tag::DIRECTED_PROXY_OP, event, fields);
@@ -459,6 +470,15 @@ impl Decoder<'_> {
             }),
             tag::CALL_END => EventKind::CallEnd,
             tag::CALLS_WATCHED => EventKind::CallsWatched { on: self.flag()? },
+            tag::COLLECTIVE_SIZE => EventKind::CollectiveSize {
+                bytes: self.field::<u64>()?.checked_sub(1),
+                ranks: self.optional()?,
+            },
+            tag::KERNEL => EventKind::Kernel {
+                has_ended: self.flag()?,
+                collective: self.counter(0, tag::COLLECTIVE)?,
+                gpu_ns: self.counter(0, tag)?,
+            },
             tag::LABEL => {
                 let (qp, step) = (self.connection()?, self.field()?);
                 EventKind::Label { qp, step, op: self.counter(0, tag::STEP_STATE)? as u32 }

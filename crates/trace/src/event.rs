@@ -97,6 +97,17 @@ pub enum EventKind {
         on: bool,
     },
     Collective(Collective),
+    /// Of the thread's next collective.
+    CollectiveSize {
+        bytes: Option<u64>,
+        ranks: Option<u32>,
+    },
+    /// A proxy found that a collective's kernel had begun or ended, at this time on its GPU's clock.
+    Kernel {
+        collective: u64,
+        gpu_ns: u64,
+        has_ended: bool,
+    },
     ProxyOp(ProxyOp),
     /// One of NCCL's steps entered a state of `commprobe_abi::nccl::state`.
     StepState {

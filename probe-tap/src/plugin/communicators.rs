@@ -103,6 +103,10 @@ impl Communicator {
         self.rank.load(Relaxed)
     }
 
+    pub fn ranks(&self) -> u32 {
+        self.ranks.load(Relaxed)
+    }
+
     pub fn remove(&self) {
         self.is_live.store(false, Release);
     }

@@ -102,6 +102,26 @@ impl Event {
         self.word(0) as u32
     }
 
+    /// When a kernel's channel began, on the GPU's clock.
+    #[inline(always)]
+    pub fn gpu_time(&self) -> Option<u64> {
+        (self.version >= 4).then(|| self.word(1))
+    }
+
+    /// Of a task. The first number in a type's name is its bits, as in `ncclFloat8e4m3`.
+    #[inline]
+    pub fn bytes(&self) -> Option<u64> {
+        let [count, datatype] = layout::count_and_type(self.version, self.kind == event::P2P);
+        let name = (self.version > 1).then(|| text(self.word(datatype / 8)))??;
+        let each = match name.iter().find(|letter| letter.is_ascii_digit())? {
+            b'8' => 1,
+            b'1' => 2,
+            b'3' => 4,
+            _ => 8,
+        };
+        self.word(count / 8).checked_mul(each)
+    }
+
     /// Of a call of the API.
     #[inline]
     pub fn is_broadcast(&self) -> bool {

@@ -11,7 +11,7 @@ use commprobe_abi::verbs::Address;
 
 use super::descriptor::Event;
 use super::handle::{self, Tag};
-use super::{communicators, old_steps};
+use super::{communicators, kernels, old_steps};
 use crate::clock::stamp;
 use crate::segment::is_recording;
 use crate::sys::read;
@@ -34,6 +34,7 @@ pub fn start(context: u64, event: &Event) -> u64 {
         }
         event::PROXY_OP => start_operation(context, event),
         event::PROXY_STEP => start_step(event).unwrap_or(0),
+        event::KERNEL_CHANNEL => kernels::begin(event).unwrap_or(0),
         _ => 0,
     }
 }
@@ -54,14 +55,17 @@ fn start_collective(context: u64, event: &Event) -> Option<u64> {
     let sequence =
         if is_p2p { communicator.number_transfer(task.number, sends)? } else { task.number };
     is_recording().then(|| {
-        let id = handle::new_collective(hash, event.rank, is_p2p);
+        let (id, time) = (handle::new_collective(hash, event.rank, is_p2p), stamp());
+        let size = Call::new(kind::COLLECTIVE_SIZE, event.bytes().unwrap_or(0), 0, time);
+        record(Call { immediate: communicator.ranks(), ..size });
+        kernels::count_enqueued();
         record(Call {
             id,
             opcode: task.function,
             flags: task.algorithm << 4 | task.protocol & 0xf,
             bytes: sequence,
             immediate: event.rank,
-            ..Call::new(kind::COLLECTIVE, hash, identity, stamp())
+            ..Call::new(kind::COLLECTIVE, hash, identity, time)
         });
         Tag::Collective.handle(id)
     })
@@ -128,6 +132,13 @@ pub unsafe fn record_state(handle: u64, state: i32, payload: Address) {
         let has_size = matches!(state as u8, state::SEND_WAIT | state::RECV_FLUSH_WAIT);
         // SAFETY: a step's payload is its size.
         enter(id, state as u8, (has_size && payload != 0).then(|| unsafe { read(payload) }));
+    } else if let Some(id) = Tag::Kernel.id_in(handle)
+        && state == state::KERNEL_STOP.into()
+        && payload != 0
+        && is_recording()
+    {
+        // SAFETY: this state's payload is the GPU's time.
+        kernels::end(id, unsafe { read(payload) });
     }
 }
 

@@ -11,7 +11,8 @@ const RANK_SHIFT: u32 = 24;
 
 #[derive(Clone, Copy)]
 pub enum Tag {
-    Collective = 0xc,
+    Kernel = 0xb,
+    Collective,
     Operation,
     Step,
     /// An event of which the tap records nothing.

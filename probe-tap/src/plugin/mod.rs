@@ -11,6 +11,7 @@ mod discovery;
 mod events;
 mod forward;
 mod handle;
+mod kernels;
 mod old_steps;
 
 use std::ffi::{CStr, c_char};
@@ -130,14 +131,16 @@ unsafe extern "C" fn init<const VERSION: u32>(
     // SAFETY: NCCL passes a place for the context.
     unsafe { *context = own.unwrap_or(0) };
     MASK.store(mask as *mut u32, Relaxed);
-    update_mask();
+    update_mask(VERSION);
     SUCCESS
 }
 
 /// While dormant the proxies get no callbacks at all. Those for each collective notice a recorder.
 #[inline]
-fn update_mask() {
-    let steps = if is_recording() { event::PROXY_OP | event::PROXY_STEP } else { 0 };
+fn update_mask(version: u32) {
+    // Before version 4 they come without the GPU's time.
+    let timed = if version >= 4 && kernels::are_wanted() { event::KERNEL_CHANNEL } else { 0 };
+    let steps = if is_recording() { event::PROXY_OP | event::PROXY_STEP | timed } else { 0 };
     let wanted = event::COLL | event::P2P | steps | Forwarder::get().map_or(0, Forwarder::mask);
     let mask = MASK.load(Relaxed);
     if !mask.is_null() {
@@ -157,7 +160,7 @@ unsafe extern "C" fn start<const VERSION: u32>(
     // SAFETY: NCCL passes a descriptor of this version.
     let event = unsafe { Event::at(VERSION, descriptor) };
     if event.kind & (event::GROUP | event::COLL | event::P2P | event::COLL_API) != 0 {
-        update_mask();
+        update_mask(VERSION);
     }
     let own = events::start(context, &event);
     let own = Forwarder::get().map_or(own, |others| others.start(context, &event, own));

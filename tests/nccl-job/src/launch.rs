@@ -37,7 +37,7 @@ fn settings(options: &Options, folder: &Path) -> Vec<(&'static str, String)> {
         set(&[("NCCL_P2P_DISABLE", "1"), ("NCCL_SHM_DISABLE", "1")]);
     }
     match options.net {
-        Net::Socket => set(&[("NCCL_NET", "Socket"), ("NCCL_NET_PLUGIN", "none")]),
+        Net::Socket | Net::Local => set(&[("NCCL_NET", "Socket"), ("NCCL_NET_PLUGIN", "none")]),
         Net::Mock => set(&[
             ("NCCL_NET", "IB"),
             ("NCCL_IB_HCA", "mock_0"),

@@ -5,6 +5,7 @@
 
 mod launch;
 mod nccl;
+mod plan;
 mod rank;
 
 use std::path::PathBuf;
@@ -31,6 +32,8 @@ enum Net {
     Mock,
     /// Soft-RoCE, in the lab
     Rxe,
+    /// None: all ranks are on one host, and their GPUs reach each other's memory
+    Local,
     /// Sockets behind two pretended NICs on each host, so that a GPU sends through its neighbour's
     Pxn,
 }
@@ -74,6 +77,12 @@ struct Options {
     /// It does so only before this round
     #[arg(long, value_name = "ROUND")]
     late_in: Option<usize>,
+    /// What each GPU computes before each round
+    #[arg(long, value_parser = humantime::parse_duration, default_value = "0s")]
+    compute: Duration,
+    /// Take a fault from this file, and count the rounds in it, as the jobs in `tests/late-jobs` do
+    #[arg(long, value_name = "FILE")]
+    plan: Option<PathBuf>,
     /// Once connected, print `ready RANK PID`, and wait until this file exists
     #[arg(long)]
     gate: Option<PathBuf>,
@@ -98,6 +107,7 @@ impl Options {
     fn ranks_per_host(&self) -> usize {
         match self.net {
             Net::Pxn => 2,
+            Net::Local => self.ranks,
             _ if self.is_one_process() => self.ranks,
             _ => 1,
         }

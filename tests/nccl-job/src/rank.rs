@@ -7,6 +7,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use crate::nccl::{FLOAT, Handle, Nccl, SUM, UniqueId, call};
+use crate::plan::Plan;
 use crate::{Operation, Options};
 
 const ROOT: usize = 0;
@@ -173,6 +174,7 @@ pub fn run(options: &Options, nccl: &Nccl, rank: usize) {
     call!(nccl.ncclAllReduce(word, word, 1usize, FLOAT, SUM, communicators[0].handle, stream));
     call!(nccl.cudaStreamSynchronize(stream));
 
+    let plan = options.plan.as_deref().map(Plan::open);
     let mut sent: BTreeMap<usize, [u64; 2]> = BTreeMap::new();
     for round in (0..).take_while(|round| options.rounds == 0 || *round < options.rounds) {
         if options.late == Some(rank) && options.late_in.is_none_or(|only| only == round) {
@@ -182,6 +184,10 @@ pub fn run(options: &Options, nccl: &Nccl, rank: usize) {
         let communicator = &communicators[turn];
         for at in own.places(communicator.members.len()) {
             own.input[at] = value(communicator.own, at, round);
+        }
+        let slower = plan.as_ref().map(|plan| plan.follow(rank, options.ranks, round));
+        if let ns @ 1.. = (options.compute + slower.unwrap_or_default()).as_nanos() as u64 {
+            call!(nccl.standInCompute(stream, ns));
         }
         match graph.filter(|_| turn == 0) {
             Some(graph) => call!(nccl.cudaGraphLaunch(graph, stream)),

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdio>
 #include <cstring>
@@ -242,6 +243,14 @@ cudaError_t cudaStreamGetId(cudaStream_t s, unsigned long long *id) DO(*id = (ui
 cudaError_t cudaStreamSynchronize(cudaStream_t s) { return await([=] { return resolve(s)->tasks.empty(); }); }
 cudaError_t cudaLaunchHostFunc(cudaStream_t s, cudaHostFn_t call, void *data)
     DO(launch(s, host_call(call, data)))
+// Not CUDA's: a kernel that keeps the stream busy for this long.
+cudaError_t standInCompute(cudaStream_t s, uint64_t ns) {
+  using Clock = std::chrono::steady_clock;
+  DO(push(s, [ns, end = Clock::time_point()]() mutable {
+    if (end == Clock::time_point()) end = Clock::now() + std::chrono::nanoseconds(ns);
+    return Clock::now() < end ? Turn::Blocked : Turn::Done;
+  }))
+}
 cudaError_t cudaEventCreate(cudaEvent_t *out) DO(*out = new CUevent_st)
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *out, unsigned) DO(*out = new CUevent_st)
 cudaError_t cudaEventDestroy(cudaEvent_t event) DO(delete event)

@@ -129,6 +129,13 @@ impl Analyser {
                 self.tell_calls(observer);
             }
             EventKind::CallsWatched { on } => self.calls.watch(on),
+            EventKind::CollectiveSize { bytes, ranks } => {
+                self.calls.announce(event.tid, bytes, ranks)
+            }
+            EventKind::Kernel { collective, gpu_ns, has_ended } => {
+                self.calls.kernel(collective, has_ended, gpu_ns, event.time);
+                self.tell_calls(observer);
+            }
             EventKind::Switch { next, .. } => {
                 self.calls.resume(next, event.time, &mut self.threads);
                 self.scheduler.event(event, &mut self.threads, &self.names);

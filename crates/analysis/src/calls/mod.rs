@@ -1,6 +1,7 @@
 //! Each rank's part in each collective: when it arrived, and when it left.
 //! `docs/internals/late-ranks.md` gives the rules.
 
+mod gpu_clock;
 mod lateness;
 mod matching;
 mod nccl;
@@ -118,6 +119,13 @@ impl Participant {
     }
 }
 
+#[derive(Default)]
+pub struct Totals {
+    pub calls: u64,
+    /// Of those that were timed.
+    pub time: Tally,
+}
+
 /// A thread's call to Gloo or MPI.
 struct Open {
     caller: Caller,
@@ -131,7 +139,7 @@ struct Open {
 #[derive(Default)]
 pub struct Calls {
     pub participants: BTreeMap<Caller, Participant>,
-    pub kinds: BTreeMap<(Backend, Operation, Option<u64>), Tally>,
+    pub kinds: BTreeMap<(Backend, Operation, Option<u64>), Totals>,
     /// The job's progress: the collectives that its ranks have called.
     pub collectives: u64,
     /// The probes were off for a part of the time.
@@ -207,16 +215,14 @@ impl Calls {
         let blocked_ns =
             asleep.map_or(inside_ns, |(before, now)| now.saturating_sub(before).min(inside_ns));
         let kind = Kind { backend, operation, bytes, communicator: None };
-        self.collectives += u64::from(operation.is_collective());
-        self.count(kind, inside_ns);
+        self.count(caller, kind, arrived);
+        self.totals(kind).time.add(inside_ns);
         let Some((participant, stalls)) = self.participant(caller) else { return };
-        participant.calls += 1;
         if !operation.synchronises() {
             add(&mut participant.elsewhere_ns, blocked_ns);
             return add(&mut participant.unjudged_ns, blocked_ns);
         }
         participant.synchronised += 1;
-        participant.repetition.add(kind, arrived);
         if blocked_ns >= inside_ns / 2 {
             participant.free(left, stalls);
         }
@@ -232,13 +238,21 @@ impl Calls {
         });
     }
 
-    fn count(&mut self, Kind { backend, operation, bytes, .. }: Kind, inside_ns: u64) {
+    fn count(&mut self, caller: Caller, kind: Kind, time: Timestamp) -> Option<()> {
+        self.collectives += u64::from(kind.operation.is_collective());
+        self.totals(kind).calls += 1;
+        let (participant, _) = self.participant(caller)?;
+        participant.calls += 1;
+        if kind.operation.synchronises() {
+            participant.repetition.add(kind, time);
+        }
+        Some(())
+    }
+
+    fn totals(&mut self, Kind { backend, operation, bytes, .. }: Kind) -> &mut Totals {
         let has_room =
             self.kinds.len() < MAX_KINDS || self.kinds.contains_key(&(backend, operation, bytes));
-        self.kinds
-            .entry((backend, operation, bytes.filter(|_| has_room)))
-            .or_default()
-            .add(inside_ns);
+        self.kinds.entry((backend, operation, bytes.filter(|_| has_room))).or_default()
     }
 
     pub fn watch(&mut self, on: bool) {

@@ -1,79 +1,109 @@
 //! NCCL's calls, from its profiler's events.
 //!
-//! The host only enqueues a collective. The rank arrives when its GPU first hands over data, which
-//! in a ring depends on no other rank, and leaves with its last transfer.
+//! The host only enqueues a collective. The rank arrives when its kernel begins, and leaves when that
+//! ends. Where the kernel was not timed, a ring's first and last transfers stand in: its first send
+//! depends on no other rank.
 
 use std::collections::VecDeque;
 
-use commprobe_trace::{Backend, CollectiveKind, Operation, Timestamp};
+use commprobe_trace::{Backend, CollectiveKind, Event, Operation, Tid, Timestamp};
 use rustc_hash::FxHashMap;
 
+use super::gpu_clock::GpuClock;
 use super::{Approach, Call, Caller, Calls, Kind, MAX_CALLERS};
 use crate::latest::Latest;
+use crate::terms::add;
 
 /// The host runs ahead of its GPU by fewer than this.
-const MAX_ENQUEUED: usize = 256;
+const MAX_ENQUEUED: usize = 1024;
+const MAX_RUNNING: usize = 64;
+
+#[derive(Clone, Copy, Default)]
+struct Size {
+    bytes: Option<u64>,
+    ranks: Option<u32>,
+}
 
 struct Enqueued {
     id: u64,
-    /// Absent unless its first transfer shows its arrival.
-    kind: Option<Kind>,
-    sequence: u32,
-    time: Timestamp,
+    /// Until it has arrived, its times are those of the enqueue.
+    call: Call,
+    is_ring: bool,
+}
+
+struct Running {
+    id: u64,
+    call: Call,
+    is_timed: bool,
 }
 
 #[derive(Default)]
 struct Stream {
     enqueued: VecDeque<Enqueued>,
-    /// The collective that has arrived last, and its id.
-    running: Option<(u64, Call)>,
+    running: Vec<Running>,
+    clock: GpuClock,
+    /// Its sends and receives overlap, and their time up to here has been counted.
+    counted_to: Timestamp,
 }
 
 #[derive(Default)]
 pub struct NcclCalls {
     streams: FxHashMap<Caller, Stream>,
     callers: Latest<u64, Caller>,
+    announced: Latest<Tid, Size>,
     /// By communicator, one more than the highest rank that any proxy has named.
     sizes: FxHashMap<u64, u32>,
 }
 
-fn ring_operation(kind: &CollectiveKind) -> Option<Operation> {
-    match (kind.algorithm.as_deref()?, kind.function.as_deref()?) {
-        ("RING", "AllReduce") => Some(Operation::AllReduce),
-        ("RING", "AllGather") => Some(Operation::AllGather),
-        ("RING", "ReduceScatter") => Some(Operation::ReduceScatter),
-        _ => None,
-    }
+fn operation(kind: &CollectiveKind) -> Option<Operation> {
+    Some(match kind.function.as_deref()? {
+        "AllReduce" => Operation::AllReduce,
+        "AllGather" => Operation::AllGather,
+        "ReduceScatter" => Operation::ReduceScatter,
+        "Broadcast" => Operation::Broadcast,
+        "Reduce" => Operation::Reduce,
+        "Send" => Operation::Send,
+        "Recv" => Operation::Recv,
+        _ => return None,
+    })
 }
 
 impl Calls {
+    pub fn announce(&mut self, tid: Tid, bytes: Option<u64>, ranks: Option<u32>) {
+        self.nccl.announced.insert(tid, Size { bytes, ranks });
+    }
+
     pub fn enqueue(
         &mut self,
+        event: &Event,
         caller: Caller,
         (id, sequence): (u64, u32),
-        kind: &crate::nccl::Kind,
-        time: Timestamp,
-    ) {
-        let counts = u64::from(!kind.is_broadcast_call());
-        self.collectives += counts;
-        let Some((participant, _)) = self.participant(caller) else { return };
-        participant.calls += counts;
-        let (backend, communicator) = (Backend::Nccl, Some(kind.communicator));
-        let kind = ring_operation(&kind.description).map(|operation| Kind {
-            backend,
-            operation,
-            bytes: None,
-            communicator,
-        });
-        kind.inspect(|kind| participant.repetition.add(*kind, time));
+        described: &crate::nccl::Kind,
+    ) -> Option<()> {
+        let operation = operation(&described.description)?;
+        let announced = self.nccl.announced.get(&event.tid).map(std::mem::take);
+        let Size { bytes, ranks } = announced.unwrap_or_default();
+        let communicator = Some(described.communicator);
+        let kind = Kind { backend: Backend::Nccl, operation, bytes, communicator };
+        self.count(caller, kind, event.time)?;
+        let call = Call {
+            caller,
+            kind,
+            sequence: Some(sequence),
+            ranks,
+            arrived: event.time,
+            left: event.time,
+            blocked_ns: 0,
+            approach: Approach::default(),
+        };
+        let is_ring = described.description.algorithm.as_deref() == Some("RING");
         let enqueued = &mut self.nccl.streams.entry(caller).or_default().enqueued;
         if enqueued.len() == MAX_ENQUEUED {
             enqueued.pop_front();
         }
-        enqueued.push_back(Enqueued { id, kind, sequence, time });
-        if kind.is_some() {
-            self.nccl.callers.insert(id, caller);
-        }
+        enqueued.push_back(Enqueued { id, call, is_ring: is_ring && operation.synchronises() });
+        self.nccl.callers.insert(id, caller);
+        Some(())
     }
 
     pub fn note_ranks(&mut self, communicator: u64, ranks: [u32; 2]) {
@@ -88,44 +118,87 @@ impl Calls {
     pub fn transfer(&mut self, id: u64, is_send: bool, now: Timestamp) -> Option<()> {
         let caller = *self.nccl.callers.get(&id)?;
         let stream = self.nccl.streams.get_mut(&caller)?;
-        let (participant, stalls) =
-            (self.participants.get_mut(&caller)?, *self.stalls.get(&caller.pid)?);
-        if let Some((_, call)) = stream.running.as_mut().filter(|running| running.0 == id) {
-            call.left = now;
-            participant.free(now, stalls);
-            return None;
+        match stream.running.iter_mut().find(|running| running.id == id) {
+            Some(Running { is_timed: true, .. }) => {}
+            Some(running) => {
+                running.call.left = now;
+                self.participants.get_mut(&caller)?.free(now, *self.stalls.get(&caller.pid)?);
+            }
+            None if is_send => self.arrive(caller, id, now, false)?,
+            None => {}
         }
-        let place = stream.enqueued.iter().position(|it| it.id == id).filter(|_| is_send)?;
-        let Enqueued { kind, sequence, time, .. } = stream.enqueued.drain(..=place).next_back()?;
-        // It may have waited for another rank in those that came between.
-        let approach =
-            if place == 0 { participant.approach(now, stalls) } else { Approach::default() };
-        participant.synchronised += 1;
-        let call = Call {
-            caller,
-            kind: kind?,
-            sequence: Some(sequence),
-            ranks: None,
-            arrived: now,
-            left: now,
-            blocked_ns: 0,
-            approach: Approach { queued_ns: now.since(time), ..approach },
-        };
-        let (_, earlier) = stream.running.replace((id, call))?;
-        self.finish(earlier);
-        None
+        Some(())
     }
 
-    fn finish(&mut self, call: Call) {
-        let ranks = call.kind.communicator.and_then(|hash| self.nccl.sizes.get(&hash).copied());
-        self.count(call.kind, call.inside_ns());
-        self.done.push_back(Call { ranks, blocked_ns: call.inside_ns(), ..call });
+    pub fn kernel(&mut self, id: u64, has_ended: bool, gpu_ns: u64, now: Timestamp) -> Option<()> {
+        let caller = *self.nccl.callers.get(&id)?;
+        let stream = self.nccl.streams.get_mut(&caller)?;
+        let time = stream.clock.time(gpu_ns, now);
+        match (stream.running.iter().position(|running| running.id == id), has_ended) {
+            (None, false) => self.arrive(caller, id, time, true)?,
+            // The proxy came to its first transfer before it looked at the kernel.
+            (Some(place), false) => {
+                let Running { call, is_timed, .. } = &mut stream.running[place];
+                let sooner_ns = call.arrived.since(time);
+                call.approach.ns = call.approach.ns.saturating_sub(sooner_ns);
+                call.approach.queued_ns = call.approach.queued_ns.saturating_sub(sooner_ns);
+                (call.arrived, *is_timed) = (call.arrived - sooner_ns, true);
+            }
+            (Some(place), true) => {
+                let Running { call, .. } = stream.running.remove(place);
+                if call.kind.operation.synchronises() {
+                    self.participants.get_mut(&caller)?.free(time, *self.stalls.get(&caller.pid)?);
+                }
+                self.finish(Call { left: time.max(call.arrived), ..call });
+            }
+            (None, true) => {}
+        }
+        Some(())
+    }
+
+    fn arrive(&mut self, caller: Caller, id: u64, now: Timestamp, is_timed: bool) -> Option<()> {
+        let stream = self.nccl.streams.get_mut(&caller)?;
+        // Ids count up, so one that has arrived already is not looked for among all that follow.
+        let earlier = stream.enqueued.iter().take_while(|it| it.id < id).count();
+        stream.enqueued.get(earlier).filter(|it| it.id == id && (is_timed || it.is_ring))?;
+        let Enqueued { call, .. } = stream.enqueued.drain(..=earlier).next_back()?;
+        let participant = self.participants.get_mut(&caller)?;
+        let mut approach = participant.approach(now, *self.stalls.get(&caller.pid)?);
+        // It may have waited for another rank in those that came between, or that still run.
+        if earlier > 0 || stream.running.iter().any(|running| running.is_timed) {
+            approach = Approach::default();
+        }
+        approach.queued_ns = now.since(call.arrived);
+        participant.synchronised += u64::from(call.kind.operation.synchronises());
+        let is_full = stream.running.len() == MAX_RUNNING;
+        let over = Vec::from_iter(stream.running.extract_if(.., |it| is_full || !it.is_timed));
+        let call = Call { arrived: now, left: now, approach, ..call };
+        stream.running.push(Running { id, call, is_timed });
+        over.into_iter().filter(|it| !it.is_timed).for_each(|it| _ = self.finish(it.call));
+        Some(())
+    }
+
+    fn finish(&mut self, call: Call) -> Option<()> {
+        self.totals(call.kind).time.add(call.inside_ns());
+        if call.kind.operation.synchronises() {
+            let named = || self.nccl.sizes.get(&call.kind.communicator?).copied();
+            let ranks = call.ranks.or_else(named);
+            self.done.push_back(Call { ranks, blocked_ns: call.inside_ns(), ..call });
+            return Some(());
+        }
+        let counted_to = &mut self.nccl.streams.get_mut(&call.caller)?.counted_to;
+        let ns = call.left.since(call.arrived.max(*counted_to));
+        *counted_to = call.left.max(*counted_to);
+        let participant = self.participants.get_mut(&call.caller)?;
+        add(&mut participant.elsewhere_ns, ns);
+        add(&mut participant.unjudged_ns, ns);
+        Some(())
     }
 
     pub fn close(&mut self) {
-        let running = self.nccl.streams.drain().filter_map(|(_, stream)| Some(stream.running?.1));
-        let mut running = Vec::from_iter(running);
-        running.sort_by_key(|call| (call.left, call.caller));
-        running.into_iter().for_each(|call| self.finish(call));
+        let running = self.nccl.streams.drain().flat_map(|(_, stream)| stream.running);
+        let mut calls = Vec::from_iter(running.filter(|it| !it.is_timed).map(|it| it.call));
+        calls.sort_by_key(|call| (call.left, call.caller));
+        calls.into_iter().for_each(|call| _ = self.finish(call));
     }
 }

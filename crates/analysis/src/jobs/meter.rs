@@ -105,6 +105,8 @@ impl Lane for Meter {
             event.kind,
             EventKind::CallBegin(_)
                 | EventKind::Collective(_)
+| EventKind::CollectiveSize { .. }
+| EventKind::Kernel { .. }
                 | EventKind::ProxyOp(_)
                 | EventKind::StepState { .. }
                 | EventKind::Label { .. }

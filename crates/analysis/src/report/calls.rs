@@ -14,8 +14,10 @@ pub struct CallTotals {
     pub function: Operation,
     pub bytes: Option<u64>,
     pub count: u64,
-    pub total_ns: u64,
-    pub max_ns: u64,
+    /// How many of them the two times are of.
+    pub timed: u64,
+    pub total_ns: Option<u64>,
+    pub max_ns: Option<u64>,
 }
 
 #[derive(Debug, Serialize)]

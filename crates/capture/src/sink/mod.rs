@@ -138,6 +138,13 @@ impl Sink {
                     .or_else(|| self.job_sizes.get(&caller.pid).copied()),
             }),
             kind::CALL_END => EventKind::CallEnd,
+            kind::COLLECTIVE_SIZE => EventKind::CollectiveSize {
+                bytes: Some(call.queue).filter(|bytes| (1..NO_SIZE).contains(bytes)),
+                ranks: Some(immediate).filter(|ranks| *ranks > 0),
+            },
+            kind::KERNEL => {
+                EventKind::Kernel { collective: call.id, gpu_ns: call.queue, has_ended: opcode == 1 }
+            }
             kind::HICCUP => EventKind::Hiccup { since: Timestamp(since) },
             kind::SETUP => EventKind::Setup { since: Timestamp(since) },
             kind::GAP => {

@@ -19,8 +19,8 @@ pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
             format!("{} {}", totals.backend, totals.function),
             or_absent(totals.bytes, bytes),
             count(totals.count),
-            or_absent(totals.total_ns.checked_div(totals.count), time),
-            time(totals.max_ns),
+            or_absent(totals.total_ns.and_then(|ns| ns.checked_div(totals.timed)), time),
+            or_absent(totals.max_ns, time),
         ]);
     }
     let mut latest = Vec::from_iter(&report.ranks);
