@@ -19,7 +19,12 @@ pub mod layout {
     pub const OPEN_MPI: u8 = 4;
     /// The next one is a handle, as in MPICH and what is derived from it.
     pub const MPICH: u8 = 5;
+    /// The next one is an `ncclDataType_t`.
+    pub const NCCL: u8 = 6;
 }
+
+/// Set in a cookie's backend if the function only starts its operation.
+pub const ONLY_STARTS: u8 = 0x80;
 
 #[derive(Clone, Copy)]
 pub struct Cookie {
@@ -58,6 +63,10 @@ impl Cookie {
             layout::OPEN_MPI => Some(count.wrapping_mul(at(datatype, 24)?)),
             layout::MPICH if datatype as u32 >> 16 == MPICH_BUILT_IN => {
                 Some(count * (datatype >> 8 & 0xff))
+            }
+            // Each digit is the size of one type, from the right.
+            layout::NCCL if (datatype as u32) < 12 => {
+                Some(count * (0x1128_4288_4411 >> (4 * datatype as u32) & 0xf))
             }
             _ => None,
         }

@@ -44,7 +44,7 @@ pub mod kind {
     /// These two are a [`RegionEvent`](crate::placement::RegionEvent).
     pub const REGISTRATION: u16 = 16;
     pub const PINNED_QUEUE: u16 = 17;
-    /// The rest are a [`DeviceEvent`](crate::placement::DeviceEvent). Here `code` is the status
+    /// These four are a [`DeviceEvent`](crate::placement::DeviceEvent). Here `code` is the status
     /// register, and the first value the severity.
     pub const PCIE_ERROR: u16 = 18;
     /// `code` is the width, and the values are the present and the highest `pci_bus_speed`.
@@ -53,6 +53,8 @@ pub mod kind {
     pub const HOT_PLUG: u16 = 20;
     /// `code` is 1 for a write, and the first value is the address.
     pub const IOMMU_FAULT: u16 = 21;
+    /// A [`TcpEvent`](crate::tcp::TcpEvent).
+    pub const TCP: u16 = 22;
 }
 
 /// Why a thread left its CPU.
@@ -71,7 +73,8 @@ pub mod lost {
     pub const SCHED: u32 = 0;
     pub const VERBS: u32 = 1;
     pub const PLACEMENT: u32 = 2;
-    pub const COUNT: u32 = 3;
+    pub const TCP: u32 = 3;
+    pub const COUNT: u32 = 4;
 }
 
 /// In [`Offsets`], a field that this kernel lacks.
@@ -98,6 +101,16 @@ plain! {
         pci_bus_self: u32,
         pci_bus_speed: u32,
         pci_bus_max_speed: u32,
+        sock_addresses: u32,
+        sock_ports: u32,
+        sock_family: u32,
+        sock_v6_peer: u32,
+        tcp_write_seq: u32,
+        tcp_copied_seq: u32,
+        tcp_rcv_nxt: u32,
+        skb_len: u32,
+        skb_data: u32,
+        msg_flags: u32,
     }
 
     struct Task[24] { pid: u32, tid: u32, name: [u8; 16] }

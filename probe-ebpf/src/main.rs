@@ -13,6 +13,7 @@ mod registration;
 mod sched;
 mod tally;
 mod task;
+mod tcp;
 mod verbs;
 mod verbs_extended;
 

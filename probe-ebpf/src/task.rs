@@ -34,6 +34,16 @@ static OFFSETS: Global<Offsets> = Global::new(Offsets {
     pci_bus_self: ABSENT,
     pci_bus_speed: ABSENT,
     pci_bus_max_speed: ABSENT,
+    sock_addresses: ABSENT,
+    sock_ports: ABSENT,
+    sock_family: ABSENT,
+    sock_v6_peer: ABSENT,
+    tcp_write_seq: ABSENT,
+    tcp_copied_seq: ABSENT,
+    tcp_rcv_nxt: ABSENT,
+    skb_len: ABSENT,
+    skb_data: ABSENT,
+    msg_flags: ABSENT,
 });
 
 /// Loads one offset. The data is frozen, so the verifier treats it as a constant.
@@ -70,6 +80,23 @@ pub fn set_traced(pid: u32, traced: bool) {
     if let Some(byte) = traced_byte(pid) {
         // SAFETY: the byte lies inside the map's value.
         unsafe { *byte = traced as u8 };
+    }
+}
+
+/// A traced process's byte, once it has called NCCL.
+const CALLS_NCCL: u8 = 2;
+
+#[inline(always)]
+pub fn calls_nccl(pid: u32) -> bool {
+    // SAFETY: the byte lies inside the map's value.
+    traced_byte(pid).is_some_and(|byte| unsafe { *byte } == CALLS_NCCL)
+}
+
+#[inline(always)]
+pub fn note_nccl_call(pid: u32) {
+    if let Some(byte) = traced_byte(pid).filter(|_| is_traced(pid)) {
+        // SAFETY: the byte lies inside the map's value.
+        unsafe { *byte = CALLS_NCCL };
     }
 }
 

@@ -3,12 +3,12 @@
 use commprobe_trace::{Note, Probe, Source, State};
 
 use super::Mode;
-use super::kernel::{Kernel, requirements};
+use super::kernel::{Kernel, explain, requirements};
 
 /// The kernel's families are attached for a moment, with no process to follow, because only that
 /// shows whether this kernel takes them.
 pub fn available_sources() -> Vec<Source> {
-    let (kernel, kernel_notes) = Kernel::start(Mode::Limited);
+    let (mut kernel, kernel_notes) = Kernel::start(Mode::Limited);
     let judged = |name: &str, obstacle: Option<String>, ready: &str| match obstacle {
         Some(why) => Source::note(name, State::Off, why),
         None => Source::note(name, State::On, ready),
@@ -29,7 +29,12 @@ pub fn available_sources() -> Vec<Source> {
         judged(
             Source::CALLS,
             uprobe_obstacle.map(str::to_owned),
-            "Gloo's and MPI's functions in any job",
+            "the functions of Gloo, MPI and NCCL in any job",
+        ),
+        judged(
+            Probe::Tcp.name(),
+            uprobe_obstacle.map(str::to_owned).or_else(|| Some(explain(&kernel.as_mut()?.attach_tcp().err()?))),
+            "their sends, reads and retransmits",
         ),
         judged("plugin", None, "with the tap, and NCCL 2.23 or later"),
         judged("marks", None, "in the built-in collective"),

@@ -4,6 +4,7 @@
 //! order and writes the trace. `session` drives them.
 
 mod availability;
+mod budget;
 mod catalogue;
 pub mod clock;
 mod code;
@@ -30,6 +31,7 @@ mod source;
 mod sources;
 pub mod tap;
 pub mod target;
+mod tcp;
 mod uprobes;
 mod user;
 

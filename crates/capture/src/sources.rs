@@ -19,6 +19,7 @@ use super::recorder::{Recorder, Stream};
 use super::rescan::RescanSchedule;
 use super::rings::Rings;
 use super::sink::{Caller, Sink};
+use super::tcp::Sockets;
 use super::uprobes::{self, Uprobes};
 use super::{Mode, Options, ProbeChoice, Selector, Target, host, target};
 use crate::reasons::OrLog;
@@ -34,16 +35,18 @@ const RELEASE_EVERY_UPKEEPS: u64 = 8;
 pub struct Set {
     pub rings: Option<Rings>,
     uprobes: Option<Uprobes>,
+    sockets: Sockets,
     job: JobNotes,
     placement: Placement,
 }
 
 impl Set {
     fn each(&mut self) -> impl Iterator<Item = &mut dyn EventSource> {
-        let Self { rings, uprobes, job, placement } = self;
+        let Self { rings, uprobes, sockets, job, placement } = self;
         let all: [Option<&mut dyn EventSource>; _] = [
             rings.as_mut().map(|it| it as _),
             uprobes.as_mut().map(|it| it as _),
+            Some(sockets),
             Some(job),
             Some(placement),
         ];
@@ -51,10 +54,11 @@ impl Set {
     }
 
     fn into_each(self) -> impl Iterator<Item = Box<dyn EventSource>> {
-        let Self { rings, uprobes, job, placement } = self;
+        let Self { rings, uprobes, sockets, job, placement } = self;
         let all: [Option<Box<dyn EventSource>>; _] = [
             rings.map(|it| Box::new(it) as _),
             uprobes.map(|it| Box::new(it) as _),
+            Some(Box::new(sockets)),
             Some(Box::new(job)),
             Some(Box::new(placement)),
         ];
@@ -88,7 +92,7 @@ impl Sources {
         let uprobes = match (options.probe, &options.target) {
             (ProbeChoice::Sched | ProbeChoice::Tap, _) => off("another --probe was chosen"),
             (ProbeChoice::Auto, Target::BuiltIn { .. }) => off("not needed with marks"),
-            _ => Uprobes::start(kernel.as_ref(), options.budget),
+            _ => Uprobes::start(kernel.as_ref(), options),
         };
         let rings = matches!(options.probe, ProbeChoice::Auto | ProbeChoice::Tap).then(Rings::new);
 
@@ -104,7 +108,7 @@ impl Sources {
         Ok(Self {
             sink: Sink::new(recorder),
             kernel,
-            set: Set { rings, uprobes: uprobes.ok(), job: JobNotes::new(), placement },
+            set: Set { rings, uprobes: uprobes.ok(), sockets: Sockets::new(options.budget), job: JobNotes::new(), placement },
             choice: options.probe,
             selectors: options.target.selectors().to_vec(),
             rescans: (mode == Mode::Continuous).then(Default::default),
@@ -197,6 +201,9 @@ impl Sources {
         // It comes last, so that a process's rings are read before it is known to have gone.
         if let Some(kernel) = kernel {
             kernel.drain(sink, |sink, kernel_event| react(sink, set, &kernel_event));
+            if set.uprobes.as_ref().is_some_and(|uprobes| uprobes.calls.has_found_any) {
+                set.sockets.watch(kernel, sink);
+            }
         }
         if began >= self.last_upkeep + UPKEEP_NS {
             self.last_upkeep = began;
@@ -291,7 +298,7 @@ fn react(sink: &mut Sink, set: &mut Set, kernel_event: &KernelEvent) {
                 if let Some(uprobes) =
                     set.uprobes.as_mut().filter(|_| call.kind == kind::CALL_BEGIN)
                 {
-                    uprobes.calls.count(pid);
+                    uprobes.calls.budget.count(pid);
                 }
             }
             return;

@@ -11,6 +11,7 @@ use commprobe_trace::JobId;
 use procfs::process::{Process, all_processes};
 
 use super::code::Code;
+use super::uprobes::LIBRARIES;
 
 const MAX_POD_UID: usize = 36;
 
@@ -34,7 +35,7 @@ pub enum Selector {
     SlurmJob(u32),
     Pod(String),
     Cgroup(String),
-    /// Every process that has loaded libibverbs, NCCL or RCCL.
+    /// Every process that has loaded libibverbs, NCCL or RCCL, and every rank with PyTorch or MPI.
     All,
 }
 
@@ -67,7 +68,9 @@ impl Selector {
         };
         match self {
             Self::All => Code::of(pid).is_some_and(|code| {
-                COLLECTIVE_LIBRARIES.iter().any(|name| code.library(name).is_some())
+                let has_any = |names: &[&str]| names.iter().any(|it| code.library(it).is_some());
+                // Much else loads PyTorch or MPI, and is no rank.
+                has_any(&COLLECTIVE_LIBRARIES) || has_any(&LIBRARIES) && process::rank(pid).is_some()
             }),
             // Not every cluster puts its jobs in cgroups.
             Self::SlurmJob(id) => is_in_cgroup() || process::slurm_job(pid) == Some(*id),
@@ -82,7 +85,7 @@ impl fmt::Display for Selector {
             Self::SlurmJob(id) => write!(out, "Slurm job {id}"),
             Self::Pod(uid) => write!(out, "pod {uid}"),
             Self::Cgroup(path) => write!(out, "cgroup {path}"),
-            Self::All => write!(out, "any RDMA or NCCL job"),
+            Self::All => write!(out, "any RDMA, NCCL, Gloo or MPI job"),
         }
     }
 }

@@ -67,7 +67,8 @@ fn add_calls(all: &mut Vec<CallTotals>, own: CallTotals) {
         return all.push(own);
     };
     add(&mut sum.count, own.count);
-    add(&mut sum.total_ns, own.total_ns);
+    add(&mut sum.timed, own.timed);
+    sum.total_ns = sum.total_ns.into_iter().chain(own.total_ns).reduce(u64::saturating_add);
     sum.max_ns = sum.max_ns.max(own.max_ns);
 }
 

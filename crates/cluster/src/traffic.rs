@@ -136,7 +136,7 @@ impl Collector<'_> {
     #[inline]
     fn take(&mut self, qps: &[Qp], step: &Step, transfer: &Transfer) -> Option<()> {
         let (id, store) = (transfer.qp.index(), self.store);
-        let qp = &qps[id];
+        let qp = qps.get(id).filter(|qp| !qp.is_kernel_tcp())?;
         let new_lane = |id: usize| match qps[id].info.from_start {
             true if !self.blind_until.contains_key(&id) => Lane::from_the_first_transfer().into(),
             _ => Box::default(),

@@ -67,4 +67,6 @@ pub struct CallBegin {
     pub bytes: Option<u64>,
     /// Of its communicator. Under MPI that is not known, and this counts the job's.
     pub ranks: Option<u32>,
+    /// It returns without waiting, and no end is recorded.
+    pub only_starts: bool,
 }

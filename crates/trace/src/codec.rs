@@ -4,7 +4,7 @@
 
 use super::{
     Backend, CallBegin, Collective, Completion, ConnectionId, Event, EventKind, Leave, Mark,
-    MarkKind, Member, Message, Operation, Post, ProxyOp, Stage, Summed,
+    MarkKind, Member, Message, Operation, Post, ProxyOp, Stage, Summed, Tcp, TcpStage,
 };
 use crate::{Pid, Tid, Timestamp};
 
@@ -57,6 +57,8 @@ mod tag {
     pub const CALLS_WATCHED: u64 = 36;
     pub const COLLECTIVE_SIZE: u64 = 37;
     pub const KERNEL: u64 = 38;
+    pub const TCP: u64 = 39;
+    pub const TCP_WATCHED: u64 = 40;
 }
 
 /// What both directions remember inside one block.
@@ -210,9 +212,9 @@ impl Encoder {
                     }
                 }
             }
-            EventKind::CallBegin(CallBegin { backend, operation, bytes, ranks }) => {
+            EventKind::CallBegin(CallBegin { backend, operation, bytes, ranks, only_starts }) => {
                 let bytes = bytes.map_or(0, |bytes| bytes.wrapping_add(1));
-                let fields = [backend as u64, operation as u64, bytes, optional(ranks)];
+                let fields = [backend as u64, operation as u64, bytes, optional(ranks), only_starts.into()];
                 self.begin(tag::CALL_BEGIN, event, fields);
             }
             EventKind::CallEnd => self.begin(tag::CALL_END, event, []),
@@ -249,6 +251,11 @@ impl Encoder {
                 self.lasting(tag::MARK, event, [end.0.into(), kind as u64, bytes.into()], since);
                 self.counter(end.0, kind as u64, number);
             }
+            EventKind::Tcp(Tcp { end, stage, sequence, bytes, since }) => {
+                self.lasting(tag::TCP, event, [end.0.into(), stage as u64, bytes.into()], since);
+                self.counter(end.0, tag::TCP, sequence.into());
+            }
+            EventKind::TcpWatched { on } => self.begin(tag::TCP_WATCHED, event, [on.into()]),
             EventKind::Label { qp, op, step } => {
                 self.begin(tag::LABEL, event, [qp.0.into(), step.into()]);
                 self.counter(0, tag::STEP_STATE, op.into());
@@ -467,7 +474,14 @@ impl Decoder<'_> {
                 operation: Operation::from_code(self.field()?)?,
                 bytes: self.field::<u64>()?.checked_sub(1),
                 ranks: self.optional()?,
+                only_starts: self.flag()?,
             }),
+            tag::TCP => {
+                let (end, stage) = (self.connection()?, *TcpStage::ALL.get(self.field::<usize>()?)?);
+                let (bytes, since) = (self.field()?, self.earlier()?);
+                EventKind::Tcp(Tcp { end, stage, sequence: self.counter(end.0, tag)? as u32, bytes, since })
+            }
+            tag::TCP_WATCHED => EventKind::TcpWatched { on: self.flag()? },
             tag::CALL_END => EventKind::CallEnd,
             tag::CALLS_WATCHED => EventKind::CallsWatched { on: self.flag()? },
             tag::COLLECTIVE_SIZE => EventKind::CollectiveSize {

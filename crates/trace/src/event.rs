@@ -89,7 +89,7 @@ pub enum EventKind {
     Window {
         open: bool,
     },
-    /// The thread entered a function of Gloo or MPI. One that it had not left ends unseen.
+    /// The thread entered a collective library's function. One that it had not left ends unseen.
     CallBegin(CallBegin),
     CallEnd,
     /// The probes on those functions were taken away to keep within their budget, or are back.
@@ -119,6 +119,11 @@ pub enum EventKind {
     },
     Message(Message),
     Mark(Mark),
+    Tcp(Tcp),
+    /// The probes on TCP were paused to keep within their budget, or are back.
+    TcpWatched {
+        on: bool,
+    },
     /// The next data post or receive on `qp` belongs to this step.
     Label {
         qp: ConnectionId,
@@ -229,6 +234,28 @@ pub enum Stage {
 impl Stage {
     /// In the order of their codes in the file.
     pub const ALL: [Self; 4] = [Self::Sent, Self::Left, Self::Expected, Self::Received];
+}
+
+/// `commprobe_abi::tcp::stage` says what its fields hold.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Tcp {
+    pub end: ConnectionId,
+    pub stage: TcpStage,
+    pub sequence: u32,
+    pub bytes: u32,
+    pub since: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum TcpStage {
+    Sent,
+    Read,
+    Retransmitted,
+}
+
+impl TcpStage {
+    /// In the order of their codes, in the kernel's events and in the file.
+    pub const ALL: [Self; 3] = [Self::Sent, Self::Read, Self::Retransmitted];
 }
 
 /// What one of commprobe's own collectives says of a transfer, whichever its transport.

@@ -200,10 +200,12 @@ pub enum Probe {
     Tap,
     /// A connection of which only NCCL's profiler events were seen.
     Plugin,
+    /// A library's socket, of which the kernel's events were seen.
+    Tcp,
 }
 
 impl Probe {
-    pub const ALL: [Self; 4] = [Self::Uprobe, Self::Marks, Self::Tap, Self::Plugin];
+    pub const ALL: [Self; 5] = [Self::Uprobe, Self::Marks, Self::Tap, Self::Plugin, Self::Tcp];
 
     /// Its name as a source.
     pub fn name(self) -> &'static str {
@@ -212,6 +214,7 @@ impl Probe {
             Self::Marks => "marks",
             Self::Tap => "tap",
             Self::Plugin => "plugin",
+            Self::Tcp => "tcp",
         }
     }
 }
@@ -235,6 +238,8 @@ pub enum PathKind {
     NcclNet,
     /// A built-in collective's socket.
     Tcp,
+    /// A library's socket, as the kernel shows it. Its threads are not taken for proxies.
+    KernelTcp,
     /// A built-in collective's FIFO, where size costs no time.
     Memory,
 }
@@ -294,6 +299,7 @@ impl Connection {
             _ if self.in_memory => PathKind::Memory,
             (None, _) => PathKind::Verbs,
             (Some(_), Probe::Marks) => PathKind::Tcp,
+            (Some(_), Probe::Tcp) => PathKind::KernelTcp,
             (Some(_), _) => PathKind::NcclNet,
         }
     }

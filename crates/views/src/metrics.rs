@@ -18,6 +18,19 @@ pub struct JobMetrics {
     pub sums: Sums,
     pub lost_ns: BTreeMap<FindingKind, u64>,
     pub findings: BTreeMap<(FindingKind, Severity), u64>,
+    /// For how long each rank kept the others waiting. Without a rank, all beyond the limit did.
+    pub late_ns: BTreeMap<Option<u32>, u64>,
+}
+
+impl JobMetrics {
+    /// A job chooses its own numbers, and each makes a series.
+    const MAX_RANKS: usize = 64;
+
+    pub fn add_lateness(&mut self, rank: Option<u32>, ns: u64) {
+        let has_room = self.late_ns.len() < Self::MAX_RANKS || self.late_ns.contains_key(&rank);
+        let sum = self.late_ns.entry(rank.filter(|_| has_room)).or_default();
+        *sum = sum.saturating_add(ns);
+    }
 }
 
 #[derive(Clone, Default)]
@@ -136,6 +149,13 @@ impl Page {
             lost.map(|(cause, ns)| (labels([("cause", &cause.to_string())]), seconds(*ns)))
                 .collect()
         });
+        add("late_seconds_total", "Time for which a rank kept the others waiting.", &|job| {
+            let series = job.late_ns.iter().map(|(rank, ns)| {
+                let rank = rank.map_or("other".to_owned(), |rank| rank.to_string());
+                (labels([("rank", &rank)]), seconds(*ns))
+            });
+            series.collect()
+        });
         add(
             "stall_seconds_total",
             "Time that proxy threads were runnable and off their CPU.",
@@ -212,4 +232,17 @@ pub fn text(metrics: &Metrics, cost: Option<&OwnCost>) -> prometheus::Result<Str
     page.host(metrics);
     cost.into_iter().for_each(|cost| page.own(cost));
     TextEncoder::new().encode_to_string(&page.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn endless_ranks_make_few_series_and_lose_no_time() {
+        let mut job = JobMetrics::default();
+        (0..1000).for_each(|rank| job.add_lateness(Some(rank), 1));
+        assert_eq!(job.late_ns.len(), JobMetrics::MAX_RANKS + 1);
+        assert_eq!(job.late_ns.values().sum::<u64>(), 1000);
+    }
 }

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use commprobe_analysis::jobs::{Jobs, PeriodReport};
-use commprobe_diagnosis::{Finding, FindingKind, Severity, diagnose};
+use commprobe_diagnosis::{Diagnosed, Finding, FindingKind, Severity, diagnose};
 use commprobe_host::process;
 use commprobe_trace::recent::{Limits, Recent};
 use commprobe_trace::{Block, JobId, Note, Reader, Source, State};
@@ -147,7 +147,7 @@ impl Watch {
         if !look.is_running && look.report.evidence.members.is_empty() {
             return false;
         }
-        let mut findings = diagnose(look.report).findings;
+        let Diagnosed { report, mut findings, .. } = diagnose(look.report);
         if let Some(hang) = self.hangs.of(id) {
             findings.retain(|finding| finding.cause != FindingKind::StalledRank);
             findings.insert(0, hang.clone());
@@ -155,6 +155,9 @@ impl Watch {
         let (mut metrics, mut has_stall) = (self.board.metrics(), false);
         let job = self.roll.active(&mut metrics, id, now);
         job.sums.add(&look.sums);
+        for rank in &report.ranks {
+            rank.late_ns.into_iter().for_each(|ns| job.add_lateness(rank.rank, ns));
+        }
         let is_silent = look.last_transfers.is_empty();
         let lost = match self.hangs.of(id) {
             Some(hang) if is_silent => [(hang.cause, passed_ns)].into(),

@@ -117,7 +117,7 @@ fn on_one_node(homes: impl Iterator<Item = Option<Home>>) -> Option<Home> {
 
 fn busiest_nic(pid: u32, report: &Report) -> Option<&str> {
     let mut steps = BTreeMap::<_, u64>::new();
-    for hop in &report.hops {
+    for hop in report.hops.iter().filter(|hop| !hop.is_outside_verbs()) {
         let own_ends =
             [&hop.sender, &hop.receiver].into_iter().filter(|end| end.pid == Some(Pid(pid)));
         for device in own_ends.filter_map(|end| end.device.as_deref()) {

@@ -2,7 +2,7 @@
 
 use commprobe_trace::{
     Backend, CallBegin, Collective, Completion, ConnectionId, Event, EventKind, Leave, Mark,
-    MarkKind, Member, Message, Operation, Pid, Post, ProxyOp, Stage, Summed, Tid, Timestamp,
+    MarkKind, Member, Message, Operation, Pid, Post, ProxyOp, Stage, Summed, Tcp, TcpStage, Tid, Timestamp,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -56,11 +56,16 @@ fn kind(time: u64) -> impl Strategy<Value = EventKind> {
         2 => (0..3u16).prop_map(|to| EventKind::Migrate { to }),
         3 => (0..2u32, earlier()).prop_map(|(irq, since)| EventKind::Irq { irq, since: Timestamp(since) }),
         1 => any::<bool>().prop_map(|open| EventKind::Window { open }),
-        4 => (0..3u8, 0..8u8, prop::option::of(0..2u64), prop::option::of(0..4u32)).prop_map(|(backend, operation, bytes, ranks)| {
+        4 => (0..3u8, 0..15u8, prop::option::of(0..2u64), prop::option::of(0..4u32), any::<bool>()).prop_map(|(backend, operation, bytes, ranks, only_starts)| {
             let (backend, operation) = Backend::from_code(backend).zip(Operation::from_code(operation)).unwrap();
-            EventKind::CallBegin(CallBegin { backend, operation, bytes, ranks })
+            EventKind::CallBegin(CallBegin { backend, operation, bytes, ranks, only_starts })
         }),
         4 => Just(EventKind::CallEnd),
+        1 => (prop::option::of(0..2u64), prop::option::of(0..4u32)).prop_map(|(bytes, ranks)| EventKind::CollectiveSize { bytes, ranks }),
+        3 => (0..4u64, any::<(u64, bool)>()).prop_map(|(collective, (gpu_ns, has_ended))| EventKind::Kernel { collective, gpu_ns, has_ended }),
+        8 => (qp(), select(&TcpStage::ALL), 0..8u32, 0..4u32, earlier())
+            .prop_map(|(end, stage, sequence, bytes, since)| EventKind::Tcp(Tcp { end, stage, sequence, bytes, since: Timestamp(since) })),
+        1 => any::<bool>().prop_map(|on| EventKind::TcpWatched { on }),
         1 => any::<bool>().prop_map(|on| EventKind::CallsWatched { on }),
         1 => (0..4u64, 0..3u32, any::<u32>(), prop::option::of(member()))
             .prop_map(|(id, kind, sequence, member)| EventKind::Collective(Collective { id, kind, sequence, member })),

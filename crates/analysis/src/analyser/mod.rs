@@ -128,6 +128,14 @@ impl Analyser {
                 self.calls.end(event, &mut self.threads);
                 self.tell_calls(observer);
             }
+            EventKind::Tcp(tcp) => {
+                self.pairing.tcp(event, &tcp, self.calls.inside_since(event.tid));
+                self.book_transfers(observer);
+            }
+            EventKind::TcpWatched { .. } => {
+                self.pairing.forget_tcp();
+                self.book_transfers(observer);
+            }
             EventKind::CallsWatched { on } => self.calls.watch(on),
             EventKind::CollectiveSize { bytes, ranks } => {
                 self.calls.announce(event.tid, bytes, ranks)
@@ -233,7 +241,9 @@ impl Analyser {
                     StepSums { steps: 1, bytes: step.bytes.unwrap_or(0), alpha_ns: step.alpha() };
                 self.nccl.book((label.op, label.step), sums, transfer.basis)
             });
-            self.impact.step(&step, &transfer, &mut self.threads, queues);
+            if !queues[transfer.qp].is_kernel_tcp() {
+                self.impact.step(&step, &transfer, &mut self.threads, queues);
+            }
             self.hops.add(&step, self.placement.side(&transfer, queues));
             observer.step(self, &step, &transfer);
         }

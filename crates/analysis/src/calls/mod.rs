@@ -48,6 +48,12 @@ pub struct Kind {
     pub communicator: Option<u64>,
 }
 
+impl Kind {
+    fn of(CallBegin { backend, operation, bytes, .. }: CallBegin) -> Self {
+        Self { backend, operation, bytes, communicator: None }
+    }
+}
+
 /// One that no rank can leave before the last has arrived.
 #[derive(Clone, Copy, Debug)]
 pub struct Call {
@@ -130,6 +136,8 @@ pub struct Totals {
 struct Open {
     caller: Caller,
     begin: CallBegin,
+    /// It is the wait for a collective that was counted as it was started.
+    is_counted: bool,
     arrived: Timestamp,
     approach: Approach,
     /// How long its process's main thread had slept by then, if it is another thread.
@@ -142,12 +150,16 @@ pub struct Calls {
     pub kinds: BTreeMap<(Backend, Operation, Option<u64>), Totals>,
     /// The job's progress: the collectives that its ranks have called.
     pub collectives: u64,
+    /// The calls that a uprobe saw.
+    pub probed: u64,
     /// The probes were off for a part of the time.
     pub is_sampled: bool,
     pub matcher: Matcher,
     is_unwatched: bool,
     stalls: FxHashMap<Pid, Stalls>,
     open: FxHashMap<Tid, Open>,
+    /// The first collective that each thread has started without blocking, since it last waited.
+    started: FxHashMap<Tid, CallBegin>,
     nccl: NcclCalls,
     done: VecDeque<Call>,
 }
@@ -196,26 +208,37 @@ impl Calls {
         begin: CallBegin,
         threads: &mut Threads,
     ) {
-        if !self.is_unwatched
-            && self.open.len() < MAX_THREADS
-            && let Some((participant, stalls)) = self.participant(caller)
-        {
+        if self.is_unwatched || self.open.len() + self.started.len() >= MAX_THREADS {
+            return;
+        }
+        self.probed += 1;
+        if begin.only_starts {
+            self.count(caller, Kind::of(begin), event.time);
+            self.started.entry(event.tid).or_insert(begin);
+            return;
+        }
+        let started = (begin.operation == Operation::Wait).then(|| self.started.remove(&event.tid));
+        let started = started.flatten().filter(|started| started.backend == begin.backend);
+        let (begin, is_counted) = (started.unwrap_or(begin), started.is_some());
+        if let Some((participant, stalls)) = self.participant(caller) {
             let (arrived, approach) = (event.time, participant.approach(event.time, stalls));
             let main_asleep_ns = main_asleep_ns(threads, caller.pid, event);
-            self.open.insert(event.tid, Open { caller, begin, arrived, approach, main_asleep_ns });
+            self.open.insert(event.tid, Open { caller, begin, is_counted, arrived, approach, main_asleep_ns });
         }
     }
 
     pub fn end(&mut self, event: &Event, threads: &mut Threads) {
         let Some(open) = self.open.remove(&event.tid) else { return };
         let Open { caller, arrived, approach, .. } = open;
-        let CallBegin { backend, operation, bytes, ranks } = open.begin;
+        let CallBegin { operation, ranks, .. } = open.begin;
         let (left, inside_ns) = (event.time, event.time.since(arrived));
         let asleep = open.main_asleep_ns.zip(main_asleep_ns(threads, caller.pid, event));
         let blocked_ns =
             asleep.map_or(inside_ns, |(before, now)| now.saturating_sub(before).min(inside_ns));
-        let kind = Kind { backend, operation, bytes, communicator: None };
-        self.count(caller, kind, arrived);
+        let kind = Kind::of(open.begin);
+        if !open.is_counted {
+            self.count(caller, kind, arrived);
+        }
         self.totals(kind).time.add(inside_ns);
         let Some((participant, stalls)) = self.participant(caller) else { return };
         if !operation.synchronises() {
@@ -255,6 +278,11 @@ impl Calls {
         self.kinds.entry((backend, operation, bytes.filter(|_| has_room))).or_default()
     }
 
+    /// Since when the thread has been in a call.
+    pub fn inside_since(&self, tid: Tid) -> Option<Timestamp> {
+        Some(self.open.get(&tid)?.arrived)
+    }
+
     pub fn watch(&mut self, on: bool) {
         (self.is_unwatched, self.is_sampled) = (!on, true);
         self.gap();
@@ -263,6 +291,7 @@ impl Calls {
     /// Any number of calls may be missing here.
     pub fn gap(&mut self) {
         self.open.clear();
+        self.started.clear();
         self.nccl = NcclCalls::default();
         for participant in self.participants.values_mut() {
             (participant.freed, participant.repetition) = (None, Repetition::default());

@@ -11,6 +11,7 @@ use crate::terms::add;
 
 /// A process whose counts drift further apart than this is in no collective that they describe.
 const MAX_UNANSWERED: u64 = 256;
+const FIRST_POSTS: u64 = 1;
 
 /// How many delays there were of each length, by powers of two, and their sum.
 #[derive(Clone)]
@@ -93,6 +94,16 @@ impl Exchange {
             self.is_lopsided |= inputs - posts > MAX_UNANSWERED;
             self.owing_since = self.owing_since.max(Some(time));
         }
+    }
+
+    /// A broadcast leaves the counts uneven, and that is no debt for the next collective.
+    pub fn settle(&mut self) {
+        (self.inputs, self.owing_since) = (self.inputs.min(self.posts), None);
+    }
+
+    /// Processes start up at their own pace, so their first answers show no fault.
+    pub fn is_starting(&self) -> bool {
+        self.posts.is_some_and(|posts| posts <= FIRST_POSTS)
     }
 
     /// Gives since when it had owed this post.

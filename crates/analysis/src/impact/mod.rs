@@ -85,6 +85,10 @@ impl Impact {
         match note {
             Note::Connection(declared) => {
                 for qp in queues.qps.iter().skip(self.exchange_of.len()) {
+                    if qp.is_kernel_tcp() {
+                        self.exchange_of.push(u16::MAX);
+                        continue;
+                    }
                     let pid = qp.info.pid;
                     let (known, next) =
                         (self.exchange_by_pid.get(&pid).copied(), self.exchanges.len() as u16);
@@ -199,6 +203,9 @@ impl Impact {
                     Some(_) => own.not_late_before(drained.max(woken)),
                     None => own.input(drained.max(woken), None),
                 }
+                if queues.expects_no_more(qp) {
+                    own.settle();
+                }
             }
             Call::Acknowledgement { drained } => self.exchange(qp.peer?)?.not_late_before(drained),
         }
@@ -218,7 +225,7 @@ impl Impact {
         threads: &mut Threads,
         tid: Tid,
     ) -> Option<()> {
-        let Exchange { pid, counted_to, .. } = *self.exchange(qp)?;
+        let Exchange { pid, counted_to, .. } = *self.exchange(qp).filter(|it| !it.is_starting())?;
         let start = start.max(counted_to);
         let mut ns = end.since(start);
         if ns >= NOTICEABLE_NS {

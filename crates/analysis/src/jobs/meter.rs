@@ -103,8 +103,7 @@ impl Lane for Meter {
         // These only name the steps, and their tables take megabytes.
         if !matches!(
             event.kind,
-            EventKind::CallBegin(_)
-                | EventKind::Collective(_)
+            EventKind::Collective(_)
 | EventKind::CollectiveSize { .. }
 | EventKind::Kernel { .. }
                 | EventKind::ProxyOp(_)

@@ -13,6 +13,7 @@ mod receives;
 mod reuse;
 mod sends;
 mod sizes;
+mod tcp;
 mod told_sizes;
 
 use std::collections::VecDeque;
@@ -108,6 +109,9 @@ pub struct Pairing {
     pieces: Pieces,
     told: ToldSizes,
     done: VecDeque<Transfer>,
+    pub tcp_events: u64,
+    /// Its probes were off for a part of the time.
+    pub is_tcp_sampled: bool,
 }
 
 impl Pairing {
@@ -220,6 +224,7 @@ impl Pairing {
         self.give_up_sends(qp);
         self.give_up_joins(qp);
         self.give_up_messages(qp);
+        self.give_up_stream(qp);
         self.queues[qp].receives.forget();
         let cq = self.queues[qp].recv_cq;
         self.queues.cqs[cq].last_receiver = None;

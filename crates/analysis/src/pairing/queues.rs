@@ -2,7 +2,7 @@
 
 use std::ops::{Index, IndexMut};
 
-use commprobe_trace::{Connection, ConnectionId, NetEnd, Probe, Tid, Timestamp};
+use commprobe_trace::{Connection, ConnectionId, NetEnd, PathKind, Probe, Tid, Timestamp};
 use rustc_hash::FxHashMap;
 
 use super::Label;
@@ -12,6 +12,7 @@ use super::pieces::Run;
 use super::receives::{Flushing, Inbox, Receives};
 use super::sends::Sends;
 use super::sizes::SizeReader;
+use super::tcp::Stream;
 
 /// Formats 1 and 2 can have this many.
 const MAX_QUEUE_PAIRS: usize = 1 << 17;
@@ -38,6 +39,7 @@ pub struct Qp {
     /// Its latest step's protocol is LL or LL128.
     pub is_low_latency: bool,
     pub(super) messages: Messages,
+    pub stream: Stream,
     pub(super) sends: Sends,
     pub(super) receives: Receives,
     pub(super) join: Join,
@@ -78,6 +80,10 @@ impl Qp {
     pub(super) fn completes_in_any_order(&self) -> bool {
         let is_efa = |name: &String| name.starts_with("efa") || name.starts_with("rdmap");
         self.info.peer_number.is_none() && self.info.device.as_ref().is_some_and(is_efa)
+    }
+
+    pub fn is_kernel_tcp(&self) -> bool {
+        self.info.kind() == PathKind::KernelTcp
     }
 
     pub fn is_marked(&self) -> bool {
@@ -176,9 +182,20 @@ impl Queues {
         cq
     }
 
+    /// Those whose calls show a proxy at work.
+    pub fn of_proxies(&self) -> impl Iterator<Item = &Qp> {
+        self.qps.iter().filter(|qp| !qp.is_kernel_tcp())
+    }
+
     #[inline]
     pub fn stays_in_process(&self, qp: &Qp) -> bool {
         qp.peer.is_some_and(|peer| self[peer].info.pid == qp.info.pid)
+    }
+
+    /// NCCL posts receives only for the collective at hand, so its part in that is then over.
+    #[inline]
+    pub fn expects_no_more(&self, qp: &Qp) -> bool {
+        self.cqs[qp.recv_cq].takes_notifications && qp.receives.is_empty()
     }
 
     /// What its port has yet to send. Without completions, that is not known.

@@ -98,6 +98,10 @@ impl Receives {
         self.posted.iter().find(|posted| posted.wr_id == wr_id).map(|posted| posted.time)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.posted.is_empty()
+    }
+
     pub fn forget(&mut self) {
         self.posted.clear();
     }

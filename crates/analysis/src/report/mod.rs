@@ -8,7 +8,7 @@ mod placement;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commprobe_trace::{ConnectionId, NetEnd, Omission, Pid, Source, State, Tid};
+use commprobe_trace::{ConnectionId, PathKind, Omission, Pid, Source, State, Tid};
 use serde::Serialize;
 use strum::Display;
 
@@ -40,6 +40,11 @@ pub struct Report {
 }
 
 impl Report {
+    /// Steps that the kernel saw on TCP say nothing of whether the job is well.
+    pub fn has_proxy_steps(&self) -> bool {
+        self.hops.iter().any(|hop| hop.path != PathKind::KernelTcp)
+    }
+
     /// For each hop's number in a single trace, its place in `hops`.
     pub(crate) fn places_of_hops(&self) -> Vec<usize> {
         let mut places = Vec::from_iter(0..self.hops.len());
@@ -200,6 +205,8 @@ pub struct Hop {
     #[serde(skip)]
     pub number: usize,
     pub id: String,
+    #[serde(skip)]
+    pub path: PathKind,
     pub from: Option<String>,
     pub to: Option<String>,
     pub basis: Basis,
@@ -216,6 +223,8 @@ pub struct Hop {
     pub timed_steps: u64,
     pub estimated_steps: u64,
     pub perturbed_steps: u64,
+    /// Only where the kernel's TCP was traced.
+    pub retransmits: Option<u64>,
     pub bandwidth_bound: bool,
     pub size_ns: Option<u64>,
     pub queued_ns: Option<u64>,
@@ -225,13 +234,9 @@ pub struct Hop {
 }
 
 impl Hop {
-    /// Its transport is no verbs device's, and only NCCL's profiler showed it.
+    /// Its transport is no verbs device's, and only NCCL's profiler or the kernel showed it.
     pub fn is_outside_verbs(&self) -> bool {
-        self.sender
-            .device
-            .as_ref()
-            .or(self.receiver.device.as_ref())
-            .is_some_and(|name| name == NetEnd::DEVICE)
+        matches!(self.path, PathKind::NcclNet | PathKind::KernelTcp)
     }
 
     /// Another trace has the sending end of the same steps.

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use commprobe_trace::{Backend, Probe};
+use commprobe_trace::Probe;
 
 use crate::Analyser;
 use crate::calls::Judged;
@@ -38,11 +38,12 @@ pub fn ranks(analyser: &Analyser, judged: &Judged) -> Vec<Rank> {
     each.collect()
 }
 
-/// The share of a rank's time that the probes on Gloo and MPI took.
+/// The share of a rank's time that the probes on its library and on TCP took.
 pub fn overhead_percent(analyser: &Analyser) -> Option<f64> {
-    let probed = analyser.calls.kinds.iter().filter(|(kind, _)| kind.0 != Backend::Nccl);
-    let calls = probed.map(|(_, all)| all.calls).reduce(u64::saturating_add)?;
-    let spent = calls as f64 * analyser.capture.cost(Probe::Uprobe)?.call_ns as f64;
-    let span = analyser.calls.participants.len() as f64 * analyser.capture.duration().max(1) as f64;
+    let each = [(Probe::Uprobe, analyser.calls.probed), (Probe::Tcp, analyser.pairing.tcp_events)];
+    let each = each.into_iter().filter(|(_, count)| *count > 0);
+    let spent = each.map(|(probe, count)| Some(count as f64 * analyser.capture.cost(probe)?.call_ns as f64));
+    let span = analyser.calls.participants.len() as f64 * analyser.capture.duration() as f64;
+    let spent = spent.reduce(|sum, more| Some(sum? + more?))?.filter(|_| span > 0.0)?;
     Some((spent / span * 10_000.0).round() / 100.0)
 }

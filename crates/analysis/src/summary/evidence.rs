@@ -168,7 +168,7 @@ fn add_lateness(analyser: &Analyser, members: &mut BTreeMap<Pid, Member>) {
 
 fn add_connections(analyser: &Analyser, members: &mut BTreeMap<Pid, Member>) {
     let queues = analyser.pairing.queues();
-    for qp in &queues.qps {
+    for qp in queues.of_proxies() {
         let peer = qp.peer.map(|peer| queues[peer].info.pid);
         if let Some(member) = members.get_mut(&qp.info.pid) {
             member.peers.extend(peer.filter(|peer| *peer != qp.info.pid));

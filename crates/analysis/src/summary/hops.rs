@@ -103,8 +103,10 @@ fn rate(bytes: u64, first: Option<Timestamp>, last: Timestamp) -> Option<f64> {
 
 /// Whether only its steps inside windows were seen.
 fn is_sampled(analyser: &Analyser, hop: &Hop) -> bool {
-    analyser.capture.windows.is_some()
-        && analyser.pairing.queues()[hop.qp].info.probe == Probe::Uprobe
+    match analyser.pairing.queues()[hop.qp].info.probe {
+        Probe::Uprobe => analyser.capture.windows.is_some(),
+        probe => probe == Probe::Tcp && analyser.pairing.is_tcp_sampled,
+    }
 }
 
 fn spread(all: &Latencies) -> Spread {
@@ -148,11 +150,14 @@ fn entry(
     let (totals, (sender, receiver)) = (&hop.totals, ends(analyser, hop));
     let sees_transit = hop.basis != Basis::ReceiverOnly && totals.alpha.count > 0;
     // A large message has a flight only where a stall fell into it.
-    let is_net = analyser.pairing.queues()[hop.qp].info.kind() == PathKind::NcclNet;
+    let qp = &analyser.pairing.queues()[hop.qp];
+    let is_net = qp.info.kind() == PathKind::NcclNet;
     let has_flight = totals.phases[Phase::Flight as usize].count
         > if is_net { totals.alpha.count / 2 } else { 0 };
     report::Hop {
         number,
+        path: qp.info.kind(),
+        retransmits: qp.is_kernel_tcp().then_some(qp.stream.retransmits),
         id: id(analyser, hop, (&sender, &receiver)),
         from: name(&sender, &receiver),
         to: name(&receiver, &sender),
@@ -170,7 +175,7 @@ fn entry(
         timed_steps: totals.alpha.count,
         estimated_steps: totals.estimated_steps,
         perturbed_steps: totals.perturbed_steps,
-        bandwidth_bound: sees_transit && !has_flight && totals.bytes / totals.steps > SMALL_BYTES,
+        bandwidth_bound: sees_transit && !qp.is_kernel_tcp() && !has_flight && totals.bytes / totals.steps > SMALL_BYTES,
         size_ns: sees_transit.then_some(totals.size_ns),
         queued_ns: sees_transit.then_some(totals.queued_ns),
         alpha_ns: alpha(totals),

@@ -41,6 +41,11 @@ pub fn all(analyser: &Analyser, report: &Report, damage: Option<&str>) -> Vec<No
                     within the budget. Counts are those of that part. --budget 100% traces every call.";
         add(NoticeKind::SampledCalls, text.to_owned());
     }
+    if analyser.pairing.is_tcp_sampled {
+        let text = "The job sends so often that the probes on TCP were on for only a part of the time. Steps \
+                    and bytes are those of that part. --budget 100% traces every send.";
+        add(NoticeKind::SampledCalls, text.to_owned());
+    }
     let hidden = hidden_collectives(analyser);
     hidden.iter().for_each(|text| add(NoticeKind::HiddenCollectives, text.clone()));
     analyser.capture.caveats.iter().for_each(|text| add(NoticeKind::Caveat, text.clone()));
@@ -53,9 +58,11 @@ pub fn all(analyser: &Analyser, report: &Report, damage: Option<&str>) -> Vec<No
         );
     }
     let had_no_window = report.capture.windows.as_ref().is_some_and(|windows| windows.count == 0);
-    if report.hops.is_empty() && !report.capture.truncated && !had_no_window && hidden.is_empty() {
+    if !report.has_proxy_steps() && !report.capture.truncated && !had_no_window && hidden.is_empty() {
         let (kind, text) = why_no_hop(analyser);
-        add(kind, text);
+        if report.hops.is_empty() || kind != NoticeKind::NoNetworkHop {
+            add(kind, text);
+        }
     }
     let qps = analyser.pairing.queues().qps.iter();
     for (qp, failure) in qps.filter_map(|qp| Some((&qp.info, qp.failure?))).take(FAILURES_LISTED) {
@@ -71,7 +78,8 @@ pub fn all(analyser: &Analyser, report: &Report, damage: Option<&str>) -> Vec<No
 }
 
 fn hidden_collectives(analyser: &Analyser) -> Vec<String> {
-    let (hops, kinds) = (&analyser.hops.all, &analyser.nccl.kinds);
+    let (queues, kinds) = (analyser.pairing.queues(), &analyser.nccl.kinds);
+    let hops = Vec::from_iter(analyser.hops.all.iter().filter(|hop| !queues[hop.qp].is_kernel_tcp()));
     let unnamed: u64 = hops.iter().map(|hop| hop.totals.steps - hop.totals.named_steps).sum();
     let unnamed = if analyser.capture.is_on(Probe::Plugin.name()) { unnamed } else { 0 };
     let calls = |is_it: &dyn Fn(&Kind) -> bool| {
@@ -113,7 +121,7 @@ fn hidden_collectives(analyser: &Analyser) -> Vec<String> {
 
 fn why_no_hop(analyser: &Analyser) -> (NoticeKind, String) {
     let capture = &analyser.capture;
-    let ends = &analyser.pairing.queues().qps;
+    let ends = Vec::from_iter(analyser.pairing.queues().of_proxies());
     let connections = ends.iter().filter(|end| end.info.kind() != PathKind::NcclNet).count();
     let unseen = || {
         let text = "The job's data path is unseen, because its verbs calls were not traced. The \
@@ -143,7 +151,7 @@ fn why_no_hop(analyser: &Analyser) -> (NoticeKind, String) {
         let text = if analyser.calls.kinds.is_empty() {
             text
         } else {
-            "No steps: the job used no RDMA connection. Its calls are seen, and its single transfers are not."
+            "No steps: the job used no RDMA or TCP connection. Its calls are seen, and its single transfers are not."
         };
         let direct = " It has an RDMA device open, so it may also drive the NIC directly, as UCX and GPU-rung doorbells can.";
         (

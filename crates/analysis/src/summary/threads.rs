@@ -37,7 +37,7 @@ pub fn proxy_time(analyser: &Analyser) -> Option<ProxyTime> {
 
 /// The share of the proxies' time that went to probes, or to the recorder taking their CPUs.
 pub fn overhead_percent(analyser: &Analyser) -> Option<f64> {
-    let qps = analyser.pairing.queues().qps.iter();
+    let qps = analyser.pairing.queues().of_proxies();
     let probes: FxHashMap<_, _> = qps.map(|qp| (qp.info.pid, qp.info.probe)).collect();
     let (mut spent, mut span) = (0.0, 0.0);
     let duration = analyser.capture.duration() as f64;

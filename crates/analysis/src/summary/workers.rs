@@ -28,7 +28,7 @@ pub fn is_busy(analyser: &Analyser, thread: &Thread) -> bool {
 
 /// The processes of which every verbs call was seen.
 fn fully_seen(analyser: &Analyser) -> FxHashSet<Pid> {
-    let qps = analyser.pairing.queues().qps.iter();
+    let qps = analyser.pairing.queues().of_proxies();
     let seen =
         qps.filter(|qp| analyser.capture.windows.is_none() || qp.info.probe != Probe::Uprobe);
     seen.map(|qp| qp.info.pid).collect()
@@ -43,7 +43,7 @@ pub fn pick(analyser: &Analyser) -> Vec<&Thread> {
         .partition(|thread| thread.role != Role::Other);
     let known: FxHashSet<_> = picked.iter().map(|thread| thread.pid).collect();
     let connected: FxHashSet<_> =
-        analyser.pairing.queues().qps.iter().map(|qp| Some(qp.info.pid)).collect();
+        analyser.pairing.queues().of_proxies().map(|qp| Some(qp.info.pid)).collect();
     let may_hide_proxy =
         |pid| !known.contains(&pid) && (connected.is_empty() || connected.contains(&pid));
     others.retain(|thread| is_busy(analyser, thread) && may_hide_proxy(thread.pid));

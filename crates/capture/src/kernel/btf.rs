@@ -79,7 +79,8 @@ impl<'a> Types<'a> {
         let device_name = || Some(self.offset("device", "kobj")? + self.offset("kobject", "name")?);
         let device_name = device_name();
         let pci_dev_name = || Some(self.offset("pci_dev", "dev")? + device_name?);
-        let bus = |member| self.offset("pci_bus", member).unwrap_or(ABSENT);
+        let optional = |structure, member| self.offset(structure, member).unwrap_or(ABSENT);
+        let bus = |member| optional("pci_bus", member);
         Some(Offsets {
             task_pid: task("pid")?,
             task_tgid: task("tgid")?,
@@ -99,6 +100,16 @@ impl<'a> Types<'a> {
             pci_bus_self: bus("self"),
             pci_bus_speed: bus("cur_bus_speed"),
             pci_bus_max_speed: bus("max_bus_speed"),
+            sock_addresses: optional("sock_common", "skc_addrpair"),
+            sock_ports: optional("sock_common", "skc_portpair"),
+            sock_family: optional("sock_common", "skc_family"),
+            sock_v6_peer: optional("sock_common", "skc_v6_daddr"),
+            tcp_write_seq: optional("tcp_sock", "write_seq"),
+            tcp_copied_seq: optional("tcp_sock", "copied_seq"),
+            tcp_rcv_nxt: optional("tcp_sock", "rcv_nxt"),
+            skb_len: optional("sk_buff", "len"),
+            skb_data: optional("sk_buff", "data"),
+            msg_flags: optional("msghdr", "msg_flags"),
         })
     }
 }

@@ -3,6 +3,7 @@
 use commprobe_abi::Plain;
 use commprobe_abi::kernel::{CallEvent, QueuePairEvent, TaskEvent, VECTORS, kind};
 use commprobe_abi::placement::{self as wire, MaskEvent, RegionEvent};
+use commprobe_abi::tcp::TcpEvent;
 use commprobe_trace::{
     DeviceChange, DeviceEvent, Event, EventKind, ExitStatus, Leave, Note, Pid, SOFT_IRQ_PREFIX,
     Tid, Timestamp,
@@ -23,6 +24,7 @@ pub enum KernelEvent {
     UsesVerbs(u32),
     Connected(QueuePairEvent),
     Called(CallEvent),
+    Tcp(TcpEvent),
     Masked(MaskEvent),
     /// A thread registered memory, or a driver pinned a queue for it.
     Pinned(RegionEvent),
@@ -32,6 +34,7 @@ pub enum KernelEvent {
 pub fn decode(record: &[u8], sink: &mut Sink) -> Option<KernelEvent> {
     match u16::from_bytes(record)? {
         kind::CALL => CallEvent::from_bytes(record).map(KernelEvent::Called),
+        kind::TCP => TcpEvent::from_bytes(record).map(KernelEvent::Tcp),
         kind::QUEUE_PAIR => QueuePairEvent::from_bytes(record).map(KernelEvent::Connected),
         kind::USES_VERBS => Some(KernelEvent::UsesVerbs(TaskEvent::from_bytes(record)?.task.pid)),
         kind::MASK => MaskEvent::from_bytes(record).map(KernelEvent::Masked),

@@ -214,3 +214,15 @@ pub fn attach_all(ebpf: &mut Ebpf, btf: &Btf) -> Vec<Note> {
 pub fn all_off(why: &str) -> impl Iterator<Item = Note> {
     FAMILIES.iter().map(move |family| Source::note(family.name, State::Off, why))
 }
+
+/// Every connection of the host pays for these, so they wait until a job may need them.
+pub fn attach_tcp(ebpf: &mut Ebpf, btf: &Btf) -> Result<()> {
+    use Hook::*;
+    let on = |point| Raw(point, point);
+    let sends = match on("tcp_sendmsg_locked").is_in(btf) {
+        true => ["sock_send_length", "tcp_sendmsg_locked"].map(on),
+        false => [Exit("tcp_send_exit", "tcp_sendmsg"), Entry("tcp_send_entry", "tcp_sendmsg")],
+    };
+    let others = ["tcp_probe", "tcp_rcv_space_adjust", "tcp_retransmit_skb"].map(on);
+    sends.into_iter().chain(others).try_for_each(|hook| hook.attach(ebpf, btf))
+}

@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use anyhow::{Context, Result, bail};
-use aya::maps::{Map, MapData, PerCpuArray, RingBuf};
+use aya::maps::{Array, Map, MapData, PerCpuArray, RingBuf};
 use aya::programs::{BtfTracePoint, RawTracePoint};
 use aya::{Btf, Ebpf, EbpfLoader, Endianness};
 use aya_log::EbpfLogger;
@@ -161,6 +161,15 @@ impl Kernel {
         Ok(())
     }
 
+    pub fn attach_tcp(&mut self) -> Result<()> {
+        families::attach_tcp(&mut self.ebpf, &Btf::from_sys_fs()?)
+    }
+
+    pub fn pause_tcp(&mut self, is_paused: bool) -> Result<()> {
+        let map = self.ebpf.map_mut("TCP_PAUSED").context("no map TCP_PAUSED")?;
+        Ok(Array::try_from(map)?.set(0, u32::from(is_paused), 0)?)
+    }
+
     /// What another process needs in order to load further programs of the same object.
     pub fn shared(&self) -> Shared {
         self.shared.clone()
@@ -199,6 +208,7 @@ impl Kernel {
             (lost::SCHED, Stream::Sched),
             (lost::VERBS, Stream::Calls(Probe::Uprobe)),
             (lost::PLACEMENT, Stream::Placement),
+            (lost::TCP, Stream::Calls(Probe::Tcp)),
         ] {
             let total: u64 = self.lost.get(&index, 0).map_or(0, |counts| counts.iter().sum());
             let new = total.saturating_sub(self.lost_so_far[index as usize]);

@@ -307,7 +307,7 @@ fn detail(probe: Probe) -> &'static str {
     match probe {
         Probe::Marks => "every phase of the built-in collective",
         Probe::Plugin => "NCCL's collectives, channels and step states",
-        Probe::Tap | Probe::Uprobe => "every post and poll of the verbs provider",
+        _ => "every post and poll of the verbs provider",
     }
 }
 

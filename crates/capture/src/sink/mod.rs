@@ -3,7 +3,7 @@
 mod nccl;
 
 use commprobe_abi::call::{Call, flag, kind};
-use commprobe_abi::collective::NO_SIZE;
+use commprobe_abi::collective::{NO_SIZE, ONLY_STARTS};
 use commprobe_trace::{
     Backend, CallBegin, Completion, ConnectionId, Event, EventKind, Operation, Post, Probe,
     Released, Tid, Timestamp,
@@ -130,7 +130,8 @@ impl Sink {
             | kind::FLUSH
             | kind::HANDOFF => EventKind::of_mark(qp()?, call)?,
             kind::CALL_BEGIN => EventKind::CallBegin(CallBegin {
-                backend: Backend::from_code(flags)?,
+                backend: Backend::from_code(flags & !ONLY_STARTS)?,
+only_starts: flags & ONLY_STARTS != 0,
                 operation: Operation::from_code(opcode)?,
                 bytes: Some(call.id).filter(|bytes| *bytes != NO_SIZE),
                 ranks: Some(immediate)

@@ -31,6 +31,7 @@ use commprobe_trace::{
 };
 
 use self::calls::Calls;
+pub use self::calls::LIBRARIES;
 pub use self::holder::hold_probes;
 use self::protocol::{Reply, Request};
 use self::scan::Scanner;
@@ -43,6 +44,7 @@ use super::recorder::Stream;
 use super::sink::Sink;
 use crate::kernel::KernelEvent;
 use crate::source::EventSource;
+use crate::{Options, ProbeChoice, clock};
 
 pub const ATTACH_TIMEOUT: Duration = Duration::from_secs(60);
 const STREAM: Stream = Stream::Calls(Probe::Uprobe);
@@ -76,16 +78,16 @@ pub fn standing_by() -> Note {
 
 impl Uprobes {
     /// Gives the note that says why, if there can be none.
-    pub fn start(kernel: Option<&Kernel>, budget: f64) -> Result<Self, Box<Note>> {
+    pub fn start(kernel: Option<&Kernel>, options: &Options) -> Result<Self, Box<Note>> {
         let obstacle = kernel::requirements::uprobe_obstacle();
         let Some(kernel) = kernel.filter(|_| obstacle.is_none()) else {
             return Err(state(State::Off, obstacle.unwrap_or("needs sched")).into());
         };
-        Self::start_holder(kernel, budget)
+        Self::start_holder(kernel, options)
             .map_err(|error| state(State::Failed, kernel::explain(&error)).into())
     }
 
-    fn start_holder(kernel: &Kernel, budget: f64) -> Result<Self> {
+    fn start_holder(kernel: &Kernel, &Options { budget, probe, .. }: &Options) -> Result<Self> {
         let mut command = helper::command("hold-probes");
         let mut holder =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
@@ -94,7 +96,7 @@ impl Uprobes {
             replies: protocol::listen(holder.stdout.take().context("no pipe")?)?,
             holder,
             scanner: Scanner::start()?,
-            calls: Calls::start(budget)?,
+            calls: Calls::start(budget, probe == ProbeChoice::Auto)?,
             surveyed: Vec::new(),
             requested: HashMap::new(),
             scanned: HashSet::new(),
@@ -288,11 +290,12 @@ impl EventSource for Uprobes {
         while let Ok((pid, sites)) = self.calls.found.try_recv() {
             if sink.catalogue.is_traced(pid) && self.request(sink, pid, sites) {
                 sink.job_sizes.extend(process::job_size(pid).map(|ranks| (pid, ranks)));
-                let detail = "Gloo's and MPI's functions, from when their library was found";
+                self.calls.has_found_any = true;
+                let detail = "the functions of Gloo, MPI or NCCL, from when their library was found";
                 sink.recorder.note(&Source::note(Source::CALLS, State::On, detail));
             }
         }
-        if let Some(on) = self.calls.charge() {
+        if let Some(on) = self.calls.budget.charge(clock::unix_ns()) {
             self.send(&Request::WatchCalls { on });
         }
         while let Ok(reply) = self.replies.try_recv() {

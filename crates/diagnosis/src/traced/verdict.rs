@@ -106,7 +106,7 @@ impl Verdict {
         let has_network =
             !report.notices.iter().any(|notice| notice.kind == NoticeKind::NoNetworkHop);
         let calls = &case.evidence.calls;
-        let (has_no_steps, shows_all) = (report.hops.is_empty(), calls.has_all_ranks);
+        let (has_no_steps, shows_all) = (!report.has_proxy_steps(), calls.has_all_ranks);
         let unjudged_ns = report.ranks.iter().map(|rank| rank.unjudged_ns).max().unwrap_or(0);
         let waited_ns = calls.most_waited_ns.saturating_add(unjudged_ns);
         let has_long_waits = waited_ns as f64 > calls.span_ns as f64 * UNEXPLAINED_SHARE;

@@ -3,7 +3,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::{Collective, Completion, Event, EventKind, Mark, Message, Note, Post};
+use crate::{Collective, Completion, Event, EventKind, Mark, Message, Note, Post, Tcp};
 
 #[derive(Default)]
 pub struct Renumbering {
@@ -38,6 +38,7 @@ impl Renumbering {
             | EventKind::Completion(Completion { qp, .. })
             | EventKind::Message(Message { end: qp, .. })
             | EventKind::Mark(Mark { end: qp, .. })
+            | EventKind::Tcp(Tcp { end: qp, .. })
             | EventKind::PostRecv { qp, .. }
             | EventKind::Ready { qp, .. }
             | EventKind::Flush { qp, .. }

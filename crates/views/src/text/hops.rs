@@ -93,7 +93,8 @@ pub fn overview(hops: &[(String, &Hop)]) -> Table {
 
 pub fn remarks(report: &Report) -> Vec<String> {
     type Count = fn(&Hop) -> u64;
-    let kinds: [(Count, &str, &str); 6] = [
+    let kinds: [(Count, &str, &str); 7] = [
+        (|hop| hop.retransmits.unwrap_or(0), "TCP segment", "retransmitted."),
         (|hop| hop.perturbed_steps, "step", "perturbed: timed under uprobes, which slow the job."),
         (|hop| hop.estimated_steps, "step", "estimated: the arrival or the flight was inferred."),
         (|hop| hop.empty_steps, "step", "empty, and left out of α."),

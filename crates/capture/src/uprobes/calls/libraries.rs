@@ -1,6 +1,7 @@
-//! The functions of Gloo and MPI that get probes.
+//! The functions of Gloo, MPI and NCCL that get probes.
 
-use commprobe_abi::collective::{Cookie, layout};
+use commprobe_abi::TAP_PREFIX;
+use commprobe_abi::collective::{Cookie, ONLY_STARTS, layout};
 use commprobe_trace::Backend;
 use commprobe_trace::Operation::{self, *};
 
@@ -11,7 +12,7 @@ use crate::uprobes::sites::{Function, Site};
 
 const TORCH: &str = "libtorch_cpu.so";
 /// How the names of their files begin.
-pub const LIBRARIES: [&str; 3] = [TORCH, "libmpi.so", "libmpich.so"];
+pub const LIBRARIES: [&str; 5] = [TORCH, "libmpi.so", "libmpich.so", "libnccl.so", "librccl.so"];
 
 /// Each with where its arguments have its size.
 const GLOO: [(&str, Operation, u8, u8); 12] = [
@@ -70,31 +71,61 @@ const MPI: [(&str, Operation, Option<u8>); 22] = [
     ("PMPI_Waitall", Wait, None),
     ("PMPI_Waitany", Wait, None),
 ];
+const MPI_STARTS: [(&str, Operation, Option<u8>); 5] = [
+    ("PMPI_Iallreduce", AllReduce, Some(2)),
+    ("PMPI_Iallgather", AllGather, Some(4)),
+    ("PMPI_Ireduce_scatter_block", ReduceScatter, Some(2)),
+    ("PMPI_Ialltoall", AllToAll, None),
+    ("PMPI_Ibarrier", Barrier, None),
+];
+/// These only enqueue.
+const NCCL: [(&str, Operation, u8); 8] = [
+    ("ncclAllReduce", AllReduce, 2),
+    ("ncclAllGather", AllGather, 2),
+    ("ncclReduceScatter", ReduceScatter, 2),
+    ("ncclAlltoAll", AllToAll, 2),
+    ("ncclBroadcast", Broadcast, 2),
+    ("ncclReduce", Reduce, 2),
+    ("ncclSend", Send, 1),
+    ("ncclRecv", Recv, 1),
+];
+/// It came in the same release as the profiler.
+const ONLY_WITH_PROFILER: &str = "ncclCommInitRankScalable";
 const ONLY_IN_OPEN_MPI: &str = "ompi_mpi_comm_world";
 
 fn function(name: &str, mpi_layout: u8) -> Option<Function> {
-    let cookie = |backend: Backend, operation: Operation, layout, argument| {
-        Cookie { backend: backend as u8, operation: operation as u8, layout, argument }.pack()
+    let starting = |backend: Backend| backend as u8 | ONLY_STARTS;
+    let cookie = |backend: u8, operation: Operation, layout, argument| {
+        Cookie { backend, operation: operation as u8, layout, argument }.pack()
     };
     if let Some(&(_, operation, layout, argument)) = GLOO.iter().find(|it| it.0 == name) {
-        Some(Function::CallBegin(cookie(Backend::Gloo, operation, layout, argument)))
+        Some(Function::CallBegin(cookie(Backend::Gloo as u8, operation, layout, argument)))
     } else if let Some(&(_, operation, count)) = MPI.iter().find(|it| it.0 == name) {
         let layout = count.map_or(layout::NONE, |_| mpi_layout);
-        Some(Function::Call(cookie(Backend::Mpi, operation, layout, count.unwrap_or(0))))
+        Some(Function::Call(cookie(Backend::Mpi as u8, operation, layout, count.unwrap_or(0))))
+    } else if let Some(&(_, operation, count)) = MPI_STARTS.iter().find(|it| it.0 == name) {
+        let (layout, count) = (count.map_or(layout::NONE, |_| mpi_layout), count.unwrap_or(0));
+        Some(Function::CallBegin(cookie(starting(Backend::Mpi), operation, layout, count)))
+    } else if let Some(&(_, operation, count)) = NCCL.iter().find(|it| it.0 == name) {
+        Some(Function::CallBegin(cookie(starting(Backend::Nccl), operation, layout::NCCL, count)))
     } else {
         AFTER_GLOO.contains(&name).then_some(Function::CallEnd)
     }
 }
 
 /// The sites in the process's library of this name.
-pub fn sites(code: &Code, library: &str) -> Option<Vec<Site>> {
+pub fn sites(code: &Code, library: &str, uses_tap: bool) -> Option<Vec<Site>> {
     let map = code.library(library)?;
-    let is_wanted = |name: &str| name == ONLY_IN_OPEN_MPI || function(name, layout::NONE).is_some();
+    let is_wanted = |name: &str| [ONLY_IN_OPEN_MPI, ONLY_WITH_PROFILER].contains(&name) || function(name, layout::NONE).is_some();
     let exports = elf::exports(code.open(map)?, is_wanted)
         .or_log(code.pid, format_args!("the symbols of {library} cannot be read"))?;
     let has = |wanted: &str| exports.iter().any(|(name, _)| name == wanted);
     if library == TORCH && !AFTER_GLOO.into_iter().all(has) {
         log::info!("pid {}: this PyTorch does not show where Gloo's calls end", code.pid);
+        return None;
+    }
+    // The plugin sees the same calls and steps, and more of them.
+    if has(ONLY_WITH_PROFILER) && uses_tap && code.library(TAP_PREFIX).is_some() {
         return None;
     }
     let mpi_layout = if has(ONLY_IN_OPEN_MPI) { layout::OPEN_MPI } else { layout::MPICH };

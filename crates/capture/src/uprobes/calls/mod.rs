@@ -1,20 +1,20 @@
-//! Finds Gloo and MPI in the traced processes, and counts their calls against the budget.
+//! Finds the collective libraries in the traced processes, and counts their calls against the budget.
 
-mod budget;
 mod libraries;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::{io, thread};
 
-use self::budget::Budget;
-use self::libraries::LIBRARIES;
+pub use self::libraries::LIBRARIES;
 use super::sites::Site;
-use crate::clock;
+use crate::budget::Budget;
 use crate::code::Code;
 
 /// A new process is looked at in each of this many upkeeps, since it may soon load a library.
 const EARLY_LOOKS: u32 = 16;
+/// Until it has been measured.
+const USUAL_CALL_NS: u64 = 5000;
 
 pub struct Calls {
     /// A large library may take long to read, so that is done on a thread.
@@ -23,21 +23,20 @@ pub struct Calls {
     searched: HashSet<(u32, &'static str)>,
     looks_left: HashMap<u32, u32>,
     pub budget: Budget,
-    /// By pid, since they were last charged.
-    counts: HashMap<u32, u64>,
+    pub has_found_any: bool,
 }
 
 impl Calls {
-    pub fn start(budget: f64) -> io::Result<Self> {
+    pub fn start(budget: f64, uses_tap: bool) -> io::Result<Self> {
         let ((searches, queue), (results, found)) = (channel::<(u32, &str)>(), channel());
         thread::Builder::new().spawn(move || {
             let each = queue.into_iter().filter_map(|(pid, library)| {
-                Some((pid, libraries::sites(&Code::of(pid)?, library)?))
+                Some((pid, libraries::sites(&Code::of(pid)?, library, uses_tap)?))
             });
             each.filter(|found| !found.1.is_empty()).try_for_each(|found| results.send(found))
         })?;
-        let (searched, looks_left, counts) = Default::default();
-        Ok(Self { searches, found, searched, looks_left, budget: Budget::new(budget), counts })
+        let ((searched, looks_left), budget) = (Default::default(), Budget::new(budget, USUAL_CALL_NS));
+        Ok(Self { searches, found, searched, looks_left, budget, has_found_any: false })
     }
 
     pub fn inspect(&mut self, code: &Code) {
@@ -63,15 +62,5 @@ impl Calls {
         self.looks_left.retain(|_, left| left.checked_sub(1).map(|fewer| *left = fewer).is_some());
         let pids = Vec::from_iter(self.looks_left.keys().copied());
         pids.into_iter().filter_map(Code::of).for_each(|code| self.inspect(&code));
-    }
-
-    pub fn count(&mut self, pid: u32) {
-        *self.counts.entry(pid).or_default() += 1;
-    }
-
-    /// Gives whether the probes should be on, if that has changed.
-    pub fn charge(&mut self) -> Option<bool> {
-        let most = self.counts.drain().map(|(_, count)| count).max();
-        self.budget.charge(most.unwrap_or(0), clock::unix_ns())
     }
 }

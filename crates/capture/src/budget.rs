@@ -1,12 +1,11 @@
-//! When the probes on a collective library may be on.
+//! When probes that cost something for each call may be on.
 //!
-//! They cost something for each call, and nothing between calls. So they stay on for a job that
-//! makes few, and are taken away for a while from one that has used up its budget.
+//! They stay on for a job that makes few calls, and go off for a while once it has used up its budget.
+
+use rustc_hash::FxHashMap;
 
 use crate::clock::SECOND;
 
-/// Until it has been measured.
-const USUAL_CALL_NS: u64 = 5000;
 /// A job may save up its budget for this many seconds, since its calls come in bursts.
 const SAVED_SECONDS: f64 = 2.0;
 
@@ -17,17 +16,25 @@ pub struct Budget {
     /// On the wall clock.
     updated: Option<u64>,
     is_on: bool,
+    /// By pid, since they were last charged.
+    counts: FxHashMap<u32, u64>,
 }
 
 impl Budget {
-    pub fn new(share: f64) -> Self {
+    pub fn new(share: f64, call_ns: u64) -> Self {
         let credit_ns = share * SECOND as f64;
-        Self { share, call_ns: USUAL_CALL_NS, credit_ns, updated: None, is_on: true }
+        Self { share, call_ns, credit_ns, updated: None, is_on: true, counts: FxHashMap::default() }
+    }
+
+    #[inline]
+    pub fn count(&mut self, pid: u32) {
+        *self.counts.entry(pid).or_default() += 1;
     }
 
     /// Charges the busiest process's calls, and gives whether the probes should be on, if that
     /// has changed. They come back at a whole second, so that all hosts see the same moments.
-    pub fn charge(&mut self, calls: u64, unix_ns: u64) -> Option<bool> {
+    pub fn charge(&mut self, unix_ns: u64) -> Option<bool> {
+        let calls = self.counts.drain().map(|(_, count)| count).max().unwrap_or(0);
         let (before, each_second) = (self.updated.replace(unix_ns), self.share * SECOND as f64);
         let earned = before.map_or(0, |before| unix_ns.saturating_sub(before)) as f64 * self.share;
         self.credit_ns = (self.credit_ns + earned).min(SAVED_SECONDS * each_second);
@@ -44,15 +51,17 @@ impl Budget {
 mod tests {
     use super::*;
 
+    const CALL_NS: u64 = 5000;
+
     /// The share of 100 s for which the probes are on, and the share that they cost.
     fn shares(calls_per_ms: u64) -> [f64; 2] {
-        let (mut budget, mut is_on, mut on_ms) = (Budget::new(0.01), true, 0);
+        let (mut budget, mut is_on, mut on_ms) = (Budget::new(0.01, CALL_NS), true, 0);
         for ms in 0..100_000 {
             on_ms += u64::from(is_on);
-            let calls = if is_on { calls_per_ms } else { 0 };
-            is_on = budget.charge(calls, ms * 1_000_000).unwrap_or(is_on);
+            (0..calls_per_ms).filter(|_| is_on).for_each(|_| budget.count(1));
+            is_on = budget.charge(ms * 1_000_000).unwrap_or(is_on);
         }
-        [on_ms as f64 / 1e5, (on_ms * calls_per_ms * USUAL_CALL_NS) as f64 / 1e11]
+        [on_ms as f64 / 1e5, (on_ms * calls_per_ms * CALL_NS) as f64 / 1e11]
     }
 
     #[test]

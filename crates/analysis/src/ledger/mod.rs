@@ -1,5 +1,7 @@
 //! Splits each transfer's α twice: by phase, and by what the responsible thread was doing.
 
+mod tcp;
+
 use commprobe_trace::{PathKind, Probe, Timestamp};
 
 use super::capture_state::CaptureState;
@@ -48,6 +50,8 @@ pub struct Ledger {
     pub port_uses: Vec<PortUse>,
     /// When each hop's latest message arrived.
     last_messages: Vec<Timestamp>,
+    /// What a small send and its read usually take on each hop.
+    usual_tcp: Vec<[Baseline; 2]>,
 }
 
 /// Builds a step from intervals that follow one another, so that none is counted twice.
@@ -91,6 +95,10 @@ impl Ledger {
         let probe_ns = capture.cost(qp.info.probe).map_or(0, |cost| cost.call_ns);
         let mut entries = Entries { step, threads, occupancy, probe_ns };
 
+        if path == PathKind::KernelTcp {
+            self.book_tcp(&mut entries, transfer);
+            return entries.finish();
+        }
         if let Some(posted) = &transfer.posted {
             if let Some(ready) = posted.ready {
                 let start = ready.min(posted.call.start);
@@ -115,9 +123,7 @@ impl Ledger {
         if let Some(thread) = entries.threads.get(owner) {
             thread.occupancy = entries.occupancy;
         }
-        let alpha = entries.step.alpha();
-        entries.step.culprit.take_if(|(.., ns)| *ns < alpha / 10);
-        entries.step
+        entries.finish()
     }
 
     /// How long the port needs for what is outstanding on it, where that can be told.
@@ -201,6 +207,13 @@ impl Ledger {
 }
 
 impl Entries<'_> {
+    #[inline(always)]
+    fn finish(mut self) -> Step {
+        let alpha = self.step.alpha();
+        self.step.culprit.take_if(|(.., ns)| *ns < alpha / 10);
+        self.step
+    }
+
     // Inlining it at each call makes the report markedly slower.
     #[inline(never)]
     fn book(&mut self, phase: Phase, span: Span) {
