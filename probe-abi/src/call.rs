@@ -59,6 +59,10 @@ pub mod kind {
     pub const COLLECTIVE_SIZE: u8 = 26;
     /// The kernel of collective `id` began, or if `opcode` is 1 ended, at `queue` on its GPU's clock.
     pub const KERNEL: u8 = 27;
+    /// libfabric's endpoint `queue` took a transfer with context `id` for address `immediate`, from `since` to `time`.
+    pub const FABRIC_POST: u8 = 28;
+    /// A completion of context `id` was read. `since` is the last read that drained the queue.
+    pub const FABRIC_COMPLETION: u8 = 29;
 }
 
 /// Bits of [`Call::flags`].

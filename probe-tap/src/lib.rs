@@ -1,5 +1,5 @@
 //! commprobe's side inside a traced process: a ring for each thread to write to, wrappers for a
-//! verbs provider, and an NCCL profiler plugin.
+//! verbs provider and for libfabric, and an NCCL profiler plugin.
 //!
 //! The build script compiles these sources a second time, with `cfg(preload)`, into [`LIBRARY`].
 //!
@@ -11,6 +11,7 @@
 
 pub mod clock;
 pub mod exec;
+pub mod fabric;
 pub mod plugin;
 mod segment;
 mod sys;

@@ -1,16 +1,19 @@
 // An MPI job with a fault that the file `plan` turns on and off. `support/late_job.rs` writes it.
-// Its arguments are the ranks' CPUs, the microseconds of work in an iteration, and `pipeline` or `even`.
+// Its arguments are the ranks' CPUs, the microseconds of work in an iteration, and `pipeline`,
+// `non-blocking` or `even`.
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <linux/filter.h>
 #include <mpi.h>
 #include <sched.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
-enum { SLEEP = 1, IN_TURN = -1, ELEMENTS = 1024 };
+enum { SLEEP = 1, DROP = 6, IN_TURN = -1, ELEMENTS = 1024 };
 
 struct plan {
   int64_t fault, victim, delay_us, every, count;
@@ -19,6 +22,18 @@ struct plan {
 static void compute(int64_t us) {
   for (double until = MPI_Wtime() + (double)us / 1e6; MPI_Wtime() < until;) {
   }
+}
+
+// Every socket drops one in 64 of the packets that come in.
+static void drop_packets(void) {
+  struct sock_filter code[] = {
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, SKF_AD_OFF + SKF_AD_RANDOM),
+      BPF_JUMP(BPF_JMP | BPF_JSET | BPF_K, 63, 1, 0),
+      BPF_STMT(BPF_RET | BPF_K, 0),
+      BPF_STMT(BPF_RET | BPF_K, UINT32_MAX),
+  };
+  struct sock_fprog filter = {sizeof code / sizeof *code, code};
+  for (int socket = 3; socket < 64; socket++) setsockopt(socket, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter);
 }
 
 static void pin(char *list, int rank) {
@@ -41,18 +56,23 @@ int main(int argc, char **argv) {
   if (argc != 4 || plan == MAP_FAILED) return 1;
   pin(argv[1], rank);
   int work_us = atoi(argv[2]), is_pipeline = strcmp(argv[3], "pipeline") == 0;
+  int overlaps = strcmp(argv[3], "non-blocking") == 0;
   MPI_Bcast(data, ELEMENTS, MPI_DOUBLE, 0, MPI_COMM_WORLD);
   for (int64_t iteration = 0;; iteration++) {
     struct plan now = *plan;
     if (now.fault && now.every && iteration % now.every == 0 &&
         rank == (now.victim == IN_TURN ? iteration / now.every % ranks : now.victim)) {
       if (now.fault == SLEEP) usleep(now.delay_us);
+      else if (now.fault == DROP) drop_packets();
       else compute(now.delay_us);
     }
+    MPI_Request request = MPI_REQUEST_NULL;
+    if (overlaps) MPI_Iallreduce(MPI_IN_PLACE, data, ELEMENTS, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD, &request);
     if (is_pipeline && rank > 0) MPI_Recv(data, 1, MPI_DOUBLE, rank - 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
     compute(work_us);
     if (is_pipeline && rank + 1 < ranks) MPI_Send(data, 1, MPI_DOUBLE, rank + 1, 0, MPI_COMM_WORLD);
-    MPI_Allreduce(MPI_IN_PLACE, data, ELEMENTS, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+    if (overlaps) MPI_Wait(&request, MPI_STATUS_IGNORE);
+    else MPI_Allreduce(MPI_IN_PLACE, data, ELEMENTS, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
     if (rank == 0) plan->count = iteration;
   }
 }

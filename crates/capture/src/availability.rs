@@ -33,7 +33,9 @@ pub fn available_sources() -> Vec<Source> {
         ),
         judged(
             Probe::Tcp.name(),
-            uprobe_obstacle.map(str::to_owned).or_else(|| Some(explain(&kernel.as_mut()?.attach_tcp().err()?))),
+            uprobe_obstacle
+                .map(str::to_owned)
+                .or_else(|| Some(explain(&kernel.as_mut()?.attach_tcp().err()?))),
             "their sends, reads and retransmits",
         ),
         judged("plugin", None, "with the tap, and NCCL 2.23 or later"),

@@ -108,7 +108,13 @@ impl Sources {
         Ok(Self {
             sink: Sink::new(recorder),
             kernel,
-            set: Set { rings, uprobes: uprobes.ok(), sockets: Sockets::new(options.budget), job: JobNotes::new(), placement },
+            set: Set {
+                rings,
+                uprobes: uprobes.ok(),
+                sockets: Sockets::new(options.budget),
+                job: JobNotes::new(),
+                placement,
+            },
             choice: options.probe,
             selectors: options.target.selectors().to_vec(),
             rescans: (mode == Mode::Continuous).then(Default::default),

@@ -35,7 +35,7 @@ pub enum Selector {
     SlurmJob(u32),
     Pod(String),
     Cgroup(String),
-    /// Every process that has loaded libibverbs, NCCL or RCCL, and every rank with PyTorch or MPI.
+    /// Every process that has loaded libibverbs, libfabric, NCCL or RCCL, and every rank with PyTorch or MPI.
     All,
 }
 
@@ -70,7 +70,8 @@ impl Selector {
             Self::All => Code::of(pid).is_some_and(|code| {
                 let has_any = |names: &[&str]| names.iter().any(|it| code.library(it).is_some());
                 // Much else loads PyTorch or MPI, and is no rank.
-                has_any(&COLLECTIVE_LIBRARIES) || has_any(&LIBRARIES) && process::rank(pid).is_some()
+                has_any(&COLLECTIVE_LIBRARIES)
+                    || has_any(&LIBRARIES) && process::rank(pid).is_some()
             }),
             // Not every cluster puts its jobs in cgroups.
             Self::SlurmJob(id) => is_in_cgroup() || process::slurm_job(pid) == Some(*id),

@@ -72,6 +72,11 @@ impl Sockets {
 
     fn take(&mut self, sink: &mut Sink, event: &TcpEvent) -> Option<()> {
         let TcpEvent { pid, tid, flow, sequence, bytes, since, .. } = *event;
+        // libfabric's own provider for TCP has had the same transfers.
+        if sink.fabric.pids.contains(&pid) {
+            self.budget.count(pid);
+            return Some(());
+        }
         let stage = *TcpStage::ALL.get(usize::from(event.stage))?;
         let key = (pid, [flow.addresses, flow.ports], stage != TcpStage::Read);
         let end = match self.ends.get(&key) {

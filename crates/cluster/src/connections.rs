@@ -1,7 +1,7 @@
 //! Finds the other end of each queue pair among the traces, and which traces share a clock.
 
 use commprobe_analysis::pairing::may_reach;
-use commprobe_trace::{PathKind, Connection, ConnectionId};
+use commprobe_trace::{Connection, ConnectionId, PathKind};
 use rustc_hash::FxHashMap;
 
 use super::clock::hosts::ClockId;
@@ -51,8 +51,9 @@ pub fn open_ends(traces: &[Traced]) -> impl Iterator<Item = (Place, &Endpoint)> 
     let all = traces.iter().enumerate().flat_map(|(at, trace)| {
         trace.endpoints.iter().map(move |endpoint| ((at, endpoint.info.id), endpoint))
     });
-    // Reads are traced only on the sender's host.
-    let all = all.filter(|(_, end)| end.info.kind() != PathKind::KernelTcp);
+    // No other host's trace has their receiving ends.
+    let all =
+        all.filter(|(_, end)| !matches!(end.info.kind(), PathKind::KernelTcp | PathKind::Fabric));
     all.filter(|(_, end)| end.peer.is_none() && !end.is_looped && end.info.knows_peer())
 }
 

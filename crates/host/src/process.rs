@@ -15,7 +15,7 @@ use crate::untrusted;
 const MAX_ENVIRONMENT_BYTES: u64 = 1 << 20;
 
 /// A process that has loaded one of these may be a rank.
-pub const COLLECTIVE_LIBRARIES: [&str; 3] = ["libnccl", "librccl", "libibverbs"];
+pub const COLLECTIVE_LIBRARIES: [&str; 4] = ["libnccl", "librccl", "libibverbs", "libfabric"];
 
 /// The variables that a process was started with. Those of one that is ending read as empty.
 #[derive(Default)]

@@ -214,7 +214,8 @@ impl Encoder {
             }
             EventKind::CallBegin(CallBegin { backend, operation, bytes, ranks, only_starts }) => {
                 let bytes = bytes.map_or(0, |bytes| bytes.wrapping_add(1));
-                let fields = [backend as u64, operation as u64, bytes, optional(ranks), only_starts.into()];
+                let fields =
+                    [backend as u64, operation as u64, bytes, optional(ranks), only_starts.into()];
                 self.begin(tag::CALL_BEGIN, event, fields);
             }
             EventKind::CallEnd => self.begin(tag::CALL_END, event, []),
@@ -477,9 +478,16 @@ impl Decoder<'_> {
                 only_starts: self.flag()?,
             }),
             tag::TCP => {
-                let (end, stage) = (self.connection()?, *TcpStage::ALL.get(self.field::<usize>()?)?);
+                let (end, stage) =
+                    (self.connection()?, *TcpStage::ALL.get(self.field::<usize>()?)?);
                 let (bytes, since) = (self.field()?, self.earlier()?);
-                EventKind::Tcp(Tcp { end, stage, sequence: self.counter(end.0, tag)? as u32, bytes, since })
+                EventKind::Tcp(Tcp {
+                    end,
+                    stage,
+                    sequence: self.counter(end.0, tag)? as u32,
+                    bytes,
+                    since,
+                })
             }
             tag::TCP_WATCHED => EventKind::TcpWatched { on: self.flag()? },
             tag::CALL_END => EventKind::CallEnd,

@@ -258,7 +258,7 @@ impl TcpStage {
     pub const ALL: [Self; 3] = [Self::Sent, Self::Read, Self::Retransmitted];
 }
 
-/// What one of commprobe's own collectives says of a transfer, whichever its transport.
+/// A numbered transfer of one of commprobe's own collectives, or of libfabric.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Mark {
     pub end: ConnectionId,

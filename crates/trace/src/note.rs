@@ -240,6 +240,8 @@ pub enum PathKind {
     Tcp,
     /// A library's socket, as the kernel shows it. Its threads are not taken for proxies.
     KernelTcp,
+    /// What one of libfabric's endpoints sends to one address. Its other end is not seen.
+    Fabric,
     /// A built-in collective's FIFO, where size costs no time.
     Memory,
 }
@@ -300,6 +302,7 @@ impl Connection {
             (None, _) => PathKind::Verbs,
             (Some(_), Probe::Marks) => PathKind::Tcp,
             (Some(_), Probe::Tcp) => PathKind::KernelTcp,
+            (Some(_), Probe::Tap) => PathKind::Fabric,
             (Some(_), _) => PathKind::NcclNet,
         }
     }

@@ -177,6 +177,11 @@ impl Segment {
         pauses.for_each(|_| thread::sleep(PAUSE));
     }
 
+    #[inline(always)]
+    pub fn has_plugin(&self) -> bool {
+        self.header.plugin_version.load(Relaxed) != 0
+    }
+
     pub fn has_lease(&self) -> bool {
         self.header.lease.load(Relaxed) != 0
     }

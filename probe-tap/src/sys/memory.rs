@@ -23,6 +23,7 @@ unsafe extern "C" {
     fn shmat(id: c_int, at: usize, flags: c_int) -> usize;
     fn shmctl(id: c_int, command: c_int, state: usize) -> c_int;
     safe fn shmget(key: c_int, bytes: usize, flags: c_int) -> c_int;
+    fn read(descriptor: c_int, address: u64, bytes: usize) -> isize;
     fn write(fd: c_int, bytes: u64, length: usize) -> isize;
 }
 
@@ -161,6 +162,14 @@ pub struct Prober(PipeReader, PipeWriter);
 impl Prober {
     pub fn new() -> Option<Self> {
         io::pipe().ok().map(|(reader, writer)| Self(reader, writer))
+    }
+
+    /// The kernel writes the byte back as it was, so nothing else may be changing it.
+    pub fn can_write(self, address: u64) -> bool {
+        // SAFETY: the kernel checks the address.
+        unsafe {
+            write(self.1.as_raw_fd(), address, 1) == 1 && read(self.0.as_raw_fd(), address, 1) == 1
+        }
     }
 
     pub fn read<T: Plain>(&self, address: u64) -> Option<T> {

@@ -24,7 +24,7 @@ use self::polls::{PollCq, PollExtended};
 use self::wrappers::wrap;
 use crate::sys::Prober;
 use crate::writer::setting_up;
-use crate::{segment, sys};
+use crate::{fabric, segment, sys};
 
 const ENOSYS: i32 = 38;
 
@@ -64,7 +64,8 @@ macro_rules! modify_hooks {
             let Some(real) = libibverbs(qp, $text) else { return ENOSYS };
             // SAFETY: all its arguments are integers, and it ignores those that it does not have.
             let code = unsafe { transmute::<Address, Command>(real)(qp, attr, mask, a, b, c, d, e) };
-            if code == 0 {
+            // Its steps are counted as libfabric's.
+            if code == 0 && !fabric::is_inside() {
                 setting_up(|| modified(qp, attr, mask));
             }
             code

@@ -13,6 +13,7 @@ mod nccl;
 mod pin;
 mod placement;
 mod scheduler;
+mod tcp;
 mod topology;
 mod verbs;
 mod whole_job;
@@ -31,6 +32,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         agent::all,
         limits::all,
         scheduler::all,
+        tcp::all,
         topology::all,
         placement::all,
         pin::all,

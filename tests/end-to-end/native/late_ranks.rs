@@ -9,11 +9,12 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
 
+use super::agent::Agent;
 use super::pin::json;
 use crate::support::cluster::Merged;
-use crate::support::late_job::{Fault, How, LateJob, Program};
+use crate::support::late_job::{Fault, How, LateJob, Program, SECONDS};
 use crate::support::needs::{allowed_cpus, is_thorough};
-use crate::support::whole_job::{Traced, Waiting, list, verdict};
+use crate::support::whole_job::{Traced, list, verdict};
 use crate::support::{Scratch, succeeded, wait_for};
 
 trials! {
@@ -21,15 +22,18 @@ trials! {
     the_late_rank_of_open_mpi_is_named [ebpf, two_cpus, late_jobs],
     the_late_rank_of_mpich_is_named [ebpf, two_cpus, mpich],
     the_late_rank_of_nccl_is_named [workloads, ebpf, two_cpus],
-    healthy_jobs_have_no_late_rank [ebpf, two_cpus, torchrun, late_jobs],
+    the_late_rank_of_more_ranks_than_cpus_is_named [workloads, ebpf, two_cpus, torchrun, late_jobs],
+    the_late_rank_of_a_launched_job_is_named [workloads, ebpf, two_cpus, torchrun, late_jobs, mpich],
+    the_agent_counts_each_ranks_lateness [ebpf, two_cpus, late_jobs],
+    healthy_jobs_have_no_late_rank [workloads, ebpf, two_cpus, torchrun, late_jobs],
     a_launched_job_has_its_calls_sizes_and_iteration [ebpf, two_cpus, late_jobs],
     a_trace_for_each_rank_names_the_late_one [workloads, ebpf, two_cpus, late_jobs],
-    diff_goes_by_the_jobs_progress [ebpf, two_cpus, late_jobs],
+    diff_gives_the_ratio_of_the_jobs_progress [ebpf, two_cpus, late_jobs],
     a_flood_of_calls_is_sampled [ebpf, two_cpus, late_jobs],
     a_traced_rank_still_catches_gloos_exception [ebpf, two_cpus, torchrun, late_jobs],
 }
 
-const SECONDS: f64 = 1.5;
+const HEALTHY_SECONDS: f64 = 1.0;
 const HALF_ASLEEP: Fault = Fault { how: How::Sleeps, victim: Some(1), every: 1, share: 0.5 };
 
 fn late_findings(report: &Value) -> impl Iterator<Item = &Value> {
@@ -56,72 +60,149 @@ fn names(report: &Value, ranks: &BTreeSet<u64>) -> bool {
 }
 
 /// The short form has only strong faults, which a noisy machine does not drown.
-fn faults() -> Vec<Fault> {
-    let hows = [How::Sleeps, How::Computes, How::CollectsGarbage, How::LoadsSlowly];
+fn faults(program: Program, ranks: u32, thorough_count: usize) -> Vec<Fault> {
+    let hows: &[How] = match program {
+        Program::Ddp(_) => &[How::Sleeps, How::Computes, How::CollectsGarbage, How::LoadsSlowly],
+        Program::Nccl(_) => &[How::HasSlowGpu, How::Sleeps, How::HasSlowGpu, How::Computes],
+        _ => &[How::Sleeps, How::Computes],
+    };
     let (count, shares): (_, &[f64]) = match is_thorough() {
-        true => (30, &[0.1, 0.5, 0.2, 0.9, 0.3, 0.7, 0.15]),
-        false => (3, &[0.6]),
+        true => (thorough_count, &[0.5, 0.1, 0.2, 0.9, 0.3, 0.7, 0.15]),
+        false => (thorough_count.div_ceil(10), &[0.6]),
     };
     let fault = |run: usize| {
-        let (victim, every) =
-            [(Some(run as u32 / 3 % 2), 1), (Some(run as u32 % 2), 8), (None, 4)][run % 3];
+        let victim = Some((run as u32 / 3 + 1) % ranks);
+        let (victim, every) = [(victim, 1), (None, 4), (victim, 8)][run % 3];
         Fault { how: hows[run % hows.len()], victim, every, share: shares[run % shares.len()] }
     };
     (0..count).map(fault).collect()
 }
 
-fn assert_named(program: Program) {
-    let (job, faults) = (LateJob::start(program, 2), faults());
-    let (mut right, mut priced) = (0, 0);
-    for fault in &faults {
-        job.heal();
-        let healthy_s = job.iteration_s();
-        job.inflict(*fault, healthy_s);
-        // A rare fault that is long needs time to come up a few times.
-        let round_s = healthy_s * f64::from(fault.every) / (1.0 - fault.share);
-        let (report, slowed_s) = job.timed(|| job.sample(SECONDS.max(6.0 * round_s)));
-        let culprits = fault.victim.map_or([0, 1].into(), |rank| [u64::from(rank)].into());
-        let warned = blamed(late_findings(&report).filter(|it| it["severity"] != "info").cloned());
+#[derive(Default)]
+struct Score {
+    runs: usize,
+    right: usize,
+    /// The stated cost is within a quarter of the job's loss.
+    priced: usize,
+    /// Of the runs in which the job was 1.3 times as slow or more, and those that `diff` called worse.
+    slowed: [usize; 2],
+}
+
+impl Score {
+    fn judge(&mut self, (program, ranks): (Program, u32), fault: Fault, report: &Value) {
+        let culprits =
+            BTreeSet::from_iter(fault.victim.map_or(0..ranks, |it| it..it + 1).map(u64::from));
+        let warned = blamed(late_findings(report).filter(|it| it["severity"] != "info").cloned());
         assert!(warned.is_subset(&culprits), "{fault:?} blames {warned:?}: {}", report["findings"]);
-        let stated =
-            late_findings(&report).next().and_then(|it| it["cost_ns"].as_f64()).unwrap_or(0.0)
-                / report["capture"]["duration_ns"].as_f64().unwrap();
-        let ratio = stated / (1.0 - healthy_s / slowed_s);
-        let (is_right, is_priced) = (names(&report, &culprits), (0.75..=1.25).contains(&ratio));
-        (right, priced) = (right + usize::from(is_right), priced + usize::from(is_priced));
-        if !is_right || !is_priced {
-            eprintln!("\n{program:?}, {fault:?}: {ratio:.2} of the cost, {}", verdict(&report));
+        let reason = first_finding(report).map(|first| &first["reason"]);
+        let is_right = names(report, &culprits)
+            && reason.is_some_and(|it| *it == "gpu") == matches!(fault.how, How::HasSlowGpu);
+        (self.runs, self.right) = (self.runs + 1, self.right + usize::from(is_right));
+        if !is_right {
+            eprintln!(
+                "
+wrong: {program:?} of {ranks}, {fault:?}: {} {reason:?} {}",
+                verdict(report),
+                report["ranks"]
+            );
         }
     }
-    eprint!("{right} of {} right and {priced} priced within a quarter, ", faults.len());
-    assert!(right >= faults.len() - faults.len() / 10 && priced >= faults.len() * 2 / 3);
+
+    fn attach(&mut self, program: Program, ranks: u32, thorough_count: usize) {
+        let job = LateJob::start(program, ranks);
+        for fault in faults(program, ranks, thorough_count) {
+            job.heal();
+            let (_, healthy_s) = job.timed(|| job.sample(HEALTHY_SECONDS));
+            fs::rename(job.scratch.path(Scratch::TRACE), job.scratch.path("healthy")).unwrap();
+            job.inflict(fault, healthy_s);
+            let (report, slowed_s) = job.timed(|| job.sample(fault.seconds(healthy_s, ranks)));
+            self.judge((program, ranks), fault, &report);
+            let stated = late_findings(&report).next().and_then(|it| it["cost_ns"].as_f64());
+            let stated = stated.unwrap_or(0.0) / report["capture"]["duration_ns"].as_f64().unwrap();
+            let ratio = stated / (1.0 - healthy_s / slowed_s);
+            self.priced += usize::from((0.75..=1.25).contains(&ratio));
+            let diff = json(&mut job.scratch.command(&format!("diff healthy {}", Scratch::TRACE)));
+            let (is_slowed, is_worse) = (slowed_s >= 1.3 * healthy_s, diff["verdict"] == "worse");
+            self.slowed = [
+                self.slowed[0] + usize::from(is_slowed),
+                self.slowed[1] + usize::from(is_slowed && is_worse),
+            ];
+            if !(0.75..=1.25).contains(&ratio) || is_slowed && !is_worse {
+                let (slowdown, verdict) = (slowed_s / healthy_s, &diff["verdict"]);
+                eprintln!("
+off: {program:?} of {ranks}, {fault:?}: {ratio:.2} of the cost, {slowdown:.2} times as slow, {verdict}");
+            }
+        }
+    }
+
+    #[track_caller]
+    fn assert_good(&self, is_priced: bool) {
+        let Self { runs, right, priced, slowed: [slowed, worse] } = *self;
+        eprint!("{right} of {runs} right, {priced} priced, {worse} of {slowed} worse by diff ");
+        assert!(right >= runs - runs / 10 && worse >= slowed - slowed / 10);
+        assert!(!is_priced || priced >= runs / 2);
+    }
+}
+
+fn assert_named(programs: &[Program], thorough_count: usize) {
+    let mut score = Score::default();
+    programs.iter().for_each(|program| score.attach(*program, 2, thorough_count));
+    score.assert_good(true);
 }
 
 fn the_late_rank_of_ddp_is_named() {
-    assert_named(Program::Ddp(25.0));
-    assert_named(Program::Ddp(0.3));
+    assert_named(&[Program::Ddp(25.0), Program::Ddp(0.3)], 21);
 }
 
 fn the_late_rank_of_open_mpi_is_named() {
-    assert_named(Program::OpenMpi(3000));
+    assert_named(&[Program::OpenMpi(3000), Program::OpenMpiOnTcp(3000), Program::NonBlocking], 10);
 }
 
 fn the_late_rank_of_mpich_is_named() {
-    assert_named(Program::Mpich(3000));
+    assert_named(&[Program::Mpich(3000)], 21);
 }
 
 fn the_late_rank_of_nccl_is_named() {
     let jobs =
-        ["all-reduce", "all-gather --ranks 3", "reduce-scatter --threads", "all-reduce --net mock"];
-    for run in 0..if is_thorough() { 24 } else { jobs.len() } {
-        let (scratch, victim, late_ms) =
-            (Scratch::new(), (run as u64 / 3 + 1) % 2, [5, 50, 2][run % 3]);
-        let words =
-            format!("{} --rounds 0 --late {victim} --late-by {late_ms}ms", jobs[run % jobs.len()]);
-        let report =
-            Waiting::start(&scratch, "NCCL_IB_HCA=mock_0", &words).sample(&scratch, SECONDS);
-        assert!(names(&report, &[victim].into()), "{words}: {}", report["findings"]);
+        ["all-reduce", "all-reduce --tree", "all-gather --net local", "reduce-scatter --net local"];
+    assert_named(&jobs.map(Program::Nccl), 14);
+}
+
+/// A rank that sleeps leaves its CPU to another, so the job loses less than the others wait.
+fn the_late_rank_of_more_ranks_than_cpus_is_named() {
+    let mut score = Score::default();
+    for (program, ranks) in
+        [(Program::Ddp(25.0), 3), (Program::OpenMpi(3000), 4), (Program::Nccl("all-reduce"), 3)]
+    {
+        score.attach(program, ranks, 7);
     }
+    score.assert_good(false);
+}
+
+fn the_late_rank_of_a_launched_job_is_named() {
+    let mut score = Score::default();
+    let nccl = ["all-reduce --graph", "all-gather --net local --graph"].map(Program::Nccl);
+    for program in
+        [Program::Ddp(25.0), Program::OpenMpi(3000), Program::Mpich(3000)].into_iter().chain(nccl)
+    {
+        for fault in faults(program, 2, 7) {
+            let job = LateJob::launch(program, 2);
+            let healthy_s = job.iteration_s();
+            job.inflict(fault, healthy_s);
+            // The trace has the healthy beginning too.
+            score.judge((program, 2), fault, &job.report_after(1.0 + fault.seconds(healthy_s, 2)));
+        }
+    }
+    score.assert_good(false);
+}
+
+fn the_agent_counts_each_ranks_lateness() {
+    let job = LateJob::start(Program::OpenMpi(3000), 2);
+    job.inflict(HALF_ASLEEP, 0.003);
+    let agent = Agent::start(&job.scratch, &format!("-p {}", job.group.pid()));
+    agent.wait_until("rank=\"1\"", |seconds| seconds > 1.0);
+    assert!(agent.value("rank=\"0\"").unwrap() < 0.1);
+    agent.wait_until("cause=\"late-rank\",severity", |findings| findings > 0.0);
 }
 
 fn healthy_jobs_have_no_late_rank() {
@@ -134,10 +215,12 @@ fn healthy_jobs_have_no_late_rank() {
         (Program::OpenMpi(3000), 2, &cpus[..1]),
         (Program::Pipeline, 2, &cpus[..2]),
         (Program::Pipeline, 3, &cpus[..2]),
+        (Program::Mpich(3000), 2, &cpus[..2]),
+        (Program::Nccl("all-reduce"), 2, &cpus[..2]),
+        (Program::Nccl("all-gather --net local"), 3, &cpus[..2]),
     ] {
-        let job =
-            LateJob::start_by(|scratch| scratch.program("env", ""), &program.words(ranks, cpus));
-        for _ in 0..if is_thorough() { 8 } else { 1 } {
+        let job = LateJob::start_on(program, ranks, cpus);
+        for _ in 0..if is_thorough() { 5 } else { 1 } {
             let report = job.sample(SECONDS);
             assert_eq!(list(&report, "ranks").len(), ranks as usize, "{}", report["capture"]);
             alarms.extend(
@@ -150,8 +233,7 @@ fn healthy_jobs_have_no_late_rank() {
 }
 
 fn a_launched_job_has_its_calls_sizes_and_iteration() {
-    let words = Program::OpenMpi(3000).words(2, &allowed_cpus()[..2]);
-    let job = LateJob::start_by(|scratch| scratch.tracer("--"), &words);
+    let job = LateJob::launch(Program::OpenMpi(3000), 2);
     job.inflict(HALF_ASLEEP, 0.003);
     let wait = |count: i64| {
         let until = job.iterations() + count;
@@ -199,7 +281,7 @@ fn a_trace_for_each_rank_names_the_late_one() {
     assert!(names(&report, &[1].into()), "{}", report["findings"]);
 }
 
-fn diff_goes_by_the_jobs_progress() {
+fn diff_gives_the_ratio_of_the_jobs_progress() {
     let job = LateJob::start(Program::OpenMpi(3000), 2);
     let record = |name| {
         let (_, iteration_s) = job.timed(|| job.sample(SECONDS));

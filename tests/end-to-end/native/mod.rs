@@ -19,6 +19,7 @@ mod late_ranks;
 mod launchers;
 mod model;
 pub mod nccl;
+pub mod other_paths;
 pub mod pin;
 mod placement;
 mod plugin;
@@ -56,6 +57,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         whole_job::all,
         whole_job_verdicts::all,
         late_ranks::all,
+        other_paths::all,
         accuracy::all,
         attach::all,
         findings::all,

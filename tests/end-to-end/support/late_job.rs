@@ -1,4 +1,4 @@
-//! Running `tests/late-jobs`: real DDP and MPI jobs, whose fault changes while they run.
+//! Running `tests/late-jobs` and the whole NCCL job: real jobs, whose fault changes while they run.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -13,6 +13,7 @@ use super::{Background, Scratch, driver, needs, wait_for};
 
 const COUNT_AT: u64 = 32;
 const WARM_UP: i64 = 30;
+pub const SECONDS: f64 = 1.5;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Program {
@@ -23,15 +24,23 @@ pub enum Program {
     Mpich(u32),
     /// Each rank works on what the one before has sent, and then all reduce.
     Pipeline,
+    /// It starts each all-reduce, works, and then waits for it.
+    NonBlocking,
+    OpenMpiOnTcp(u32),
+    /// With these further words. Its GPUs compute between the collectives.
+    Nccl(&'static str),
 }
 
-/// MPI computes in place of the last two.
+/// A job that has no such part computes instead.
 #[derive(Clone, Copy, Debug)]
 pub enum How {
     Sleeps = 1,
     Computes,
     CollectsGarbage,
     LoadsSlowly,
+    HasSlowGpu,
+    /// Its sockets drop some of what comes in. Only MPI has this.
+    DropsPackets,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +52,14 @@ pub struct Fault {
     pub every: u32,
     /// Of the slowed job's time.
     pub share: f64,
+}
+
+impl Fault {
+    /// For how long to trace it. A rare fault that is long needs time to come up a few times.
+    pub fn seconds(&self, healthy_s: f64, ranks: u32) -> f64 {
+        let round_s = healthy_s * f64::from(self.every) / (1.0 - self.share);
+        SECONDS.max(round_s * f64::from(3 * ranks))
+    }
 }
 
 pub struct LateJob {
@@ -68,6 +85,17 @@ impl Program {
             ),
             Self::OpenMpi(work_us) => format!("{open_mpi} {cpus} {work_us} even"),
             Self::Pipeline => format!("{open_mpi} {cpus} 2000 pipeline"),
+            Self::NonBlocking => format!("{open_mpi} {cpus} 3000 non-blocking"),
+            Self::OpenMpiOnTcp(work_us) => {
+                let tcp = "--mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo";
+                format!("{} {cpus} {work_us} even", open_mpi.replace("-n ", &format!("{tcp} -n ")))
+            }
+            Self::Nccl(words) => {
+                let job = file("nccl-job");
+                format!(
+                    "{job} {words} --ranks {ranks} --cpus {cpus} --rounds 0 --compute 3ms --plan plan"
+                )
+            }
             Self::Mpich(work_us) => {
                 let launcher = fs::canonicalize(file("mpiexec.hydra")).unwrap();
                 format!(
@@ -83,10 +111,31 @@ impl Program {
 
 impl LateJob {
     pub fn start(program: Program, ranks: u32) -> Self {
-        Self::start_by(
-            |scratch| scratch.program("env", ""),
-            &program.words(ranks, &needs::allowed_cpus()[..2]),
-        )
+        Self::start_on(program, ranks, &needs::allowed_cpus()[..2])
+    }
+
+    /// Only NCCL gets the dormant tap.
+    pub fn start_on(program: Program, ranks: u32, cpus: &[usize]) -> Self {
+        let starter = |scratch: &Scratch| {
+            let mut command = scratch.program("env", "");
+            if let Program::Nccl(_) = program {
+                command.envs(scratch.tap_environment());
+            }
+            command
+        };
+        Self::start_by(starter, &program.words(ranks, cpus))
+    }
+
+    /// Under a tracer, whose report [`Self::report_after`] gives.
+    pub fn launch(program: Program, ranks: u32) -> Self {
+        let words = program.words(ranks, &needs::allowed_cpus()[..2]);
+        Self::start_by(|scratch| scratch.tracer("--"), &words)
+    }
+
+    /// Of the trace so far.
+    pub fn report_after(&self, seconds: f64) -> Value {
+        std::thread::sleep(Duration::from_secs_f64(seconds));
+        self.scratch.json()
     }
 
     /// The words are added to a command that runs them. It returns once the job has warmed up.

@@ -19,7 +19,8 @@ impl Plan {
 
     /// Delays the host, or gives by how much its GPU is to be slower.
     pub fn follow(&self, rank: usize, ranks: usize, round: usize) -> Duration {
-        let (mut words, [rank, ranks, round]) = ([[0; 8]; 4], [rank, ranks, round].map(|it| it as i64));
+        let (mut words, [rank, ranks, round]) =
+            ([[0; 8]; 4], [rank, ranks, round].map(|it| it as i64));
         self.0.read_exact_at(words.as_flattened_mut(), 0).unwrap();
         if rank == 0 {
             self.0.write_all_at(&round.to_ne_bytes(), COUNT_AT).unwrap();

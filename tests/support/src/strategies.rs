@@ -2,7 +2,8 @@
 
 use commprobe_trace::{
     Backend, CallBegin, Collective, Completion, ConnectionId, Event, EventKind, Leave, Mark,
-    MarkKind, Member, Message, Operation, Pid, Post, ProxyOp, Stage, Summed, Tcp, TcpStage, Tid, Timestamp,
+    MarkKind, Member, Message, Operation, Pid, Post, ProxyOp, Stage, Summed, Tcp, TcpStage, Tid,
+    Timestamp,
 };
 use proptest::prelude::*;
 use proptest::sample::select;

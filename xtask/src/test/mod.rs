@@ -24,6 +24,7 @@ pub const PACKAGES: &[&str] = &[
     "gdb",
     "hwloc-nox",
     "libclang-14-dev",
+    "libfabric-bin",
     "libibverbs-dev",
     "libopenmpi-dev",
     "librdmacm-dev",
@@ -155,9 +156,11 @@ fn install(options: &Options) -> Result<()> {
     }
     if options.includes(Stage::Native) {
         plain_jobs::build()?;
-        late_jobs::build()?;
         web::install_browser()?;
         deploy_checkers::install()?;
+    }
+    if options.includes(Stage::Native) || options.includes(Stage::Lab) {
+        late_jobs::build()?;
     }
     if options.includes(Stage::Lab) {
         lab::install()?;

@@ -16,7 +16,8 @@ impl GpuClock {
     /// Of an event that the host has seen `now`.
     pub fn time(&mut self, gpu_ns: u64, now: Timestamp) -> Timestamp {
         let seen = i128::from(now.0) - i128::from(gpu_ns);
-        let drifted = self.lead.map(|(lead, then)| lead + i128::from(now.since(then).div_ceil(DRIFT)));
+        let drifted =
+            self.lead.map(|(lead, then)| lead + i128::from(now.since(then).div_ceil(DRIFT)));
         let lead = drifted.map_or(seen, |lead| lead.min(seen));
         self.lead = Some((lead, now));
         now - u64::try_from(seen - lead).unwrap_or(0)

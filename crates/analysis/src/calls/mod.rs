@@ -223,7 +223,10 @@ impl Calls {
         if let Some((participant, stalls)) = self.participant(caller) {
             let (arrived, approach) = (event.time, participant.approach(event.time, stalls));
             let main_asleep_ns = main_asleep_ns(threads, caller.pid, event);
-            self.open.insert(event.tid, Open { caller, begin, is_counted, arrived, approach, main_asleep_ns });
+            self.open.insert(
+                event.tid,
+                Open { caller, begin, is_counted, arrived, approach, main_asleep_ns },
+            );
         }
     }
 

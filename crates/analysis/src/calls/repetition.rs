@@ -48,7 +48,8 @@ impl Repetition {
         let spreads = Vec::from_iter(lengths.map(|length| (length, spread(length))));
         let least = spreads.iter().map(|it| it.1).min()?;
         let each_ns = times[0].since(*times.last()?) / times.len() as u64;
-        let keeps_time = |&(length, ns): &(usize, u64)| ns / 2 <= least || ns / length as u64 <= each_ns / 10;
+        let keeps_time =
+            |&(length, ns): &(usize, u64)| ns / 2 <= least || ns / length as u64 <= each_ns / 10;
         let (length, _) = spreads.into_iter().find(keeps_time)?;
         let rounds = (times.len() - 1) / length;
         Some(times[0].since(times[rounds * length]) / rounds as u64)

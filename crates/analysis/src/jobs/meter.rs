@@ -104,8 +104,8 @@ impl Lane for Meter {
         if !matches!(
             event.kind,
             EventKind::Collective(_)
-| EventKind::CollectiveSize { .. }
-| EventKind::Kernel { .. }
+                | EventKind::CollectiveSize { .. }
+                | EventKind::Kernel { .. }
                 | EventKind::ProxyOp(_)
                 | EventKind::StepState { .. }
                 | EventKind::Label { .. }

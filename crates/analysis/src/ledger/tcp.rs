@@ -24,7 +24,11 @@ impl Ledger {
         // Large ones may wait for the window, which is no latency of the hop's.
         if entries.step.bytes <= Some(SMALL_BYTES) {
             entries.step.phases[Phase::Flight as usize] = Some(arrived.since(sent));
-            entries.step.causes.iter_mut().for_each(|it| it[Cause::Running as usize] += arrived.since(sent));
+            entries
+                .step
+                .causes
+                .iter_mut()
+                .for_each(|it| it[Cause::Running as usize] += arrived.since(sent));
         } else {
             add(&mut entries.step.size_ns, arrived.since(sent));
         }
@@ -34,7 +38,8 @@ impl Ledger {
         let start = std::mem::replace(slot(&mut self.last_messages, hop), seen.time).max(asked);
         let stalled = reader.map_or(0, |reader| reader.stalled_between(start, seen.time));
         let ran = seen.time.since(start).saturating_sub(stalled);
-        (entries.step.waited_ns, entries.step.queued_ns) = (asked.since(arrived), start.since(asked));
+        (entries.step.waited_ns, entries.step.queued_ns) =
+            (asked.since(arrived), start.since(asked));
         entries.step.end = arrived;
         (seen.expected != Timestamp::NEVER || ran <= PROMPT_NS).then_some(())?;
         let read = Span { tid: seen.tid, start, end: seen.time };

@@ -76,10 +76,11 @@ impl Qp {
             && address.as_ref().zip(peer_address.as_ref()).is_none_or(|(own, peers)| own == peers)
     }
 
-    /// EFA's datagrams take many paths, and complete in any order.
+    /// EFA's datagrams take many paths, and libfabric promises no order.
     pub(super) fn completes_in_any_order(&self) -> bool {
         let is_efa = |name: &String| name.starts_with("efa") || name.starts_with("rdmap");
         self.info.peer_number.is_none() && self.info.device.as_ref().is_some_and(is_efa)
+            || self.info.kind() == PathKind::Fabric
     }
 
     pub fn is_kernel_tcp(&self) -> bool {

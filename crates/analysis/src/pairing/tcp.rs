@@ -63,7 +63,8 @@ impl Pairing {
                     stream.reads.pop_front();
                 }
                 let seen = Seen { expected: asked.unwrap_or_default(), ..Seen::new(event, since) };
-                let (follows_another, arrived_up_to) = (!stream.reads.is_empty(), up_to.wrapping_add(bytes));
+                let (follows_another, arrived_up_to) =
+                    (!stream.reads.is_empty(), up_to.wrapping_add(bytes));
                 stream.reads.push_back(Read { up_to, follows_another, arrived_up_to, seen });
             }
         }
@@ -82,7 +83,8 @@ impl Pairing {
             // The latest stays, to show that the next one follows another.
             reads.drain(..place.unwrap_or(reads.len().saturating_sub(1)));
             let read = place.and(reads.front().copied());
-            if read.is_none() && sent.len() <= if has_peer { MAX_QUEUE } else { AWAITING_RECEIVER } {
+            if read.is_none() && sent.len() <= if has_peer { MAX_QUEUE } else { AWAITING_RECEIVER }
+            {
                 return Some(());
             }
             self.finish_sent(sender, read);
@@ -93,7 +95,8 @@ impl Pairing {
         let qp = &mut self.queues[sender];
         let Sent { up_to, bytes, posted } = qp.stream.sent.pop_front()?;
         let read = read.filter(|read| read.follows_another || read.up_to == up_to);
-        let is_exact = |read: &Read| read.arrived_up_to == up_to && read.seen.drained >= posted.call.start;
+        let is_exact =
+            |read: &Read| read.arrived_up_to == up_to && read.seen.drained >= posted.call.start;
         let seen = read.map(|read| match is_exact(&read) {
             true => read.seen,
             // Only the latest arrival is known. Within a host, one comes before its send returns.

@@ -8,7 +8,7 @@ mod placement;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commprobe_trace::{ConnectionId, PathKind, Omission, Pid, Source, State, Tid};
+use commprobe_trace::{ConnectionId, Omission, PathKind, Pid, Source, State, Tid};
 use serde::Serialize;
 use strum::Display;
 
@@ -234,9 +234,9 @@ pub struct Hop {
 }
 
 impl Hop {
-    /// Its transport is no verbs device's, and only NCCL's profiler or the kernel showed it.
+    /// Its transport is no verbs device's, and a CPU may be what moves its data.
     pub fn is_outside_verbs(&self) -> bool {
-        matches!(self.path, PathKind::NcclNet | PathKind::KernelTcp)
+        matches!(self.path, PathKind::NcclNet | PathKind::KernelTcp | PathKind::Fabric)
     }
 
     /// Another trace has the sending end of the same steps.

@@ -42,7 +42,8 @@ pub fn ranks(analyser: &Analyser, judged: &Judged) -> Vec<Rank> {
 pub fn overhead_percent(analyser: &Analyser) -> Option<f64> {
     let each = [(Probe::Uprobe, analyser.calls.probed), (Probe::Tcp, analyser.pairing.tcp_events)];
     let each = each.into_iter().filter(|(_, count)| *count > 0);
-    let spent = each.map(|(probe, count)| Some(count as f64 * analyser.capture.cost(probe)?.call_ns as f64));
+    let spent = each
+        .map(|(probe, count)| Some(count as f64 * analyser.capture.cost(probe)?.call_ns as f64));
     let span = analyser.calls.participants.len() as f64 * analyser.capture.duration() as f64;
     let spent = spent.reduce(|sum, more| Some(sum? + more?))?.filter(|_| span > 0.0)?;
     Some((spent / span * 10_000.0).round() / 100.0)

@@ -175,7 +175,10 @@ fn entry(
         timed_steps: totals.alpha.count,
         estimated_steps: totals.estimated_steps,
         perturbed_steps: totals.perturbed_steps,
-        bandwidth_bound: sees_transit && !qp.is_kernel_tcp() && !has_flight && totals.bytes / totals.steps > SMALL_BYTES,
+        bandwidth_bound: sees_transit
+            && !qp.is_kernel_tcp()
+            && !has_flight
+            && totals.bytes / totals.steps > SMALL_BYTES,
         size_ns: sees_transit.then_some(totals.size_ns),
         queued_ns: sees_transit.then_some(totals.queued_ns),
         alpha_ns: alpha(totals),

@@ -58,7 +58,8 @@ pub fn all(analyser: &Analyser, report: &Report, damage: Option<&str>) -> Vec<No
         );
     }
     let had_no_window = report.capture.windows.as_ref().is_some_and(|windows| windows.count == 0);
-    if !report.has_proxy_steps() && !report.capture.truncated && !had_no_window && hidden.is_empty() {
+    if !report.has_proxy_steps() && !report.capture.truncated && !had_no_window && hidden.is_empty()
+    {
         let (kind, text) = why_no_hop(analyser);
         if report.hops.is_empty() || kind != NoticeKind::NoNetworkHop {
             add(kind, text);
@@ -79,7 +80,8 @@ pub fn all(analyser: &Analyser, report: &Report, damage: Option<&str>) -> Vec<No
 
 fn hidden_collectives(analyser: &Analyser) -> Vec<String> {
     let (queues, kinds) = (analyser.pairing.queues(), &analyser.nccl.kinds);
-    let hops = Vec::from_iter(analyser.hops.all.iter().filter(|hop| !queues[hop.qp].is_kernel_tcp()));
+    let hops =
+        Vec::from_iter(analyser.hops.all.iter().filter(|hop| !queues[hop.qp].is_kernel_tcp()));
     let unnamed: u64 = hops.iter().map(|hop| hop.totals.steps - hop.totals.named_steps).sum();
     let unnamed = if analyser.capture.is_on(Probe::Plugin.name()) { unnamed } else { 0 };
     let calls = |is_it: &dyn Fn(&Kind) -> bool| {

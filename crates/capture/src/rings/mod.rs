@@ -241,7 +241,8 @@ impl EventSource for Rings {
         self.segments.values_mut().for_each(|segment| segment.read_members(sink));
         for segment in self.segments.values_mut() {
             segment.drain(sink, &self.clock);
-            for probe in segment.probes() {
+            let fabric = sink.fabric.pids.contains(&segment.pid).then_some(Probe::Tap);
+            for probe in segment.probes().chain(fabric) {
                 if !std::mem::replace(&mut self.announced[probe as usize], true) {
                     sink.recorder.note(&Source::note(probe.name(), State::On, detail(probe)));
                     sink.recorder.note(&Note::Cost { probe, cost: measure_cost() });
@@ -307,6 +308,7 @@ fn detail(probe: Probe) -> &'static str {
     match probe {
         Probe::Marks => "every phase of the built-in collective",
         Probe::Plugin => "NCCL's collectives, channels and step states",
+        Probe::Tap => "every post and poll of verbs and libfabric",
         _ => "every post and poll of the verbs provider",
     }
 }

@@ -1,5 +1,6 @@
 //! Turns a job's records into the trace's events, whichever probe wrote them.
 
+mod fabric;
 mod nccl;
 
 use commprobe_abi::call::{Call, flag, kind};
@@ -10,6 +11,7 @@ use commprobe_trace::{
 };
 use rustc_hash::FxHashMap;
 
+use self::fabric::Fabric;
 use self::nccl::Nccl;
 use super::catalogue::Catalogue;
 use super::recorder::{Recorder, Stream};
@@ -34,6 +36,7 @@ pub struct Sink {
     staged: FxHashMap<ConnectionId, Vec<Call>>,
     staged_count: usize,
     pub(super) nccl: Nccl,
+    pub(super) fabric: Fabric,
     /// By pid, how many ranks its launcher has started.
     pub job_sizes: FxHashMap<u32, u32>,
 }
@@ -62,6 +65,7 @@ impl Sink {
             staged: FxHashMap::default(),
             staged_count: 0,
             nccl: Nccl::default(),
+            fabric: Fabric::default(),
             job_sizes: FxHashMap::default(),
         }
     }
@@ -77,6 +81,7 @@ impl Sink {
             self.staged_count -= staged.len();
         }
         self.nccl.release(&mut released);
+        self.fabric.release(&released);
         released
     }
 
@@ -131,7 +136,7 @@ impl Sink {
             | kind::HANDOFF => EventKind::of_mark(qp()?, call)?,
             kind::CALL_BEGIN => EventKind::CallBegin(CallBegin {
                 backend: Backend::from_code(flags & !ONLY_STARTS)?,
-only_starts: flags & ONLY_STARTS != 0,
+                only_starts: flags & ONLY_STARTS != 0,
                 operation: Operation::from_code(opcode)?,
                 bytes: Some(call.id).filter(|bytes| *bytes != NO_SIZE),
                 ranks: Some(immediate)
@@ -143,9 +148,13 @@ only_starts: flags & ONLY_STARTS != 0,
                 bytes: Some(call.queue).filter(|bytes| (1..NO_SIZE).contains(bytes)),
                 ranks: Some(immediate).filter(|ranks| *ranks > 0),
             },
-            kind::KERNEL => {
-                EventKind::Kernel { collective: call.id, gpu_ns: call.queue, has_ended: opcode == 1 }
-            }
+            kind::KERNEL => EventKind::Kernel {
+                collective: call.id,
+                gpu_ns: call.queue,
+                has_ended: opcode == 1,
+            },
+            kind::FABRIC_POST => self.fabric_post(caller, call)?,
+            kind::FABRIC_COMPLETION => return self.fabric_completion(caller, call).or(Some(())),
             kind::HICCUP => EventKind::Hiccup { since: Timestamp(since) },
             kind::SETUP => EventKind::Setup { since: Timestamp(since) },
             kind::GAP => {

@@ -291,7 +291,8 @@ impl EventSource for Uprobes {
             if sink.catalogue.is_traced(pid) && self.request(sink, pid, sites) {
                 sink.job_sizes.extend(process::job_size(pid).map(|ranks| (pid, ranks)));
                 self.calls.has_found_any = true;
-                let detail = "the functions of Gloo, MPI or NCCL, from when their library was found";
+                let detail =
+                    "the functions of Gloo, MPI or NCCL, from when their library was found";
                 sink.recorder.note(&Source::note(Source::CALLS, State::On, detail));
             }
         }

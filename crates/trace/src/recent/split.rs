@@ -109,7 +109,7 @@ impl<L: Lane> Split<L> {
             | EventKind::SchedGap { .. }
             | EventKind::CallGap { .. }
             | EventKind::CallsWatched { .. }
-| EventKind::TcpWatched { .. }
+            | EventKind::TcpWatched { .. }
             | EventKind::Window { .. } => {
                 self.jobs.iter_mut().flatten().for_each(|job| job.lane.event(event));
             }

@@ -116,7 +116,10 @@ fn function(name: &str, mpi_layout: u8) -> Option<Function> {
 /// The sites in the process's library of this name.
 pub fn sites(code: &Code, library: &str, uses_tap: bool) -> Option<Vec<Site>> {
     let map = code.library(library)?;
-    let is_wanted = |name: &str| [ONLY_IN_OPEN_MPI, ONLY_WITH_PROFILER].contains(&name) || function(name, layout::NONE).is_some();
+    let is_wanted = |name: &str| {
+        [ONLY_IN_OPEN_MPI, ONLY_WITH_PROFILER].contains(&name)
+            || function(name, layout::NONE).is_some()
+    };
     let exports = elf::exports(code.open(map)?, is_wanted)
         .or_log(code.pid, format_args!("the symbols of {library} cannot be read"))?;
     let has = |wanted: &str| exports.iter().any(|(name, _)| name == wanted);

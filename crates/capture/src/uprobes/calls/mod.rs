@@ -35,7 +35,8 @@ impl Calls {
             });
             each.filter(|found| !found.1.is_empty()).try_for_each(|found| results.send(found))
         })?;
-        let ((searched, looks_left), budget) = (Default::default(), Budget::new(budget, USUAL_CALL_NS));
+        let ((searched, looks_left), budget) =
+            (Default::default(), Budget::new(budget, USUAL_CALL_NS));
         Ok(Self { searches, found, searched, looks_left, budget, has_found_any: false })
     }
 

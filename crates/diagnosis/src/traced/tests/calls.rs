@@ -27,7 +27,13 @@ fn job(arrivals: impl Fn(u64) -> [u64; 3]) -> Script {
 }
 
 fn call(script: &mut Script, tid: u32, operation: Operation, [arrived, left]: [u64; 2]) {
-    let begin = CallBegin { backend: Backend::Mpi, operation, bytes: Some(8), ranks: Some(3), only_starts: false };
+    let begin = CallBegin {
+        backend: Backend::Mpi,
+        operation,
+        bytes: Some(8),
+        ranks: Some(3),
+        only_starts: false,
+    };
     script.at(arrived, tid, EventKind::CallBegin(begin));
     script.at(left, tid, EventKind::CallEnd);
 }
