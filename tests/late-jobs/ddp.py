@@ -1,4 +1,7 @@
-"""DDP over Gloo, with a fault that the file `plan` turns on and off. `support/late_job.rs` writes it."""
+"""DDP over Gloo, with a fault that the file `plan` turns on and off. `support/late_job.rs` writes it.
+
+Its arguments are the ranks' CPUs, a bucket's megabytes and the batch size.
+"""
 
 import gc
 import mmap
@@ -37,7 +40,7 @@ class Samples(IterableDataset):
         while True:
             if seconds := delay_s(LOADER, iteration):
                 time.sleep(seconds)
-            yield torch.ones(256, 256)
+            yield torch.ones(int(sys.argv[3]), 256)
             iteration += 1
 
 

@@ -79,7 +79,7 @@ impl Program {
         );
         let line = match self {
             Self::Ddp(bucket) => format!(
-                "{} --standalone --local-addr 127.0.0.1 --nproc-per-node {ranks} {} {cpus} {bucket}",
+                "{} --standalone --local-addr 127.0.0.1 --nproc-per-node {ranks} {} {cpus} {bucket} 256",
                 file("torchrun"),
                 file("ddp.py")
             ),

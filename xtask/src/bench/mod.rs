@@ -9,6 +9,7 @@ mod jobs;
 pub mod mpi;
 mod recorder;
 mod system;
+mod training;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -16,7 +17,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use crate::shell::{Run, as_root, is_root, target};
-use crate::{run, setup, workloads};
+use crate::{late_jobs, plain_jobs, run, setup, test, workloads};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Part {
@@ -24,6 +25,7 @@ enum Part {
     Scheduler,
     Attach,
     Overhead,
+    Training,
     Recorder,
     ShortLives,
     Growth,
@@ -49,7 +51,11 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<()> {
     let Some(commprobe) = options.built.clone() else {
         setup::packages(&["bpftrace", "linux-perf", "openmpi-bin", "time"])?;
+        setup::packages(test::PACKAGES)?;
+        workloads::fetch()?;
         workloads::build("release", "release")?;
+        plain_jobs::build()?;
+        late_jobs::build()?;
         let mut measuring = as_root(std::env::current_exe()?);
         return measuring
             .args(std::env::args().skip(1))
@@ -61,11 +67,12 @@ pub fn run(options: &Options) -> Result<()> {
     let bench = jobs::Bench { commprobe, scratch: target().join("bench"), soak: options.soak };
     std::fs::create_dir_all(&bench.scratch)?;
     type Measure = fn(&jobs::Bench) -> Result<()>;
-    let parts: [(Part, Measure); 10] = [
+    let parts: [(Part, Measure); 11] = [
         (Part::Calls, calls::added_time),
         (Part::Scheduler, system::scheduler),
         (Part::Attach, system::attach),
         (Part::Overhead, calls::stated_overhead),
+        (Part::Training, training::slowdowns),
         (Part::Recorder, recorder::throughput),
         (Part::ShortLives, growth::short_lives),
         (Part::Growth, growth::of_the_report),
