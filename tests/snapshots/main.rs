@@ -111,6 +111,14 @@ fn the_built_in_ring_on_tcp_in_formats_3_and_4() {
     pin_trace("v4-ring-tcp");
 }
 
+/// Two ranks of PyTorch's DDP share one H100, and take 6.6 ms for an iteration. In the second trace,
+/// rank 1 sleeps for 20 ms in each of 130.
+#[test]
+fn a_real_gpu_with_and_without_a_late_rank() {
+    assert!(!text("report v4-h100-healthy.trace").contains("late-rank"));
+    pin_trace("v4-h100-late-rank");
+}
+
 #[test]
 fn a_whole_job_with_a_trace_for_each_rank() {
     pin_report("v3-ranks", "v3-ranks");

@@ -38,6 +38,7 @@ struct World {
 pub struct Communicator {
     pub context: u64,
     is_live: AtomicBool,
+    pub is_unused: AtomicBool,
     hash: AtomicU64,
     /// The rank in the job, and the flags of [`member`] above it.
     identity: AtomicU64,
@@ -78,6 +79,7 @@ pub fn add(introduction: &Introduction) -> Option<&'static Communicator> {
     new.hash.store(0, Relaxed);
     new.ranks.store(ranks, Relaxed);
     new.accepted.store(0, Relaxed);
+    new.is_unused.store(true, Relaxed);
     new.transfers.lock().ok()?.clear();
     let flags = if nodes > 1 { member::SPANS_HOSTS } else { 0 };
     new.identity.store(flags | u64::from(NO_RANK), Relaxed);

@@ -122,6 +122,18 @@ impl Event {
         self.word(count / 8).checked_mul(each)
     }
 
+    /// Whether it is a call of the API, or a group of them, that goes into a graph.
+    #[inline(always)]
+    pub fn is_captured(&self) -> bool {
+        let flag = match self.kind {
+            event::GROUP_API => 0,
+            event::P2P_API => 4,
+            event::COLL_API => 5,
+            _ => return false,
+        };
+        self.word(flag) as u8 != 0
+    }
+
     /// Of a call of the API.
     #[inline]
     pub fn is_broadcast(&self) -> bool {

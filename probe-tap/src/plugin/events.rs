@@ -23,6 +23,9 @@ static AWAITING_PEER: [AtomicU64; 1024] = [const { AtomicU64::new(0) }; _];
 /// Gives the event's handle, or 0 if it is of no interest.
 #[inline(always)]
 pub fn start(context: u64, event: &Event) -> u64 {
+    if event.is_captured() {
+        kernels::note_capture();
+    }
     match event.kind {
         // Up to 2.27, NCCL starts a group's collectives only if the group has a handle.
         event::GROUP => Tag::Other.handle(0),
@@ -45,6 +48,9 @@ fn start_collective(context: u64, event: &Event) -> Option<u64> {
     let (communicator, is_p2p) = (communicators::get(context)?, event.kind == event::P2P);
     if communicator.hash() == 0 {
         communicator.join(event.task().hash?, event.rank);
+    }
+    if kernels::is_priming() {
+        kernels::count_priming(communicator.is_unused.swap(false, Relaxed));
     }
     let identity = communicator.identity_on_this_thread();
     if !is_p2p && !is_recording() {

@@ -1,7 +1,7 @@
 //! When each collective's kernel began and ended on the GPU.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::SystemTime;
 
 use commprobe_abi::call::{Call, kind};
@@ -9,6 +9,7 @@ use commprobe_abi::call::{Call, kind};
 use super::descriptor::Event;
 use super::handle::Tag;
 use crate::clock::stamp;
+use crate::segment::is_recording;
 use crate::writer::record;
 
 /// To time a kernel, NCCL gives its proxy an operation for each channel. So only the first of each
@@ -20,6 +21,62 @@ static ENQUEUED: AtomicU32 = AtomicU32::new(0);
 /// The collectives of which a channel has begun. One is enough, since each has all the ranks.
 static BEGUN: [AtomicU64; 256] = [const { AtomicU64::new(0) }; _];
 
+/// Before it times a communicator's first kernel, NCCL makes 256 calls to its proxy. Where the two
+/// share a CPU that takes a second, so it is brought about at start-up, and not at an attach.
+/// A communicator that takes no part in the next so many collectives is given up on.
+const PRIMING_COLLECTIVES: u32 = 16;
+static UNPRIMED: AtomicU32 = AtomicU32::new(0);
+static PRIMING_LEFT: AtomicU32 = AtomicU32::new(0);
+
+pub fn add_communicator() {
+    UNPRIMED.fetch_add(1, Relaxed);
+    PRIMING_LEFT.store(PRIMING_COLLECTIVES, Relaxed);
+}
+
+/// NCCL counts a collective that is captured untimed as if it had run. Its proxy would then wait for
+/// later kernels to be timed, and might never end.
+static IS_BARRED: AtomicBool = AtomicBool::new(false);
+static IS_ON: AtomicBool = AtomicBool::new(false);
+
+#[cold]
+pub fn note_capture() {
+    IS_BARRED.fetch_or(!IS_ON.load(Relaxed), Relaxed);
+}
+
+/// Whether to have the next collective's kernel timed.
+#[inline]
+pub fn decide(version: u32) -> bool {
+    let is_due = is_recording() && ENQUEUED.load(Relaxed) < TIMED_EACH_SECOND;
+    let is_wanted = match version {
+        // They come without the GPU's time.
+        ..=3 => false,
+        // It does not tell of a capture, so any time without timing may have had one.
+        4 if !is_due => {
+            IS_BARRED.store(true, Relaxed);
+            false
+        }
+        _ => is_due || is_priming(),
+    };
+    let is_on = is_wanted && !IS_BARRED.load(Relaxed);
+    IS_ON.store(is_on, Relaxed);
+    is_on
+}
+
+#[inline]
+pub fn is_priming() -> bool {
+    PRIMING_LEFT.load(Relaxed) > 0
+}
+
+#[cold]
+pub fn count_priming(is_its_first: bool) {
+    let less_one =
+        |count: &AtomicU32| count.fetch_update(Relaxed, Relaxed, |it| it.checked_sub(1)) == Ok(1);
+    if less_one(&PRIMING_LEFT) || is_its_first && less_one(&UNPRIMED) {
+        PRIMING_LEFT.store(0, Relaxed);
+        UNPRIMED.store(0, Relaxed);
+    }
+}
+
 #[inline]
 pub fn count_enqueued() {
     let second = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs());
@@ -27,11 +84,6 @@ pub fn count_enqueued() {
         ENQUEUED.store(0, Relaxed);
     }
     ENQUEUED.fetch_add(1, Relaxed);
-}
-
-#[inline]
-pub fn are_wanted() -> bool {
-    ENQUEUED.load(Relaxed) < TIMED_EACH_SECOND
 }
 
 pub fn begin(event: &Event) -> Option<u64> {

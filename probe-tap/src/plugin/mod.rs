@@ -130,18 +130,19 @@ unsafe extern "C" fn init<const VERSION: u32>(
     });
     // SAFETY: NCCL passes a place for the context.
     unsafe { *context = own.unwrap_or(0) };
+    kernels::add_communicator();
     MASK.store(mask as *mut u32, Relaxed);
     update_mask(VERSION);
     SUCCESS
 }
 
-/// While dormant the proxies get no callbacks at all. Those for each collective notice a recorder.
+/// While dormant the proxies get no callbacks, once the job has started up. Those for each collective notice a recorder.
 #[inline]
 fn update_mask(version: u32) {
-    // Before version 4 they come without the GPU's time.
-    let timed = if version >= 4 && kernels::are_wanted() { event::KERNEL_CHANNEL } else { 0 };
-    let steps = if is_recording() { event::PROXY_OP | event::PROXY_STEP | timed } else { 0 };
-    let wanted = event::COLL | event::P2P | steps | Forwarder::get().map_or(0, Forwarder::mask);
+    let steps = if is_recording() { event::PROXY_OP | event::PROXY_STEP } else { 0 };
+    let timed = if kernels::decide(version) { event::KERNEL_CHANNEL } else { 0 };
+    let wanted =
+        event::COLL | event::P2P | steps | timed | Forwarder::get().map_or(0, Forwarder::mask);
     let mask = MASK.load(Relaxed);
     if !mask.is_null() {
         // SAFETY: it is a static of NCCL, which is calling, and reads it atomically.
@@ -159,10 +160,10 @@ unsafe extern "C" fn start<const VERSION: u32>(
 ) -> i32 {
     // SAFETY: NCCL passes a descriptor of this version.
     let event = unsafe { Event::at(VERSION, descriptor) };
+    let own = events::start(context, &event);
     if event.kind & (event::GROUP | event::COLL | event::P2P | event::COLL_API) != 0 {
         update_mask(VERSION);
     }
-    let own = events::start(context, &event);
     let own = Forwarder::get().map_or(own, |others| others.start(context, &event, own));
     // SAFETY: NCCL passes a place for the handle.
     unsafe { *handle = own };

@@ -63,7 +63,10 @@ fn names(report: &Value, ranks: &BTreeSet<u64>) -> bool {
 fn faults(program: Program, ranks: u32, thorough_count: usize) -> Vec<Fault> {
     let hows: &[How] = match program {
         Program::Ddp(_) => &[How::Sleeps, How::Computes, How::CollectsGarbage, How::LoadsSlowly],
-        Program::Nccl(_) => &[How::HasSlowGpu, How::Sleeps, How::HasSlowGpu, How::Computes],
+        // A graph tells NCCL of its collective only as its GPU comes to it.
+        Program::Nccl(words) if !words.contains("--graph") => {
+            &[How::HasSlowGpu, How::Sleeps, How::HasSlowGpu, How::Computes]
+        }
         _ => &[How::Sleeps, How::Computes],
     };
     let (count, shares): (_, &[f64]) = match is_thorough() {
@@ -121,7 +124,8 @@ wrong: {program:?} of {ranks}, {fault:?}: {} {reason:?} {}",
             let stated = stated.unwrap_or(0.0) / report["capture"]["duration_ns"].as_f64().unwrap();
             let ratio = stated / (1.0 - healthy_s / slowed_s);
             self.priced += usize::from((0.75..=1.25).contains(&ratio));
-            let diff = json(&mut job.scratch.command(&format!("diff healthy {}", Scratch::TRACE)));
+            let mut diff = job.scratch.command(&format!("diff --json healthy {}", Scratch::TRACE));
+            let diff: Value = serde_json::from_slice(&diff.output().unwrap().stdout).unwrap();
             let (is_slowed, is_worse) = (slowed_s >= 1.3 * healthy_s, diff["verdict"] == "worse");
             self.slowed = [
                 self.slowed[0] + usize::from(is_slowed),
@@ -199,7 +203,7 @@ fn the_late_rank_of_a_launched_job_is_named() {
 fn the_agent_counts_each_ranks_lateness() {
     let job = LateJob::start(Program::OpenMpi(3000), 2);
     job.inflict(HALF_ASLEEP, 0.003);
-    let agent = Agent::start(&job.scratch, &format!("-p {}", job.group.pid()));
+    let agent = Agent::start(&job.scratch, &format!("--budget 1% -p {}", job.group.pid()));
     agent.wait_until("rank=\"1\"", |seconds| seconds > 1.0);
     assert!(agent.value("rank=\"0\"").unwrap() < 0.1);
     agent.wait_until("cause=\"late-rank\",severity", |findings| findings > 0.0);

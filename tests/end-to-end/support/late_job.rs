@@ -58,7 +58,7 @@ impl Fault {
     /// For how long to trace it. A rare fault that is long needs time to come up a few times.
     pub fn seconds(&self, healthy_s: f64, ranks: u32) -> f64 {
         let round_s = healthy_s * f64::from(self.every) / (1.0 - self.share);
-        SECONDS.max(round_s * f64::from(3 * ranks))
+        SECONDS.max(round_s * f64::from((3 * ranks).max(12 / self.every)))
     }
 }
 
@@ -145,8 +145,11 @@ impl LateJob {
         let plan = File::options().read(true).write(true).open(scratch.path("plan")).unwrap();
         let mut command = starter(&scratch);
         command.args(words).envs([("GLOO_SOCKET_IFNAME", "lo"), ("OMP_NUM_THREADS", "1")]);
-        let job = Self { group: Background::start(&mut command), plan, scratch };
-        wait_for("the job's first iterations", || (job.iterations() > WARM_UP).then_some(()));
+        let mut job = Self { group: Background::start(&mut command), plan, scratch };
+        wait_for("the job's first iterations", || {
+            assert_eq!(job.group.0.try_wait().unwrap(), None, "{words:?} has ended");
+            (job.iterations() > WARM_UP).then_some(())
+        });
         job
     }
 

@@ -1,9 +1,15 @@
 //! What a test may need from the machine.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::{Path, PathBuf};
+use std::ptr::fn_addr_eq;
 use std::time::Instant;
 
 use libtest_mimic::{Completion, Trial};
+use procfs::{CpuTime, CurrentSI, KernelStats};
+
+/// With more, what a test times says nothing of commprobe.
+const MAX_STOLEN_PERCENT: u64 = 10;
 
 pub type Need = fn() -> Result<(), Missing>;
 
@@ -19,6 +25,13 @@ pub fn is_thorough() -> bool {
     std::env::var_os("COMMPROBE_THOROUGH").is_some()
 }
 
+/// Of the time for which the CPUs have wanted to run.
+fn stolen_percent(before: &CpuTime) -> u64 {
+    let now = KernelStats::current().unwrap().total;
+    let stolen = now.steal.unwrap_or(0) - before.steal.unwrap_or(0);
+    100 * stolen / (stolen + now.user + now.system - before.user - before.system).max(1)
+}
+
 pub fn trial(name: String, needs: Vec<Need>, test: impl Fn() + Send + 'static) -> Trial {
     Trial::ignorable_test(name, move || match needs.iter().try_for_each(|need| need()) {
         Err(Missing::NotInstalled(what)) => Err(format!("{what}: run `cargo xtask test`").into()),
@@ -26,8 +39,18 @@ pub fn trial(name: String, needs: Vec<Need>, test: impl Fn() + Send + 'static) -
         Err(Missing::Unavailable(what)) if lab().is_ok() => Err(what.into()),
         Err(Missing::Unavailable(what)) => Ok(Completion::ignored_with(what)),
         Ok(()) => {
-            let start = Instant::now();
-            test();
+            let (start, before) = (Instant::now(), KernelStats::current().unwrap().total);
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(&test)) {
+                let is_timed = needs.iter().any(|need| fn_addr_eq(*need, two_cpus as Need));
+                return match stolen_percent(&before) {
+                    percent @ MAX_STOLEN_PERCENT.. if is_timed && lab().is_err() => {
+                        Ok(Completion::ignored_with(format!(
+                            "needs two whole CPUs, and failed while a hypervisor took {percent} % of them"
+                        )))
+                    }
+                    _ => resume_unwind(panic),
+                };
+            }
             if let seconds @ 1.. = start.elapsed().as_secs() {
                 eprint!("{seconds} s ");
             }

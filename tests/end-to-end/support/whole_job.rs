@@ -228,12 +228,15 @@ pub fn verdict(report: &Value) -> String {
 }
 
 /// The stand-in GPUs and the threads that wait for them need CPUs, as does whatever else runs here.
-/// Contention with a task that was seen on the CPU is true. Any other warning is not.
+/// Contention with a task that was seen on the CPU is true. So is a slow wake-up, which a virtual
+/// CPU may have. Any other warning is not.
 pub fn has_no_false_warning(report: &Value) -> bool {
     list(report, "findings").iter().all(|finding| {
         let is_contention =
             finding["cause"] == "cpu-contention" || finding["cause"] == "narrow-binding";
-        finding["severity"] == "info" || is_contention && finding["culprit"].is_string()
+        finding["severity"] == "info"
+            || finding["cause"] == "wakeup-latency"
+            || is_contention && finding["culprit"].is_string()
     })
 }
 

@@ -83,7 +83,7 @@ struct Options {
     /// Take a fault from this file, and count the rounds in it, as the jobs in `tests/late-jobs` do
     #[arg(long, value_name = "FILE")]
     plan: Option<PathBuf>,
-    /// Once connected, print `ready RANK PID`, and wait until this file exists
+    /// Once connected, print `ready RANK PID`, and wait until this file exists. What was sent before is not counted
     #[arg(long)]
     gate: Option<PathBuf>,
     /// Use the NCCL of Debian stable, and not of unstable

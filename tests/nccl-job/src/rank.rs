@@ -157,6 +157,18 @@ pub fn run(options: &Options, nccl: &Nccl, rank: usize) {
     call!(nccl.cudaStreamCreate(&raw mut stream));
     let buffer = vec![0.0; count * options.ranks];
     let mut own = Rank { options, nccl, stream, count, input: buffer.clone(), output: buffer };
+    // Programs begin with a barrier.
+    let word = own.output.as_mut_ptr();
+    let barrier = || {
+        call!(nccl.ncclAllReduce(word, word, 1usize, FLOAT, SUM, communicators[0].handle, stream));
+        call!(nccl.cudaStreamSynchronize(stream));
+    };
+    let take_count = |peer: usize| {
+        let mut count = [0u64; 2];
+        call!(nccl.standInTakeCount(gpu, peer, &raw mut count));
+        count
+    };
+    barrier();
     let graph = options.graph.then(|| {
         let mut graph: Handle = 0;
         call!(nccl.cudaStreamBeginCapture(stream, RELAXED_CAPTURE));
@@ -165,14 +177,11 @@ pub fn run(options: &Options, nccl: &Nccl, rank: usize) {
         graph
     });
     if let Some(gate) = &options.gate {
+        (0..options.ranks).for_each(|peer| _ = take_count(peer));
         println!("ready {rank} {}", std::process::id());
         wait_for(gate);
+        barrier();
     }
-
-    // Programs begin with a barrier.
-    let word = own.output.as_mut_ptr();
-    call!(nccl.ncclAllReduce(word, word, 1usize, FLOAT, SUM, communicators[0].handle, stream));
-    call!(nccl.cudaStreamSynchronize(stream));
 
     let plan = options.plan.as_deref().map(Plan::open);
     let mut sent: BTreeMap<usize, [u64; 2]> = BTreeMap::new();
@@ -196,9 +205,7 @@ pub fn run(options: &Options, nccl: &Nccl, rank: usize) {
         call!(nccl.cudaStreamSynchronize(stream));
         own.check(communicator, round);
         for (peer, to) in communicator.members.iter().enumerate() {
-            let mut count = [0u64; 2];
-            call!(nccl.standInTakeCount(gpu, peer, &raw mut count));
-            let total = sent.entry(*to).or_default();
+            let (count, total) = (take_count(peer), sent.entry(*to).or_default());
             *total = [total[0] + count[0], total[1] + count[1]];
         }
     }

@@ -129,6 +129,7 @@ impl Analyser {
                 self.tell_calls(observer);
             }
             EventKind::Tcp(tcp) => {
+                self.threads.get(event.tid).into_iter().for_each(|thread| thread.uses_tcp = true);
                 self.pairing.tcp(event, &tcp, self.calls.inside_since(event.tid));
                 self.book_transfers(observer);
             }
@@ -145,7 +146,7 @@ impl Analyser {
                 self.tell_calls(observer);
             }
             EventKind::Switch { next, .. } => {
-                self.calls.resume(next, event.time, &mut self.threads);
+                self.calls.resume(event, next, &mut self.threads);
                 self.scheduler.event(event, &mut self.threads, &self.names);
             }
             EventKind::Wake { .. }

@@ -3,7 +3,7 @@
 use commprobe_trace::Timestamp;
 
 /// The two clocks drift apart by less than one part in this many.
-const DRIFT: u64 = 10_000;
+const DRIFT: u64 = 2000;
 
 /// The host sees each event some time after it happened, so the least difference is the best.
 #[derive(Default)]
@@ -33,6 +33,6 @@ mod tests {
         let (mut clock, ahead) = (GpuClock::default(), 1 << 60);
         clock.time(ahead + 1_000_000, Timestamp(1_002_000));
         let time = clock.time(ahead + 2_000_000, Timestamp(7_000_000));
-        assert!(time.0.abs_diff(2_002_000) < 1000, "{time:?}");
+        assert!(time.0.abs_diff(2_002_000) < 4000, "{time:?}");
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commprobe_trace::Timestamp;
+use commprobe_trace::{Backend, Timestamp};
 
 use super::{Call, Caller, Kind};
 use crate::impact::lateness::Lengths;
@@ -224,7 +224,11 @@ impl Record {
     fn came_last(&mut self, kind: Kind, waited_ns: u64, call: &Call, others: &[Call]) {
         let own_ns = waited_ns.saturating_sub(self.lag_ns).min(call.approach.ns);
         let own_ns = own_ns.min(call.arrived.since(self.counted_to));
-        let ns = own_ns.saturating_sub(call.approach.excused_ns);
+        // What held up the rank before it as well made no gap. NCCL's threads also wait while idle.
+        let before = others.last().filter(|_| kind.backend != Backend::Nccl);
+        let shared_ns = before.map_or(0, |before| before.approach.stalled_ns);
+        let stalled_ns = call.approach.stalled_ns.saturating_sub(shared_ns);
+        let ns = own_ns.saturating_sub(stalled_ns).saturating_sub(call.approach.elsewhere_ns);
         add(&mut self.excused_ns, own_ns - ns);
         if ns < SMALLEST_NS {
             return;

@@ -14,6 +14,8 @@ use super::{Call, Caller, Kind};
 const MAX_OPEN: usize = 512;
 const MAX_OPEN_CALLS: usize = 1 << 15;
 const MAX_REMEMBERED: usize = 1 << 16;
+/// Two GPUs' times may disagree by this much once they are on the host's clock.
+const GPU_LEEWAY_NS: u64 = 1_000_000;
 
 struct Collective {
     kind: Kind,
@@ -48,10 +50,11 @@ impl Matcher {
         }
         let joined = self.joined.entry((call.caller, call.kind)).or_default();
         let from = joined.saturating_sub(self.first);
+        let leeway_ns = self.leeway_ns + call.sequence.map_or(0, |_| GPU_LEEWAY_NS);
         let fitting = (from..).zip(self.open.range(from..)).filter(|(_, it)| {
             (it.kind, it.sequence) == (call.kind, call.sequence)
-                && call.arrived <= it.first_exit + self.leeway_ns
-                && it.last_arrival <= call.left + self.leeway_ns
+                && call.arrived <= it.first_exit + leeway_ns
+                && it.last_arrival <= call.left + leeway_ns
         });
         let nearest = fitting.min_by_key(|(_, it)| it.first_exit.0.abs_diff(call.left.0));
         let place = nearest.map_or(self.open.len(), |(place, _)| place);

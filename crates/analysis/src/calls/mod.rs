@@ -74,8 +74,9 @@ pub struct Call {
 pub struct Approach {
     /// Since it last left a call that had blocked it. Zero if that is not known.
     pub ns: u64,
-    /// The part of that in which it waited for a CPU, or in other calls.
-    pub excused_ns: u64,
+    /// The parts of that in which its threads waited for a CPU, and in other calls.
+    pub stalled_ns: u64,
+    pub elsewhere_ns: u64,
     /// How long before its arrival the host had enqueued it for the GPU.
     pub queued_ns: u64,
 }
@@ -90,8 +91,17 @@ impl Call {
 #[derive(Clone, Copy, Default)]
 struct Stalls {
     total_ns: u64,
+    /// The part of that behind its own threads.
+    own_ns: u64,
     /// The end and the length of the latest long wait that began with a yield.
     after_yield: (Timestamp, u64),
+}
+
+impl Stalls {
+    /// Gloo's and MPI's helper threads wait for their own process whenever it works.
+    fn by_others(self) -> Self {
+        Self { total_ns: self.total_ns.saturating_sub(self.own_ns), ..self }
+    }
 }
 
 #[derive(Default)]
@@ -115,9 +125,8 @@ impl Participant {
         };
         let (resumed, yielded_ns) = stalls.after_yield;
         let yielded_ns = if now.since(resumed) <= PROMPT_NS { yielded_ns } else { 0 };
-        let excuses = [stalls.total_ns.saturating_sub(stalled_ns), yielded_ns, self.elsewhere_ns];
-        let excused_ns = excuses.into_iter().fold(0, u64::saturating_add);
-        Approach { ns: now.since(freed), excused_ns, queued_ns: 0 }
+        let stalled_ns = stalls.total_ns.saturating_sub(stalled_ns).saturating_add(yielded_ns);
+        Approach { ns: now.since(freed), stalled_ns, elsewhere_ns: self.elsewhere_ns, queued_ns: 0 }
     }
 
     fn free(&mut self, now: Timestamp, stalls: Stalls) {
@@ -186,8 +195,9 @@ impl Calls {
 
     /// Comes before the scheduler gives the thread its CPU.
     #[inline]
-    pub fn resume(&mut self, tid: Tid, now: Timestamp, threads: &mut Threads) {
+    pub fn resume(&mut self, switch: &Event, tid: Tid, threads: &mut Threads) {
         if !self.stalls.is_empty()
+            && let (now, previous) = (switch.time, threads.get(switch.tid).and_then(|it| it.pid))
             && let Some(thread) = threads.get(tid)
             && let RunState::Waiting(wait) = thread.state
             && let Some(stalls) = thread.pid.and_then(|pid| self.stalls.get_mut(&pid))
@@ -195,6 +205,7 @@ impl Calls {
             let (ns, (resumed, longest_ns)) = (now.since(wait.since), stalls.after_yield);
             if !thread.losses.has_yielded {
                 add(&mut stalls.total_ns, ns);
+                add(&mut stalls.own_ns, if previous == thread.pid { ns } else { 0 });
             } else if ns > longest_ns || now.since(resumed) > PROMPT_NS {
                 stalls.after_yield = (now, ns);
             }
@@ -221,7 +232,8 @@ impl Calls {
         let started = started.flatten().filter(|started| started.backend == begin.backend);
         let (begin, is_counted) = (started.unwrap_or(begin), started.is_some());
         if let Some((participant, stalls)) = self.participant(caller) {
-            let (arrived, approach) = (event.time, participant.approach(event.time, stalls));
+            let (arrived, approach) =
+                (event.time, participant.approach(event.time, stalls.by_others()));
             let main_asleep_ns = main_asleep_ns(threads, caller.pid, event);
             self.open.insert(
                 event.tid,
@@ -250,7 +262,7 @@ impl Calls {
         }
         participant.synchronised += 1;
         if blocked_ns >= inside_ns / 2 {
-            participant.free(left, stalls);
+            participant.free(left, stalls.by_others());
         }
         self.done.push_back(Call {
             caller,

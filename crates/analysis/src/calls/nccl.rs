@@ -17,6 +17,11 @@ use crate::terms::add;
 /// The host runs ahead of its GPU by fewer than this.
 const MAX_ENQUEUED: usize = 1024;
 const MAX_RUNNING: usize = 64;
+/// A kernel that began this long before it was enqueued is another one. NCCL loses count of them
+/// when it replays a graph after a collective that was not captured.
+const STALE_NS: u64 = 50_000;
+/// So many further times are then passed over.
+const DISTRUSTED: u32 = 1 << 12;
 
 #[derive(Clone, Copy, Default)]
 struct Size {
@@ -34,7 +39,9 @@ struct Enqueued {
 struct Running {
     id: u64,
     call: Call,
-    is_timed: bool,
+    enqueued: Timestamp,
+    /// When its kernel began on the GPU's clock, if that was timed.
+    began: Option<u64>,
 }
 
 #[derive(Default)]
@@ -42,6 +49,7 @@ struct Stream {
     enqueued: VecDeque<Enqueued>,
     running: Vec<Running>,
     clock: GpuClock,
+    distrusted: u32,
     /// Its sends and receives overlap, and their time up to here has been counted.
     counted_to: Timestamp,
 }
@@ -119,12 +127,12 @@ impl Calls {
         let caller = *self.nccl.callers.get(&id)?;
         let stream = self.nccl.streams.get_mut(&caller)?;
         match stream.running.iter_mut().find(|running| running.id == id) {
-            Some(Running { is_timed: true, .. }) => {}
+            Some(Running { began: Some(_), .. }) => {}
             Some(running) => {
                 running.call.left = now;
                 self.participants.get_mut(&caller)?.free(now, *self.stalls.get(&caller.pid)?);
             }
-            None if is_send => self.arrive(caller, id, now, false)?,
+            None if is_send => self.arrive(caller, id, now, None)?,
             None => {}
         }
         Some(())
@@ -133,19 +141,28 @@ impl Calls {
     pub fn kernel(&mut self, id: u64, has_ended: bool, gpu_ns: u64, now: Timestamp) -> Option<()> {
         let caller = *self.nccl.callers.get(&id)?;
         let stream = self.nccl.streams.get_mut(&caller)?;
+        if let Some(left) = stream.distrusted.checked_sub(1) {
+            stream.distrusted = left;
+            return None;
+        }
         let time = stream.clock.time(gpu_ns, now);
         match (stream.running.iter().position(|running| running.id == id), has_ended) {
-            (None, false) => self.arrive(caller, id, time, true)?,
+            (None, false) => self.arrive(caller, id, time, Some(gpu_ns))?,
             // The proxy came to its first transfer before it looked at the kernel.
             (Some(place), false) => {
-                let Running { call, is_timed, .. } = &mut stream.running[place];
+                let Running { call, began, .. } = &mut stream.running[place];
                 let sooner_ns = call.arrived.since(time);
                 call.approach.ns = call.approach.ns.saturating_sub(sooner_ns);
                 call.approach.queued_ns = call.approach.queued_ns.saturating_sub(sooner_ns);
-                (call.arrived, *is_timed) = (call.arrived - sooner_ns, true);
+                (call.arrived, *began) = (call.arrived - sooner_ns, Some(gpu_ns));
             }
             (Some(place), true) => {
-                let Running { call, .. } = stream.running.remove(place);
+                let Running { call, enqueued, began, .. } = stream.running.remove(place);
+                if enqueued.since(stream.clock.time(began?, now)) > STALE_NS {
+                    stream.running.retain(|running| running.began.is_none());
+                    stream.distrusted = DISTRUSTED;
+                    return None;
+                }
                 if call.kind.operation.synchronises() {
                     self.participants.get_mut(&caller)?.free(time, *self.stalls.get(&caller.pid)?);
                 }
@@ -156,25 +173,32 @@ impl Calls {
         Some(())
     }
 
-    fn arrive(&mut self, caller: Caller, id: u64, now: Timestamp, is_timed: bool) -> Option<()> {
+    fn arrive(
+        &mut self,
+        caller: Caller,
+        id: u64,
+        now: Timestamp,
+        began: Option<u64>,
+    ) -> Option<()> {
         let stream = self.nccl.streams.get_mut(&caller)?;
         // Ids count up, so one that has arrived already is not looked for among all that follow.
         let earlier = stream.enqueued.iter().take_while(|it| it.id < id).count();
-        stream.enqueued.get(earlier).filter(|it| it.id == id && (is_timed || it.is_ring))?;
+        stream.enqueued.get(earlier).filter(|it| it.id == id && (began.is_some() || it.is_ring))?;
         let Enqueued { call, .. } = stream.enqueued.drain(..=earlier).next_back()?;
         let participant = self.participants.get_mut(&caller)?;
         let mut approach = participant.approach(now, *self.stalls.get(&caller.pid)?);
         // It may have waited for another rank in those that came between, or that still run.
-        if earlier > 0 || stream.running.iter().any(|running| running.is_timed) {
+        if earlier > 0 || stream.running.iter().any(|running| running.began.is_some()) {
             approach = Approach::default();
         }
         approach.queued_ns = now.since(call.arrived);
         participant.synchronised += u64::from(call.kind.operation.synchronises());
         let is_full = stream.running.len() == MAX_RUNNING;
-        let over = Vec::from_iter(stream.running.extract_if(.., |it| is_full || !it.is_timed));
-        let call = Call { arrived: now, left: now, approach, ..call };
-        stream.running.push(Running { id, call, is_timed });
-        over.into_iter().filter(|it| !it.is_timed).for_each(|it| _ = self.finish(it.call));
+        let over =
+            Vec::from_iter(stream.running.extract_if(.., |it| is_full || it.began.is_none()));
+        let (enqueued, call) = (call.arrived, Call { arrived: now, left: now, approach, ..call });
+        stream.running.push(Running { id, call, enqueued, began });
+        over.into_iter().filter(|it| it.began.is_none()).for_each(|it| _ = self.finish(it.call));
         Some(())
     }
 
@@ -197,7 +221,7 @@ impl Calls {
 
     pub fn close(&mut self) {
         let running = self.nccl.streams.drain().flat_map(|(_, stream)| stream.running);
-        let mut calls = Vec::from_iter(running.filter(|it| !it.is_timed).map(|it| it.call));
+        let mut calls = Vec::from_iter(running.filter(|it| it.began.is_none()).map(|it| it.call));
         calls.sort_by_key(|call| (call.left, call.caller));
         calls.into_iter().for_each(|call| _ = self.finish(call));
     }

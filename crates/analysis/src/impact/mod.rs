@@ -172,6 +172,11 @@ impl Impact {
     /// Follows a call that `queues` has already taken in.
     #[inline]
     pub fn call(&mut self, event: &Event, threads: &mut Threads, queues: &Queues) -> Option<()> {
+        if let EventKind::PostRecv { qp, .. } = event.kind
+            && queues.begins_a_collective(queues.qps.get(qp.index())?)
+        {
+            self.exchange(qp)?.settle();
+        }
         let (id, call) = Call::of(event)?;
         let qp = queues.qps.get(id.index())?;
         // A process cannot keep itself waiting.
@@ -203,9 +208,7 @@ impl Impact {
                     Some(_) => own.not_late_before(drained.max(woken)),
                     None => own.input(drained.max(woken), None),
                 }
-                if queues.expects_no_more(qp) {
-                    own.settle();
-                }
+
             }
             Call::Acknowledgement { drained } => self.exchange(qp.peer?)?.not_late_before(drained),
         }

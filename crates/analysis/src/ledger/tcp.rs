@@ -3,13 +3,15 @@
 use commprobe_trace::Timestamp;
 
 use super::{Entries, Ledger, slot};
-use crate::flight::{Baseline, SMALL_BYTES};
+use crate::flight::Baseline;
 use crate::pairing::{Span, Transfer};
 use crate::terms::add;
 use crate::{Basis, Cause, Phase};
 
 /// A thread outside any call that runs for longer than this before it reads was not waiting to.
 const PROMPT_NS: u64 = 200_000;
+/// Copying this much takes about 2 µs.
+const TCP_SMALL_BYTES: u64 = 16 << 10;
 
 impl Ledger {
     pub(super) fn book_tcp(&mut self, entries: &mut Entries, transfer: &Transfer) -> Option<()> {
@@ -22,7 +24,7 @@ impl Ledger {
 
         let (sent, arrived) = (entries.step.end, seen.drained.max(entries.step.end));
         // Large ones may wait for the window, which is no latency of the hop's.
-        if entries.step.bytes <= Some(SMALL_BYTES) {
+        if entries.step.bytes <= Some(TCP_SMALL_BYTES) {
             entries.step.phases[Phase::Flight as usize] = Some(arrived.since(sent));
             entries
                 .step
@@ -51,7 +53,7 @@ impl Ledger {
 impl Entries<'_> {
     /// A thread copies the data, so of a large step only its stalls and a small one's time are α.
     fn book_copy(&mut self, phase: Phase, span: Span, usual: &mut Baseline) -> bool {
-        if self.step.bytes <= Some(SMALL_BYTES) {
+        if self.step.bytes <= Some(TCP_SMALL_BYTES) {
             self.book(phase, span);
             usual.learn([self.step.phases[phase as usize].unwrap_or(0); 2]);
             return true;

@@ -193,10 +193,10 @@ impl Queues {
         qp.peer.is_some_and(|peer| self[peer].info.pid == qp.info.pid)
     }
 
-    /// NCCL posts receives only for the collective at hand, so its part in that is then over.
+    /// NCCL posts receives only for the collective at hand, so a lone one is the first of a new one.
     #[inline]
-    pub fn expects_no_more(&self, qp: &Qp) -> bool {
-        self.cqs[qp.recv_cq].takes_notifications && qp.receives.is_empty()
+    pub fn begins_a_collective(&self, qp: &Qp) -> bool {
+        self.cqs[qp.recv_cq].takes_notifications && qp.receives.outstanding() == 1
     }
 
     /// What its port has yet to send. Without completions, that is not known.

@@ -98,8 +98,8 @@ impl Receives {
         self.posted.iter().find(|posted| posted.wr_id == wr_id).map(|posted| posted.time)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.posted.is_empty()
+    pub fn outstanding(&self) -> usize {
+        self.posted.len()
     }
 
     pub fn forget(&mut self) {

@@ -175,10 +175,10 @@ fn entry(
         timed_steps: totals.alpha.count,
         estimated_steps: totals.estimated_steps,
         perturbed_steps: totals.perturbed_steps,
-        bandwidth_bound: sees_transit
-            && !qp.is_kernel_tcp()
-            && !has_flight
-            && totals.bytes / totals.steps > SMALL_BYTES,
+        bandwidth_bound: match qp.is_kernel_tcp() {
+            true => totals.phases[Phase::Doorbell as usize].count == 0,
+            false => sees_transit && !has_flight && totals.bytes / totals.steps > SMALL_BYTES,
+        },
         size_ns: sees_transit.then_some(totals.size_ns),
         queued_ns: sees_transit.then_some(totals.queued_ns),
         alpha_ns: alpha(totals),

@@ -94,6 +94,8 @@ pub struct Thread {
     pub tid: Tid,
     pub pid: Option<Pid>,
     pub role: Role,
+    /// It has steps, though it has no role.
+    pub uses_tcp: bool,
     pub state: RunState,
     pub timeline: Timeline,
     pub calls: Calls,
@@ -129,8 +131,11 @@ impl Thread {
 
     /// Puts `stretch` on the timeline, and gives how much of it was new.
     pub fn mark(&mut self, stretch: Stretch) -> u64 {
-        let capacity =
-            if self.role == Role::Other { STRETCHES_KEPT_IN_CASE } else { MAX_STRETCHES };
+        let capacity = if self.role == Role::Other && !self.uses_tcp {
+            STRETCHES_KEPT_IN_CASE
+        } else {
+            MAX_STRETCHES
+        };
         self.timeline.fill(stretch, capacity)
     }
 

@@ -13,6 +13,7 @@ mod ranks;
 mod recovery;
 mod scheduling;
 mod sizes;
+mod tcp;
 
 use commprobe_analysis::ledger::Step;
 use commprobe_analysis::report::{NoticeKind, Report};

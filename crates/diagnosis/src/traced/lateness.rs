@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use commprobe_analysis::Cause;
 use commprobe_analysis::report::{Delays, LateRank, Pattern};
 use commprobe_text::units::{count, time};
+use commprobe_topology::BusId;
 use commprobe_trace::Pid;
 
 use super::case::{Case, Cost, LISTED_SHARE, moment, ranks, times};
@@ -14,6 +15,8 @@ use crate::{Action, Finding, FindingKind, Reason, Severity, Subject};
 
 /// On a host whose CPUs keep standing still, this part of the time is put down to that.
 const UNSTEADY_PART: u64 = 4;
+/// A GPU runs one process at a time, for a little less than this.
+const GPU_TURN_NS: u64 = 3_000_000;
 
 /// By the ranks' calls, and for those whose calls were not matched, by their steps.
 pub fn find(case: &Case) -> Option<Finding> {
@@ -29,12 +32,21 @@ fn stolen_ns(case: &Case) -> u64 {
 
 fn by_calls(case: &Case) -> Option<Finding> {
     let calls = &case.evidence.calls;
-    let mut all = Vec::from_iter(&calls.late);
+    let mut all = Vec::from_iter(calls.late.iter().filter(|late| !awaits_its_turn(case, late)));
     all.sort_by_key(|late| Reverse(late.delays.total_ns));
     let &LateRank { pid, rank, pattern, delays, collectives, is_gpu, ref waiters } =
         *all.first()?;
     let total_ns = all.iter().map(|late| late.delays.total_ns).fold(0, u64::saturating_add);
-    let cost = Cost::estimate(total_ns.saturating_sub(stolen_ns(case)), calls.span_ns);
+    let (cost, stolen_ns) = (Cost::estimate(total_ns, calls.span_ns), stolen_ns(case));
+    // A hypervisor takes from all ranks, at random. That makes pauses, and no rank steadily last.
+    let by_chance_ns = match (pattern, all.len()) {
+        (Pattern::Steady, 1) => 0,
+        (_, 1) => stolen_ns / 2,
+        _ => stolen_ns,
+    };
+    let severity = cost.severity().filter(|_| total_ns > by_chance_ns)?;
+    let may_be_stolen = stolen_ns >= total_ns;
+    let severity = if may_be_stolen { Severity::Info } else { severity };
     let evidence = format!(
         "{} on {} came {} to {} of {} collectives, by {} on average and up to {} (at {}).",
         rank.map_or_else(|| case.process_name(pid), |rank| format!("rank {rank}")),
@@ -51,7 +63,7 @@ fn by_calls(case: &Case) -> Option<Finding> {
         tid: None,
         reason: is_gpu.then_some(Reason::Gpu),
         affected: all.iter().map(|late| subject(case, late.pid, late.rank, late.delays)).collect(),
-        ..case.finding(FindingKind::LateRank, cost.severity()?, Some(pid), evidence)
+        ..case.finding(FindingKind::LateRank, severity, Some(pid), evidence)
     };
     let late = BTreeSet::from_iter(all.iter().filter_map(|late| late.rank));
     let victims = Vec::from_iter(waiters - &late);
@@ -62,6 +74,7 @@ fn by_calls(case: &Case) -> Option<Finding> {
     Some(
         advised(finding.say_if(on_gpu).say_if(throttled_gpu(case, pid)), pid)
             .say_if(waited)
+            .say_if(may_be_stolen.then(|| "A hypervisor took as much from a CPU, so that may be why.".to_owned()))
             .priced(cost),
     )
 }
@@ -146,12 +159,26 @@ fn advised(finding: Finding, pid: Pid) -> Finding {
     }
 }
 
+fn gpu_of(case: &Case, pid: Pid) -> Option<BusId> {
+    case.report.placement.processes.iter().find(|process| process.pid == pid)?.gpu.as_ref()?.bus_id
+}
+
+/// Its kernels only waited for other ranks to let go of the same GPU.
+fn awaits_its_turn(case: &Case, late: &LateRank) -> bool {
+    let own = gpu_of(case, late.pid).filter(|_| late.is_gpu);
+    let others = case.report.ranks.iter().filter(|rank| rank.pid != late.pid);
+    let sharers = others.filter(|rank| own.is_some() && gpu_of(case, rank.pid) == own).count();
+    late.delays.total_ns / late.delays.count.max(1) < sharers as u64 * GPU_TURN_NS
+}
+
 fn throttled_gpu(case: &Case, pid: Pid) -> Option<String> {
-    let placement = &case.report.placement;
-    let gpu = placement.processes.iter().find(|process| process.pid == pid)?.gpu.as_ref()?.bus_id?;
+    let (placement, gpu) = (&case.report.placement, gpu_of(case, pid)?);
     let reasons =
         placement.gpus.iter().find(|clocks| clocks.bus_id == gpu)?.throttled_ns.as_ref()?;
-    let (reason, ns) = reasons.iter().max_by_key(|pair| *pair.1).filter(|pair| *pair.1 > 0)?;
+    let (reason, ns) = reasons
+        .iter()
+        .filter(|(reason, ns)| **reason != "idle" && **ns > 0)
+        .max_by_key(|pair| *pair.1)?;
     Some(format!("Its GPU's clocks were held down ({reason}) for about {}.", time(*ns)))
 }
 

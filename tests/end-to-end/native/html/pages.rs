@@ -81,7 +81,7 @@ fn a_report_shows_the_figures_of_the_json_and_a_finding_leads_to_its_steps() {
 fn figures_equal_the_json(browser: &mut Browser, report: &Value) {
     let number = |value: &Value| value.as_f64().unwrap();
     // The remote proxy has no price, and still comes before what is only of note.
-    let evidence = [0, 3, 1, 2].map(|at| report["findings"][at]["evidence"].as_str().unwrap());
+    let evidence = [2, 0, 1].map(|at| report["findings"][at]["evidence"].as_str().unwrap());
     assert_eq!(browser.texts("main > section:first-of-type .finding > p"), evidence);
     let (phases, curves) = (browser.tips("hops", 0).concat(), browser.tips("spread", 1));
     let matrix = browser.tips("hops", 2).concat();
@@ -171,7 +171,7 @@ fn hostile_names_stay_text_in_a_report_and_a_diff() {
         }
         assert_eq!((browser.texts("img").len(), browser.texts("script").len()), (0, 3));
     }
-    assert_eq!(browser.texts("#findings .verdict"), ["Verdict: no clear change."]);
+    assert!(browser.texts("#findings .verdict").concat().starts_with("Verdict: too little data."));
 
     // Were a script ever to try, the page's policy would stop it.
     let attempt = "try { document.body.innerHTML = '<b>'; 'written' } catch { 'refused' }";

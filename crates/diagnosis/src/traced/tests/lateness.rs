@@ -133,3 +133,31 @@ fn a_port_at_half_its_rate_is_found_in_a_window_and_one_near_it_is_not() {
         "{finding:#?}"
     );
 }
+
+#[test]
+fn a_slow_start_is_no_lateness() {
+    let mut ring = Ring::new(|_| ());
+    ring.starting([0, 0, 50 * MS]);
+    (0..50).for_each(|_| ring.starting([0, 300, 600]));
+    ring.assert_healthy();
+}
+
+#[test]
+fn one_broadcast_does_not_make_all_later_computing_late() {
+    let mut script = Script::new();
+    let [out, into] = [1, 2].map(|number| {
+        script.queue_pair(SENDER, (number, number + 10), |qp| {
+            (qp.send_cq, qp.recv_cq) = (Some(number), Some(number))
+        })
+    });
+    for round in 0..100 {
+        let start = (round + 1) * 10 * MS;
+        script.at(start, SENDER, EventKind::PostRecv { qp: into, wr_id: round, buffers: 0 });
+        if round > 0 {
+            script.post(SENDER, start + US, write(out, round, 512));
+            script.found(SENDER, start + 4 * US, ack(out, round));
+        }
+        script.found(SENDER, start + 5 * US, receipt(into, round, 512));
+    }
+    assert_eq!(crate::diagnose(script.run().0).findings, []);
+}
