@@ -119,6 +119,13 @@ fn a_real_gpu_with_and_without_a_late_rank() {
     pin_trace("v4-h100-late-rank");
 }
 
+/// The same sleep, before each replay of a graph that was captured before the attach.
+#[test]
+fn a_real_gpus_untimed_graph_is_not_called_healthy() {
+    let report = text("report v4-h100-untimed-graph.trace");
+    assert!(report.contains("leaves out when most of NCCL's collectives began"), "{report}");
+}
+
 #[test]
 fn a_whole_job_with_a_trace_for_each_rank() {
     pin_report("v3-ranks", "v3-ranks");

@@ -94,8 +94,10 @@ fn clocks_that_are_slewed_are_followed() {
 
 #[test]
 fn a_healthy_job_has_no_finding_and_no_one_way_figure_below_the_error() {
+    assert_eq!(merged(&simulate("--rails 2").1).verdict.outcome.is_healthy(), Some(true));
     let diagnosed = merged(&simulate("--plugin").1);
-    assert_eq!((diagnosed.verdict.outcome.is_healthy(), notices(&diagnosed)), (Some(true), vec![]));
+    // The simulated plugin tells of collectives, and not of when they begin.
+    assert_eq!((diagnosed.verdict.outcome.is_healthy(), notices(&diagnosed)), (None, vec![]));
     let cluster = cluster(&diagnosed);
     assert_eq!((cluster.joined_collectives, diagnosed.report.steps()), (100, 8 * 1600));
     assert_eq!(diagnosed.report.collectives[0].totals.steps, 8 * 1600);

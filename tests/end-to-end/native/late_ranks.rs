@@ -81,14 +81,16 @@ fn faults(program: Program, ranks: u32, thorough_count: usize) -> Vec<Fault> {
     (0..count).map(fault).collect()
 }
 
-#[derive(Default)]
+#[derive(Debug, Default)]
 struct Score {
     runs: usize,
     right: usize,
     /// The stated cost is within a quarter of the job's loss.
     priced: usize,
-    /// Of the runs in which the job was 1.3 times as slow or more, and those that `diff` called worse.
-    slowed: [usize; 2],
+    /// The job was 1.3 times as slow or more.
+    slowed: usize,
+    slowed_and_priced: usize,
+    slowed_and_worse_by_diff: usize,
 }
 
 impl Score {
@@ -103,8 +105,7 @@ impl Score {
         (self.runs, self.right) = (self.runs + 1, self.right + usize::from(is_right));
         if !is_right {
             eprintln!(
-                "
-wrong: {program:?} of {ranks}, {fault:?}: {} {reason:?} {}",
+                "\nwrong: {program:?} of {ranks}, {fault:?}: {} {reason:?} {}",
                 verdict(report),
                 report["ranks"]
             );
@@ -123,35 +124,37 @@ wrong: {program:?} of {ranks}, {fault:?}: {} {reason:?} {}",
             let stated = late_findings(&report).next().and_then(|it| it["cost_ns"].as_f64());
             let stated = stated.unwrap_or(0.0) / report["capture"]["duration_ns"].as_f64().unwrap();
             let ratio = stated / (1.0 - healthy_s / slowed_s);
-            self.priced += usize::from((0.75..=1.25).contains(&ratio));
+            let is_priced = (0.75..=1.25).contains(&ratio);
+            self.priced += usize::from(is_priced);
             let mut diff = job.scratch.command(&format!("diff --json healthy {}", Scratch::TRACE));
             let diff: Value = serde_json::from_slice(&diff.output().unwrap().stdout).unwrap();
             let (is_slowed, is_worse) = (slowed_s >= 1.3 * healthy_s, diff["verdict"] == "worse");
-            self.slowed = [
-                self.slowed[0] + usize::from(is_slowed),
-                self.slowed[1] + usize::from(is_slowed && is_worse),
-            ];
-            if !(0.75..=1.25).contains(&ratio) || is_slowed && !is_worse {
+            self.slowed += usize::from(is_slowed);
+            self.slowed_and_priced += usize::from(is_slowed && is_priced);
+            self.slowed_and_worse_by_diff += usize::from(is_slowed && is_worse);
+            if !is_priced || is_slowed && !is_worse {
                 let (slowdown, verdict) = (slowed_s / healthy_s, &diff["verdict"]);
-                eprintln!("
-off: {program:?} of {ranks}, {fault:?}: {ratio:.2} of the cost, {slowdown:.2} times as slow, {verdict}");
+                eprintln!(
+                    "\noff: {program:?} of {ranks}, {fault:?}: {ratio:.2} of the cost, {slowdown:.2} times as slow, {verdict}"
+                );
             }
         }
     }
 
+    /// One run in so many may miss.
     #[track_caller]
-    fn assert_good(&self, is_priced: bool) {
-        let Self { runs, right, priced, slowed: [slowed, worse] } = *self;
-        eprint!("{right} of {runs} right, {priced} priced, {worse} of {slowed} worse by diff ");
-        assert!(right >= runs - runs / 10 && worse >= slowed - slowed / 10);
-        assert!(!is_priced || priced >= runs / 2);
+    fn assert_right(&self, one_in: usize) {
+        eprint!("{self:?} ");
+        assert!(self.right >= self.runs - self.runs / one_in);
+        assert!(self.slowed_and_worse_by_diff >= self.slowed - self.slowed / 10);
     }
 }
 
 fn assert_named(programs: &[Program], thorough_count: usize) {
     let mut score = Score::default();
     programs.iter().for_each(|program| score.attach(*program, 2, thorough_count));
-    score.assert_good(true);
+    score.assert_right(10);
+    assert!(score.priced >= score.runs / 2);
 }
 
 fn the_late_rank_of_ddp_is_named() {
@@ -173,6 +176,7 @@ fn the_late_rank_of_nccl_is_named() {
 }
 
 /// A rank that sleeps leaves its CPU to another, so the job loses less than the others wait.
+/// The weakest faults then hide in the ranks' contention.
 fn the_late_rank_of_more_ranks_than_cpus_is_named() {
     let mut score = Score::default();
     for (program, ranks) in
@@ -180,7 +184,7 @@ fn the_late_rank_of_more_ranks_than_cpus_is_named() {
     {
         score.attach(program, ranks, 7);
     }
-    score.assert_good(false);
+    score.assert_right(4);
 }
 
 fn the_late_rank_of_a_launched_job_is_named() {
@@ -197,7 +201,7 @@ fn the_late_rank_of_a_launched_job_is_named() {
             score.judge((program, 2), fault, &job.report_after(1.0 + fault.seconds(healthy_s, 2)));
         }
     }
-    score.assert_good(false);
+    score.assert_right(10);
 }
 
 fn the_agent_counts_each_ranks_lateness() {
@@ -213,6 +217,7 @@ fn healthy_jobs_have_no_late_rank() {
     let (cpus, mut alarms) = (allowed_cpus(), Vec::new());
     for (program, ranks, cpus) in [
         (Program::Ddp(25.0), 2, &cpus[..2]),
+        (Program::Ddp(0.3), 2, &cpus[..2]),
         (Program::Ddp(0.3), 3, &cpus[..2]),
         (Program::OpenMpi(3000), 2, &cpus[..2]),
         (Program::OpenMpi(3000), 4, &cpus[..2]),

@@ -30,10 +30,11 @@ const FEWEST_COLLECTIVES: u64 = 8;
 /// One rank's record in the collectives of one kind.
 #[derive(Default)]
 struct Attendance {
-    collectives: u64,
     /// How often it would have been last by chance.
     chance: f64,
-    /// The count and the sum of its delays, by powers of two.
+    /// The collectives that any rank delayed, and how many of those would be its own by chance.
+    delayed: (u64, f64),
+    /// The count and the sum of its delays, by the power of two of the pause in each.
     delays: BTreeMap<u32, (u64, u64)>,
 }
 
@@ -43,8 +44,9 @@ impl Attendance {
     }
 
     fn is_steady(&self) -> bool {
-        let variance = self.chance * (1.0 - self.chance / self.collectives as f64);
-        self.at_least(0).0 as f64 > self.chance + DEVIATIONS * variance.sqrt()
+        let (count, (delayed, chance)) = (self.at_least(0).0 as f64, self.delayed);
+        let variance = chance * (1.0 - chance / delayed as f64);
+        count > chance + DEVIATIONS * variance.sqrt() && count >= self.chance / 2.0
     }
 }
 
@@ -120,8 +122,18 @@ fn kept_waiting(others: &[Call], last: &Call, is_whole: bool) -> Option<u64> {
         true => gap > skew,
         false => gap / CONVINCING > skew && gap > last.inside_ns(),
     };
+    // A process that works on is blocked only at the end of its call, and the transfer comes last.
     let blocked_ns = others.iter().map(|call| call.blocked_ns).max()?;
+    let blocked_ns = blocked_ns.saturating_sub(last.inside_ns());
     is_sure.then(|| gap.min(before.inside_ns().saturating_sub(last.inside_ns())).min(blocked_ns))
+}
+
+/// Every collective queues behind its GPU's work. A late host's does so for no longer than the
+/// others', and is enqueued after the one before has ended.
+fn was_enqueued_in_time(last: &Call, others: &[Call], late_ns: u64) -> bool {
+    let usual_ns = others.last().map_or(0, |before| before.approach.queued_ns);
+    last.approach.queued_ns >= last.approach.ns
+        || last.approach.queued_ns.saturating_sub(usual_ns) > late_ns / 2
 }
 
 impl Lateness {
@@ -139,15 +151,19 @@ impl Lateness {
             Kind { bytes: None, communicator: None, ..last.kind }
         };
         self.gaps.entry(kind).or_default().add(last.arrived.since(before.arrived));
-        if let Some(ns) = kept_waiting(others, &last, is_whole) {
+        let delay_ns = kept_waiting(others, &last, is_whole).filter(|ns| *ns >= SMALLEST_NS);
+        if let Some(ns) = delay_ns {
             self.records.entry(last.caller).or_default().came_last(kind, ns, &last, others);
         }
         let first_exit = calls.iter().map(|call| call.left).min().unwrap_or(last.left);
         for call in &*calls {
             let record = self.records.entry(call.caller).or_default();
             let attendance = record.kinds.entry(kind).or_default();
-            attendance.collectives += 1;
             attendance.chance += 1.0 / f64::from(ranks);
+            if delay_ns.is_some() {
+                attendance.delayed.0 += 1;
+                attendance.delayed.1 += 1.0 / f64::from(ranks);
+            }
             record.collectives += 1;
             // Calls may overlap, and their time counts once.
             let (left, waiting_from) = (record.last_left, call.arrived.max(record.last_left));
@@ -235,12 +251,15 @@ impl Record {
         }
         self.counted_to = call.arrived;
         add(&mut self.waits.late_ns, ns);
-        add(&mut self.on_gpu_ns, if call.approach.queued_ns > ns / 2 { ns } else { 0 });
+        add(&mut self.on_gpu_ns, if was_enqueued_in_time(call, others, ns) { ns } else { 0 });
         self.longest = self.longest.max((ns, call.arrived - ns));
         if self.waiters.len() < others.len() {
             self.waiters.extend(others.iter().filter_map(|call| call.caller.rank));
         }
-        let bucket = self.kinds.entry(kind).or_default().delays.entry(ns.ilog2()).or_default();
+        // Gloo's loop may spin for a whole time slice, which is no pause of the rank's.
+        let pause_ns = ns.saturating_sub(call.approach.main_behind_own_ns).max(1);
+        let delays = &mut self.kinds.entry(kind).or_default().delays;
+        let bucket = delays.entry(pause_ns.ilog2()).or_default();
         *bucket = (bucket.0 + 1, bucket.1.saturating_add(ns));
     }
 }

@@ -77,6 +77,8 @@ pub struct Approach {
     /// The parts of that in which its threads waited for a CPU, and in other calls.
     pub stalled_ns: u64,
     pub elsewhere_ns: u64,
+    /// How long its main thread waited behind the process's other threads.
+    pub main_behind_own_ns: u64,
     /// How long before its arrival the host had enqueued it for the GPU.
     pub queued_ns: u64,
 }
@@ -93,6 +95,7 @@ struct Stalls {
     total_ns: u64,
     /// The part of that behind its own threads.
     own_ns: u64,
+    main_behind_own_ns: u64,
     /// The end and the length of the latest long wait that began with a yield.
     after_yield: (Timestamp, u64),
 }
@@ -112,25 +115,29 @@ pub struct Participant {
     pub unjudged_ns: u64,
     synchronised: u64,
     /// When it last left a call that had blocked it, and its process's stalls up to then.
-    freed: Option<(Timestamp, u64)>,
+    freed: Option<(Timestamp, Stalls)>,
     /// Its time in other calls since then.
     elsewhere_ns: u64,
 }
 
 impl Participant {
     fn approach(&self, now: Timestamp, stalls: Stalls) -> Approach {
-        let Some((freed, stalled_ns)) = self.freed.filter(|_| self.synchronised >= FIRST_CALLS)
-        else {
+        let Some((freed, then)) = self.freed.filter(|_| self.synchronised >= FIRST_CALLS) else {
             return Approach::default();
         };
         let (resumed, yielded_ns) = stalls.after_yield;
         let yielded_ns = if now.since(resumed) <= PROMPT_NS { yielded_ns } else { 0 };
-        let stalled_ns = stalls.total_ns.saturating_sub(stalled_ns).saturating_add(yielded_ns);
-        Approach { ns: now.since(freed), stalled_ns, elsewhere_ns: self.elsewhere_ns, queued_ns: 0 }
+        Approach {
+            ns: now.since(freed),
+            stalled_ns: stalls.total_ns.saturating_sub(then.total_ns).saturating_add(yielded_ns),
+            elsewhere_ns: self.elsewhere_ns,
+            main_behind_own_ns: stalls.main_behind_own_ns.saturating_sub(then.main_behind_own_ns),
+            queued_ns: 0,
+        }
     }
 
     fn free(&mut self, now: Timestamp, stalls: Stalls) {
-        (self.freed, self.elsewhere_ns) = (Some((now, stalls.total_ns)), 0);
+        (self.freed, self.elsewhere_ns) = (Some((now, stalls)), 0);
     }
 }
 
@@ -205,7 +212,11 @@ impl Calls {
             let (ns, (resumed, longest_ns)) = (now.since(wait.since), stalls.after_yield);
             if !thread.losses.has_yielded {
                 add(&mut stalls.total_ns, ns);
-                add(&mut stalls.own_ns, if previous == thread.pid { ns } else { 0 });
+                if previous == thread.pid {
+                    let is_main = previous.is_some_and(|pid| pid.main_thread() == tid);
+                    add(&mut stalls.own_ns, ns);
+                    add(&mut stalls.main_behind_own_ns, if is_main { ns } else { 0 });
+                }
             } else if ns > longest_ns || now.since(resumed) > PROMPT_NS {
                 stalls.after_yield = (now, ns);
             }

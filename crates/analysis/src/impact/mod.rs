@@ -208,7 +208,6 @@ impl Impact {
                     Some(_) => own.not_late_before(drained.max(woken)),
                     None => own.input(drained.max(woken), None),
                 }
-
             }
             Call::Acknowledgement { drained } => self.exchange(qp.peer?)?.not_late_before(drained),
         }

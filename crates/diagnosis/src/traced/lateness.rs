@@ -74,7 +74,11 @@ fn by_calls(case: &Case) -> Option<Finding> {
     Some(
         advised(finding.say_if(on_gpu).say_if(throttled_gpu(case, pid)), pid)
             .say_if(waited)
-            .say_if(may_be_stolen.then(|| "A hypervisor took as much from a CPU, so that may be why.".to_owned()))
+            .say_if(
+                may_be_stolen.then(|| {
+                    "A hypervisor took as much from a CPU, so that may be why.".to_owned()
+                }),
+            )
             .priced(cost),
     )
 }
