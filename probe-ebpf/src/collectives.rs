@@ -1,16 +1,16 @@
 //! Uprobes on the functions of Gloo, MPI and NCCL.
 
 use aya_ebpf::EbpfContext;
-use aya_ebpf::helpers::generated::bpf_get_attach_cookie;
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
+use aya_ebpf::helpers::generated::bpf_get_attach_cookie;
 use aya_ebpf::macros::{map, uprobe};
 use aya_ebpf::maps::LruHashMap;
 use aya_ebpf::programs::ProbeContext;
 use commprobe_abi::call::{Call, kind};
 use commprobe_abi::collective::{Cookie, NO_SIZE, ONLY_STARTS, layout};
 
-use crate::{output, task};
 use crate::verbs::{User, argument, send};
+use crate::{output, task};
 
 /// By thread, whether it is inside a call.
 #[map]

@@ -89,7 +89,8 @@ fn begin_send(socket: u64, message: u64) -> Option<()> {
             let flags = read_field::<u32>(message, offset!(msg_flags)).unwrap_or(0);
             calls_nccl((thread >> 32) as u32) && flags & MSG_DONTWAIT != 0
         };
-        let sends_left = if collectives::is_inside() { 0 } else { is_nccl().then_some(NCCL_SENDS)? };
+        let sends_left =
+            if collectives::is_inside() { 0 } else { is_nccl().then_some(NCCL_SENDS)? };
         FLOWS.insert(flow, Followed { sends_left, ..Followed::default() }, 0).ok()?;
         entry(flow)
     })?;
@@ -105,7 +106,8 @@ fn end_send(socket: u64, result: i32) -> Option<()> {
     let thread = bpf_get_current_pid_tgid();
     let flow = is_traced((thread >> 32) as u32).then(|| outgoing(socket))??;
     let entry = entry(flow)?;
-    let since = Some(core::mem::take(&mut entry.since)).filter(|since| *since != 0 && result > 0)?;
+    let since =
+        Some(core::mem::take(&mut entry.since)).filter(|since| *since != 0 && result > 0)?;
     if entry.sends_left > 0 {
         entry.sends_left -= 1;
         return None;
@@ -124,7 +126,8 @@ fn end_send(socket: u64, result: i32) -> Option<()> {
 fn arrive(socket: u64, segment: u64) -> Option<()> {
     const DATA_OFFSET_AT: u32 = 12;
     let entry = followed(is_on().then(|| incoming(socket))??)?;
-    let header_words = read_field::<u8>(read_field(segment, offset!(skb_data))?, DATA_OFFSET_AT)? >> 4;
+    let header_words =
+        read_field::<u8>(read_field(segment, offset!(skb_data))?, DATA_OFFSET_AT)? >> 4;
     let has_data = read_field::<u32>(segment, offset!(skb_len))? > 4 * u32::from(header_words);
     has_data.then(|| entry.arrived = output::now())
 }

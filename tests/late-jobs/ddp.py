@@ -1,4 +1,4 @@
-"""DDP over Gloo, with a fault that the file `plan` turns on and off. `support/late_job.rs` writes it.
+"""DDP over Gloo, with a fault that `support/late_job.rs` turns on and off in the file `plan`.
 
 Its arguments are the ranks' CPUs, a bucket's megabytes and the batch size.
 """
