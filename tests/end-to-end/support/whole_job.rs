@@ -119,7 +119,7 @@ impl Traced {
             let missing = steps.checked_sub(own.0).zip(bytes.checked_sub(own.1));
             assert!(
                 missing.is_some_and(|it| it.0 <= 6 && it.1 <= 64),
-                "{context}: {pair:?} lacks {missing:?}"
+                "{context}: {pair:?} has {own:?} of ({steps}, {bytes})"
             );
         }
     }

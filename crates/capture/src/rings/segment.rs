@@ -63,6 +63,13 @@ pub struct Segment {
     most_waiting: u64,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Slots {
+    All,
+    /// What ended before this recorder came is of no interest.
+    Live,
+}
+
 fn is_wanted(header: &Header) -> bool {
     let now = clock::now();
     (now..=now + LEASE_NS).contains(&header.wanted_until.load(Relaxed))
@@ -152,6 +159,8 @@ impl Segment {
         self.allow(memory_budget::first(&self.limits));
         self.lease.renew(cycles);
         self.recording_since = clock::now();
+        // By the first drain, those that were in use might have been destroyed too.
+        self.read_queue_pairs(Slots::Live, sink, cycles);
         if is_new && sink.recorder.mode == Mode::Limited {
             let (pid, late) = (self.pid, units::time(self.recording_since.saturating_sub(created)));
             let text = format!(
@@ -197,7 +206,7 @@ impl Segment {
     }
 
     pub fn drain(&mut self, sink: &mut Sink, cycles: &CycleClock) {
-        self.read_queue_pairs(sink, cycles);
+        self.read_queue_pairs(Slots::All, sink, cycles);
         let mut most = MAX_WAITING_RECORDS;
         for index in Vec::from_iter(self.mapping.header().rings.claimed()) {
             most -= self.drain_ring(index, most, sink, cycles);
@@ -238,16 +247,15 @@ impl Segment {
         }
     }
 
-    fn read_queue_pairs(&mut self, sink: &mut Sink, cycles: &CycleClock) {
+    fn read_queue_pairs(&mut self, wanted: Slots, sink: &mut Sink, cycles: &CycleClock) {
         let header = self.mapping.header();
         let newest = header.last_serial.load(Acquire);
         if newest <= self.last_serial {
             return;
         }
         let slots = header.queue_pairs.iter().take_while(|slot| slot.was_ever_used()).enumerate();
-        // What ended before this recorder came is of no interest.
-        let is_history = self.last_serial == 0 && self.recording_since != 0;
-        let slots = slots.filter(|(_, slot)| !is_history || slot.retired.load(Relaxed) == 0);
+        let slots =
+            slots.filter(|(_, slot)| wanted == Slots::All || slot.retired.load(Relaxed) == 0);
         let entries = slots.filter_map(|(index, slot)| Some((slot.read(self.last_serial)?, index)));
         let mut entries = Vec::from_iter(entries.filter(|(entry, _)| entry.0 <= newest));
         entries.sort_by_key(|(entry, _)| entry.0);
@@ -284,7 +292,7 @@ impl Segment {
         let count = if reader.is_damaged { 0 } else { waiting.min(most) };
         // The records may name a queue pair that connected a moment ago.
         if count > 0 {
-            self.read_queue_pairs(sink, cycles);
+            self.read_queue_pairs(Slots::All, sink, cycles);
         }
         let header = self.mapping.header();
         let cursor = &header.cursors[index];
