@@ -110,12 +110,12 @@ fn figures_equal_the_json(browser: &mut Browser, report: &Value) {
 }
 
 fn a_finding_leads_to_its_steps(browser: &mut Browser, report: &Value) {
-    let finding = &report["findings"][1];
+    let finding = &report["findings"][0];
     assert_eq!(finding["cause"], "cpu-contention");
-    assert_eq!(browser.texts(".finding:nth-of-type(3) code")[0], "commprobe pin -p 241 --apply");
+    assert_eq!(browser.texts(".finding:nth-of-type(2) code")[0], "commprobe pin -p 241 --apply");
     assert_eq!(items(&finding["steps"]).len(), 3);
     for (at, step) in items(&finding["steps"]).iter().enumerate().rev() {
-        browser.press(&format!(".finding:nth-of-type(3) a:nth-child({})", at + 1), "Enter");
+        browser.press(&format!(".finding:nth-of-type(2) a:nth-child({})", at + 1), "Enter");
         assert_eq!(browser.value("document.activeElement.id"), "steps");
         let chosen = browser.texts("#steps option:checked").concat();
         let start = format!("at {:.6} s", step["start_ns"].as_f64().unwrap() / 1e9);
