@@ -14,7 +14,7 @@ use crate::writer::record;
 
 /// To time a kernel, NCCL gives its proxy an operation for each channel. So only the first of each
 /// second on the wall clock are timed, which are the same ones on all ranks.
-const TIMED_EACH_SECOND: u32 = 1000;
+const TIMED_EACH_SECOND: u32 = 100;
 
 static SECOND: AtomicU64 = AtomicU64::new(0);
 static ENQUEUED: AtomicU32 = AtomicU32::new(0);

@@ -5,7 +5,7 @@ use commprobe_analysis::report::{
     End, Evidence, Member, Report, SlowStep, StepEntry, Thread, Worker,
 };
 use commprobe_text::units::{percent, time};
-use commprobe_trace::{Pid, Tid};
+use commprobe_trace::{Backend, Pid, Tid};
 
 use crate::finding::{CostBasis, Price, StepReference};
 use crate::wording::{listed, plain};
@@ -170,6 +170,15 @@ impl<'a> Case<'a> {
 
     pub fn duration(&self) -> u64 {
         self.report.capture.duration_ns
+    }
+
+    /// Of NCCL's collectives. The others are beyond the budget, or replays of an older graph.
+    pub fn timed_share(&self) -> f64 {
+        let calls = self.report.calls.iter();
+        let calls = calls.filter(|it| it.backend == Backend::Nccl && it.function.synchronises());
+        let (count, timed) =
+            calls.fold((0.0, 0.0), |sum, it| (sum.0 + it.count as f64, sum.1 + it.timed as f64));
+        if count > 0.0 { timed / count } else { 1.0 }
     }
 
     pub fn member(&self, pid: Pid) -> &Member {

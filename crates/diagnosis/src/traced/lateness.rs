@@ -37,7 +37,11 @@ fn by_calls(case: &Case) -> Option<Finding> {
     let &LateRank { pid, rank, pattern, delays, collectives, is_gpu, ref waiters } =
         *all.first()?;
     let total_ns = all.iter().map(|late| late.delays.total_ns).fold(0, u64::saturating_add);
-    let (cost, stolen_ns) = (Cost::estimate(total_ns, calls.span_ns), stolen_ns(case));
+    // The collectives that were timed stand for the others.
+    let scale = (1.0 / case.timed_share()).min(case.duration() as f64 / calls.span_ns as f64);
+    let [total_ns, span_ns] =
+        [total_ns, calls.span_ns].map(|ns| (ns as f64 * scale.max(1.0)) as u64);
+    let (cost, stolen_ns) = (Cost::estimate(total_ns, span_ns), stolen_ns(case));
     // A hypervisor takes from all ranks, at random. That makes pauses, and no rank steadily last.
     let by_chance_ns = match (pattern, all.len()) {
         (Pattern::Steady, 1) => 0,

@@ -5,7 +5,6 @@ use std::fmt;
 use commprobe_analysis::Cause;
 use commprobe_analysis::report::{NoticeKind, Report};
 use commprobe_text::units::{percent, time};
-use commprobe_trace::Backend;
 
 use super::case::{Case, LISTED_SHARE, WARNING_SHARE};
 use crate::Finding;
@@ -91,14 +90,6 @@ fn is_partly_unseen(report: &Report) -> bool {
         || cluster.traces.iter().any(|trace| trace.capture.sees_scheduler() != sees_scheduler)
 }
 
-/// As after an attach to a job that replays a CUDA graph.
-fn has_mostly_untimed_kernels(report: &Report) -> bool {
-    let calls = report.calls.iter();
-    let judged = calls.filter(|it| it.backend == Backend::Nccl && it.function.synchronises());
-    let (count, timed) = judged.fold((0, 0), |sum, it| (sum.0 + it.count, sum.1 + it.timed));
-    timed < count / 2
-}
-
 impl Verdict {
     pub(super) fn of(case: &Case, findings: &[Finding]) -> Self {
         let at_least = |cause, share: f64| {
@@ -124,8 +115,8 @@ impl Verdict {
                 .then_some("why the ranks wait for one another as long as they do"),
             (has_no_steps && !shows_all && !report.calls.is_empty())
                 .then_some("the calls of some ranks: trace all of them, for longer"),
-            has_mostly_untimed_kernels(report).then_some(
-                "when most of NCCL's collectives began: launch the job under commprobe, which times up to 1,000 a second",
+            (case.timed_share() < 0.5).then_some(
+                "when most of NCCL's collectives began: 100 a second are timed, and a graph's only in a job that commprobe launched",
             ),
             (!case.sees_scheduler).then_some("the scheduler"),
             (has_no_steps && report.calls.is_empty() && has_network)
