@@ -10,7 +10,7 @@ trials! {
 
 fn open_mpi_has_steps_on_tcp() {
     let job = LateJob::start(Program::OpenMpiOnTcp(3000), 2);
-    let _tracer = job.scratch.attach(&format!("-p {} --budget 100%", job.group.pid()));
+    let _tracer = job.scratch.attach(&format!("-p {} -d 600 --budget 100%", job.group.pid()));
     // Under emulation, one rank gets its probes seconds before the other.
     wait_for("both ranks to be traced for most of the time", || {
         let report = job.scratch.json();
