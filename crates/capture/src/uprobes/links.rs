@@ -10,7 +10,7 @@ use commprobe_host::untrusted;
 use procfs::process::Process;
 
 use super::bpf::{self, Edge, Loader};
-use super::sites::Site;
+use super::sites::{Function, Site};
 use crate::host;
 use crate::kernel::Shared;
 
@@ -117,26 +117,47 @@ impl Attacher {
                 && is_filtered(pid)?),
             "on this kernel a return probe would kill a process that has a seccomp filter. Upgrade to 6.12.14 or 6.13.3"
         );
-        // The probes on connecting come last, so that a connection seen is one whose calls all are.
         let mut groups = BTreeMap::<_, Vec<&Site>>::new();
         for site in sites {
-            let ((entry, exit), is_last) =
-                (site.function.programs(), !site.function.is_on_data_path());
-            for (edge, name) in
-                exit.map(|exit| (Edge::Return, exit)).into_iter().chain([(Edge::Entry, entry)])
-            {
-                groups.entry((is_last, edge, name, site.inode)).or_default().push(site);
+            for attachment in attachments(site.function) {
+                groups.entry((attachment, site.inode)).or_default().push(site);
             }
         }
-        groups.iter().try_for_each(|((_, edge, name, _), sites)| {
+        groups.iter().try_for_each(|(((_, edge, name), _), sites)| {
             self.attach_program(pid, name, *edge, sites, links)
         })
     }
 }
 
+/// The job runs on while its probes are attached one by one, in this order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Turn {
+    /// Only the receive before it tells a clear-to-send from data.
+    Receives,
+    Transfers,
+    /// A connection that is seen is one whose calls all are.
+    Others,
+}
+
+fn attachments(function: Function) -> impl Iterator<Item = (Turn, Edge, &'static str)> {
+    let turn = match function {
+        Function::PostRecv => Turn::Receives,
+        _ if function.is_on_data_path() => Turn::Transfers,
+        _ => Turn::Others,
+    };
+    let (entry, exit) = function.programs();
+    exit.map(|exit| (turn, Edge::Return, exit)).into_iter().chain([(turn, Edge::Entry, entry)])
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn receives_are_seen_before_sends_and_connections_after_both() {
+        let functions = [Function::PostRecv, Function::PostSend, Function::ModifyQp];
+        assert!(functions.into_iter().flat_map(attachments).is_sorted());
+    }
 
     #[test]
     #[cfg(target_arch = "x86_64")]

@@ -14,7 +14,7 @@ use crate::reasons::OrLog;
 
 const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 
-/// In the order of attaching: a connection is seen only once all its calls will be.
+/// Those on the data path come first, and those of collective libraries last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Function {
     PollCq,
