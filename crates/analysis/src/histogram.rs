@@ -2,9 +2,8 @@
 
 use std::borrow::Cow;
 
+use commprobe_report::{BUCKETS_PER_DECADE, Bucket};
 use hdrhistogram::Histogram;
-
-use super::report::{BUCKETS_PER_DECADE, Bucket};
 
 const MEMORY_CAP: usize = 96 << 20;
 const MAX_LISTED: usize = 64;

@@ -1,14 +1,13 @@
 //! Each hop's totals and histograms, and the slowest steps of all.
 
+use commprobe_report::{Basis, Cause, Phase, add};
 use commprobe_trace::{ConnectionId, Timestamp};
 
 use super::histogram::{Latencies, MemoryUsed};
 use super::ledger::Step;
 use super::nccl::Origin;
 use super::placement::sides::{Side, Sides};
-use super::terms::add;
 use super::threads::Culprits;
-use super::{Basis, Cause, Phase};
 
 pub const MAX_SLOWEST: usize = 10;
 

@@ -26,15 +26,12 @@ mod port_use;
 mod ranks;
 mod reading;
 pub mod replay;
-pub mod report;
 mod scheduler;
 pub mod series;
 pub mod summary;
-pub mod terms;
 mod threads;
 
 pub use self::analyser::{Analyser, Observer, Stall};
 pub use self::histogram::{MAX_LATENCY_NS, SIGNIFICANT_DIGITS};
 pub use self::reading::{analyse, each_step, report};
 pub use self::scheduler::TICK;
-pub use self::terms::{Basis, Cause, Phase, Role};

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 
+use commprobe_report::{Basis, Report, StepEntry};
 use commprobe_trace::Timestamp;
 use commprobe_trace::recent::Excerpt;
 use rustc_hash::FxHashMap;
@@ -10,8 +11,7 @@ use rustc_hash::FxHashMap;
 use super::hops::{MAX_SLOWEST, Slowest};
 use super::ledger::Step;
 use super::pairing::Transfer;
-use super::report::{Report, StepEntry};
-use super::{Analyser, Basis, Observer, summary};
+use super::{Analyser, Observer, summary};
 
 const MAX_LOOKS: usize = 60;
 

@@ -1,9 +1,8 @@
 //! Who is who: processes, tasks and interrupts.
 
+use commprobe_report::Cause;
 use commprobe_trace::{Note, Pid, Process, Tid};
 use rustc_hash::FxHashMap;
-
-use super::Cause;
 
 /// Past this many entries, a table takes no new one.
 const MAX_ENTRIES: usize = 1 << 18;

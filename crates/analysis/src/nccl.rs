@@ -1,16 +1,14 @@
 //! What NCCL's profiler adds: the collective behind each step, and the time in its states.
 
 use commprobe_abi::nccl::{BROADCAST_CALL, state};
+use commprobe_report::{Basis, StepSums, Tally};
 use commprobe_trace::{
     Collective, CollectiveKind, Event, EventKind, Note, Pid, ProxyOp, Timestamp,
 };
 
-use super::Basis;
 use super::calls::{Caller, Calls};
 use super::latest::Latest;
 use super::ranks::Ranks;
-use super::report::StepSums;
-use super::terms::Tally;
 
 const MAX_KINDS: usize = 1 << 16;
 /// An operation has at most this many steps under way.

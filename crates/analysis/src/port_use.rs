@@ -4,10 +4,10 @@
 
 use std::collections::VecDeque;
 
+use commprobe_report::add;
 use commprobe_trace::Timestamp;
 
 use super::pairing::Transfer;
-use super::terms::add;
 
 /// Transfers this large show the link's rate, and no longer its latency.
 const LARGE_BYTES: u64 = 64 << 10;

@@ -2,11 +2,11 @@
 
 use std::io::{self, Read};
 
+use commprobe_report::{Report, StepEntry};
 use commprobe_trace::Reader;
 
 use crate::ledger::Step;
 use crate::pairing::Transfer;
-use crate::report::{Report, StepEntry};
 use crate::{Analyser, Observer, summary};
 
 /// Reads a whole trace. The analyser comes back for what the report does not hold.

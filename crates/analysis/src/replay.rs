@@ -3,13 +3,13 @@
 
 use std::io::{self, Read};
 
+use commprobe_report::{Phase, Report, StepEntry};
 use commprobe_trace::{Event, EventKind, Reader, Tid, Timestamp, UNKNOWN_CPU};
 use rustc_hash::FxHashMap;
 
 use super::ledger::Step;
 use super::pairing::Transfer;
-use super::report::{Report, StepEntry};
-use super::{Analyser, Observer, Phase, analyse, summary};
+use super::{Analyser, Observer, analyse, summary};
 
 /// Each comes once it has ended, in roughly that order.
 pub enum Moment {

@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 
 use commprobe_abi::kernel::WATCHED_SWITCHES;
+use commprobe_report::Cause;
 use commprobe_trace::{Event, EventKind, Leave, Tid, Timestamp};
 use rustc_hash::FxHashMap;
 
-use super::Cause;
 use super::names::Names;
 use super::threads::{Thread, Threads};
 use crate::threads::state::{RunState, Wait};

@@ -2,11 +2,11 @@
 
 use std::io::{self, Read};
 
+use commprobe_report::{Cause, Phase, Report, Role};
 use commprobe_trace::{Event, Reader, Tid};
 use rustc_hash::FxHashMap;
 
-use super::report::Report;
-use super::{Analyser, Cause, Observer, Phase, Role, analyse};
+use super::{Analyser, Observer, analyse};
 
 const SHORTEST_BATCH_NS: u64 = 10_000_000;
 /// At this many, neighbours merge. A long trace therefore ends with at least half as many.

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 use std::time::Duration;
 
-use commprobe_analysis::Phase;
+use commprobe_report::Phase;
 use serde::{Deserialize, Serialize};
 
 /// The other transfers show the undisturbed times.

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use commprobe_abi::call::{Call, flag, kind};
-use commprobe_analysis::Phase;
+use commprobe_report::Phase;
 
 use super::fifo::{Port, SLOTS, slot_of};
 use super::signals::{self, SIGNALS};

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use commprobe_abi::call::{Call, kind};
-use commprobe_analysis::Phase;
+use commprobe_report::Phase;
 use commprobe_tap as tap;
 
 use super::delay::Delays;

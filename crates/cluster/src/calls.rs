@@ -4,7 +4,7 @@
 //! exits that comes up most often is the difference between their clocks.
 
 use commprobe_analysis::calls::{Call, Caller, Judged, Matcher};
-use commprobe_analysis::report::Report;
+use commprobe_report::Report;
 use commprobe_trace::Timestamp;
 
 use super::clock::hosts::ClockId;

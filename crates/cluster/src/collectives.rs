@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use commprobe_analysis::impact::NOTICEABLE_NS;
-use commprobe_analysis::report::SlowCollective;
+use commprobe_report::SlowCollective;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::holders::{Held, Holds};

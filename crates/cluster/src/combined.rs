@@ -4,10 +4,9 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use commprobe_analysis::hops::MAX_SLOWEST;
-use commprobe_analysis::report::{
-    CallTotals, Capture, Cluster, Collective, Placement, ProxyTime, Report, SourceState,
+use commprobe_report::{
+    CallTotals, Capture, Cluster, Collective, Placement, ProxyTime, Report, SourceState, add,
 };
-use commprobe_analysis::terms::add;
 use commprobe_text::units::counted;
 use commprobe_trace::State;
 

@@ -3,10 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use commprobe_analysis::Cause;
 use commprobe_analysis::impact::NOTICEABLE_NS;
-use commprobe_analysis::report::{Delays, Holder, Party};
-use commprobe_analysis::terms::add;
+use commprobe_report::{Cause, Delays, Holder, Party, add};
 use rustc_hash::FxHashSet;
 
 use super::path::{Graph, Hold, NodeId, Stage};

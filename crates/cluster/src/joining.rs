@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use commprobe_analysis::histogram::{Latencies, MemoryUsed};
-use commprobe_analysis::report::OneWay;
+use commprobe_report::OneWay;
 
 use super::clock::hosts::{ClockId, Pairs};
 use super::clock::{Between, Bounds, DRIFT_PARTS, Direction, Limits, PairClock};

@@ -27,7 +27,7 @@ mod stalls;
 mod store;
 mod traffic;
 
-use commprobe_analysis::report::{Cluster, LeftOut, Placement, Report, Trace};
+use commprobe_report::{Cluster, LeftOut, Placement, Report, Trace};
 
 pub use self::combined::report as combine;
 use self::holders::Holds;

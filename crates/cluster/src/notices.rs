@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commprobe_analysis::report::{Cluster, Link, Notice, NoticeKind, Report};
+use commprobe_report::{Cluster, Link, Notice, NoticeKind, Report};
 use commprobe_text::units::{counted, listed, percent};
 use commprobe_topology::cpu_list;
 

@@ -3,8 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use commprobe_analysis::report::{Hop, Host, Outlier, OutlierKind, OutlierMeasure};
-use commprobe_analysis::{Basis, Phase};
+use commprobe_report::{Basis, Hop, Host, Outlier, OutlierKind, OutlierMeasure, Phase};
 
 use super::lower_median;
 

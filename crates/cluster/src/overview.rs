@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commprobe_analysis::report::{Clock, Host, Link};
-use commprobe_analysis::{Basis, Role};
+use commprobe_report::{Basis, Clock, Host, Link, Role};
 use rustc_hash::FxHashMap;
 
 use super::clock::hosts::{ClockId, Offsets};

@@ -2,9 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commprobe_analysis::report::{Delays, End, Report, StepEntry};
 use commprobe_analysis::summary::end_name;
-use commprobe_analysis::{Basis, Phase};
+use commprobe_report::{Basis, Delays, End, Phase, Report, StepEntry};
 use commprobe_trace::{ConnectionId, Pid};
 use rustc_hash::FxHashMap;
 

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use commprobe_analysis::report::{LeftOut, NoticeKind};
+use commprobe_report::{LeftOut, NoticeKind};
 
 use super::connections::{self, shares_clock, wall_distance};
 use super::traffic::Traced;

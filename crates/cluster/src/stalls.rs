@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use commprobe_analysis::Stall;
 use commprobe_analysis::names::{CulpritId, Names};
-use commprobe_analysis::{Cause, Stall};
+use commprobe_report::Cause;
 use commprobe_trace::{Pid, Tid};
 use rustc_hash::FxHashMap;
 

@@ -6,8 +6,8 @@ use std::io::{self, Read};
 use commprobe_analysis::calls::Call;
 use commprobe_analysis::ledger::Step;
 use commprobe_analysis::pairing::{Load, Qp, Transfer};
-use commprobe_analysis::report::{Party, Report};
-use commprobe_analysis::{Analyser, Basis, Observer, Stall, analyse};
+use commprobe_analysis::{Analyser, Observer, Stall, analyse};
+use commprobe_report::{Basis, Party, Report};
 use commprobe_trace::{Connection, ConnectionId, PathKind, Pid, Reader, Timestamp};
 use rustc_hash::FxHashMap;
 

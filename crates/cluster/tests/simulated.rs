@@ -2,10 +2,9 @@
 
 #![allow(clippy::unwrap_used, reason = "a failure here is the test's failure")]
 
-use commprobe_analysis::Cause;
-use commprobe_analysis::report::{Cluster, OutlierKind};
 use commprobe_cluster::*;
 use commprobe_diagnosis::{Diagnosed, FindingKind, diagnose_cluster};
+use commprobe_report::{Cause, Cluster, OutlierKind};
 use commprobe_simulator::{Plan, Truth};
 use commprobe_testing::strategies::seeded;
 use commprobe_trace::Reader;

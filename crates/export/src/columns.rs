@@ -1,8 +1,7 @@
 //! The columns of a step's row, which Parquet and CSV share.
 
 use commprobe_analysis::replay::TimedStep;
-use commprobe_analysis::report::NcclStep;
-use commprobe_analysis::{Cause, Phase};
+use commprobe_report::{Cause, NcclStep, Phase};
 
 use super::Source;
 

@@ -4,7 +4,7 @@ use std::fmt::Write as _;
 use std::io::{self, Write};
 
 use commprobe_analysis::replay::TimedStep;
-use commprobe_analysis::report::Report;
+use commprobe_report::Report;
 use commprobe_text::escape::escape_control;
 
 use super::columns::{self, Column, Value};

@@ -7,8 +7,8 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::time::Duration;
 
 use commprobe_analysis::replay::TimedStep;
-use commprobe_analysis::report::{Report, StepEntry};
 use commprobe_analysis::{MAX_LATENCY_NS, SIGNIFICANT_DIGITS};
+use commprobe_report::{Report, StepEntry};
 use commprobe_text::escape::escape_control;
 use hdrhistogram::Histogram;
 use hdrhistogram::serialization::V2DeflateSerializer;

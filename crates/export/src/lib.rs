@@ -10,7 +10,7 @@ mod source;
 use std::io::{self, BufWriter, Write};
 
 use anyhow::{Context, Result, ensure};
-use commprobe_analysis::report::Report;
+use commprobe_report::Report;
 use commprobe_text::units;
 
 pub use self::source::Source;

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use commprobe_analysis::replay::TimedStep;
-use commprobe_analysis::report::Report;
+use commprobe_report::Report;
 use commprobe_text::escape::escape_control;
 use parquet::basic::{Compression, LogicalType, Repetition, Type as Physical, ZstdLevel};
 use parquet::data_type::{BoolType, ByteArray, ByteArrayType, Int64Type};

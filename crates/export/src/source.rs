@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use commprobe_analysis::replay::{Moment, TimedStep};
-use commprobe_analysis::report::{Capture, Report};
 use commprobe_analysis::{Analyser, replay};
 use commprobe_diagnosis::{Diagnosed, diagnose};
+use commprobe_report::{Capture, Report};
 use commprobe_text::progress::Watched;
 use commprobe_trace::{Block, Note, Reader};
 

@@ -1,7 +1,6 @@
 //! Names that tell a report's hops apart.
 
-use commprobe_analysis::Basis;
-use commprobe_analysis::report::Hop;
+use commprobe_report::{Basis, Hop};
 use commprobe_text::names::hop_name;
 use rustc_hash::FxHashMap;
 

@@ -2,11 +2,11 @@
 
 use std::io::{self, Write};
 
-use commprobe_analysis::report::{
+use commprobe_diagnosis::{Diagnosed, Finding};
+use commprobe_report::{
     CallTotals, Capture, Cluster, Collective, Hop, Notice, Placement, Port, ProxyTime, Rank,
     StepEntry, Thread,
 };
-use commprobe_diagnosis::{Diagnosed, Finding};
 use serde::Serialize;
 
 /// The top level of `docs/reference/json.md`.

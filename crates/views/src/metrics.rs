@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use commprobe_analysis::Phase;
 use commprobe_analysis::jobs::{BUCKET_EDGES_NS, Distribution, Steps, Sums};
 use commprobe_diagnosis::{FindingKind, Severity};
+use commprobe_report::Phase;
 use commprobe_trace::JobId;
 use prometheus::TextEncoder;
 use prometheus::proto::{

@@ -2,8 +2,7 @@
 
 use std::io::{self, Write};
 
-use commprobe_analysis::report::StepEntry;
-use commprobe_analysis::{Cause, Phase};
+use commprobe_report::{Cause, Phase, StepEntry};
 use commprobe_text::escape::escape_control;
 use commprobe_text::names::hop_name;
 use commprobe_text::units::or_absent;

@@ -3,10 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
-use commprobe_analysis::Role;
-use commprobe_analysis::report::Report;
 use commprobe_host::sysfs::Folder;
 use commprobe_host::{process, ranks};
+use commprobe_report::{Report, Role};
 use commprobe_topology::rank::Rank;
 use commprobe_topology::{Device, Topology};
 use commprobe_trace::Pid;

@@ -3,7 +3,7 @@
 use commprobe_abi::verbs::{WC_RECV_RDMA_WITH_IMM, WR_RDMA_WRITE_WITH_IMM};
 use commprobe_analysis::Analyser;
 use commprobe_analysis::ledger::Step;
-use commprobe_analysis::report::Report;
+use commprobe_report::Report;
 use commprobe_trace::{
     Block, Collective, CollectiveKind, Completion, Connection, ConnectionId, Event, EventKind,
     Message, NetEnd, Note, Pid, Post, Probe, Process, ProxyOp, Source, Stage, Start, State, Tid,

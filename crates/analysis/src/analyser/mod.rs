@@ -5,6 +5,7 @@ mod observer;
 use std::io;
 
 use commprobe_abi::nccl::state::RECV_FLUSH_WAIT;
+use commprobe_report::StepSums;
 use commprobe_trace::{Block, Completion, Event, EventKind, Note, Probe, Timestamp};
 
 pub use self::observer::{Observer, Stall};
@@ -18,7 +19,6 @@ use crate::nccl::Nccl;
 use crate::pairing::{Pairing, Queues};
 use crate::placement::Placement;
 use crate::ranks::Ranks;
-use crate::report::StepSums;
 use crate::scheduler::{self, Scheduler};
 use crate::threads::{MAX_LONG_LOSSES, Threads};
 

@@ -2,12 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use commprobe_report::{CallEvidence, Delays, LateRank, Pattern, add};
 use commprobe_trace::{Backend, Timestamp};
 
 use super::{Call, Caller, Kind};
 use crate::impact::lateness::Lengths;
-use crate::report::{CallEvidence, Delays, LateRank, Pattern};
-use crate::terms::add;
 
 const MAX_KINDS: usize = 64;
 /// Waking a thread takes about this long.

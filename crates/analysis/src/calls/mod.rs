@@ -9,6 +9,7 @@ mod repetition;
 
 use std::collections::{BTreeMap, VecDeque};
 
+use commprobe_report::{Tally, add};
 use commprobe_trace::{Backend, CallBegin, Event, Operation, Pid, Tid, Timestamp};
 use rustc_hash::FxHashMap;
 
@@ -16,7 +17,6 @@ pub use self::lateness::{Judged, Waits};
 pub use self::matching::Matcher;
 use self::nccl::NcclCalls;
 use self::repetition::Repetition;
-use crate::terms::{Tally, add};
 use crate::threads::Threads;
 use crate::threads::state::RunState;
 

@@ -6,13 +6,13 @@
 
 use std::collections::VecDeque;
 
+use commprobe_report::add;
 use commprobe_trace::{Backend, CollectiveKind, Event, Operation, Tid, Timestamp};
 use rustc_hash::FxHashMap;
 
 use super::gpu_clock::GpuClock;
 use super::{Approach, Call, Caller, Calls, Kind, MAX_CALLERS};
 use crate::latest::Latest;
-use crate::terms::add;
 
 /// The host runs ahead of its GPU by fewer than this.
 const MAX_ENQUEUED: usize = 1024;

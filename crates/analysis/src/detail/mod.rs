@@ -7,16 +7,16 @@ mod spread;
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 
+use commprobe_report::{Basis, Report, StepEntry};
 use commprobe_topology::Topology;
 use commprobe_trace::Reader;
 
 use self::scene::Watch;
 pub use self::scene::{Scene, Spotlight};
 pub use self::spread::{Curve, TimeMap};
+use super::analyse;
 use super::histogram::{Latencies, MemoryUsed};
 use super::replay::{Moment, each_moment};
-use super::report::{Report, StepEntry};
-use super::{Basis, analyse};
 
 /// What the first pass knows and the report does not tell.
 #[derive(Default)]

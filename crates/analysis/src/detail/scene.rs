@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
+use commprobe_report::{Hop, Report, StepEntry};
 use commprobe_trace::Tid;
 
 use crate::replay::{Stage, TimedStep, Turn, TurnKind};
-use crate::report::{Hop, Report, StepEntry};
 
 const MAX_HOPS: usize = 10;
 const MAX_CPUS: usize = 8;

@@ -5,9 +5,8 @@
 //! input to its next post is its response. A rank that waits for a late neighbour answers as soon as
 //! that input comes, so blame follows the dependency back. Computing between collectives owes nothing.
 
+use commprobe_report::add;
 use commprobe_trace::{Pid, Timestamp};
-
-use crate::terms::add;
 
 /// A process whose counts drift further apart than this is in no collective that they describe.
 const MAX_UNANSWERED: u64 = 256;

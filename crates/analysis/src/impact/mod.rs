@@ -2,6 +2,7 @@
 
 pub mod lateness;
 
+use commprobe_report::{Basis, Cause, Phase, Role};
 use commprobe_trace::{
     Completion, ConnectionId, Event, EventKind, ExitStatus, LaunchContext, Mark, MarkKind, Message,
     Note, Pid, Post, Stage, ThreadState, Tid, Timestamp,
@@ -13,7 +14,6 @@ use super::hops::Slowest;
 use super::ledger::{Ledger, Step};
 use super::pairing::{Qp, Queues, Span, Transfer};
 use super::threads::{Thread, Threads};
-use super::{Basis, Cause, Phase, Role};
 use crate::threads::losses::Resumption;
 
 /// A delay below this is not looked into.

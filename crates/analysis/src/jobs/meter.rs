@@ -1,12 +1,12 @@
 //! Counts a job's steps, and sorts their α into fixed buckets.
 
+use commprobe_report::{Basis, Phase, add};
 use commprobe_trace::recent::Lane;
 use commprobe_trace::{Event, EventKind, Note};
 
 use crate::ledger::Step;
 use crate::pairing::Transfer;
-use crate::terms::add;
-use crate::{Analyser, Basis, Observer, Phase};
+use crate::{Analyser, Observer};
 
 /// From 100 ns to 1 s. Each bucket includes its upper edge.
 pub const BUCKET_EDGES_NS: [u64; 22] = {

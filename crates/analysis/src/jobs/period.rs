@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use commprobe_report::{Cause, Report, Role};
 use commprobe_trace::recent::Lane;
 use commprobe_trace::{Event, Note, Pid, Timestamp};
 use rustc_hash::FxHashSet;
 
-use crate::report::Report;
+use crate::Analyser;
 use crate::threads::Thread;
-use crate::{Analyser, Cause, Role};
 
 const HISTOGRAM_BYTES: usize = 8 << 20;
 

@@ -2,6 +2,7 @@
 
 mod tcp;
 
+use commprobe_report::{Cause, Phase, add};
 use commprobe_trace::{PathKind, Probe, Timestamp};
 
 use super::capture_state::CaptureState;
@@ -10,9 +11,7 @@ use super::names::CulpritId;
 use super::nccl::Origin;
 use super::pairing::{Load, Qp, Queues, Seen, Span, Transfer};
 use super::port_use::PortUse;
-use super::terms::add;
 use super::threads::{Occupancy, Threads};
-use super::{Cause, Phase};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Step {

@@ -1,12 +1,11 @@
 //! A step on TCP: the send call, the way to the receiver's socket, and the time until it is read.
 
+use commprobe_report::{Basis, Cause, Phase, add};
 use commprobe_trace::Timestamp;
 
 use super::{Entries, Ledger, slot};
 use crate::flight::Baseline;
 use crate::pairing::{Span, Transfer};
-use crate::terms::add;
-use crate::{Basis, Cause, Phase};
 
 /// A thread outside any call that runs for longer than this before it reads was not waiting to.
 const PROMPT_NS: u64 = 200_000;

@@ -2,12 +2,12 @@
 
 use std::collections::VecDeque;
 
+use commprobe_report::Basis;
 use commprobe_trace::{ConnectionId, Probe, Timestamp};
 
 use super::receives::Received;
 use super::sends::Sent;
 use super::{MAX_QUEUE, Pairing, Seen};
-use crate::Basis;
 
 const MAX_EARLY: usize = 1024;
 /// By how much an acknowledgement may seem to overtake the receiver's completion.

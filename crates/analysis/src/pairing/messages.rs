@@ -4,10 +4,10 @@
 
 use std::collections::VecDeque;
 
+use commprobe_report::Basis;
 use commprobe_trace::{ConnectionId, Event, Message, Stage, Timestamp};
 
 use super::{Label, Load, MAX_QUEUE, Pairing, Posted, Seen, Span, Transfer};
-use crate::Basis;
 use crate::nccl::Tag;
 
 /// A connection has eight slots.

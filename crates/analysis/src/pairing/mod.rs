@@ -18,6 +18,7 @@ mod told_sizes;
 
 use std::collections::VecDeque;
 
+use commprobe_report::Basis;
 use commprobe_trace::{
     Connection, ConnectionId, Event, EventKind, PathKind, Pid, Probe, Tid, Timestamp,
 };
@@ -26,7 +27,6 @@ use self::pieces::Pieces;
 use self::queues::{Failure, LeftOver};
 pub use self::queues::{Qp, Queues, may_reach};
 use self::told_sizes::ToldSizes;
-use super::Basis;
 use super::nccl::Nccl;
 
 /// The longest queue kept for one queue pair. Older entries are given up on.

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use commprobe_abi::verbs::WC_RECV_RDMA_WITH_IMM;
+use commprobe_report::Basis;
 use commprobe_trace::{Completion, ConnectionId, Event, Tid, Timestamp};
 
 use super::pieces::PieceOf;
@@ -10,7 +11,6 @@ use super::queues::Cq;
 use super::reuse::Reuse;
 use super::sizes::Size;
 use super::{Label, MAX_QUEUE, Pairing, Seen, Span, Transfer};
-use crate::Basis;
 
 /// A connection has eight slots, so an older transfer that was not flushed never will be.
 const MAX_HELD: usize = 8;

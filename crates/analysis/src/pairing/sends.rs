@@ -6,13 +6,13 @@ use commprobe_abi::verbs::{
     WR_ATOMIC_FETCH_AND_ADD, WR_RDMA_READ, WR_RDMA_WRITE, WR_RDMA_WRITE_WITH_IMM, WR_SEND,
     WR_SEND_WITH_IMM, WR_SEND_WITH_INV,
 };
+use commprobe_report::Basis;
 use commprobe_trace::{ConnectionId, Event, Post, Tid, Timestamp};
 
 use super::pieces::PieceOf;
 use super::queues::Port;
 use super::reuse::Reuse;
 use super::{Label, Load, MAX_QUEUE, Pairing, Posted, Seen, Span, Transfer};
-use crate::Basis;
 
 /// NCCL's clear-to-send is one entry of this size for each of up to eight grouped receives.
 const CREDIT_BYTES: u32 = 64;

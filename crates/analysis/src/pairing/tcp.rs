@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
+use commprobe_report::Basis;
 use commprobe_trace::{ConnectionId, Event, Tcp, TcpStage, Timestamp};
 
 use super::{Load, MAX_QUEUE, Pairing, Posted, Seen, Span, Transfer};
-use crate::Basis;
 
 /// A receiver shows itself only as it reads. After this many sends it is taken to be elsewhere.
 const AWAITING_RECEIVER: usize = 64;

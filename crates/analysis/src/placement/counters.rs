@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use commprobe_report::{CounterChange, CounterKind, PortCounters};
 use commprobe_trace::NicCounters;
-
-use crate::report::{CounterChange, CounterKind, PortCounters};
 
 const MAX_PORTS: usize = 64;
 const MAX_COUNTERS: usize = 1024;

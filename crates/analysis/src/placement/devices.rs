@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use commprobe_report::{DeviceEventKind, DeviceEvents, PcieSeverity, add};
 use commprobe_topology::{BusId, Device, Topology};
 use commprobe_trace::{DeviceChange, DeviceEvent, Timestamp};
 
-use crate::report::PcieSeverity::{Corrected, Fatal, NonFatal};
-use crate::report::{DeviceEventKind, DeviceEvents, PcieSeverity};
-use crate::terms::add;
+use commprobe_report::PcieSeverity::{Corrected, Fatal, NonFatal};
 
 const MAX_GROUPS: usize = 256;
 

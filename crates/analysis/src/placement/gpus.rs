@@ -2,11 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use commprobe_report::{GpuClocks, add};
 use commprobe_topology::{BusId, MAX_DEVICES, Topology};
 use commprobe_trace::{GpuSample, Timestamp};
-
-use crate::report::GpuClocks;
-use crate::terms::add;
 
 /// NVML's reasons, by bit.
 const REASONS: [&str; 9] = [

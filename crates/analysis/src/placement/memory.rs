@@ -1,10 +1,8 @@
 //! How each process's registered buffers and pinned queues divide among the NUMA nodes.
 
+use commprobe_report::{Memory, add};
 use commprobe_trace::{Pid, Region, RegionKind};
 use rustc_hash::FxHashMap;
-
-use crate::report::Memory;
-use crate::terms::add;
 
 const MAX_OWNERS: usize = 1 << 14;
 const MAX_NODES: usize = 64;

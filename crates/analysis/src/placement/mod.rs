@@ -7,6 +7,7 @@ pub mod memory;
 pub mod sides;
 pub mod sites;
 
+use commprobe_report::{Basis, add};
 use commprobe_topology::{Topology, cpu_list};
 use commprobe_trace::{
     Connection, ConnectionId, Event, EventKind, Note, QueueNodes, Start, Summed,
@@ -19,10 +20,8 @@ use self::gpus::Gpus;
 use self::memory::Regions;
 use self::sides::Side;
 use self::sites::Sites;
-use super::Basis;
 use super::names::Names;
 use super::pairing::{Queues, Transfer};
-use super::terms::add;
 use super::threads::Threads;
 use crate::threads::activity::Work;
 use crate::threads::allowed::CpuSets;

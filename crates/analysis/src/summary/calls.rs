@@ -2,11 +2,11 @@
 
 use std::cmp::Reverse;
 
+use commprobe_report::{CallTotals, Rank};
 use commprobe_trace::Probe;
 
 use crate::Analyser;
 use crate::calls::Judged;
-use crate::report::{CallTotals, Rank};
 
 /// Those that took longest first.
 pub fn totals(analyser: &Analyser) -> Vec<CallTotals> {

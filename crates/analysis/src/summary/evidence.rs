@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use commprobe_report::{Delays, Evidence, Failure, Member, PortLoad, SlowStep};
 use commprobe_topology::cpu_list::CpuSet;
 use commprobe_trace::{Pid, Timestamp};
 
@@ -10,7 +11,6 @@ use crate::Analyser;
 use crate::calls::Judged;
 use crate::impact::NOTICEABLE_NS;
 use crate::port_use::PortUse;
-use crate::report::{Delays, Evidence, Failure, Member, PortLoad, SlowStep};
 use crate::threads::Thread;
 
 /// An answer is late if it takes this many times as long as the job's usual one.

@@ -2,18 +2,20 @@
 
 use std::collections::BTreeMap;
 
+use commprobe_report::{
+    self as report, Alpha, Basis, End, HopPlacement, Phase, Port, Spread, StepEntry,
+};
 use commprobe_trace::{PathKind, Probe, Timestamp};
 
 use super::placement::{self, Localities};
 use super::{by_cause, nccl, worst_culprits};
+use crate::Analyser;
 use crate::flight::SMALL_BYTES;
 use crate::histogram::Latencies;
 use crate::hops::{Hop, Totals};
 use crate::ledger::Step;
 use crate::pairing::Qp;
 use crate::ranks::Seat;
-use crate::report::{Alpha, End, HopPlacement, Port, Spread, StepEntry};
-use crate::{Analyser, Basis, Phase, report};
 
 fn traced_end(analyser: &Analyser, qp: &Qp, queue_pairs: Vec<u32>) -> End {
     let process = analyser.names.process(qp.info.pid);

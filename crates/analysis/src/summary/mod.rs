@@ -11,13 +11,13 @@ mod workers;
 
 use std::collections::BTreeMap;
 
+use commprobe_report::{Capture, Cause, Culprit, Report, SourceState, Windows};
 use commprobe_trace::Source;
 
 pub use self::hops::{name as end_name, step};
 use self::placement::Localities;
-use super::report::{Capture, Culprit, Report, SourceState, Windows};
+use super::Analyser;
 use super::threads::Culprits;
-use super::{Analyser, Cause};
 
 const CULPRITS_SHOWN: usize = 8;
 

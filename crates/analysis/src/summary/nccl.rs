@@ -2,9 +2,10 @@
 
 use std::cmp::Reverse;
 
+use commprobe_report::{Collective, NcclStep, StateTime};
+
 use crate::Analyser;
 use crate::nccl::{Origin, STATES};
-use crate::report::{Collective, NcclStep, StateTime};
 
 /// Those with the most α first.
 pub fn collectives(analyser: &Analyser) -> Vec<Collective> {

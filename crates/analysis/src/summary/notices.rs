@@ -1,10 +1,10 @@
 //! What the trace could not see. An unseen data path must never read as a healthy one.
 
+use commprobe_report::{Notice, NoticeKind, Report, Windows};
 use commprobe_trace::{PathKind, Probe};
 
 use crate::Analyser;
 use crate::nccl::Kind;
-use crate::report::{Notice, NoticeKind, Report, Windows};
 
 const FAILURES_LISTED: usize = 8;
 

@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use commprobe_report::{
+    EndPlacement, Locality, Memory, PlacedDevice, Placement, ProcessPlacement, Remoteness, Share,
+};
 use commprobe_topology::Device;
 use commprobe_trace::{ConnectionId, Pid, RegionKind, Tid};
 use rustc_hash::FxHashMap;
 
 use crate::Analyser;
 use crate::pairing::Qp;
-use crate::report::{
-    EndPlacement, Locality, Memory, PlacedDevice, Placement, ProcessPlacement, Remoteness, Share,
-};
 use crate::threads::Thread;
 
 #[derive(Default)]

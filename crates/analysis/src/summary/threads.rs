@@ -2,16 +2,15 @@
 
 use std::cmp::Reverse;
 
+use commprobe_report::{self as report, Cause, ProxyTime, Role, Scheduling, add};
 use commprobe_topology::cpu_list;
 use commprobe_trace::{Probe, Timestamp};
 use rustc_hash::FxHashMap;
 
 use super::placement::{Localities, cross_node_migrations};
 use super::{by_cause, worst_culprits};
-use crate::report::{ProxyTime, Scheduling};
-use crate::terms::add;
+use crate::Analyser;
 use crate::threads::{Thread, ThreadPlacement};
-use crate::{Analyser, Cause, Role, report};
 
 /// Of the threads that neither post, poll nor consume, only the busiest are listed.
 const OTHERS_LISTED: usize = 64;

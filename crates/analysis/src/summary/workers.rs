@@ -3,16 +3,15 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use commprobe_report::{Cause, Interference, Role, Sibling, Tally, Throttling, Worker, add};
 use commprobe_topology::cpu_list::CpuSet;
 use commprobe_trace::{Pid, Probe};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::report::{Interference, Sibling, Throttling, Worker};
-use crate::terms::{Tally, add};
+use crate::Analyser;
 use crate::threads::Thread;
 use crate::threads::intervals::Union;
 use crate::threads::losses::Loss;
-use crate::{Analyser, Cause, Role};
 
 /// Of a process whose proxy is not known, this many of the busiest threads stand in for it.
 const STAND_INS: usize = 4;

@@ -1,10 +1,9 @@
 //! Sums the kernel's work on a job's memory: NUMA balancing, migration, registration and mapping.
 
+use commprobe_report::{Activity, Mappings, PageMigrations, Registrations, Timed, add};
 use commprobe_trace::{Event, EventKind, Summed, Timestamp, placement_source as source};
 
 use crate::capture_state::CaptureState;
-use crate::report::{Activity, Mappings, PageMigrations, Registrations, Timed};
-use crate::terms::add;
 
 #[derive(Clone, Copy, Default)]
 struct Sum {

@@ -3,11 +3,10 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use commprobe_report::AllowedCpus;
 use commprobe_topology::cpu_list::CpuSet;
 use commprobe_trace::Timestamp;
 use rustc_hash::FxHashMap;
-
-use crate::report::AllowedCpus;
 
 const MAX_CHANGES: usize = 64;
 /// Summed over all sets.

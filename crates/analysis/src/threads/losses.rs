@@ -8,13 +8,12 @@
 
 use std::collections::VecDeque;
 
+use commprobe_report::{Cause, Tally, add};
 use commprobe_trace::Timestamp;
 use rustc_hash::FxHashMap;
 
 use super::intervals::Intervals;
-use crate::Cause;
 use crate::names::CulpritId;
-use crate::terms::{Tally, add};
 use crate::threads::timeline::Stretch;
 
 const MAX_UNJUDGED: usize = 256;

@@ -9,6 +9,7 @@ pub mod timeline;
 
 use std::collections::BTreeSet;
 
+use commprobe_report::{Cause, Role, Tally, add};
 use commprobe_trace::{Event, EventKind, Leave, Pid, Probe, Stage, Tid, Timestamp, UNKNOWN_CPU};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -19,8 +20,6 @@ use self::state::RunState;
 use self::timeline::{Stretch, Timeline};
 use super::names::{CulpritId, Names};
 use super::pairing::Queues;
-use super::terms::{Tally, add};
-use super::{Cause, Role};
 
 /// A step that outlasts this many stretches of its thread is partly `unexplained`.
 const MAX_STRETCHES: usize = 2048;

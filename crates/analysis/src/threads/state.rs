@@ -1,8 +1,7 @@
 //! Whether a thread has a CPU, as far as the scheduler's events tell.
 
+use commprobe_report::Cause;
 use commprobe_trace::Timestamp;
-
-use crate::Cause;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum RunState {

@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 
+use commprobe_report::Cause;
 use commprobe_trace::Timestamp;
 
-use crate::Cause;
 use crate::names::CulpritId;
 
 #[derive(Clone, Copy, Debug)]

@@ -1,6 +1,6 @@
 //! Device events, NIC counters and GPU clocks.
 
-use commprobe_analysis::report::CounterKind;
+use commprobe_report::CounterKind;
 use commprobe_topology::BusId;
 use commprobe_trace::{DeviceChange, DeviceEvent, GpuSample, NicCounters, Timestamp};
 

@@ -1,5 +1,5 @@
 use commprobe_abi::verbs::WR_RDMA_WRITE;
-use commprobe_analysis::report::Report;
+use commprobe_report::Report;
 use commprobe_trace::recent::*;
 use commprobe_trace::{
     Block, Completion, Connection, ConnectionId, Event, EventKind, ExitStatus, Leave, Note, Pid,

@@ -1,6 +1,6 @@
 //! Where a step's time goes.
 
-use commprobe_analysis::{Basis, Cause, Phase};
+use commprobe_report::{Basis, Cause, Phase};
 use commprobe_trace::{Cost, Timestamp};
 
 use super::*;

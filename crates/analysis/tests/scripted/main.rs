@@ -16,7 +16,7 @@ mod sizes;
 mod tcp;
 
 use commprobe_analysis::ledger::Step;
-use commprobe_analysis::report::{NoticeKind, Report};
+use commprobe_report::{NoticeKind, Report};
 use commprobe_testing::script::*;
 use commprobe_trace::{
     Completion, ConnectionId, Event, EventKind, Note, Post, Probe, Process, Source, Stage, State,

@@ -1,6 +1,6 @@
 //! Steps on a connection that only NCCL's profiler shows.
 
-use commprobe_analysis::{Cause, Phase};
+use commprobe_report::{Cause, Phase};
 use commprobe_testing::strategies::seeded;
 use commprobe_trace::{Leave, Tid};
 use proptest::prelude::*;

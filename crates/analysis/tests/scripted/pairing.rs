@@ -1,7 +1,7 @@
 //! Which calls make a step, and of which hop.
 
 use commprobe_abi::verbs::{WR_RDMA_READ, WR_RDMA_WRITE};
-use commprobe_analysis::{Basis, Phase};
+use commprobe_report::{Basis, Phase};
 use commprobe_trace::{Pid, Timestamp};
 
 use super::*;

@@ -1,6 +1,6 @@
 //! Local and remote calls, memory, and CPU masks. CPUs 0 and 1 are node 0, and 2 and 3 node 1.
 
-use commprobe_analysis::report::{Remoteness, Share};
+use commprobe_report::{Remoteness, Share};
 use commprobe_topology::{BusId, Class, Gpu, Nic, PciDevice, Topology};
 use commprobe_trace::{Pid, QueueNodes, Region, Summed, Timestamp, placement_source as source};
 

@@ -1,6 +1,6 @@
 //! What a poller was doing while its completion waited.
 
-use commprobe_analysis::Cause;
+use commprobe_report::Cause;
 use commprobe_trace::{Leave, Tid, Timestamp};
 
 use super::*;

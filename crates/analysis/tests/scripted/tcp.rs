@@ -1,6 +1,6 @@
 //! Steps on a socket that the kernel shows.
 
-use commprobe_analysis::{Basis, Phase};
+use commprobe_report::{Basis, Phase};
 use commprobe_trace::{NetEnd, Tcp, TcpStage, Timestamp};
 
 use super::*;

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use commprobe_abi::call::Call;
 use commprobe_analysis::ledger::Step;
 use commprobe_analysis::pairing::Transfer;
-use commprobe_analysis::{Analyser, Basis, Observer, Phase};
+use commprobe_analysis::{Analyser, Observer};
+use commprobe_report::{Basis, Phase};
 use commprobe_trace::{
     Block, Connection, ConnectionId, Event, EventKind, NetEnd, Note, Pid, Probe, Tid, Timestamp,
     UNKNOWN_CPU,

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use anyhow::{Context, Result};
 use commprobe_abi::call::{Call, kind};
-use commprobe_analysis::Phase;
+use commprobe_report::Phase;
 
 use super::{Device, Port, Ports, Worker};
 use crate::fifo::{ELEMENT_BYTES, slot_of};

@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use commprobe_analysis::report::{End, Hop};
 use commprobe_analysis::series::{HopTotals, Series, Totals};
-use commprobe_analysis::{Cause, Phase};
+use commprobe_report::{Cause, End, Hop, Phase};
 use serde::Serialize;
 
 use super::estimate::{Batch, Estimate};

@@ -6,8 +6,8 @@ mod matching;
 mod measure;
 mod threads;
 
-use commprobe_analysis::report::Capture;
 use commprobe_analysis::series::{MAX_HOPS, Series, Totals};
+use commprobe_report::Capture;
 use commprobe_trace::{Probe, Source, State};
 use serde::Serialize;
 

@@ -1,8 +1,7 @@
 //! Compares proxies, or the busiest threads where no post or poll was seen.
 
-use commprobe_analysis::Role;
-use commprobe_analysis::report::Thread;
 use commprobe_analysis::series::{Series, ThreadTotals, Totals};
+use commprobe_report::{Role, Thread};
 use commprobe_trace::Tid;
 use serde::Serialize;
 

@@ -1,9 +1,6 @@
 //! One trace under diagnosis, and the words that all its findings share.
 
-use commprobe_analysis::Role;
-use commprobe_analysis::report::{
-    End, Evidence, Member, Report, SlowStep, StepEntry, Thread, Worker,
-};
+use commprobe_report::{End, Evidence, Member, Report, Role, SlowStep, StepEntry, Thread, Worker};
 use commprobe_text::units::{percent, time};
 use commprobe_trace::{Backend, Pid, Tid};
 

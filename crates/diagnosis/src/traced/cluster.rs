@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use commprobe_analysis::report::{Cluster, Holder, Report};
 use commprobe_cluster::combine;
+use commprobe_report::{Cluster, Holder, Report};
 use commprobe_text::units::time;
 
 use super::case::{Case, ranks};

@@ -1,6 +1,6 @@
 //! Completions that failed, and errors on PCIe.
 
-use commprobe_analysis::report::{DeviceEventKind, DeviceEvents, Failure, PcieSeverity};
+use commprobe_report::{DeviceEventKind, DeviceEvents, Failure, PcieSeverity};
 use commprobe_text::names::status_name;
 use commprobe_text::units::counted;
 

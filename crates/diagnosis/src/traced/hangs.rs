@@ -1,6 +1,6 @@
 //! `stalled-rank`: a rank that died, was stopped, or no longer answers.
 
-use commprobe_analysis::report::Member;
+use commprobe_report::Member;
 use commprobe_text::units::{counted, time};
 use commprobe_trace::{Pid, ThreadState};
 use nix::sys::signal::Signal;

@@ -3,8 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use commprobe_analysis::Cause;
-use commprobe_analysis::report::{Delays, LateRank, Pattern};
+use commprobe_report::{Cause, Delays, LateRank, Pattern};
 use commprobe_text::units::{count, time};
 use commprobe_topology::BusId;
 use commprobe_trace::Pid;

@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commprobe_analysis::report::{CounterKind, Hop, PortLoad};
-use commprobe_analysis::{Basis, Cause, Phase};
+use commprobe_report::{Basis, Cause, CounterKind, Hop, Phase, PortLoad};
 use commprobe_text::units::{count, rate, time};
 
 use super::case::{Case, Cost};

@@ -17,7 +17,7 @@ mod victims;
 
 use std::cmp::Reverse;
 
-use commprobe_analysis::report::Report;
+use commprobe_report::Report;
 
 use self::case::Case;
 pub use self::cluster::diagnose_cluster;

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use commprobe_analysis::Role;
-use commprobe_analysis::report::{PlacedDevice, ProcessPlacement, Worker};
+use commprobe_report::{PlacedDevice, ProcessPlacement, Role, Worker};
 use commprobe_text::units::{bytes, count, percent, time};
 use commprobe_topology::cpu_list::CpuSet;
 

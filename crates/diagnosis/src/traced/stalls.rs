@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commprobe_analysis::report::{Hop, Interference, Worker};
-use commprobe_analysis::{Cause, Role, TICK};
+use commprobe_analysis::TICK;
+use commprobe_report::{Cause, Hop, Interference, Role, Worker};
 use commprobe_text::units::{count, percent, time};
 use commprobe_trace::SOFT_IRQ_PREFIX;
 

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use commprobe_analysis::Cause;
-use commprobe_analysis::report::{Interference, Throttling, Worker};
+use commprobe_report::{Cause, Interference, Throttling, Worker};
 use commprobe_text::units::time;
 use commprobe_trace::{Pid, Quota};
 

@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use commprobe_analysis::Cause;
-use commprobe_analysis::report::{NoticeKind, Report};
+use commprobe_report::{Cause, NoticeKind, Report};
 use commprobe_text::units::{percent, time};
 
 use super::case::{Case, LISTED_SHARE, WARNING_SHARE};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use commprobe_analysis::report::{Member, Report};
+use commprobe_report::{Member, Report};
 use commprobe_trace::Pid;
 
 use super::case::ranks;

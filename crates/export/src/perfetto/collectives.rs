@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::io;
 
-use commprobe_analysis::report::NcclStep;
+use commprobe_report::NcclStep;
 use rustc_hash::FxHashMap;
 
 use super::packets::Packets;

@@ -2,8 +2,8 @@
 
 use std::io;
 
-use commprobe_analysis::report::StepEntry;
 use commprobe_diagnosis::Finding;
+use commprobe_report::StepEntry;
 use rustc_hash::FxHashMap;
 
 use super::lanes::Lanes;

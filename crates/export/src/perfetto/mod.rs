@@ -11,8 +11,7 @@ mod rows;
 use std::io::{self, Write};
 
 use commprobe_analysis::replay::{Moment, TimedStep, Turn, TurnKind};
-use commprobe_analysis::report::Report;
-use commprobe_analysis::{Basis, Phase};
+use commprobe_report::{Basis, Phase, Report};
 
 use self::collectives::{Collective, Collectives};
 use self::findings::Findings;

@@ -2,9 +2,8 @@
 
 use std::io;
 
-use commprobe_analysis::Role;
 use commprobe_analysis::replay::TimedStep;
-use commprobe_analysis::report::{Report, Thread};
+use commprobe_report::{Report, Role, Thread};
 use commprobe_text::names::hop_name;
 use commprobe_trace::{Pid, Tid};
 use rustc_hash::FxHashMap;

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::io::Read;
 
 use anyhow::{Result, ensure};
-use commprobe_analysis::Basis;
-use commprobe_analysis::report::StepEntry;
+use commprobe_report::{Basis, StepEntry};
 use commprobe_trace::Reader;
 
 use crate::run::{Kind, Row, Run};

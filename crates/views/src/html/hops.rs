@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use commprobe_analysis::detail::Detail;
-use commprobe_analysis::report::{Hop, Report};
+use commprobe_report::{Hop, Report};
 use commprobe_text::units::count;
 use serde_json::{Value, json};
 

@@ -3,8 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use commprobe_analysis::Role;
-use commprobe_analysis::report::{ProcessPlacement, Remoteness, Report, Share, Thread};
+use commprobe_report::{ProcessPlacement, Remoteness, Report, Role, Share, Thread};
 use commprobe_text::units::{bytes, percent};
 use commprobe_topology::Topology;
 use commprobe_topology::cpu_list::CpuSet;

@@ -2,8 +2,8 @@
 
 use commprobe_analysis::detail::{Scene, Spotlight};
 use commprobe_analysis::replay::{Turn, TurnKind};
-use commprobe_analysis::report::{Report, StepEntry};
 use commprobe_diagnosis::{Diagnosed, Finding, FindingKind};
+use commprobe_report::{Report, StepEntry};
 use commprobe_text::names::hop_name;
 use serde_json::{Value, json};
 

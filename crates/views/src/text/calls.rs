@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
-use commprobe_analysis::report::Report;
+use commprobe_report::Report;
 use commprobe_text::table::Table;
 use commprobe_text::units::{bytes, count, or_absent, time};
 

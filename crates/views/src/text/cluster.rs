@@ -3,9 +3,8 @@
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
-use commprobe_analysis::Cause;
-use commprobe_analysis::report::{
-    Clock, Cluster, Holder, Link, Outlier, OutlierKind, OutlierMeasure, Party,
+use commprobe_report::{
+    Cause, Clock, Cluster, Holder, Link, Outlier, OutlierKind, OutlierMeasure, Party,
 };
 use commprobe_text::table::Table;
 use commprobe_text::units::{ABSENT, count, counted, or_absent, percent, rate, time};

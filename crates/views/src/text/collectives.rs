@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use commprobe_analysis::report::Report;
+use commprobe_report::Report;
 use commprobe_text::table::Table;
 use commprobe_text::units::{bytes, count, or_absent, time};
 

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use commprobe_analysis::report::{CounterChange, CounterKind, Placement};
+use commprobe_report::{CounterChange, CounterKind, Placement};
 use commprobe_text::table::Table;
 use commprobe_text::units::{count, counted, or_absent, time};
 

@@ -4,8 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use commprobe_analysis::report::{BUCKETS_PER_DECADE, Hop, Report};
-use commprobe_analysis::{Cause, Phase};
+use commprobe_report::{BUCKETS_PER_DECADE, Cause, Hop, Phase, Report};
 use commprobe_text::names::hop_name;
 use commprobe_text::table::Table;
 use commprobe_text::units::{ABSENT, bytes, count, counted, or_absent, percent, rate, time};

@@ -12,8 +12,8 @@ pub(super) mod threads;
 use std::collections::BTreeSet;
 use std::io::{self, Write};
 
-use commprobe_analysis::report::{Capture, Report, SourceState};
 use commprobe_diagnosis::Diagnosed;
+use commprobe_report::{Capture, Report, SourceState};
 use commprobe_text::escape::escape_control;
 use commprobe_text::table::Table;
 use commprobe_text::terminal;

@@ -3,9 +3,9 @@
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
-use commprobe_analysis::Role;
-use commprobe_analysis::report::{
-    Activity, Hop, Memory, PageMigrations, PlacedDevice, Remoteness, Report, Share, Spread, Thread,
+use commprobe_report::{
+    Activity, Hop, Memory, PageMigrations, PlacedDevice, Remoteness, Report, Role, Share, Spread,
+    Thread,
 };
 use commprobe_text::table::Table;
 use commprobe_text::units::{ABSENT, bytes, count, counted, or_absent, percent, time};

@@ -3,8 +3,7 @@
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
-use commprobe_analysis::report::{Culprit, Report, Scheduling, Thread};
-use commprobe_analysis::{Cause, Role};
+use commprobe_report::{Cause, Culprit, Report, Role, Scheduling, Thread};
 use commprobe_text::table::Table;
 use commprobe_text::units::{count, or_absent, percent, time};
 

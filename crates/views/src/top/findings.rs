@@ -1,7 +1,7 @@
 //! The verdict at the top of the screen, and the page of all findings.
 
-use commprobe_analysis::report::{NoticeKind, Report};
 use commprobe_diagnosis::{Finding, FindingKind, Outcome, Severity};
+use commprobe_report::{NoticeKind, Report};
 use commprobe_text::units::{counted, time};
 use commprobe_trace::State;
 use ratatui::style::{Color, Style};

@@ -1,7 +1,6 @@
 //! One hop's page: its histogram, its phases and its slowest steps.
 
-use commprobe_analysis::report::{BUCKETS_PER_DECADE, Bucket, Hop, StepEntry};
-use commprobe_analysis::{Cause, Phase};
+use commprobe_report::{BUCKETS_PER_DECADE, Bucket, Cause, Hop, Phase, StepEntry};
 use commprobe_text::units::{bytes, count, counted, or_absent, percent, rate, time};
 use ratatui::style::Style;
 use ratatui::text::{Line, Span};

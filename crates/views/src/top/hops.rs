@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use commprobe_analysis::report::Hop;
+use commprobe_report::Hop;
 use commprobe_text::units::{count, or_absent, percent, rate, time};
 use ratatui::style::Style;
 use ratatui::text::{Line, Span};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use commprobe_analysis::Phase;
+use commprobe_report::Phase;
 use ratatui::style::{Color, Style};
 use ratatui::text::Span;
 

@@ -3,9 +3,8 @@
 use std::cmp::Reverse;
 
 use commprobe_analysis::live::{HopHistory, HopKey};
-use commprobe_analysis::report::{Hop, Report};
-use commprobe_analysis::{Basis, Cause};
 use commprobe_diagnosis::Diagnosed;
+use commprobe_report::{Basis, Cause, Hop, Report};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::hop_names::named;

@@ -3,9 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use commprobe_analysis::Role;
-use commprobe_analysis::report::{Culprit, Report, Thread};
 use commprobe_diagnosis::Diagnosed;
+use commprobe_report::{Culprit, Report, Role, Thread};
 use commprobe_text::units::{count, or_absent, percent, time};
 use commprobe_topology::cpu_list::CpuSet;
 

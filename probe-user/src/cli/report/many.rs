@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, bail, ensure};
-use commprobe_analysis::report::{LeftOut, NoticeKind};
 use commprobe_cluster::{Gathered, Store, Traced, parallel};
 use commprobe_diagnosis::diagnose_cluster;
+use commprobe_report::{LeftOut, NoticeKind};
 use commprobe_text::progress::Progress;
 use commprobe_trace::Reader;
 use commprobe_views::html;

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf, absolute};
 
 use anyhow::{Context, Result, ensure};
 use commprobe_analysis::detail;
-use commprobe_analysis::report::StepEntry;
 use commprobe_diagnosis::{Diagnosed, Severity, diagnose};
+use commprobe_report::StepEntry;
 use commprobe_text::progress::Watched;
 use commprobe_trace::{Reader, SIGNATURE};
 use commprobe_views::{html, json, steps, text};

@@ -1,8 +1,8 @@
 //! A sweep of sizes: nccl-tests' columns, and then what explains them.
 
-use commprobe_analysis::Phase;
 use commprobe_bench::{DeviceKind, GpuPath, Placed, Row, Sweep};
 use commprobe_model::Operation;
+use commprobe_report::Phase;
 use commprobe_text::escape::escape_control;
 use commprobe_text::table::Table;
 use commprobe_text::units;

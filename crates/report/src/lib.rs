@@ -5,6 +5,7 @@ mod calls;
 mod cluster;
 mod evidence;
 mod placement;
+mod terms;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,8 +17,7 @@ pub use self::calls::*;
 pub use self::cluster::*;
 pub use self::evidence::*;
 pub use self::placement::*;
-use super::terms::add;
-use super::{Basis, Cause, Phase, Role};
+pub use self::terms::*;
 
 #[derive(Debug)]
 pub struct Report {
@@ -46,7 +46,7 @@ impl Report {
     }
 
     /// For each hop's number in a single trace, its place in `hops`.
-    pub(crate) fn places_of_hops(&self) -> Vec<usize> {
+    pub fn places_of_hops(&self) -> Vec<usize> {
         let mut places = Vec::from_iter(0..self.hops.len());
         places.sort_by_key(|place| self.hops[*place].number);
         places

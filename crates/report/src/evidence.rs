@@ -7,8 +7,7 @@ use commprobe_topology::cpu_list::CpuSet;
 use commprobe_trace::{LaunchContext, Pid, Quota, ThreadState, Tid};
 
 use super::{CallEvidence, End, StepEntry};
-use crate::terms::add;
-use crate::{Cause, Role};
+use crate::{Cause, Role, add};
 
 #[derive(Debug, Default)]
 pub struct Evidence {
