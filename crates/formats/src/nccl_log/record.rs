@@ -57,7 +57,8 @@ pub fn records(line: &str) -> Vec<Record<'_>> {
             Some("WARN") => Level::Warn,
             _ => continue,
         };
-        let before = &line[start..at];
+        // The last letter of a torn WARN may be the first of this mark.
+        let before = &line[start.min(at)..at];
         let found = last_prefix(before);
         let message = found.map_or(before, |(length, _)| &before[..length]).trim();
         records.push(Record { level, prefix, message });

@@ -2,6 +2,7 @@ use std::io::{self, Cursor, Read};
 
 use anyhow::Result;
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
 use super::{Log, Reader};
 
@@ -123,7 +124,15 @@ fn other_files_are_refused_with_the_line_and_the_cause() {
     assert!(endless.unwrap_err().to_string().contains("256 MiB"));
 }
 
+#[test]
+fn two_marks_may_share_a_letter() {
+    let torn = format!("{LOG}n-1:40:41 [1] net.cc:9 NCCL WARNCCL INFO Connected all rings\n");
+    assert_eq!(read(torn).unwrap().lines.info, read(LOG.to_owned()).unwrap().lines.info + 1);
+}
+
 proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
     #[test]
     fn no_tear_makes_it_panic(at in 0..LOG.len(), length in 0..40_usize, other in "[\\[\\]:/ (){}=,é0-9a-z-]{0,9}") {
         let torn = format!("{}{other}{}", &LOG[..at], &LOG[LOG.len().min(at + length)..]);
