@@ -28,6 +28,7 @@ pub fn page(diagnosed: &Diagnosed) -> Result<String> {
         "hops": hops::figures(report, &hops::chosen(report), &Detail::default()),
         "threads": threads,
         "threads_cut": threads_cut.flatten(),
+        "calls": text::calls::tables(report),
         "collectives": as_lines(|out| text::collectives::write(out, report))?,
         "capture": capture(report),
     }))

@@ -55,6 +55,7 @@ pub fn page(
         "placement": placement.iter().flatten().filter(|_| report.placement.nodes > 1).collect::<Vec<_>>(),
         "kernel_work": text::placement::activity(&report.placement.activity),
         "devices": as_lines(|out| text::devices::write(out, &report.placement))?,
+        "calls": text::calls::tables(report),
         "collectives": as_lines(|out| text::collectives::write(out, report))?,
         "fits": fits(&sizes),
         "capture": capture(report),

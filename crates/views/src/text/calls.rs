@@ -10,8 +10,12 @@ use commprobe_text::units::{bytes, count, or_absent, time};
 const SHOWN: usize = 8;
 
 pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
+    tables(report).iter().try_for_each(|table| write!(out, "\n{table}"))
+}
+
+pub fn tables(report: &Report) -> Vec<Table> {
     if report.calls.is_empty() {
-        return Ok(());
+        return Vec::new();
     }
     let mut calls = Table::new(["<call", "size", "count", "mean time", "longest"]);
     for totals in report.calls.iter().take(SHOWN) {
@@ -39,5 +43,5 @@ pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
             or_absent(rank.late_ns, time),
         ]);
     }
-    write!(out, "\n{calls}\n{ranks}")
+    vec![calls, ranks]
 }

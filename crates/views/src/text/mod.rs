@@ -1,7 +1,7 @@
 //! The terminal report: the big picture first, then hops, threads, placement, steps, sources
 //! and findings.
 
-mod calls;
+pub(super) mod calls;
 pub(super) mod cluster;
 pub(super) mod collectives;
 pub(super) mod devices;

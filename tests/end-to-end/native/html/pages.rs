@@ -13,6 +13,7 @@ trials! {
     a_report_shows_the_figures_of_the_json_and_a_finding_leads_to_its_steps [chromium],
     hostile_names_stay_text_in_a_report_and_a_diff [chromium],
     a_clusters_page_leads_with_its_finding_and_path [chromium],
+    a_late_ranks_page_leads_with_the_calls [chromium],
     a_thousand_hops_of_several_sizes_stay_small [chromium, two_cpus],
 }
 
@@ -47,6 +48,15 @@ fn a_clusters_page_leads_with_its_finding_and_path() {
     assert_eq!(browser.texts("nav a")[..3], ["Verdict", "Critical path", "Slow collectives"]);
     let held = report["cluster"]["critical_path"][0]["held_ns"].as_f64().unwrap();
     assert_time(&browser.texts("#path td")[1], held);
+}
+
+fn a_late_ranks_page_leads_with_the_calls() {
+    let scratch = holding(include_bytes!("../../../fixtures/v4-h100-late-rank.trace"));
+    let mut browser = Browser::start();
+    let report = show(&mut browser, &scratch, "report job.trace", "page.html");
+    assert_eq!(browser.texts("nav a")[..2], ["Verdict", "Calls"]);
+    let late_ns = report["ranks"][1]["late_ns"].as_f64().unwrap();
+    assert_time(browser.texts("#calls td").last().unwrap(), late_ns);
 }
 
 fn steps_in(marks: &[Vec<String>]) -> u64 {

@@ -3,7 +3,7 @@
 import { caution, element, note, section, table } from "./elements.js";
 import { diagnosisParts } from "./findings.js";
 import { hopsSection } from "./hops.js";
-import { captureSection, verbatim } from "./report.js";
+import { callsSection, captureSection, verbatim } from "./report.js";
 
 /** @import { Cluster } from "./data.js" */
 
@@ -19,6 +19,7 @@ export function clusterSections(cluster) {
     ...cluster.parts.map((part) =>
       section(part.id, part.title, table(part.table), note(part.remark)),
     ),
+    callsSection(cluster),
     hopsSection(cluster.hops),
     collectives && section("collectives", "Collectives", collectives),
     cluster.threads &&

@@ -95,6 +95,7 @@
  * @property {Table[]} placement
  * @property {string[]} kernel_work
  * @property {string[]} devices
+ * @property {Table[]} calls
  * @property {string[]} collectives
  * @property {Sweep[]} fits
  * @property {{ facts: [string, string][], estimates: string[], sources: Table }} capture
@@ -103,7 +104,7 @@
 /**
  * @typedef {{ id: string, title: string, table: Table, remark: string }} Part
  * @typedef {"title" | "headline" | "summary" | "notices" | "diagnosis" | "hops"} Leading
- * @typedef {"threads" | "threads_cut" | "collectives" | "capture"} Trailing
+ * @typedef {"threads" | "threads_cut" | "calls" | "collectives" | "capture"} Trailing
  * @typedef {Pick<Report, Leading | Trailing> & { kind: "cluster", parts: Part[] }} Cluster
  */
 
