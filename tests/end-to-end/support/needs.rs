@@ -10,6 +10,7 @@ use procfs::{CpuTime, CurrentSI, KernelStats};
 
 /// With more, what a test times says nothing of commprobe.
 const MAX_STOLEN_PERCENT: u64 = 10;
+const FEWEST_TICKS: u64 = 50;
 
 pub type Need = fn() -> Result<(), Missing>;
 
@@ -25,11 +26,12 @@ pub fn is_thorough() -> bool {
     std::env::var_os("COMMPROBE_THOROUGH").is_some()
 }
 
-/// Of the time for which the CPUs have wanted to run.
+/// Of the time for which the CPUs have wanted to run, if that was long enough to tell.
 fn stolen_percent(before: &CpuTime) -> u64 {
     let now = KernelStats::current().unwrap().total;
     let stolen = now.steal.unwrap_or(0) - before.steal.unwrap_or(0);
-    100 * stolen / (stolen + now.user + now.system - before.user - before.system).max(1)
+    let wanted = stolen + now.user + now.system - before.user - before.system;
+    100 * stolen / wanted.max(FEWEST_TICKS)
 }
 
 pub fn trial(name: String, needs: Vec<Need>, test: impl Fn() + Send + 'static) -> Trial {
@@ -40,17 +42,18 @@ pub fn trial(name: String, needs: Vec<Need>, test: impl Fn() + Send + 'static) -
         Err(Missing::Unavailable(what)) => Ok(Completion::ignored_with(what)),
         Ok(()) => {
             let (start, before) = (Instant::now(), KernelStats::current().unwrap().total);
-            if let Err(panic) = catch_unwind(AssertUnwindSafe(&test)) {
-                let is_timed = needs.iter().any(|need| fn_addr_eq(*need, two_cpus as Need));
-                return match stolen_percent(&before) {
-                    percent @ MAX_STOLEN_PERCENT.. if is_timed && lab().is_err() => {
-                        Ok(Completion::ignored_with(format!(
-                            "needs two whole CPUs, and failed while a hypervisor took {percent} % of them"
-                        )))
-                    }
-                    _ => resume_unwind(panic),
-                };
+            let outcome = catch_unwind(AssertUnwindSafe(&test));
+            let is_timed = needs.iter().any(|need| fn_addr_eq(*need, two_cpus as Need));
+            // This need shows only afterwards. Without it, a pass counts as little as a failure.
+            if let percent @ MAX_STOLEN_PERCENT.. = stolen_percent(&before)
+                && is_timed
+                && lab().is_err()
+            {
+                let why =
+                    format!("needs two whole CPUs, and a hypervisor took {percent} % of them");
+                return Ok(Completion::ignored_with(why));
             }
+            outcome.unwrap_or_else(|panic| resume_unwind(panic));
             if let seconds @ 1.. = start.elapsed().as_secs() {
                 eprint!("{seconds} s ");
             }
