@@ -114,7 +114,8 @@ impl Release {
             .args(parts.map(|part| stand_in().join(part)))
             .args(hooks.map(|hook| format!("-Wl,--defsym={hook}=__cudaRegisterFunction")))
             // NCCL finds the stand-in's NVML beside itself, where the tracer does not look.
-            .args(["glibc.o", "-shared", "-Wl,-soname,libnccl.so.2,-rpath,$ORIGIN,--wrap=access"])
+            .args(["glibc.o", "-shared", "-Wl,-soname,libnccl.so.2,-rpath,$ORIGIN"])
+            .arg("-Wl,--wrap=access,--wrap=recv")
             // Relaxing, binutils 2.40 turns a newer assembler's push through the GOT into a call.
             .args(["-Wl,--no-undefined,--no-relax,--whole-archive"])
             .arg(archive)

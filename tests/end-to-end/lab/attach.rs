@@ -1,8 +1,10 @@
 //! Attaching to perftest when it is already running, as a container's process would be.
 
+use std::collections::BTreeSet;
 use std::fs;
 
 use super::verbs::server_and_client;
+use crate::support::whole_job::list;
 use crate::support::{Background, Report, Scratch, wait_for};
 
 trials! {
@@ -76,10 +78,13 @@ fn a_pod_is_found_by_its_cgroup_and_its_ends_are_paired_again() {
         &format!("echo 0 >{cgroup}/cgroup.procs"),
         &server_and_client("ibv_rc_pingpong -g 1 -n 100000000 -s 64"),
     );
-    for selector in ["--pod 12-34", "--cgroup /sys/fs/cgroup/kubepods", "--all"] {
-        let (report, _) =
-            scratch.record(&mut scratch.tracer(&format!("{selector} -d 2 --budget 100%")));
-        assert_both_directions(&report, "one-way");
+    let (report, _) = scratch.record(&mut scratch.tracer("--pod 12-34 -d 2 --budget 100%"));
+    assert_both_directions(&report, "one-way");
+    for selector in ["--cgroup /sys/fs/cgroup/kubepods", "--all"] {
+        scratch.record(&mut scratch.tracer(&format!("{selector} -d 0.5 --probe sched")));
+        let report = scratch.json();
+        let ranks = list(&report, "threads").iter().filter_map(|thread| thread["rank"].as_u64());
+        assert_eq!(BTreeSet::from_iter(ranks), [0, 1].into(), "{selector}: {report}");
     }
     stop(job, &scratch);
 }

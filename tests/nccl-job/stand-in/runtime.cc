@@ -49,6 +49,7 @@ struct State {
   bool started = false;
 } &state = *new State;
 thread_local int current_gpu;
+thread_local bool is_programs_thread;
 
 CUstream_st *resolve(cudaStream_t s) { return (uintptr_t)s > 2 ? s : &state.default_stream; }
 CUgraph_st *capture_of(cudaStream_t s) {
@@ -236,7 +237,15 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
 cudaError_t cudaMemset(void *to, int value, size_t bytes) DO(memset(to, value, bytes))
 cudaError_t cudaMemsetAsync(void *to, int value, size_t bytes, cudaStream_t) DO(memset(to, value, bytes))
 
-cudaError_t cudaStreamCreate(cudaStream_t *out) DO(*out = new CUstream_st)
+// NCCL spins for its service thread's answers, as on a host with CPUs to spare. Here each would take two time slices.
+ssize_t __real_recv(int, void *, size_t, int);
+ssize_t __wrap_recv(int socket, void *to, size_t bytes, int flags) {
+  ssize_t received = __real_recv(socket, to, bytes, flags);
+  if (received < 0 && is_programs_thread) sched_yield();
+  return received;
+}
+
+cudaError_t cudaStreamCreate(cudaStream_t *out) DO(is_programs_thread = true; *out = new CUstream_st)
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *out, unsigned) DO(*out = new CUstream_st)
 cudaError_t cudaStreamDestroy(cudaStream_t) OK
 cudaError_t cudaStreamGetId(cudaStream_t s, unsigned long long *id) DO(*id = (uintptr_t)s)
