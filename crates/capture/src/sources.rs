@@ -3,8 +3,6 @@
 use std::io::Write;
 
 use anyhow::{Result, bail};
-use commprobe_abi::call::kind;
-use commprobe_abi::kernel::CallEvent;
 use commprobe_host::process;
 use commprobe_trace::{
     Event, EventKind, Note, Pid, Probe, Released, Source, State, Tid, Timestamp,
@@ -18,7 +16,7 @@ use super::placement::{Placement, Survey};
 use super::recorder::{Recorder, Stream};
 use super::rescan::RescanSchedule;
 use super::rings::Rings;
-use super::sink::{Caller, Sink};
+use super::sink::Sink;
 use super::tcp::Sockets;
 use super::uprobes::{self, Uprobes};
 use super::{Mode, Options, ProbeChoice, Selector, Target, host, target};
@@ -296,19 +294,6 @@ impl Sources {
 #[inline]
 fn react(sink: &mut Sink, set: &mut Set, kernel_event: &KernelEvent) {
     match *kernel_event {
-        KernelEvent::Called(CallEvent { pid, tid, ref call, .. }) => {
-            // The holder's calibration makes calls too.
-            if sink.catalogue.is_traced(pid) {
-                sink.catalogue.thread(&mut sink.recorder, pid, tid);
-                sink.call(Caller { pid, tid, probe: Probe::Uprobe, from_start: false }, call);
-                if let Some(uprobes) =
-                    set.uprobes.as_mut().filter(|_| call.kind == kind::CALL_BEGIN)
-                {
-                    uprobes.calls.budget.count(pid);
-                }
-            }
-            return;
-        }
         KernelEvent::Started(pid) => sink.catalogue.process(&mut sink.recorder, pid, None),
         KernelEvent::Exited(pid) => sink.catalogue.forget_process(pid),
         _ => {}

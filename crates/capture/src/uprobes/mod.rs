@@ -21,7 +21,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use commprobe_abi::Plain;
-use commprobe_abi::kernel::QueuePairEvent;
+use commprobe_abi::call::kind;
+use commprobe_abi::kernel::{CallEvent, QueuePairEvent};
 use commprobe_abi::queue_pair::{QueuePair, flag};
 use commprobe_abi::segment::Declaration;
 use commprobe_host::{helper, process};
@@ -41,7 +42,7 @@ use super::code::Code;
 use super::heap::ProcessMemory;
 use super::kernel::{self, Kernel};
 use super::recorder::Stream;
-use super::sink::Sink;
+use super::sink::{Caller, Sink};
 use crate::kernel::KernelEvent;
 use crate::source::EventSource;
 use crate::{Options, ProbeChoice, clock};
@@ -306,6 +307,16 @@ impl EventSource for Uprobes {
 
     fn react(&mut self, sink: &mut Sink, kernel_event: &KernelEvent) {
         match kernel_event {
+            // The holder's calibration makes calls too.
+            &KernelEvent::Called(CallEvent { pid, tid, ref call, .. })
+                if sink.catalogue.is_traced(pid) =>
+            {
+                sink.catalogue.thread(&mut sink.recorder, pid, tid);
+                sink.call(Caller { pid, tid, probe: Probe::Uprobe, from_start: false }, call);
+                if call.kind == kind::CALL_BEGIN {
+                    self.calls.budget.count(pid);
+                }
+            }
             KernelEvent::Connected(event) => self.connected(sink, event),
             KernelEvent::UsesVerbs(pid) => _ = self.probe_surveyed(sink, *pid),
             KernelEvent::Started(pid) => {
