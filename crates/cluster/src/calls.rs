@@ -6,6 +6,7 @@
 use commprobe_analysis::calls::{Call, Caller, Judged, Matcher};
 use commprobe_report::Report;
 use commprobe_trace::Timestamp;
+use rustc_hash::FxHashMap;
 
 use super::clock::hosts::ClockId;
 use super::traffic::Traced;
@@ -39,11 +40,14 @@ fn shift(trace: &Traced, reference: &Traced) -> Option<(i64, u64)> {
     let by_wall = trace.wall_lead()?.checked_sub(reference.wall_lead()?)?;
     let all = of_one_rank(trace);
     let tried = Vec::from_iter(all.clone().step_by(all.count() / CALLS_TRIED + 1));
+    let mut exits = FxHashMap::<_, Vec<_>>::default();
+    for call in of_one_rank(reference) {
+        exits.entry((call.kind, call.sequence)).or_default().push(call.left);
+    }
     let (mut differences, mut with_any) = (Vec::new(), 0);
     for call in tried {
-        let alike = of_one_rank(reference)
-            .filter(|it| (it.kind, it.sequence) == (call.kind, call.sequence));
-        let near = alike.map(|other| other.left.0 as i64 - call.left.0 as i64);
+        let alike = exits.get(&(call.kind, call.sequence)).into_iter().flatten();
+        let near = alike.map(|left| (left.0 as i64).wrapping_sub(call.left.0 as i64));
         let before = differences.len();
         differences.extend(
             near.filter(|ns| call.sequence.is_some() || ns.abs_diff(by_wall) <= WALL_ERROR_NS),
