@@ -152,10 +152,13 @@ fn add_lateness(analyser: &Analyser, members: &mut BTreeMap<Pid, Member>) {
     usual.sort_unstable();
     let usual = usual.get(usual.len().saturating_sub(1) / 2).copied().unwrap_or(0);
     let floor = NOTICEABLE_NS.max(usual.saturating_mul(UNUSUAL));
+    // Where every step is slow, data lies unclaimed for a while at every rank.
+    let alphas = analyser.hops.all.iter().filter_map(|hop| hop.totals.alpha.percentile(50.0));
+    let absence_floor = floor.max(alphas.min().unwrap_or(0).saturating_mul(UNUSUAL));
     for exchange in exchanges.iter().filter(|exchange| !exchange.is_lopsided) {
         let Some(member) = members.get_mut(&exchange.pid) else { continue };
-        let [responses, absences] =
-            [&exchange.responses, &exchange.absences].map(|lengths| lengths.from(floor));
+        let (responses, absences) =
+            (exchange.responses.from(floor), exchange.absences.from(absence_floor));
         member.late = Delays {
             count: responses.0 + absences.0,
             total_ns: responses.1.saturating_add(absences.1),

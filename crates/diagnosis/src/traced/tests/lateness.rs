@@ -32,6 +32,18 @@ fn ranks_that_pause_in_turn_are_one_finding() {
 }
 
 #[test]
+fn where_every_step_is_slow_only_the_rank_that_stops_polling_is_late() {
+    let mut ring = Ring::new(|_| ());
+    for round in 0..50 {
+        let mut away = [(550 * US, 900 * US); 3];
+        away[1].1 += if round % 16 == 15 { 10 * MS } else { 0 };
+        ring.all_gather([0; 3], [300 * US; 3], away);
+    }
+    let finding = ring.diagnosed().findings.remove(0);
+    assert_eq!(Vec::from_iter(finding.affected.iter().map(|it| it.rank)), [Some(1)]);
+}
+
+#[test]
 fn long_computation_on_all_ranks_is_no_lateness() {
     let mut ring = Ring::warm_up(|_| ());
     for _ in 0..10 {
