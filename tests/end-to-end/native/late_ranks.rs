@@ -22,8 +22,10 @@ trials! {
     the_late_rank_of_open_mpi_is_named [ebpf, two_cpus, late_jobs],
     the_late_rank_of_mpich_is_named [ebpf, two_cpus, mpich],
     the_late_rank_of_nccl_is_named [workloads, ebpf, two_cpus],
+    the_late_rank_of_nccl_without_the_tap_is_named [workloads, ebpf, two_cpus],
     the_late_rank_of_more_ranks_than_cpus_is_named [workloads, ebpf, two_cpus, torchrun, late_jobs],
     the_late_rank_of_a_launched_job_is_named [workloads, ebpf, two_cpus, torchrun, late_jobs, mpich],
+    top_names_the_late_rank [ebpf, two_cpus, late_jobs],
     the_agent_counts_each_ranks_lateness [ebpf, two_cpus, late_jobs],
     healthy_jobs_have_no_late_rank [workloads, ebpf, two_cpus, torchrun, late_jobs],
     a_launched_job_has_its_calls_sizes_and_iteration [ebpf, two_cpus, late_jobs],
@@ -64,7 +66,7 @@ fn faults(program: Program, ranks: u32, thorough_count: usize) -> Vec<Fault> {
     let hows: &[How] = match program {
         Program::Ddp(_) => &[How::Sleeps, How::Computes, How::CollectsGarbage, How::LoadsSlowly],
         // A graph tells NCCL of its collective only as its GPU comes to it.
-        Program::Nccl(words) if !words.contains("--graph") => {
+        Program::Nccl(words) | Program::NcclWithoutTap(words) if !words.contains("--graph") => {
             &[How::HasSlowGpu, How::Sleeps, How::HasSlowGpu, How::Computes]
         }
         _ => &[How::Sleeps, How::Computes],
@@ -175,6 +177,10 @@ fn the_late_rank_of_nccl_is_named() {
     assert_named(&jobs.map(Program::Nccl), 14);
 }
 
+fn the_late_rank_of_nccl_without_the_tap_is_named() {
+    assert_named(&["all-reduce", "all-reduce --stable"].map(Program::NcclWithoutTap), 10);
+}
+
 /// A rank that sleeps leaves its CPU to another, so the job loses less than the others wait.
 /// The weakest faults then hide in the ranks' contention.
 fn the_late_rank_of_more_ranks_than_cpus_is_named() {
@@ -204,6 +210,14 @@ fn the_late_rank_of_a_launched_job_is_named() {
     score.assert_right(10);
 }
 
+fn top_names_the_late_rank() {
+    let job = LateJob::start(Program::OpenMpi(3000), 2);
+    job.inflict(HALF_ASLEEP, 0.003);
+    let mut top = job.scratch.command(&format!("top -p {} -d 2", job.group.pid()));
+    let lines = succeeded(top.output().unwrap());
+    assert!(lines.contains("1. late-rank (critical): rank 1 "), "{lines}");
+}
+
 fn the_agent_counts_each_ranks_lateness() {
     let job = LateJob::start(Program::OpenMpi(3000), 2);
     job.inflict(HALF_ASLEEP, 0.003);
@@ -227,6 +241,8 @@ fn healthy_jobs_have_no_late_rank() {
         (Program::Mpich(3000), 2, &cpus[..2]),
         (Program::Nccl("all-reduce"), 2, &cpus[..2]),
         (Program::Nccl("all-gather --net local"), 3, &cpus[..2]),
+        (Program::NcclWithoutTap("all-reduce --tree"), 3, &cpus[..2]),
+        (Program::NcclWithoutTap("all-gather"), 2, &cpus[..2]),
     ] {
         let job = LateJob::start_on(program, ranks, cpus);
         for _ in 0..if is_thorough() { 5 } else { 1 } {

@@ -29,6 +29,7 @@ pub enum Program {
     OpenMpiOnTcp(u32),
     /// With these further words. Its GPUs compute between the collectives.
     Nccl(&'static str),
+    NcclWithoutTap(&'static str),
 }
 
 /// A job that has no such part computes instead.
@@ -90,7 +91,7 @@ impl Program {
                 let tcp = "--mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo";
                 format!("{} {cpus} {work_us} even", open_mpi.replace("-n ", &format!("{tcp} -n ")))
             }
-            Self::Nccl(words) => {
+            Self::Nccl(words) | Self::NcclWithoutTap(words) => {
                 let job = file("nccl-job");
                 format!(
                     "{job} {words} --ranks {ranks} --cpus {cpus} --rounds 0 --compute 3ms --plan plan"
@@ -114,7 +115,7 @@ impl LateJob {
         Self::start_on(program, ranks, &needs::allowed_cpus()[..2])
     }
 
-    /// Only NCCL gets the dormant tap.
+    /// Only [`Program::Nccl`] gets the dormant tap.
     pub fn start_on(program: Program, ranks: u32, cpus: &[usize]) -> Self {
         let starter = |scratch: &Scratch| {
             let mut command = scratch.program("env", "");

@@ -122,6 +122,7 @@ impl Analyser {
                 if let Some(pid) = self.names.task(event.tid).and_then(|task| task.pid) {
                     let caller = Caller { rank: self.ranks.of_process(pid), pid, trace: 0 };
                     self.calls.begin(event, caller, begin, &mut self.threads);
+                    self.tell_calls(observer);
                 }
             }
             EventKind::CallEnd => {
@@ -129,11 +130,18 @@ impl Analyser {
                 self.tell_calls(observer);
             }
             EventKind::Tcp(tcp) => {
-                self.threads.get(event.tid).into_iter().for_each(|thread| thread.uses_tcp = true);
+                if let Some(thread) = self.threads.get(event.tid) {
+                    thread.uses_tcp = true;
+                    let queues = self.pairing.queues();
+                    let peer = queues.qps.get(tcp.end.index()).and_then(|end| end.peer);
+                    let peer = peer.map(|peer| queues[peer].info.pid);
+                    thread.pid.and_then(|pid| self.calls.tcp(event, pid, &tcp, peer));
+                }
                 self.pairing.tcp(event, &tcp, self.calls.inside_since(event.tid));
                 self.book_transfers(observer);
             }
             EventKind::TcpWatched { .. } => {
+                self.calls.forget_rounds();
                 self.pairing.forget_tcp();
                 self.book_transfers(observer);
             }

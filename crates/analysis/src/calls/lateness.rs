@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use commprobe_report::{CallEvidence, Delays, LateRank, Pattern, add};
 use commprobe_trace::{Backend, Timestamp};
 
-use super::{Call, Caller, Kind};
+use super::{Call, Caller, FIRST_CALLS, Kind, enqueues};
 use crate::impact::lateness::Lengths;
 
 const MAX_KINDS: usize = 64;
@@ -56,7 +56,9 @@ fn sum(all: impl Iterator<Item = (u64, u64)>) -> (u64, u64) {
 #[derive(Default)]
 struct Record {
     collectives: u64,
+    /// Without its first collectives, for which ranks wait as they start up.
     span_ns: u64,
+    waited_in_span_ns: u64,
     last_left: Timestamp,
     /// How long after the first rank it left its last collective.
     lag_ns: u64,
@@ -91,6 +93,7 @@ pub struct Judged {
     late: Vec<(Caller, LateRank, Timestamp)>,
     seen: BTreeSet<Caller>,
     span_ns: u64,
+    most_waited_ns: u64,
     has_all_ranks: bool,
 }
 
@@ -107,7 +110,7 @@ impl Judged {
             judged: self.seen.iter().filter(|it| it.trace == trace).map(|it| it.pid).collect(),
             span_ns: self.span_ns,
             has_all_ranks: self.has_all_ranks,
-            most_waited_ns: self.waits.values().map(|waits| waits.waited_ns).max().unwrap_or(0),
+            most_waited_ns: self.most_waited_ns,
         }
     }
 }
@@ -140,6 +143,9 @@ impl Lateness {
     pub fn add(&mut self, calls: &mut [Call]) {
         calls.sort_by_key(|call| call.arrived);
         let [.., before, last] = *calls else { return };
+        if enqueues::may_be_misplaced(&calls[0], calls) {
+            return;
+        }
         let (others, ranks) = (&calls[..calls.len() - 1], calls.len() as u32);
         let is_whole = calls.iter().filter_map(|call| call.ranks).max() == Some(ranks);
         self.whole_collectives += u64::from(is_whole);
@@ -166,8 +172,15 @@ impl Lateness {
             record.collectives += 1;
             // Calls may overlap, and their time counts once.
             let (left, waiting_from) = (record.last_left, call.arrived.max(record.last_left));
-            add(&mut record.span_ns, call.left.since((call.arrived - call.approach.ns).max(left)));
-            add(&mut record.waits.waited_ns, last.arrived.since(waiting_from).min(call.blocked_ns));
+            let waited_ns = last.arrived.since(waiting_from).min(call.blocked_ns);
+            add(&mut record.waits.waited_ns, waited_ns);
+            if record.collectives > FIRST_CALLS {
+                add(
+                    &mut record.span_ns,
+                    call.left.since((call.arrived - call.approach.ns).max(left)),
+                );
+                add(&mut record.waited_in_span_ns, waited_ns);
+            }
             (record.last_left, record.lag_ns) = (left.max(call.left), call.left.since(first_exit));
         }
     }
@@ -230,6 +243,7 @@ impl Lateness {
             late: late.collect(),
             seen: seen().map(|(caller, _)| *caller).collect(),
             span_ns,
+            most_waited_ns: self.records.values().map(|it| it.waited_in_span_ns).max().unwrap_or(0),
             has_all_ranks: self.whole_collectives >= FEWEST_COLLECTIVES,
         }
     }

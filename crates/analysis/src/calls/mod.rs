@@ -1,6 +1,7 @@
 //! Each rank's part in each collective: when it arrived, and when it left.
 //! `docs/internals/late-ranks.md` gives the rules.
 
+mod enqueues;
 mod gpu_clock;
 mod lateness;
 mod matching;
@@ -13,6 +14,7 @@ use commprobe_report::{Tally, add};
 use commprobe_trace::{Backend, CallBegin, Event, Operation, Pid, Tid, Timestamp};
 use rustc_hash::FxHashMap;
 
+use self::enqueues::Rounds;
 pub use self::lateness::{Judged, Waits};
 pub use self::matching::Matcher;
 use self::nccl::NcclCalls;
@@ -177,6 +179,7 @@ pub struct Calls {
     /// The first collective that each thread has started without blocking, since it last waited.
     started: FxHashMap<Tid, CallBegin>,
     nccl: NcclCalls,
+    rounds: FxHashMap<Pid, Rounds>,
     done: VecDeque<Call>,
 }
 
@@ -236,7 +239,10 @@ impl Calls {
         self.probed += 1;
         if begin.only_starts {
             self.count(caller, Kind::of(begin), event.time);
-            self.started.entry(event.tid).or_insert(begin);
+            match begin.backend {
+                Backend::Nccl => self.begin_round(caller, Kind::of(begin), event.time),
+                _ => _ = self.started.entry(event.tid).or_insert(begin),
+            }
             return;
         }
         let started = (begin.operation == Operation::Wait).then(|| self.started.remove(&event.tid));
@@ -319,6 +325,7 @@ impl Calls {
         self.open.clear();
         self.started.clear();
         self.nccl = NcclCalls::default();
+        self.forget_rounds();
         for participant in self.participants.values_mut() {
             (participant.freed, participant.repetition) = (None, Repetition::default());
         }

@@ -4,6 +4,7 @@ use std::fmt;
 
 use commprobe_report::{Cause, NoticeKind, Report};
 use commprobe_text::units::{percent, time};
+use commprobe_trace::Backend;
 
 use super::case::{Case, LISTED_SHARE, WARNING_SHARE};
 use crate::Finding;
@@ -109,12 +110,17 @@ impl Verdict {
         let unjudged_ns = report.ranks.iter().map(|rank| rank.unjudged_ns).max().unwrap_or(0);
         let waited_ns = calls.most_waited_ns.saturating_add(unjudged_ns);
         let has_long_waits = waited_ns as f64 > calls.span_ns as f64 * UNEXPLAINED_SHARE;
+        let lacks_plugin = report.collectives.is_empty()
+            && report.calls.iter().any(|totals| totals.backend == Backend::Nccl);
         let unseen = [
             (shows_all && has_long_waits)
                 .then_some("why the ranks wait for one another as long as they do"),
-            (has_no_steps && !shows_all && !report.calls.is_empty())
+            (has_no_steps && lacks_plugin).then_some(
+                "when NCCL's kernels began: start the job after eval \"$(commprobe env)\", with NCCL 2.27 or later",
+            ),
+            (has_no_steps && !shows_all && !lacks_plugin && !report.calls.is_empty())
                 .then_some("the calls of some ranks: trace all of them, for longer"),
-            (case.timed_share() < 0.5).then_some(
+            (case.timed_share() < 0.5 && !(has_no_steps && lacks_plugin)).then_some(
                 "when most of NCCL's collectives began: 100 a second are timed, and a graph's only in a job that commprobe launched",
             ),
             (!case.sees_scheduler).then_some("the scheduler"),

@@ -57,6 +57,12 @@ fn skew_that_favours_nobody_is_healthy() {
 }
 
 #[test]
+fn a_long_wait_at_start_up_leaves_a_job_healthy() {
+    let script = job(|round| [MS, MS, if round == 0 { 2000 * MS } else { MS }]);
+    assert_eq!(diagnosed(script).verdict.outcome.is_healthy(), Some(true));
+}
+
+#[test]
 fn a_rank_that_waited_in_another_call_is_not_late_and_the_job_not_healthy() {
     let mut script = job(|_| [MS, MS, 9 * MS]);
     let is_its_arrival =
@@ -95,4 +101,65 @@ fn hosts_whose_clocks_disagree_are_matched_by_their_exits() {
     let finding = crate::diagnose_cluster(gathered.reports, gathered.cluster).findings.remove(0);
     assert_costs(&finding, 19 * ROUNDS / 5);
     assert_eq!((finding.rank, finding.host.as_deref()), (Some(2), Some("node3")));
+}
+
+/// Two ranks of NCCL without its profiler, in rounds of 10 ms. Each enqueues and sends at the given
+/// times of a round, and its peer reads each send at once.
+fn on_sockets(enqueues: impl Fn(u64) -> [Vec<u64>; 2], sends: [[u64; 2]; 2]) -> Diagnosed {
+    let mut script = Script::new();
+    let (backend, operation) = (Backend::Nccl, Operation::AllReduce);
+    let begin = CallBegin { backend, operation, bytes: Some(8), ranks: Some(2), only_starts: true };
+    for (rank, (pid, peer)) in [(1, 2), (2, 1)].into_iter().enumerate() {
+        let process = Process { pid: Pid(pid), rank: Some(pid - 1), ..Process::default() };
+        script.notes.push(Note::Process(process));
+        script.at(1, pid, EventKind::Found { runnable: true });
+        let ends = [(pid, true), (peer, false)].map(|(owner, sends)| {
+            script.queue_pair(owner, (0, 0), |end| {
+                (end.probe, end.peer_number) = (Probe::Tcp, None);
+                end.net = Some(NetEnd { connection: pid.to_string(), sends });
+            })
+        });
+        for round in 0..ROUNDS {
+            let start = MS + round * 10 * MS;
+            for ns in &enqueues(round)[rank] {
+                script.at(start + ns, pid, EventKind::CallBegin(begin));
+            }
+            for (step, ns) in (1..).zip(sends[rank]) {
+                let (sequence, since) = (8 * round as u32 + 4 * step, Timestamp(start + ns));
+                let tcp =
+                    |end, stage, bytes| EventKind::Tcp(Tcp { end, stage, sequence, bytes, since });
+                script.at(since.0 + US, pid, tcp(ends[0], TcpStage::Sent, 4));
+                script.at(since.0 + 9 * US, peer, tcp(ends[1], TcpStage::Read, 0));
+            }
+        }
+    }
+    diagnosed(script)
+}
+
+const SECOND_IS_LATE: [[u64; 2]; 2] = [[3 * MS, 8050 * US], [8 * MS, 8020 * US]];
+
+#[test]
+fn without_nccls_profiler_a_rank_arrives_with_its_first_send() {
+    for (enqueued, reason) in [(2900 * US, None), (0, Some(crate::Reason::Gpu))] {
+        let finding = on_sockets(|_| [vec![0], vec![enqueued]], SECOND_IS_LATE).findings.remove(0);
+        assert_eq!((finding.rank, finding.reason), (Some(1), reason));
+        assert!(finding.cost_ns.unwrap().abs_diff(5 * MS * ROUNDS) < 15 * MS, "{finding:?}");
+    }
+}
+
+#[test]
+fn the_sends_of_a_host_that_runs_ahead_tell_nothing() {
+    let in_bursts = |round| if round % 4 == 0 { vec![0, US, 2 * US, 3 * US] } else { vec![] };
+    let diagnosed = on_sockets(|round| [in_bursts(round), in_bursts(round)], SECOND_IS_LATE);
+    assert_eq!(diagnosed.verdict.outcome.is_healthy(), None);
+}
+
+#[test]
+fn a_last_send_that_follows_the_next_enqueue_is_no_arrival() {
+    for late_ns in [0, 5 * MS] {
+        let sends = [[8 * MS - late_ns, 8050 * US], [8 * MS, 8020 * US]];
+        let enqueues = |_| [vec![8040 * US], vec![8070 * US]];
+        let blamed = on_sockets(enqueues, sends).findings.into_iter().map(|finding| finding.rank);
+        assert_eq!(Vec::from_iter(blamed), Vec::from_iter((late_ns > 0).then_some(Some(1))));
+    }
 }
