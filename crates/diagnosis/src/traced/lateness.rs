@@ -37,7 +37,10 @@ fn by_calls(case: &Case) -> Option<Finding> {
         *all.first()?;
     let total_ns = all.iter().map(|late| late.delays.total_ns).fold(0, u64::saturating_add);
     // The collectives that were timed stand for the others.
-    let scale = (1.0 / case.timed_share()).min(case.duration() as f64 / calls.span_ns as f64);
+    let called = case.report.ranks.iter().filter(|it| it.pid == pid).map(|it| it.calls).max();
+    let scale = (1.0 / case.timed_share())
+        .min(called.unwrap_or(0) as f64 / collectives as f64)
+        .min(case.duration() as f64 / calls.span_ns as f64);
     let [total_ns, span_ns] =
         [total_ns, calls.span_ns].map(|ns| (ns as f64 * scale.max(1.0)) as u64);
     let (cost, stolen_ns) = (Cost::estimate(total_ns, span_ns), stolen_ns(case));

@@ -133,6 +133,8 @@ fn on_sockets(enqueues: impl Fn(u64) -> [Vec<u64>; 2], sends: [[u64; 2]; 2]) -> 
             }
         }
     }
+    // The trace goes on long after the job's last collective.
+    script.at(100 * ROUNDS * MS, 1, EventKind::Found { runnable: true });
     diagnosed(script)
 }
 
@@ -143,7 +145,7 @@ fn without_nccls_profiler_a_rank_arrives_with_its_first_send() {
     for (enqueued, reason) in [(2900 * US, None), (0, Some(crate::Reason::Gpu))] {
         let finding = on_sockets(|_| [vec![0], vec![enqueued]], SECOND_IS_LATE).findings.remove(0);
         assert_eq!((finding.rank, finding.reason), (Some(1), reason));
-        assert!(finding.cost_ns.unwrap().abs_diff(5 * MS * ROUNDS) < 15 * MS, "{finding:?}");
+        assert!(finding.cost_ns.unwrap().abs_diff(5 * MS * ROUNDS) < 5 * MS, "{finding:?}");
     }
 }
 
