@@ -7,6 +7,7 @@ use std::time::SystemTime;
 use commprobe_abi::call::{Call, kind};
 
 use super::descriptor::Event;
+use super::groups::{self, Allowed};
 use super::handle::Tag;
 use crate::clock::stamp;
 use crate::segment::is_recording;
@@ -43,9 +44,15 @@ pub fn note_capture() {
     IS_BARRED.fetch_or(!IS_ON.load(Relaxed), Relaxed);
 }
 
-/// Whether to have the next collective's kernel timed.
+/// Whether to have the next collective's kernel timed. Absent if that may not change now.
 #[inline]
-pub fn decide(version: u32) -> bool {
+pub fn decide(version: u32) -> Option<bool> {
+    match groups::allowed() {
+        Allowed::Nothing => return None,
+        Allowed::TurningOffAtTheEnd if is_recording() || is_priming() => return None,
+        Allowed::TurningOffForGood if !IS_BARRED.load(Relaxed) => IS_BARRED.store(true, Relaxed),
+        _ => {}
+    }
     let is_due = is_recording() && ENQUEUED.load(Relaxed) < TIMED_EACH_SECOND;
     let is_wanted = match version {
         // They come without the GPU's time.
@@ -59,7 +66,7 @@ pub fn decide(version: u32) -> bool {
     };
     let is_on = is_wanted && !IS_BARRED.load(Relaxed);
     IS_ON.store(is_on, Relaxed);
-    is_on
+    Some(is_on)
 }
 
 #[inline]

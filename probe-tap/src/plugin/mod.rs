@@ -10,6 +10,7 @@ mod descriptor;
 mod discovery;
 mod events;
 mod forward;
+mod groups;
 mod handle;
 mod kernels;
 mod old_steps;
@@ -140,16 +141,15 @@ unsafe extern "C" fn init<const VERSION: u32>(
 #[inline]
 fn update_mask(version: u32) {
     let steps = if is_recording() { event::PROXY_OP | event::PROXY_STEP } else { 0 };
-    let timed = if kernels::decide(version) { event::KERNEL_CHANNEL } else { 0 };
-    let wanted =
-        event::COLL | event::P2P | steps | timed | Forwarder::get().map_or(0, Forwarder::mask);
+    let timed = kernels::decide(version).map(|is_on| if is_on { event::KERNEL_CHANNEL } else { 0 });
+    let others = event::COLL | event::P2P | steps | Forwarder::get().map_or(0, Forwarder::mask);
     let mask = MASK.load(Relaxed);
     if !mask.is_null() {
         // SAFETY: it is a static of NCCL, which is calling, and reads it atomically.
         let mask = unsafe { AtomicU32::from_ptr(mask) };
-        if mask.load(Relaxed) != wanted {
-            mask.store(wanted, Relaxed);
-        }
+        let _ = mask.fetch_update(Relaxed, Relaxed, |old| {
+            Some(others | timed.unwrap_or(old & event::KERNEL_CHANNEL)).filter(|new| *new != old)
+        });
     }
 }
 
@@ -160,6 +160,7 @@ unsafe extern "C" fn start<const VERSION: u32>(
 ) -> i32 {
     // SAFETY: NCCL passes a descriptor of this version.
     let event = unsafe { Event::at(VERSION, descriptor) };
+    groups::follow(VERSION, event.kind);
     let own = events::start(context, &event);
     if event.kind & (event::GROUP | event::COLL | event::P2P | event::COLL_API) != 0 {
         update_mask(VERSION);
