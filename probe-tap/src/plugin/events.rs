@@ -26,6 +26,7 @@ pub fn start(context: u64, event: &Event) -> u64 {
     if event.is_captured() {
         kernels::note_capture();
     }
+    kernels::note_call(event.kind, || event.is_broadcast());
     match event.kind {
         // Up to 2.27, NCCL starts a group's collectives only if the group has a handle.
         event::GROUP => Tag::Other.handle(0),

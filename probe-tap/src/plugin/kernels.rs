@@ -1,10 +1,12 @@
 //! When each collective's kernel began and ended on the GPU.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::SystemTime;
 
 use commprobe_abi::call::{Call, kind};
+use commprobe_abi::nccl::event;
 
 use super::descriptor::Event;
 use super::groups::{self, Allowed};
@@ -42,6 +44,23 @@ static IS_ON: AtomicBool = AtomicBool::new(false);
 #[cold]
 pub fn note_capture() {
     IS_BARRED.fetch_or(!IS_ON.load(Relaxed), Relaxed);
+}
+
+thread_local! {
+    static GROUP_HAS_BROADCAST: Cell<bool> = const { Cell::new(false) };
+}
+
+/// NCCL 2.29 may fuse a group's broadcasts into one kernel, which its GPU counts and its proxy does
+/// not. That has the same effect as an untimed capture.
+#[inline]
+pub fn note_call(kind: u32, is_broadcast: impl FnOnce() -> bool) {
+    match kind {
+        event::GROUP_API => GROUP_HAS_BROADCAST.set(false),
+        event::COLL_API if is_broadcast() && GROUP_HAS_BROADCAST.replace(true) => {
+            IS_BARRED.store(true, Relaxed);
+        }
+        _ => {}
+    }
 }
 
 /// Whether to have the next collective's kernel timed. Absent if that may not change now.
@@ -104,4 +123,20 @@ pub fn begin(event: &Event) -> Option<u64> {
 
 pub fn end(id: u64, gpu_time: u64) {
     record(Call { id, opcode: 1, ..Call::new(kind::KERNEL, gpu_time, 0, stamp()) });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn timing_ends_with_a_groups_second_broadcast() {
+        for kind in [event::GROUP_API, event::COLL_API, event::GROUP_API, event::COLL_API] {
+            note_call(kind, || true);
+        }
+        note_call(event::COLL_API, || false);
+        assert!(!IS_BARRED.load(Relaxed));
+        note_call(event::COLL_API, || true);
+        assert!(IS_BARRED.load(Relaxed));
+    }
 }
