@@ -6,6 +6,8 @@
 
 use core::mem::offset_of;
 
+use aya_ebpf::EbpfContext;
+use aya_ebpf::helpers::generated::bpf_get_attach_cookie;
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_probe_read_user};
 use aya_ebpf::macros::{map, uprobe, uretprobe};
 use aya_ebpf::maps::LruHashMap;
@@ -52,6 +54,7 @@ pub struct Thread {
     /// Zero outside a call. Some kernels run a return probe once for each traced process.
     pub entered: u64,
     pub arguments: [u64; 3],
+    function: u64,
     empty_polls: u64,
     summarised: u64,
 }
@@ -83,10 +86,17 @@ fn thread() -> Option<&'static mut Thread> {
     Some(unsafe { &mut *entry })
 }
 
-/// Ends the thread's call: gives its state, and when the call began.
 #[inline(always)]
-pub fn returning() -> Option<(&'static mut Thread, u64)> {
-    let thread = thread()?;
+fn cookie(context: &impl EbpfContext) -> u64 {
+    // SAFETY: the helper takes the program's own context.
+    unsafe { bpf_get_attach_cookie(context.as_ptr()) }
+}
+
+/// Ends the thread's call: gives its state, and when the call began. Probes go away one by one, so
+/// the last entry may be another function's.
+#[inline(always)]
+pub fn returning(context: &RetProbeContext) -> Option<(&'static mut Thread, u64)> {
+    let thread = thread().filter(|thread| thread.function == cookie(context))?;
     let entered = core::mem::take(&mut thread.entered);
     (entered != 0).then_some((thread, entered))
 }
@@ -200,6 +210,7 @@ pub fn modify_qp(context: ProbeContext) {
 pub fn call_entry(context: ProbeContext) {
     if let Some(thread) = thread() {
         thread.arguments = [argument(&context, 0), argument(&context, 1), argument(&context, 2)];
+        thread.function = cookie(&context);
         thread.entered = output::now();
     }
 }
@@ -258,7 +269,7 @@ fn walk(mut next: Address, end: Address, visit: impl Fn(Address) -> Address) {
 #[uretprobe]
 pub fn post_send(context: RetProbeContext) {
     let now = output::now();
-    let Some((thread, entered)) = returning() else { return };
+    let Some((thread, entered)) = returning(&context) else { return };
     let [qp, first, bad_wr] = thread.arguments;
     let Some(key) = declared_key(qp) else { return };
     let end = if context.ret::<i32>() == 0 { 0 } else { read(bad_wr).unwrap_or(first) };
@@ -279,7 +290,7 @@ pub fn post_recv(context: ProbeContext) {
 pub fn poll_cq(context: RetProbeContext) {
     let Ok(found) = u32::try_from(context.ret::<i32>()) else { return };
     let now = if found > 0 { output::now() } else { 0 };
-    let Some((thread, entered)) = returning() else { return };
+    let Some((thread, entered)) = returning(&context) else { return };
     let [cq, room, first] = thread.arguments;
     let drained = note_poll(thread, cq, entered, found, room as u32);
     if found > 0 {

@@ -69,7 +69,7 @@ pub fn wr_abort(context: ProbeContext) {
 #[uretprobe]
 pub fn wr_complete(context: RetProbeContext) {
     let now = output::now();
-    let Some((thread, entered)) = returning() else { return };
+    let Some((thread, entered)) = returning(&context) else { return };
     if let Some(key) = declared_key(thread.arguments[0]) {
         let kind = if context.ret::<i32>() == 0 { kind::COMMIT } else { kind::ABORT };
         send(Call::new(kind, key, entered, now));
@@ -80,7 +80,7 @@ pub fn wr_complete(context: RetProbeContext) {
 #[uretprobe]
 pub fn poll_extended(context: RetProbeContext) {
     let now = output::now();
-    let Some((thread, entered)) = returning() else { return };
+    let Some((thread, entered)) = returning(&context) else { return };
     let (cq, found) = (thread.arguments[0], context.ret::<i32>() == 0);
     let drained = note_poll(thread, cq, entered, found as u32, 1);
     if found {

@@ -25,7 +25,7 @@ const CALL: u8 = 0x85;
 const PROBE_READ_USER: i32 = 112;
 const COPY_FROM_USER: i32 = 148;
 
-/// A return probe comes first, so that no call is entered without it.
+/// In a collective library a return probe comes first, so that no call is entered without it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Edge {
     Return,

@@ -134,7 +134,9 @@ impl Attacher {
 enum Turn {
     /// Only the receive before it tells a clear-to-send from data.
     Receives,
-    Transfers,
+    Entries,
+    /// Any sooner, one could take an entry that the last window left behind for its own.
+    Returns,
     /// A connection that is seen is one whose calls all are.
     Others,
 }
@@ -142,11 +144,12 @@ enum Turn {
 fn attachments(function: Function) -> impl Iterator<Item = (Turn, Edge, &'static str)> {
     let turn = match function {
         Function::PostRecv => Turn::Receives,
-        _ if function.is_on_data_path() => Turn::Transfers,
+        _ if function.is_on_data_path() => Turn::Entries,
         _ => Turn::Others,
     };
     let (entry, exit) = function.programs();
-    exit.map(|exit| (turn, Edge::Return, exit)).into_iter().chain([(turn, Edge::Entry, entry)])
+    let exit = exit.map(|exit| (turn.max(Turn::Returns), Edge::Return, exit));
+    [(turn, Edge::Entry, entry)].into_iter().chain(exit)
 }
 
 #[cfg(test)]
@@ -154,7 +157,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn receives_are_seen_before_sends_and_connections_after_both() {
+    fn receives_come_first_then_entries_then_returns_and_connections_last() {
         let functions = [Function::PostRecv, Function::PostSend, Function::ModifyQp];
         assert!(functions.into_iter().flat_map(attachments).is_sorted());
     }

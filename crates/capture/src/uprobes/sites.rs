@@ -76,6 +76,11 @@ impl Function {
     pub fn cookie(self) -> u64 {
         match self {
             Self::WrBegin(cookie) | Self::CallBegin(cookie) | Self::Call(cookie) => cookie.into(),
+            // These share one program for their entry.
+            Self::PollCq => 1,
+            Self::PollExtended => 2,
+            Self::PostSend => 3,
+            Self::WrComplete => 4,
             _ => 0,
         }
     }
