@@ -1,15 +1,13 @@
 //! Uprobes on the functions of Gloo, MPI and NCCL.
 
-use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
-use aya_ebpf::helpers::generated::bpf_get_attach_cookie;
 use aya_ebpf::macros::{map, uprobe};
 use aya_ebpf::maps::LruHashMap;
 use aya_ebpf::programs::ProbeContext;
 use commprobe_abi::call::{Call, kind};
 use commprobe_abi::collective::{Cookie, NO_SIZE, ONLY_STARTS, layout};
 
-use crate::verbs::{User, argument, send};
+use crate::verbs::{User, argument, cookie, send};
 use crate::{output, task};
 
 /// By thread, whether it is inside a call.
@@ -34,8 +32,7 @@ fn set_inside(is_inside: bool) {
 
 #[uprobe]
 pub fn call_begin(context: ProbeContext) {
-    // SAFETY: the helper takes the program's own context.
-    let cookie = Cookie::unpack(unsafe { bpf_get_attach_cookie(context.as_ptr()) } as u32);
+    let cookie = Cookie::unpack(cookie(&context) as u32);
     let at = |index| argument(&context, index);
     let sized = match cookie.argument {
         1 => [at(1), at(2)],

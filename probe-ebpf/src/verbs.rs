@@ -87,7 +87,7 @@ fn thread() -> Option<&'static mut Thread> {
 }
 
 #[inline(always)]
-fn cookie(context: &impl EbpfContext) -> u64 {
+pub fn cookie(context: &impl EbpfContext) -> u64 {
     // SAFETY: the helper takes the program's own context.
     unsafe { bpf_get_attach_cookie(context.as_ptr()) }
 }

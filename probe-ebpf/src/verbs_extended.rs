@@ -4,8 +4,6 @@
 
 use core::mem::offset_of;
 
-use aya_ebpf::EbpfContext;
-use aya_ebpf::helpers::generated::bpf_get_attach_cookie;
 use aya_ebpf::macros::{uprobe, uretprobe};
 use aya_ebpf::programs::{ProbeContext, RetProbeContext};
 use commprobe_abi::call::{Call, kind};
@@ -13,13 +11,9 @@ use commprobe_abi::queue_pair::field;
 use commprobe_abi::verbs::{self, CqEx, QpEx};
 
 use crate::output;
-use crate::verbs::{argument, declared_key, note_poll, read, returning, send, total_length};
-
-#[inline(always)]
-fn cookie(context: &ProbeContext) -> u64 {
-    // SAFETY: the context is this program's own.
-    unsafe { bpf_get_attach_cookie(context.as_ptr()) }
-}
+use crate::verbs::{
+    argument, cookie, declared_key, note_poll, read, returning, send, total_length,
+};
 
 #[inline(always)]
 fn staged(context: &ProbeContext, kind: u8, fill: impl FnOnce(Call) -> Call) {
