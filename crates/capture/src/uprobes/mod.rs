@@ -211,10 +211,18 @@ impl Uprobes {
             }
         }
         let from_start = was_covered && !was_connected && self.windows.is_none();
+        self.declare(sink, pid, &queue_pair, from_start);
+    }
+
+    fn declare(&self, sink: &mut Sink, pid: u32, queue_pair: &QueuePair, from_start: bool) {
         if !from_start && !self.surveyed.is_empty() && self.windows.is_none() {
             sink.recorder.omit(Omission::FirstSteps, "Some queue pairs were traced only after they had connected, so their first transfers may be missing.");
         }
-        declare(sink, pid, &queue_pair, from_start);
+        if sink.catalogue.is_traced(pid) {
+            sink.catalogue.process(&mut sink.recorder, pid, None);
+        }
+        let declaration = Declaration { queue_pair: *queue_pair, ..Declaration::zeroed() };
+        sink.catalogue.declare(&mut sink.recorder, (pid, Probe::Uprobe), &declaration, from_start);
     }
 
     fn take(&mut self, sink: &mut Sink, reply: Reply) {
@@ -283,7 +291,7 @@ impl EventSource for Uprobes {
         while let Ok(found) = self.scanner.found.try_recv() {
             for queue_pair in &found.queue_pairs {
                 if !sink.catalogue.knows_peer_of(found.pid, queue_pair) {
-                    declare(sink, found.pid, queue_pair, false);
+                    self.declare(sink, found.pid, queue_pair, false);
                 }
             }
             self.request(sink, found.pid, found.sites);
@@ -355,12 +363,4 @@ impl EventSource for Uprobes {
         }
         let _ = self.holder.wait();
     }
-}
-
-fn declare(sink: &mut Sink, pid: u32, queue_pair: &QueuePair, from_start: bool) {
-    if sink.catalogue.is_traced(pid) {
-        sink.catalogue.process(&mut sink.recorder, pid, None);
-    }
-    let declaration = Declaration { queue_pair: *queue_pair, ..Declaration::zeroed() };
-    sink.catalogue.declare(&mut sink.recorder, (pid, Probe::Uprobe), &declaration, from_start);
 }
