@@ -63,6 +63,9 @@ pub mod kind {
     pub const FABRIC_POST: u8 = 28;
     /// A completion of context `id` was read. `since` is the last read that drained the queue.
     pub const FABRIC_COMPLETION: u8 = 29;
+    /// Python began or ended a collection of garbage.
+    pub const GC_BEGIN: u8 = 30;
+    pub const GC_END: u8 = 31;
 }
 
 /// Bits of [`Call::flags`].

@@ -13,6 +13,7 @@ pub mod collective;
 pub mod kernel;
 pub mod placement;
 pub mod queue_pair;
+pub mod snapshot;
 pub mod tcp;
 pub mod verbs;
 

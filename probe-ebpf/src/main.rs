@@ -5,12 +5,14 @@
 
 mod affinity;
 mod collectives;
+mod garbage;
 mod irq;
 mod numa;
 mod output;
 mod pci;
 mod registration;
 mod sched;
+mod snapshots;
 mod tally;
 mod task;
 mod tcp;

@@ -29,6 +29,13 @@ static OFFSETS: Global<Offsets> = Global::new(Offsets {
     task_signal: ABSENT,
     signal_live: ABSENT,
     task_cpus_mask: ABSENT,
+    task_on_cpu: ABSENT,
+    task_nvcsw: ABSENT,
+    task_nivcsw: ABSENT,
+    task_clear_child_tid: ABSENT,
+    task_utask: ABSENT,
+    utask_returns: ABSENT,
+    return_address: ABSENT,
     device_name: ABSENT,
     pci_dev_name: ABSENT,
     pci_bus_self: ABSENT,
@@ -142,8 +149,20 @@ impl KernelTask {
     }
 
     #[inline(always)]
+    pub fn state(self) -> u32 {
+        self.word(offset!(task_state))
+    }
+
+    #[inline(always)]
     pub fn is_runnable(self) -> bool {
-        self.word(offset!(task_state)) == 0
+        self.state() == 0
+    }
+
+    /// Where its registers were saved as it last entered the kernel.
+    #[inline(always)]
+    pub fn registers(self) -> u64 {
+        // SAFETY: the pointer is a task that the verifier knows.
+        unsafe { bpf_task_pt_regs(self.0.cast_mut().cast()) as u64 }
     }
 
     /// As `wait` gives it.
@@ -176,9 +195,7 @@ impl KernelTask {
     /// The scheduler does not tell a yield from a preemption on the way back to user space.
     #[inline(always)]
     pub fn is_yielding(self) -> bool {
-        // SAFETY: the pointer is a task that the verifier knows.
-        let registers = unsafe { bpf_task_pt_regs(self.0.cast_mut().cast()) };
-        read_field::<u32>(registers as u64, offset!(regs_syscall)) == Some(SCHED_YIELD)
+        read_field::<u32>(self.registers(), offset!(regs_syscall)) == Some(SCHED_YIELD)
     }
 
     #[inline(always)]

@@ -10,10 +10,12 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/select.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum { SLEEP = 1, DROP = 6, IN_TURN = -1, ELEMENTS = 1024 };
+enum { SLEEP = 1, DROP = 6, IO, LOCK, OTHER_CALL, OTHER_SIZE, CUT_OFF, END };
+enum { IN_TURN = -1, ALL = -2, ELEMENTS = 1024 };
 
 struct plan {
   int64_t fault, victim, delay_us, every, count;
@@ -24,11 +26,24 @@ static void compute(int64_t us) {
   }
 }
 
-// Every socket drops one in 64 of the packets that come in.
-static void drop_packets(void) {
+static void doze(int64_t us) { usleep(us); }
+
+static void dawdle(int64_t us) {
+  for (double until = MPI_Wtime() + (double)us / 1e6; until > MPI_Wtime();) {
+  }
+}
+
+static void listen_in_vain(int64_t us) {
+  fd_set none;
+  FD_ZERO(&none);
+  select(1, &none, NULL, NULL, &(struct timeval){us / 1000000, us % 1000000});
+}
+
+// Every socket drops the packets that come in, unless a random number has one of these bits.
+static void drop_packets(uint32_t bits) {
   struct sock_filter code[] = {
       BPF_STMT(BPF_LD | BPF_W | BPF_ABS, SKF_AD_OFF + SKF_AD_RANDOM),
-      BPF_JUMP(BPF_JMP | BPF_JSET | BPF_K, 63, 1, 0),
+      BPF_JUMP(BPF_JMP | BPF_JSET | BPF_K, bits, 1, 0),
       BPF_STMT(BPF_RET | BPF_K, 0),
       BPF_STMT(BPF_RET | BPF_K, UINT32_MAX),
   };
@@ -60,11 +75,16 @@ int main(int argc, char **argv) {
   MPI_Bcast(data, ELEMENTS, MPI_DOUBLE, 0, MPI_COMM_WORLD);
   for (int64_t iteration = 0;; iteration++) {
     struct plan now = *plan;
-    if (now.fault && now.every && iteration % now.every == 0 &&
-        rank == (now.victim == IN_TURN ? iteration / now.every % ranks : now.victim)) {
-      if (now.fault == SLEEP) usleep(now.delay_us);
-      else if (now.fault == DROP) drop_packets();
-      else compute(now.delay_us);
+    int is_due = now.fault && now.every && iteration % now.every == 0;
+    if (is_due && now.victim == IN_TURN) now.victim = iteration / now.every % ranks;
+    if (is_due && (now.victim == rank || now.victim == ALL)) {
+      if (now.fault == SLEEP) doze(now.delay_us);
+      else if (now.fault == DROP) drop_packets(63);
+      else if (now.fault == CUT_OFF) drop_packets(0);
+      else if (now.fault == IO) listen_in_vain(now.delay_us);
+      else if (now.fault == OTHER_CALL) MPI_Barrier(MPI_COMM_WORLD);
+      else if (now.fault == END) _exit(0);
+      else dawdle(now.delay_us);
     }
     MPI_Request request = MPI_REQUEST_NULL;
     if (overlaps) MPI_Iallreduce(MPI_IN_PLACE, data, ELEMENTS, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD, &request);

@@ -140,3 +140,11 @@ fn a_simulated_cluster_with_a_starved_rank() {
 fn a_comparison() {
     pin("diff", &[("text", text("diff v1-ring.trace v3-ring-tcp.trace"))]);
 }
+
+/// Two ranks of Python call Open MPI. Rank 1 collects garbage in one iteration of four, and in the
+/// second trace it sleeps for good.
+#[test]
+fn the_stacks_of_a_late_rank_and_of_a_hung_one() {
+    pin_trace("v4-garbage");
+    pin_report("v4-hung", "v4-hung.trace");
+}

@@ -21,7 +21,11 @@ pub fn lint() -> Result<()> {
 }
 
 pub fn build() -> Result<()> {
-    let compile = |name| plain_jobs::compile("cc", MPI_JOB, &workloads::folder().join(name));
+    let compile = |name| {
+        let mut command = plain_jobs::compile("cc", MPI_JOB, &workloads::folder().join(name));
+        command.arg("-g");
+        command
+    };
     compile("open-mpi-job").args(open_mpi_flags("compile")?).args(open_mpi_flags("link")?).run()?;
     // Debian's would compete with Open MPI for the name `mpirun`.
     if let Some(prefix) = plain_jobs::from_conda("mpich", &["mpich"])? {
@@ -34,5 +38,18 @@ pub fn build() -> Result<()> {
         compile("mpich-job").args(flags).arg("-lmpi").run()?;
         workloads::link("mpiexec.hydra", prefix.join("bin/mpiexec.hydra"))?;
     }
-    workloads::link("ddp.py", root().join(FOLDER).join("ddp.py"))
+    ["ddp.py", "any_python.py"]
+        .iter()
+        .try_for_each(|name| workloads::link(name, root().join(FOLDER).join(name)))
+}
+
+/// Each release whose frames commprobe reads.
+pub fn install_pythons() -> Result<()> {
+    for name in (9..=14).map(|minor| format!("python3.{minor}")) {
+        if let Some(prefix) = plain_jobs::from_conda(&name, &[&name.replace("python", "python=")])?
+        {
+            workloads::link(&name, prefix.join("bin").join(&name))?;
+        }
+    }
+    Ok(())
 }

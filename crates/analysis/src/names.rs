@@ -25,12 +25,14 @@ pub struct Names {
     culprits: Vec<Culprit>,
     ids: FxHashMap<Culprit, CulpritId>,
     tracer_pids: Vec<Pid>,
+    helper: Option<Pid>,
 }
 
 impl Names {
     pub fn note(&mut self, note: &Note) {
         match note {
             Note::Start(start) => self.tracer_pids = start.tracer_pids.clone(),
+            Note::Helper { pid } => self.helper = Some(*pid),
             Note::Process(process) if self.processes.len() < MAX_ENTRIES => {
                 self.processes.insert(process.pid, process.clone());
             }
@@ -87,7 +89,11 @@ impl Names {
     /// What it means for a runnable thread that the task `tid` has its CPU.
     pub fn blame(&self, tid: Tid) -> (Cause, Option<CulpritId>) {
         let cause = match self.task(tid) {
-            Some(task) if task.pid.is_some_and(|pid| self.tracer_pids.contains(&pid)) => {
+            Some(task)
+                if task.pid.is_some_and(|pid| {
+                    self.tracer_pids.contains(&pid) || self.helper == Some(pid)
+                }) =>
+            {
                 Cause::Tracer
             }
             // The kernel moves a running thread by putting this one on its CPU.

@@ -38,6 +38,13 @@ pub fn available_sources() -> Vec<Source> {
                 .or_else(|| Some(explain(&kernel.as_mut()?.attach_tcp().err()?))),
             "their sends, reads and retransmits",
         ),
+        judged(
+            Source::STACKS,
+            kernel.as_mut().map_or(Some("needs sched".to_owned()), |it| {
+                Some(explain(&it.load_snapshots().err()?))
+            }),
+            "Python's and native ones, of ranks of NCCL, PyTorch and MPI",
+        ),
         judged("plugin", None, "with the tap, and NCCL 2.23 or later"),
         judged("marks", None, "in the built-in collective"),
     ];

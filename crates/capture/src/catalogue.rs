@@ -72,6 +72,10 @@ impl Catalogue {
         self.processes.contains_key(&pid)
     }
 
+    pub fn has_rank(&self, pid: u32) -> bool {
+        self.processes.get(&pid).is_some_and(|process| process.rank.is_some())
+    }
+
     pub fn pids(&self) -> impl Iterator<Item = u32> {
         self.processes.keys().copied()
     }

@@ -9,6 +9,7 @@ use commprobe_host::untrusted;
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 
 use crate::reasons::OrLog;
+use crate::uprobes::LIBRARIES;
 
 pub struct Code {
     pub pid: u32,
@@ -34,6 +35,11 @@ impl Code {
                 .is_some_and(|name| name.as_encoded_bytes().starts_with(prefix.as_bytes())),
             _ => false,
         })
+    }
+
+    /// Whether it has a library whose calls show when a rank arrives.
+    pub fn has_calls(&self) -> bool {
+        LIBRARIES.iter().any(|name| self.library(name).is_some())
     }
 
     pub fn has_libibverbs(&self) -> bool {

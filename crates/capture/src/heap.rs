@@ -6,8 +6,8 @@ use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use commprobe_abi::{Memory, Plain};
+use commprobe_host::process::cpu_time;
 use commprobe_host::untrusted;
-use nix::time::ClockId;
 use procfs::process::{MMPermissions, MMapPath};
 
 use crate::reasons::OrLog;
@@ -27,10 +27,6 @@ impl CpuBudget {
     pub fn remains(&self) -> bool {
         cpu_time() < self.0
     }
-}
-
-fn cpu_time() -> Duration {
-    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
 }
 
 pub struct ProcessMemory(File);

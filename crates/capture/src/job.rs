@@ -9,6 +9,7 @@ use procfs::{CurrentSI, KernelStats};
 use rustc_hash::FxHashMap;
 
 use super::sink::Sink;
+use crate::peers;
 use crate::reasons::OrLog;
 use crate::source::EventSource;
 
@@ -40,6 +41,7 @@ impl JobNotes {
 impl EventSource for JobNotes {
     fn upkeep(&mut self, sink: &mut Sink) {
         self.noted.retain(|pid, _| sink.catalogue.is_traced(*pid));
+        sink.progress.retain(|pid| sink.catalogue.is_traced(pid));
         let new: Vec<_> =
             sink.catalogue.pids().filter(|pid| !self.noted.contains_key(pid)).collect();
         new.into_iter().for_each(|pid| self.look_at(sink, pid));
@@ -47,7 +49,9 @@ impl EventSource for JobNotes {
 
     fn finish(mut self: Box<Self>, sink: &mut Sink) {
         let pids: Vec<_> = sink.catalogue.pids().collect();
-        thread_states(pids.iter().copied().map(Pid)).for_each(|note| sink.recorder.note(&note));
+        closing_notes(pids.iter().copied().map(Pid))
+            .iter()
+            .for_each(|note| sink.recorder.note(note));
         pids.into_iter().for_each(|pid| self.look_at(sink, pid));
         let stolen = stolen_ms()
             .into_iter()
@@ -55,6 +59,12 @@ impl EventSource for JobNotes {
             .map(|(now, before)| now.saturating_sub(before));
         sink.recorder.note(&Note::Stolen { most_ms: stolen.max().unwrap_or(0) });
     }
+}
+
+/// How these processes stand now, which is all that a hung job shows.
+pub fn closing_notes(pids: impl IntoIterator<Item = Pid>) -> Vec<Note> {
+    let pids = Vec::from_iter(pids);
+    thread_states(pids.clone()).chain(peers::of(pids).into_iter().map(Note::Peers)).collect()
 }
 
 /// What each thread of these processes is doing now.

@@ -1,6 +1,6 @@
 //! Recording: the only part of commprobe that knows aya or needs root.
 //!
-//! The sources (`kernel`, `uprobes`, `rings`, `placement`) hand events to the `recorder`, which puts them in
+//! The sources (`kernel`, `uprobes`, `rings`, `placement`, `stacks`) hand events to the `recorder`, which puts them in
 //! order and writes the trace. `session` drives them.
 
 mod availability;
@@ -16,7 +16,9 @@ mod inheritance;
 mod job;
 pub mod kernel;
 mod launch;
+mod messages;
 mod output;
+mod peers;
 mod placement;
 mod port;
 mod reasons;
@@ -29,6 +31,7 @@ pub mod signals;
 pub mod sink;
 mod source;
 mod sources;
+mod stacks;
 pub mod tap;
 pub mod target;
 mod tcp;
@@ -40,10 +43,11 @@ use std::time::Duration;
 pub use self::availability::available_sources;
 pub use self::continuous::record_until_stopped;
 pub use self::inheritance::lift_file_size_limit;
-pub use self::job::thread_states;
+pub use self::job::{closing_notes, thread_states};
 pub use self::launch::{Environment, Job, Launch, LaunchError, leave_pipes_to_command};
 pub use self::output::Output;
 pub use self::session::{Milestone, Recorded, Watcher, record, record_watched};
+pub use self::stacks::sample_stacks;
 pub use self::target::{Selector, Target};
 pub use self::uprobes::{hold_probes, survey_providers};
 pub use self::user::as_invoker;
@@ -74,4 +78,5 @@ pub struct Options {
     pub probe: ProbeChoice,
     /// The share of time for which uprobes may be on, up to 1.
     pub budget: f64,
+    pub stacks: bool,
 }

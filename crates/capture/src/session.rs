@@ -28,6 +28,7 @@ pub(super) const DRAIN_EVERY: Duration = Duration::from_millis(5);
 /// A command that ends sooner than this did no real work.
 const AT_ONCE: Duration = Duration::from_millis(200);
 const UNDER_WAY: Duration = Duration::from_secs(2);
+const QUIET: Duration = Duration::from_millis(1400);
 
 pub struct Recorded {
     /// Why the trace could not be written to its end, if it could not.
@@ -41,6 +42,8 @@ pub enum Milestone {
     Begun,
     /// What it has by now would be worth keeping if commprobe were killed.
     UnderWay,
+    /// For the first time, its ranks have made no call for so long that the trace would show a hang.
+    Quiet,
 }
 
 /// Someone who reads the trace as it is written, and has the terminal.
@@ -90,7 +93,7 @@ pub fn record_watched(
             None => sources.cover_running(&roots).map(|()| None)?,
         };
         tell(Milestone::Begun);
-        let (start, mut is_under_way) = (Instant::now(), false);
+        let (start, mut is_under_way, mut was_quiet) = (Instant::now(), false, false);
         let mut seeing_since = start;
         let is_over = |sources: &Sources| {
             if sources.is_attaching() && start.elapsed() < ATTACH_TIMEOUT {
@@ -98,6 +101,9 @@ pub fn record_watched(
             }
             if start.elapsed() >= UNDER_WAY && !std::mem::replace(&mut is_under_way, true) {
                 tell(Milestone::UnderWay);
+            }
+            if sources.quiet_for() >= QUIET && !std::mem::replace(&mut was_quiet, true) {
+                tell(Milestone::Quiet);
             }
             options.duration.is_some_and(|limit| seeing_since.elapsed() >= limit)
                 || watcher.is_some_and(|watcher| watcher.has_left.load(Relaxed))

@@ -1,6 +1,7 @@
 //! The sources of one recording, and which process each of them covers.
 
 use std::io::Write;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use commprobe_host::process;
@@ -17,6 +18,7 @@ use super::recorder::{Recorder, Stream};
 use super::rescan::RescanSchedule;
 use super::rings::Rings;
 use super::sink::Sink;
+use super::stacks::{self, StackSource};
 use super::tcp::Sockets;
 use super::uprobes::{self, Uprobes};
 use super::{Mode, Options, ProbeChoice, Selector, Target, host, target};
@@ -34,17 +36,19 @@ pub struct Set {
     pub rings: Option<Rings>,
     uprobes: Option<Uprobes>,
     sockets: Sockets,
+    stacks: Option<StackSource>,
     job: JobNotes,
     placement: Placement,
 }
 
 impl Set {
     fn each(&mut self) -> impl Iterator<Item = &mut dyn EventSource> {
-        let Self { rings, uprobes, sockets, job, placement } = self;
+        let Self { rings, uprobes, sockets, stacks, job, placement } = self;
         let all: [Option<&mut dyn EventSource>; _] = [
             rings.as_mut().map(|it| it as _),
             uprobes.as_mut().map(|it| it as _),
             Some(sockets),
+            stacks.as_mut().map(|it| it as _),
             Some(job),
             Some(placement),
         ];
@@ -52,11 +56,12 @@ impl Set {
     }
 
     fn into_each(self) -> impl Iterator<Item = Box<dyn EventSource>> {
-        let Self { rings, uprobes, sockets, job, placement } = self;
+        let Self { rings, uprobes, sockets, stacks, job, placement } = self;
         let all: [Option<Box<dyn EventSource>>; _] = [
             rings.map(|it| Box::new(it) as _),
             uprobes.map(|it| Box::new(it) as _),
             Some(Box::new(sockets)),
+            stacks.map(|it| Box::new(it) as _),
             Some(Box::new(job)),
             Some(Box::new(placement)),
         ];
@@ -102,6 +107,15 @@ impl Sources {
         let unused = uprobes::standing_by();
         let uprobe_state = uprobes.as_ref().err().map_or(&unused, |why| why);
         kernel_states.iter().chain([uprobe_state]).for_each(|state| recorder.note(state));
+        let without_stacks = match options.probe {
+            _ if !options.stacks => Some("--no-stacks was given"),
+            ProbeChoice::Sched => Some("another --probe was chosen"),
+            _ => kernel.is_none().then_some("needs sched"),
+        };
+        let is_built_in = matches!(options.target, Target::BuiltIn { .. });
+        without_stacks
+            .filter(|_| !is_built_in)
+            .inspect(|why| recorder.note(&stacks::state(State::Off, *why)));
         let placement = Placement::start(surveyed, &kernel_states, &mut recorder)?;
         Ok(Self {
             sink: Sink::new(recorder),
@@ -110,6 +124,7 @@ impl Sources {
                 rings,
                 uprobes: uprobes.ok(),
                 sockets: Sockets::new(options.budget),
+                stacks: (without_stacks.is_none() && !is_built_in).then(|| StackSource::new(mode)),
                 job: JobNotes::new(),
                 placement,
             },
@@ -185,6 +200,7 @@ impl Sources {
             sink.catalogue.note_open_device(&mut sink.recorder, pid);
         }
         self.set.uprobes.iter_mut().for_each(|uprobes| uprobes.calls.inspect(&code));
+        self.set.stacks.iter_mut().for_each(|stacks| stacks.inspect(&code));
         match (&mut self.set.rings, &mut self.set.uprobes) {
             (Some(rings), _) if code.may_have_rings() => {
                 if !std::mem::replace(&mut self.has_seen_tap, true) {
@@ -208,6 +224,7 @@ impl Sources {
             if set.uprobes.as_ref().is_some_and(|uprobes| uprobes.calls.has_found_any) {
                 set.sockets.watch(kernel, sink);
             }
+            set.stacks.iter_mut().for_each(|stacks| stacks.watch(kernel, sink));
         }
         if began >= self.last_upkeep + UPKEEP_NS {
             self.last_upkeep = began;
@@ -249,6 +266,8 @@ impl Sources {
             self.set.job.look_at(&mut self.sink, pid);
             if !self.set.rings.as_ref().is_some_and(|rings| rings.is_up_to_date(pid)) {
                 self.inspect(pid);
+            } else if let Some(stacks) = &mut self.set.stacks {
+                stacks.inspect_once(pid);
             }
         }
         if self.sink.recorder.mode == Mode::Continuous
@@ -272,6 +291,11 @@ impl Sources {
 
     pub fn is_attaching(&self) -> bool {
         self.set.uprobes.as_ref().is_some_and(Uprobes::is_attaching)
+    }
+
+    /// For how long no process with a collective library has called it.
+    pub fn quiet_for(&self) -> Duration {
+        self.set.stacks.as_ref().map(StackSource::quiet_for).unwrap_or_default()
     }
 
     /// Whether any process's verbs calls are being read.

@@ -11,7 +11,6 @@ use commprobe_trace::JobId;
 use procfs::process::{Process, all_processes};
 
 use super::code::Code;
-use super::uprobes::LIBRARIES;
 
 const MAX_POD_UID: usize = 36;
 
@@ -68,10 +67,9 @@ impl Selector {
         };
         match self {
             Self::All => Code::of(pid).is_some_and(|code| {
-                let has_any = |names: &[&str]| names.iter().any(|it| code.library(it).is_some());
                 // Much else loads PyTorch or MPI, and is no rank.
-                has_any(&COLLECTIVE_LIBRARIES)
-                    || has_any(&LIBRARIES) && process::rank(pid).is_some()
+                COLLECTIVE_LIBRARIES.iter().any(|it| code.library(it).is_some())
+                    || code.has_calls() && process::rank(pid).is_some()
             }),
             // Not every cluster puts its jobs in cgroups.
             Self::SlurmJob(id) => is_in_cgroup() || process::slurm_job(pid) == Some(*id),

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 
 use commprobe_analysis::hops::MAX_SLOWEST;
 use commprobe_report::{
-    CallTotals, Capture, Cluster, Collective, Placement, ProxyTime, Report, SourceState, add,
+    CallTotals, Capture, Cluster, Collective, Placement, ProxyTime, Report, SourceState,
+    StackSamples, add,
 };
 use commprobe_text::units::counted;
 use commprobe_trace::State;
@@ -112,6 +113,10 @@ fn capture(cluster: &Cluster) -> Capture {
         overhead_percent: all().filter_map(|it| it.overhead_percent).reduce(f64::max),
         sources: sources(&Vec::from_iter(all())),
         windows: None,
+        stack_samples: all().filter_map(|it| it.stack_samples).reduce(|sum, more| StackSamples {
+            taken: sum.taken.saturating_add(more.taken),
+            torn: sum.torn.saturating_add(more.torn),
+        }),
     }
 }
 

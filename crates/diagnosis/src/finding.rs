@@ -4,7 +4,7 @@ use commprobe_trace::{Pid, Tid};
 use serde::Serialize;
 use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 
-use crate::Fix;
+use crate::{Counts, Fix, StackGroup};
 
 #[derive(
     Clone,
@@ -49,6 +49,7 @@ pub enum FindingKind {
     LateRank,
     SlowLink,
     StalledRank,
+    CallMismatch,
     CompletionError,
     PcieErrors,
 }
@@ -57,6 +58,10 @@ impl FindingKind {
     /// Whether `doctor` can find it.
     pub fn is_configuration(self) -> bool {
         self <= Self::RailMismatch
+    }
+
+    pub fn is_standstill(self) -> bool {
+        matches!(self, Self::StalledRank | Self::CallMismatch)
     }
 }
 
@@ -82,10 +87,17 @@ pub enum Severity {
     Critical,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Reason {
+    Gc,
+    DataLoader,
+    Io,
+    Sleep,
+    Lock,
+    Compute,
     Gpu,
+    Stopped,
 }
 
 /// In a finding on several subjects, a field that they do not all share is absent.
@@ -99,7 +111,7 @@ pub struct Finding {
     pub tid: Option<Tid>,
     /// A task's or an IRQ's name.
     pub culprit: Option<String>,
-    /// Why a rank was late, where that was observed.
+    /// Why a rank was late or hangs, where that was observed.
     pub reason: Option<Reason>,
     pub cost_ns: Option<u64>,
     pub device: Option<String>,
@@ -109,6 +121,13 @@ pub struct Finding {
     pub risk: Option<String>,
     /// Every subject, of which the evidence may name only the first.
     pub affected: Vec<Subject>,
+    /// The commonest stacks of its ranks, and then of the others.
+    pub stacks: Vec<StackGroup>,
+    /// Many more of them, for the same two sides.
+    #[serde(skip)]
+    pub profiles: [Vec<StackGroup>; 2],
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub counts: Vec<Counts>,
     /// Only a trace's findings have one.
     #[serde(flatten)]
     pub price: Option<Price>,
@@ -166,6 +185,11 @@ impl Finding {
         Identity { cause: self.cause, pid: self.pid, culprit, device }
     }
 
+    /// A job that only keeps polling may be waiting for its GPU.
+    pub fn is_hang(&self) -> bool {
+        self.cause.is_standstill() && self.severity >= Severity::Warning
+    }
+
     /// One that is on nothing in particular.
     pub fn new(cause: FindingKind, severity: Severity, evidence: String) -> Self {
         Self {
@@ -183,6 +207,9 @@ impl Finding {
             fix: Fix::default(),
             risk: None,
             affected: Vec::new(),
+            stacks: Vec::new(),
+            profiles: Default::default(),
+            counts: Vec::new(),
             price: None,
         }
     }

@@ -4,9 +4,11 @@ pub mod comparison;
 pub mod configuration;
 mod finding;
 mod fix;
+mod stack;
 mod traced;
 mod wording;
 
 pub use self::finding::{Finding, FindingKind, Identity, Reason, Severity, Subject};
 pub use self::fix::{Action, Fix, FixStep, When};
-pub use self::traced::{Diagnosed, Outcome, Verdict, diagnose, diagnose_cluster};
+pub use self::stack::{Counts, StackFrame, StackGroup};
+pub use self::traced::{Diagnosed, Outcome, Verdict, diagnose, diagnose_cluster, stands_still};

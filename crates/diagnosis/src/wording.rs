@@ -27,3 +27,13 @@ pub fn word(text: &str) -> String {
 pub fn listed<T: AsRef<str>>(names: &[T]) -> String {
     commprobe_text::units::listed(&Vec::from_iter(names.iter().map(|name| plain(name.as_ref()))))
 }
+
+/// Such as "Ranks 0, 1 and 3".
+pub fn ranks(ranks: &[u32]) -> String {
+    let names: Vec<_> = ranks.iter().map(u32::to_string).collect();
+    match names.split_last() {
+        Some((only, [])) => format!("Rank {only}"),
+        Some((last, rest)) if rest.len() < 8 => format!("Ranks {} and {last}", rest.join(", ")),
+        _ => format!("Ranks {}", listed(&names)),
+    }
+}

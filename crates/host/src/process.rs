@@ -4,9 +4,11 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use commprobe_abi::launcher;
+use nix::time::ClockId;
 use procfs::process::{Process, Stat, all_processes};
 
 use crate::untrusted;
@@ -73,6 +75,11 @@ pub fn tids(pid: u32) -> impl Iterator<Item = u32> {
 pub fn thread_stats(pid: u32) -> impl Iterator<Item = Stat> {
     let tasks = Process::new(pid as i32).and_then(|process| process.tasks());
     tasks.into_iter().flatten().filter_map(|task| task.ok()?.stat().ok())
+}
+
+/// What the calling thread has used.
+pub fn cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
 }
 
 /// Whether a signal or a debugger holds its main thread.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use commprobe_trace::{Backend, Operation, Pid};
+use commprobe_trace::{Backend, Operation, Pid, Timestamp};
 use serde::Serialize;
 
 use super::Delays;
@@ -46,6 +46,8 @@ pub struct CallEvidence {
     pub has_all_ranks: bool,
     /// By any one rank of the job.
     pub most_waited_ns: u64,
+    /// When the trace began, on the clock that all the job's calls were matched on.
+    pub start: Timestamp,
 }
 
 #[derive(Clone, Debug)]
@@ -58,6 +60,16 @@ pub struct LateRank {
     /// Its host had enqueued the collectives in time.
     pub is_gpu: bool,
     pub waiters: BTreeSet<u32>,
+    /// Those of its longest delays.
+    pub approaches: Vec<LateApproach>,
+}
+
+/// From when a rank left one collective, to when it came late to the next.
+#[derive(Clone, Copy, Debug)]
+pub struct LateApproach {
+    pub from: Timestamp,
+    pub to: Timestamp,
+    pub late_ns: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

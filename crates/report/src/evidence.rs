@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use commprobe_topology::cpu_list::CpuSet;
 use commprobe_trace::{LaunchContext, Pid, Quota, ThreadState, Tid};
 
-use super::{CallEvidence, End, StepEntry};
+use super::{CallEvidence, End, Sampled, StepEntry};
 use crate::{Cause, Role, add};
 
 #[derive(Debug, Default)]
@@ -16,6 +16,7 @@ pub struct Evidence {
     /// Their processes, and those with queue pairs or ranks.
     pub members: BTreeMap<Pid, Member>,
     pub calls: CallEvidence,
+    pub sampled: BTreeMap<Pid, Sampled>,
     pub throttlings: Vec<Throttling>,
     pub failures: Vec<Failure>,
     /// The slowest of each hop, for each cause that took most of a step.
@@ -154,6 +155,12 @@ pub struct Member {
     /// When it ended, and its status as `wait` gives it.
     pub ending: Option<(u64, u32)>,
     pub thread_states: Vec<ThreadState>,
+}
+
+impl Member {
+    pub fn is_stopped(&self) -> bool {
+        self.thread_states.iter().any(|it| matches!(it.state, 'T' | 't'))
+    }
 }
 
 #[derive(Debug)]

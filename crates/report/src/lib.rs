@@ -5,6 +5,7 @@ mod calls;
 mod cluster;
 mod evidence;
 mod placement;
+mod stacks;
 mod terms;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,6 +18,7 @@ pub use self::calls::*;
 pub use self::cluster::*;
 pub use self::evidence::*;
 pub use self::placement::*;
+pub use self::stacks::*;
 pub use self::terms::*;
 
 #[derive(Debug)]
@@ -73,6 +75,8 @@ pub struct Capture {
     pub overhead_percent: Option<f64>,
     pub sources: Vec<SourceState>,
     pub windows: Option<Windows>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stack_samples: Option<StackSamples>,
 }
 
 #[derive(Clone, Debug, Serialize)]

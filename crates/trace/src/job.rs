@@ -1,5 +1,7 @@
 //! Notes on how a job's processes were started, how they ended, and where they stood at the end.
 
+use std::net::SocketAddr;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{ConnectionId, Pid, Tid, Timestamp};
@@ -77,4 +79,26 @@ pub struct ThreadState {
     pub state: char,
     /// The kernel function in which it slept.
     pub waits_in: Option<String>,
+}
+
+/// What a rank's host knew of its peers when the recording ended.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Peers {
+    pub pid: Pid,
+    /// How many ranks its launcher has started.
+    pub ranks: Option<u32>,
+    /// Those of them on this host that no longer run, each with its number if that follows.
+    pub gone: Vec<Option<u32>>,
+    pub sockets: Vec<Socket>,
+}
+
+/// An established TCP connection.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Socket {
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+    pub unacknowledged_bytes: u32,
+    /// How often in a row it has sent them again in vain.
+    pub timeouts: u32,
 }

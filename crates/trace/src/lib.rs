@@ -12,6 +12,7 @@ mod note;
 mod placement;
 mod read_ahead;
 pub mod recent;
+mod stacks;
 mod time;
 
 pub use block::Block;
@@ -22,4 +23,5 @@ pub use ids::{ConnectionId, Pid, Tid};
 pub use job::*;
 pub use note::*;
 pub use placement::*;
+pub use stacks::*;
 pub use time::Timestamp;

@@ -6,8 +6,8 @@ use commprobe_topology::{BusId, Topology};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ConnectionId, DeviceEvent, ExitStatus, GpuSample, JobId, LaunchContext, NicCounters,
-    QueueNodes, Region, Released, ThreadState,
+    ConnectionId, DeviceEvent, ExitStatus, GpuSample, JobId, LaunchContext, NicCounters, Peers,
+    QueueNodes, Region, Released, Stacks, ThreadState,
 };
 use crate::{Pid, Tid, Timestamp};
 
@@ -46,6 +46,12 @@ pub enum Note {
     ExitStatus(ExitStatus),
     #[serde(rename = "standing")]
     ThreadState(ThreadState),
+    Stacks(Box<Stacks>),
+    Peers(Peers),
+    /// A further process of commprobe's own, in the place of the last such one.
+    Helper {
+        pid: Pid,
+    },
     /// Only in a recording without an end.
     Released(Released),
     /// The most that a hypervisor took from any one CPU during the recording.
@@ -137,6 +143,7 @@ impl Source {
     pub const SCHED: &str = "sched";
     pub const IRQ: &str = "irq";
     pub const CALLS: &str = "calls";
+    pub const STACKS: &str = "stacks";
 
     pub fn note(name: &str, state: State, detail: impl Into<String>) -> Note {
         Note::Source(Self {

@@ -9,6 +9,7 @@ use unicode_width::UnicodeWidthStr;
 
 /// Room for "At launch:" and two spaces.
 const LABEL_COLUMNS: usize = 12;
+const GROUPS_SHOWN: usize = 4;
 
 pub fn write(out: &mut dyn Write, findings: &[Finding]) -> io::Result<()> {
     write_within(terminal::prose_columns(), out, findings)
@@ -24,7 +25,7 @@ pub fn write_within(columns: usize, out: &mut dyn Write, findings: &[Finding]) -
             "\n{}",
             terminal::bold(&hanging(&format!("{:number_columns$}", format!("{number}.")), &head))
         )?;
-        for (label, text) in advice(finding) {
+        for (label, text) in details(finding) {
             let margin = format!("{:number_columns$}{:LABEL_COLUMNS$}", "", label + ":");
             writeln!(out, "{}", hanging(&margin, &text))?;
         }
@@ -32,10 +33,19 @@ pub fn write_within(columns: usize, out: &mut dyn Write, findings: &[Finding]) -
     Ok(())
 }
 
-/// Each step of the fix, and its risk, with a label.
-pub fn advice(finding: &Finding) -> impl Iterator<Item = (String, String)> {
+/// Its stacks and counts, each step of its fix, and its risk, with a label.
+pub fn details(finding: &Finding) -> impl Iterator<Item = (String, String)> {
+    fn first(label: &str, all: &[impl ToString]) -> Vec<(String, String)> {
+        let rest = all
+            .len()
+            .checked_sub(GROUPS_SHOWN + 1)
+            .map(|more| format!("{} more, which --json has", more + 1));
+        let shown = all.iter().take(GROUPS_SHOWN).map(ToString::to_string);
+        shown.chain(rest).map(|text| (label.to_owned(), text)).collect()
+    }
+    let seen = [first("Stack", &finding.stacks), first("Enqueued", &finding.counts)].concat();
     let steps = finding.fix.0.iter().map(|step| (step.when.to_string(), step.action.to_string()));
-    steps.chain(finding.risk.clone().map(|risk| ("Risk".to_owned(), risk)))
+    seen.into_iter().chain(steps).chain(finding.risk.clone().map(|risk| ("Risk".to_owned(), risk)))
 }
 
 /// The text, made inert and wrapped to the right of `margin`. What stands in backticks is meant

@@ -153,7 +153,7 @@ fn write(
     trigger: Trigger,
     mut excerpt: Excerpt,
 ) -> Result<(String, u64), StoreError> {
-    excerpt.closing.extend(commprobe_capture::thread_states(excerpt.pids()));
+    excerpt.closing.extend(commprobe_capture::closing_notes(excerpt.pids()));
     let mut trace = Vec::new();
     excerpt.write(&mut trace)?;
     drop(excerpt);

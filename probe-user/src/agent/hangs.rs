@@ -6,11 +6,9 @@ use std::io;
 
 use commprobe_analysis::jobs;
 use commprobe_analysis::jobs::PeriodReport;
-use commprobe_diagnosis::{Finding, diagnose};
+use commprobe_diagnosis::{Finding, diagnose, stands_still};
 use commprobe_trace::recent::Recent;
 use commprobe_trace::{JobId, Pid, Timestamp};
-
-use super::losses::is_hang;
 
 /// The diagnosis wants half a second of silence, and for a rank on another host, half the trace.
 const FIRST_CHECK_NS: u64 = 600_000_000;
@@ -25,6 +23,8 @@ struct Silence {
 struct Silences {
     by_pid: BTreeMap<Pid, Silence>,
     hang: Option<Finding>,
+    /// In so many looks in a row, a rank has waited in a collective and none has made progress.
+    still_looks: u32,
 }
 
 pub struct Hangs {
@@ -42,7 +42,10 @@ impl Hangs {
         for (id, look) in looks.iter().filter(|(_, look)| look.is_running) {
             let (mut job, members) =
                 (before.remove(id).unwrap_or_default(), &look.report.evidence.members);
+            let (was_still, is_still) = (job.still_looks > 0, stands_still(&look.report));
+            job.still_looks = if is_still { job.still_looks + 1 } else { 0 };
             job.hang.take_if(|hang| match hang.pid {
+                _ if was_still => !is_still,
                 Some(pid) => look.last_transfers.contains_key(&pid) || !members.contains_key(&pid),
                 None => !look.last_transfers.is_empty(),
             });
@@ -51,7 +54,7 @@ impl Hangs {
                     .iter()
                     .map(|(pid, &since)| (*pid, Silence { since, checks: 0 })),
             );
-            let mut is_due = false;
+            let mut is_due = job.still_looks > 1 && job.still_looks.is_power_of_two();
             job.by_pid.retain(|_, silence| {
                 let silent_ns = recent.now().since(silence.since);
                 let checks =
@@ -70,18 +73,18 @@ impl Hangs {
         let mut excerpt = recent.excerpt();
         excerpt
             .closing
-            .extend(commprobe_capture::thread_states(due.iter().flat_map(|job| job.1.clone())));
+            .extend(commprobe_capture::closing_notes(due.iter().flat_map(|job| job.1.clone())));
         for (id, look) in jobs::look_back(&excerpt)? {
             if let Some(silence) = self.silences.get_mut(&id)
                 && due.iter().any(|job| *job.0 == id)
             {
-                silence.hang = diagnose(look.report).findings.into_iter().find(is_hang);
+                silence.hang = diagnose(look.report).findings.into_iter().find(Finding::is_hang);
             }
         }
         Ok(())
     }
 
-    /// It holds until the rank moves data again, or has ended.
+    /// It holds until the job moves again, or the rank has ended.
     pub fn of(&self, job: &JobId) -> Option<&Finding> {
         self.silences.get(job)?.hang.as_ref()
     }

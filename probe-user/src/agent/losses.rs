@@ -3,18 +3,13 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use commprobe_diagnosis::{Finding, FindingKind, Severity};
-
-/// A job that only keeps polling may be waiting for its GPU.
-pub fn is_hang(finding: &Finding) -> bool {
-    finding.cause == FindingKind::StalledRank && finding.severity >= Severity::Warning
-}
+use commprobe_diagnosis::{Finding, FindingKind};
 
 /// Ranks may lose the same moments, so a cause costs what its costliest finding does, and all
 /// causes together at most the time that has passed.
 pub fn by_cause(findings: &[Finding], mut left_ns: u64) -> BTreeMap<FindingKind, u64> {
     let mut costliest_first: Vec<_> =
-        findings.iter().filter(|it| it.cause != FindingKind::StalledRank || is_hang(it)).collect();
+        findings.iter().filter(|it| it.cause != FindingKind::StalledRank || it.is_hang()).collect();
     costliest_first.sort_by_key(|finding| Reverse(finding.cost_ns));
     let mut lost = BTreeMap::new();
     for finding in costliest_first {
@@ -29,6 +24,8 @@ pub fn by_cause(findings: &[Finding], mut left_ns: u64) -> BTreeMap<FindingKind,
 
 #[cfg(test)]
 mod tests {
+    use commprobe_diagnosis::Severity;
+
     use super::*;
 
     #[test]

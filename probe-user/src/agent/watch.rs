@@ -47,6 +47,7 @@ fn is_stall(finding: &Finding) -> bool {
         && matches!(
             finding.cause,
             StalledRank
+                | CallMismatch
                 | CpuContention
                 | NarrowBinding
                 | CpuThrottling
@@ -149,7 +150,7 @@ impl Watch {
         }
         let Diagnosed { report, mut findings, .. } = diagnose(look.report);
         if let Some(hang) = self.hangs.of(id) {
-            findings.retain(|finding| finding.cause != FindingKind::StalledRank);
+            findings.retain(|finding| !finding.cause.is_standstill());
             findings.insert(0, hang.clone());
         }
         let (mut metrics, mut has_stall) = (self.board.metrics(), false);

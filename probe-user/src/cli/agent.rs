@@ -48,6 +48,9 @@ pub struct Arguments {
     /// The share of time for which uprobes may be on [default: none, or 1% with --probe uprobe]
     #[arg(long, value_name = "PERCENT", value_parser = values::budget)]
     budget: Option<f64>,
+    /// Take no samples of the ranks' stacks, so that no function's or source file's name is kept
+    #[arg(long)]
+    no_stacks: bool,
     #[command(flatten)]
     targets: Targets,
 }
@@ -76,6 +79,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         spike,
         probe,
         budget,
+        no_stacks,
         targets,
     } = arguments;
     ensure!(
@@ -93,6 +97,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         },
         budget: budget.unwrap_or(super::trace::default_budget(probe, &target)),
         duration: None,
+        stacks: !no_stacks,
         target,
     };
     agent::run(options, &Settings { listen, dump_dir, dump_quota, dump_every, keep, spike })

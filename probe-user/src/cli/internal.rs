@@ -16,6 +16,12 @@ pub enum Job {
     },
     Survey,
     HoldProbes,
+    SampleStacks {
+        hertz: u32,
+        look: i32,
+        interrupt: i32,
+        map: i32,
+    },
     Witness {
         #[arg(last = true)]
         _command: Vec<std::ffi::OsString>,
@@ -34,6 +40,9 @@ pub fn run(job: Job) -> Result<()> {
         }
         Job::Survey => commprobe_capture::survey_providers(),
         Job::HoldProbes => commprobe_capture::hold_probes(),
+        Job::SampleStacks { hertz, look, interrupt, map } => {
+            commprobe_capture::sample_stacks(hertz, [look, interrupt, map])
+        }
         Job::Witness { .. } => commprobe_capture::signals::bear_witness(),
         Job::Dump { file } => dump(&file),
     }

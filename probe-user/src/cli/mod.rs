@@ -4,6 +4,7 @@ mod agent;
 mod bench;
 mod diff;
 mod doctor;
+mod early_word;
 mod env;
 mod export;
 mod internal;

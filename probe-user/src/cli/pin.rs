@@ -83,7 +83,13 @@ fn go_on() -> Result<()> {
 fn record(targets: &Targets, (duration, budget): (Duration, f64)) -> Result<Series> {
     go_on()?;
     let target = targets.running().context("no job was named")?;
-    let options = Options { target, duration: Some(duration), probe: ProbeChoice::Auto, budget };
+    let options = Options {
+        target,
+        duration: Some(duration),
+        probe: ProbeChoice::Auto,
+        budget,
+        stacks: true,
+    };
     let mut file = tempfile::tempfile().context("cannot create a trace in the temporary folder")?;
     if let Some(error) = commprobe_capture::record(&options, file.try_clone()?, |_| ())?.write_error
     {

@@ -15,7 +15,7 @@ use commprobe_text::terminal;
 use super::report::{self, Format};
 use super::targets::Targets;
 use super::trace_name::{Instance, Pattern};
-use super::{fail, say, values};
+use super::{early_word, fail, say, values};
 
 const BUILT_IN_DURATION: Duration = Duration::from_secs(2);
 const DEFAULT_BUDGET: f64 = 0.01;
@@ -53,6 +53,9 @@ pub struct Arguments {
     /// The share of time for which uprobes may be on. 100% traces every call [default: 1%, or 100% for a launch with --probe uprobe]
     #[arg(long, value_name = "PERCENT", value_parser = values::budget)]
     budget: Option<f64>,
+    /// Take no samples of the ranks' stacks, so that no function's or source file's name is kept
+    #[arg(long)]
+    no_stacks: bool,
     #[command(flatten)]
     format: Format,
     /// Launch and trace this command. It keeps standard output, so the text report goes to standard error
@@ -70,7 +73,7 @@ impl Arguments {
             (built_in(self.duration.unwrap_or(BUILT_IN_DURATION)), None)
         };
         let budget = self.budget.unwrap_or(default_budget(self.probe, &target));
-        Options { target, duration, probe: self.probe, budget }
+        Options { target, duration, probe: self.probe, budget, stacks: !self.no_stacks }
     }
 }
 
@@ -98,6 +101,7 @@ pub fn record_to(
         commprobe_capture::record(options, output.file.try_clone()?, |milestone| match milestone {
             Milestone::Begun => announce(),
             Milestone::UnderWay => _ = output.keep(),
+            Milestone::Quiet => early_word::start(&output.file, options),
         });
     let Recorded { write_error, job } = recorded.inspect_err(|_| output.discard())?;
     let written = write_error.map_or_else(|| output.commit(), Err).with_context(|| {

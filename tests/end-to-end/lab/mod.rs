@@ -13,6 +13,7 @@ mod nccl;
 mod pin;
 mod placement;
 mod scheduler;
+mod stacks;
 mod tcp;
 mod topology;
 mod verbs;
@@ -33,6 +34,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         limits::all,
         scheduler::all,
         tcp::all,
+        stacks::all,
         topology::all,
         placement::all,
         pin::all,

@@ -37,7 +37,12 @@ pub struct Agent<'a> {
 
 impl<'a> Agent<'a> {
     pub fn start(scratch: &'a Scratch, flags: &str) -> Self {
-        let mut command = scratch.command(&format!("agent --listen 0 {flags}"));
+        Self::start_by(scratch, &mut scratch.command(""), flags)
+    }
+
+    /// `command` runs commprobe.
+    pub fn start_by(scratch: &'a Scratch, command: &mut Command, flags: &str) -> Self {
+        command.args(["agent", "--listen", "0"]).args(flags.split_whitespace());
         command.process_group(0).stdout(File::create(scratch.path("log")).unwrap());
         let process = Background(command.spawn().unwrap());
         let agent = Self { scratch, process, address: String::new() };
@@ -52,7 +57,7 @@ impl<'a> Agent<'a> {
     }
 
     #[track_caller]
-    fn logged(&self, what: &str, is_it: impl Fn(&Value) -> bool) -> Value {
+    pub fn logged(&self, what: &str, is_it: impl Fn(&Value) -> bool) -> Value {
         wait_for(what, || self.lines().into_iter().find(&is_it))
     }
 

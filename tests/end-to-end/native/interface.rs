@@ -16,11 +16,13 @@ trials! {
 }
 
 /// Each has a name in the fixture. Their output does not depend on this host.
-const COMMANDS: [(&str, &str); 11] = [
+const COMMANDS: [(&str, &str); 13] = [
     ("report", "report given/v1-ring.trace --steps"),
     ("report", "report given/v1-nccl.trace --steps"),
     ("report", "report given/v2-far-rank.trace"),
     ("report", "report given/v4-h100-late-rank.trace"),
+    ("report", "report given/v4-garbage.trace"),
+    ("report", "report given/v4-hung.trace"),
     ("report", "report run"),
     ("diff", "diff given/v1-ring.trace given/v1-ring.trace"),
     ("topo", "topo --sysroot host"),

@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::agent::Agent;
 use super::pin::json;
 use crate::support::cluster::Merged;
-use crate::support::late_job::{Fault, How, LateJob, Program, SECONDS};
+use crate::support::late_job::{Fault, How, LateJob, Program, SECONDS, own_frame};
 use crate::support::needs::{allowed_cpus, is_thorough};
 use crate::support::whole_job::{Traced, list, verdict};
 use crate::support::{Scratch, succeeded, wait_for};
@@ -64,7 +64,17 @@ fn names(report: &Value, ranks: &BTreeSet<u64>) -> bool {
 /// The short form has only strong faults, which a noisy machine does not drown.
 fn faults(program: Program, ranks: u32, thorough_count: usize) -> Vec<Fault> {
     let hows: &[How] = match program {
-        Program::Ddp(_) => &[How::Sleeps, How::Computes, How::CollectsGarbage, How::LoadsSlowly],
+        Program::Ddp(_) => &[
+            How::Sleeps,
+            How::Computes,
+            How::CollectsGarbage,
+            How::LoadsSlowly,
+            How::WaitsForIo,
+            How::WaitsForLock,
+            How::CollectsGarbage,
+            How::LoadsSlowly,
+        ],
+        Program::Mpich(_) => &[How::Sleeps, How::Computes, How::WaitsForIo, How::Computes],
         // A graph tells NCCL of its collective only as its GPU comes to it.
         Program::Nccl(words) | Program::NcclWithoutTap(words) if !words.contains("--graph") => {
             &[How::HasSlowGpu, How::Sleeps, How::HasSlowGpu, How::Computes]
@@ -87,6 +97,9 @@ fn faults(program: Program, ranks: u32, thorough_count: usize) -> Vec<Fault> {
 struct Score {
     runs: usize,
     right: usize,
+    /// The reason and the function are right, or another reason is given.
+    explained: usize,
+    misexplained: usize,
     /// The stated cost is within a quarter of the job's loss.
     priced: usize,
     /// The job was 1.3 times as slow or more.
@@ -105,6 +118,17 @@ impl Score {
         let is_right = names(report, &culprits)
             && reason.is_some_and(|it| *it == "gpu") == matches!(fault.how, How::HasSlowGpu);
         (self.runs, self.right) = (self.runs + 1, self.right + usize::from(is_right));
+        let (late, (why, function)) =
+            (late_findings(report).next().unwrap_or(&Value::Null), fault.how.truth());
+        let named = own_frame(late)["function"].as_str().unwrap_or_default();
+        let is_said = why == "gpu"
+            || late["evidence"].as_str().is_some_and(|it| it.contains(&format!(", in {named} (")));
+        let is_explained = late["reason"] == why && named.contains(function) && is_said;
+        self.explained += usize::from(is_explained);
+        self.misexplained += usize::from(late["reason"].is_string() && late["reason"] != why);
+        if !is_explained {
+            eprintln!("\nunexplained: {program:?} of {ranks}, {fault:?}: {}", late["evidence"]);
+        }
         if !is_right {
             eprintln!(
                 "\nwrong: {program:?} of {ranks}, {fault:?}: {} {reason:?} {}",
@@ -118,10 +142,10 @@ impl Score {
         let job = LateJob::start(program, ranks);
         for fault in faults(program, ranks, thorough_count) {
             job.heal();
-            let (_, healthy_s) = job.timed(|| job.sample(HEALTHY_SECONDS));
+            let (_, healthy_s) = job.timed_sample(HEALTHY_SECONDS);
             fs::rename(job.scratch.path(Scratch::TRACE), job.scratch.path("healthy")).unwrap();
             job.inflict(fault, healthy_s);
-            let (report, slowed_s) = job.timed(|| job.sample(fault.seconds(healthy_s, ranks)));
+            let (report, slowed_s) = job.timed_sample(fault.seconds(healthy_s, ranks));
             self.judge((program, ranks), fault, &report);
             let stated = late_findings(&report).next().and_then(|it| it["cost_ns"].as_f64());
             let stated = stated.unwrap_or(0.0) / report["capture"]["duration_ns"].as_f64().unwrap();
@@ -148,6 +172,10 @@ impl Score {
     fn assert_right(&self, one_in: usize) {
         eprint!("{self:?} ");
         assert!(self.right >= self.runs - self.runs / one_in);
+        assert!(
+            self.explained >= self.runs - self.runs / one_in.min(5)
+                && self.misexplained <= self.runs / 20
+        );
         assert!(self.slowed_and_worse_by_diff >= self.slowed - self.slowed / 10);
     }
 }

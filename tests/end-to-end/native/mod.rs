@@ -11,6 +11,7 @@ mod doctor_samples;
 mod export;
 mod files;
 mod findings;
+pub mod hangs;
 mod harmless;
 mod hostile;
 mod html;
@@ -26,6 +27,7 @@ mod plugin;
 mod privileges;
 mod ring;
 mod scheduler;
+mod stacks;
 pub mod tap;
 mod terminal;
 mod top;
@@ -57,6 +59,8 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         whole_job::all,
         whole_job_verdicts::all,
         late_ranks::all,
+        stacks::all,
+        hangs::all,
         other_paths::all,
         accuracy::all,
         attach::all,

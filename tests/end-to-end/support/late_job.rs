@@ -12,13 +12,19 @@ use serde_json::Value;
 use super::{Background, Scratch, driver, needs, wait_for};
 
 const COUNT_AT: u64 = 32;
+const IN_TURN: i64 = -1;
+const ALL: i64 = -2;
 const WARM_UP: i64 = 30;
 pub const SECONDS: f64 = 1.5;
+const SETTLING_S: f64 = 0.25;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Program {
     /// With buckets of so many megabytes. Small ones are reduced while the backward pass goes on.
     Ddp(f64),
+    DdpWithLoaderWorker,
+    /// This Python calls Open MPI.
+    Python(&'static str),
     /// With so many microseconds of work in each iteration.
     OpenMpi(u32),
     Mpich(u32),
@@ -42,6 +48,29 @@ pub enum How {
     HasSlowGpu,
     /// Its sockets drop some of what comes in. Only MPI has this.
     DropsPackets,
+    WaitsForIo,
+    WaitsForLock,
+    MakesOtherCall,
+    /// Only NCCL has this.
+    HasOtherSize,
+    /// Its sockets drop all that comes in.
+    IsCutOff,
+    Ends,
+}
+
+impl How {
+    /// The right reason, and the job's function in which it is.
+    pub fn truth(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Sleeps => ("sleep", "doze"),
+            Self::CollectsGarbage => ("gc", "tidy"),
+            Self::LoadsSlowly => ("data-loader", "fetch"),
+            Self::HasSlowGpu => ("gpu", ""),
+            Self::WaitsForIo => ("io", "listen"),
+            Self::WaitsForLock => ("lock", "knock"),
+            _ => ("compute", "dawdle"),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -59,7 +88,8 @@ impl Fault {
     /// For how long to trace it. A rare fault that is long needs time to come up a few times.
     pub fn seconds(&self, healthy_s: f64, ranks: u32) -> f64 {
         let round_s = healthy_s * f64::from(self.every) / (1.0 - self.share);
-        SECONDS.max(round_s * f64::from((3 * ranks).max(12 / self.every)))
+        // A slight one needs time for its samples.
+        SECONDS.max(0.4 / self.share).max(round_s * f64::from((3 * ranks).max(12 / self.every)))
     }
 }
 
@@ -71,8 +101,8 @@ pub struct LateJob {
 
 impl Program {
     /// The ranks take the CPUs in turn.
-    pub fn words(self, ranks: u32, cpus: &[usize]) -> Vec<String> {
-        let cpus = Vec::from_iter(cpus.iter().map(usize::to_string)).join(",");
+    pub fn words(self, ranks: u32, all_cpus: &[usize]) -> Vec<String> {
+        let cpus = Vec::from_iter(all_cpus.iter().map(usize::to_string)).join(",");
         let file = |name| driver::file(name).display().to_string();
         let open_mpi = format!(
             "mpirun --allow-run-as-root --oversubscribe --bind-to none -n {ranks} {}",
@@ -84,6 +114,13 @@ impl Program {
                 file("torchrun"),
                 file("ddp.py")
             ),
+            Self::DdpWithLoaderWorker => {
+                Self::Ddp(25.0).words(ranks, all_cpus).join(" ") + " worker"
+            }
+            Self::Python(python) => {
+                let program = format!("{} {}", file(python), file("any_python.py"));
+                format!("{} {cpus}", open_mpi.replace(&file("open-mpi-job"), &program))
+            }
             Self::OpenMpi(work_us) => format!("{open_mpi} {cpus} {work_us} even"),
             Self::Pipeline => format!("{open_mpi} {cpus} 2000 pipeline"),
             Self::NonBlocking => format!("{open_mpi} {cpus} 3000 non-blocking"),
@@ -146,6 +183,9 @@ impl LateJob {
         let plan = File::options().read(true).write(true).open(scratch.path("plan")).unwrap();
         let mut command = starter(&scratch);
         command.args(words).envs([("GLOO_SOCKET_IFNAME", "lo"), ("OMP_NUM_THREADS", "1")]);
+        command
+            .env("PYTHONDONTWRITEBYTECODE", "1")
+            .env("OMPI_MCA_orte_allowed_exit_without_sync", "1");
         let mut job = Self { group: Background::start(&mut command), plan, scratch };
         wait_for("the job's first iterations", || {
             assert_eq!(job.group.0.try_wait().unwrap(), None, "{words:?} has ended");
@@ -173,12 +213,19 @@ impl LateJob {
     /// `healthy_s` is an iteration's time without it.
     pub fn inflict(&self, fault: Fault, healthy_s: f64) {
         let delay_s = healthy_s * f64::from(fault.every) * fault.share / (1.0 - fault.share);
-        let plan = [
-            fault.how as i64,
-            fault.victim.map_or(-1, i64::from),
-            (delay_s * 1e6) as i64,
-            fault.every.into(),
-        ];
+        let victim = fault.victim.map_or(IN_TURN, i64::from);
+        self.write([fault.how as i64, victim, (delay_s * 1e6) as i64, fault.every.into()]);
+    }
+
+    /// In one iteration soon, for ten minutes, and without a victim in all ranks. It returns once that has begun.
+    pub fn strike(&self, how: How, victim: Option<u32>) {
+        let at = self.iterations() + 20;
+        self.write([how as i64, victim.map_or(ALL, i64::from), 600_000_000, at]);
+        wait_for("the fault", || (self.iterations() >= at - 1).then_some(()));
+        std::thread::sleep(Duration::from_millis(200));
+    }
+
+    fn write(&self, plan: [i64; 4]) {
         let [how, rest @ ..] = plan.map(i64::to_ne_bytes);
         self.plan.write_all_at(rest.as_flattened(), 8).unwrap();
         self.plan.write_all_at(&how, 0).unwrap();
@@ -190,10 +237,25 @@ impl LateJob {
         wait_for("the job to recover", || (self.iterations() >= next).then_some(()));
     }
 
+    /// With an iteration's seconds. Those leave out the tracer's start and end, which take the job's CPUs.
+    pub fn timed_sample(&self, seconds: f64) -> (Value, f64) {
+        let mut tracer = self.scratch.attach(&format!("-p {} -d {seconds}", self.group.pid()));
+        let sleep = |seconds| std::thread::sleep(Duration::from_secs_f64(seconds));
+        sleep(SETTLING_S);
+        let ((), iteration_s) = self.timed(|| sleep(seconds - SETTLING_S));
+        assert!(tracer.0.wait().unwrap().success());
+        (self.scratch.json(), iteration_s)
+    }
+
     pub fn sample(&self, seconds: f64) -> Value {
         self.scratch
             .record(&mut self.scratch.tracer(&format!("-p {} -d {seconds}", self.group.pid())));
         self.scratch.json()
+    }
+
+    pub fn pid_of(&self, rank: u32) -> Pid {
+        let is_it = |pid: &Pid| commprobe_host::process::rank(pid.as_raw() as u32) == Some(rank);
+        self.pids().into_iter().find(is_it).unwrap()
     }
 
     /// Its processes, which are those that work in its folder.
@@ -211,4 +273,10 @@ impl Drop for LateJob {
     fn drop(&mut self) {
         self.pids().into_iter().for_each(|pid| _ = kill(pid, Signal::SIGKILL));
     }
+}
+
+/// The innermost frame of the user's, in the first of a finding's stacks.
+pub fn own_frame(finding: &Value) -> &Value {
+    let mut frames = finding["stacks"][0]["frames"].as_array().into_iter().flatten();
+    frames.find(|frame| frame["own"] == true).unwrap_or(&Value::Null)
 }

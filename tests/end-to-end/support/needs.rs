@@ -206,6 +206,10 @@ pub fn late_jobs() -> Result<(), Missing> {
     installed(super::driver::file("open-mpi-job").exists(), "needs tests/late-jobs")
 }
 
+pub fn pythons() -> Result<(), Missing> {
+    from_conda(super::driver::file("python3.14").exists(), "needs Python 3.9 to 3.14")
+}
+
 pub fn mpich() -> Result<(), Missing> {
     from_conda(super::driver::file("mpich-job").exists(), "needs MPICH")
 }

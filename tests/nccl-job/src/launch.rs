@@ -85,6 +85,11 @@ pub fn all(options: &Options) -> ExitCode {
         command.args(ranks.iter().map(|rank| format!("--play={rank}")));
         if let [rank] = ranks {
             command.env("RANK", rank.to_string()).env("WORLD_SIZE", options.ranks.to_string());
+            if options.only.is_none() {
+                command
+                    .env("LOCAL_RANK", rank.to_string())
+                    .env("LOCAL_WORLD_SIZE", options.ranks.to_string());
+            }
             command.env("NCCL_HOSTID", format!("host{}", rank / options.ranks_per_host()));
         }
         command

@@ -7,7 +7,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use crate::nccl::{FLOAT, Handle, Nccl, SUM, UniqueId, call};
-use crate::plan::Plan;
+use crate::plan::{Fault, Plan};
 use crate::{Operation, Options};
 
 const ROOT: usize = 0;
@@ -72,8 +72,13 @@ fn value(from: usize, place: usize, round: usize) -> f32 {
 }
 
 impl Rank<'_> {
-    fn enqueue(&mut self, &Communicator { handle, ref members, .. }: &Communicator) {
-        let Self { nccl, stream, count, .. } = *self;
+    fn enqueue(&mut self, communicator: &Communicator) {
+        self.enqueue_of(self.count, communicator);
+    }
+
+    fn enqueue_of(&mut self, count: usize, communicator: &Communicator) {
+        let (&Self { nccl, stream, .. }, &Communicator { handle, ref members, .. }) =
+            (&*self, communicator);
         let (input, output) = (self.input.as_ptr(), self.output.as_mut_ptr());
         match self.options.operation {
             Operation::AllReduce => {
@@ -194,13 +199,23 @@ pub fn run(options: &Options, nccl: &Nccl, rank: usize) {
         for at in own.places(communicator.members.len()) {
             own.input[at] = value(communicator.own, at, round);
         }
-        let slower = plan.as_ref().map(|plan| plan.follow(rank, options.ranks, round));
-        if let ns @ 1.. = (options.compute + slower.unwrap_or_default()).as_nanos() as u64 {
+        let fault = plan.as_ref().and_then(|plan| plan.follow(rank, options.ranks, round));
+        let slower = if let Some(Fault::SlowGpu(by)) = fault { by } else { Duration::ZERO };
+        if let ns @ 1.. = (options.compute + slower).as_nanos() as u64 {
             call!(nccl.standInCompute(stream, ns));
         }
-        match graph.filter(|_| turn == 0) {
-            Some(graph) => call!(nccl.cudaGraphLaunch(graph, stream)),
-            None => own.enqueue(communicator),
+        match (fault, graph.filter(|_| turn == 0)) {
+            // As the root it sends nothing, and awaits more than the others send: no rank gets on.
+            (Some(Fault::OtherCall), _) => {
+                let (&Communicator { handle, own: root, .. }, all) =
+                    (communicator, own.output.as_mut_ptr());
+                for _ in 0..options.ranks {
+                    call!(nccl.ncclReduce(all, all, count, FLOAT, SUM, root, handle, stream));
+                }
+            }
+            (Some(Fault::OtherSize), _) => own.enqueue_of(count / 2, communicator),
+            (_, Some(graph)) => call!(nccl.cudaGraphLaunch(graph, stream)),
+            _ => own.enqueue(communicator),
         }
         call!(nccl.cudaStreamSynchronize(stream));
         own.check(communicator, round);

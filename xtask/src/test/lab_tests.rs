@@ -12,8 +12,12 @@ use crate::lab::{self, Kernel, Output};
 use crate::shell::{Run, target};
 
 /// What a run that is not thorough checks on the older kernel too.
-const ON_EVERY_KERNEL: [&str; 3] =
-    ["lab::scheduler::migrations", "lab::tcp::", "lab::verbs::built_in_ring_by_uprobe"];
+const ON_EVERY_KERNEL: [&str; 4] = [
+    "lab::scheduler::migrations",
+    "lab::stacks::",
+    "lab::tcp::",
+    "lab::verbs::built_in_ring_by_uprobe",
+];
 /// Lab tests in a module whose name ends so get a guest of their own, which has an IOMMU.
 const WITH_IOMMU: &str = "_iommu::";
 /// These run in two guests at once, which are wired together.

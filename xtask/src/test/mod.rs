@@ -156,6 +156,7 @@ fn install(options: &Options) -> Result<()> {
     }
     if options.includes(Stage::Native) {
         plain_jobs::build()?;
+        late_jobs::install_pythons()?;
         web::install_browser()?;
         deploy_checkers::install()?;
     }

@@ -20,6 +20,7 @@ use crate::pairing::{Pairing, Queues};
 use crate::placement::Placement;
 use crate::ranks::Ranks;
 use crate::scheduler::{self, Scheduler};
+use crate::stacks::Samples;
 use crate::threads::{MAX_LONG_LOSSES, Threads};
 
 #[derive(Default)]
@@ -36,6 +37,7 @@ pub struct Analyser {
     pub(crate) placement: Placement,
     pub(crate) impact: Impact,
     pub(crate) calls: Calls,
+    pub(crate) samples: Samples,
 }
 
 impl Analyser {
@@ -91,6 +93,7 @@ impl Analyser {
         self.names.note(note);
         self.ranks.note(note);
         self.nccl.note(note);
+        self.samples.note(note, self.capture.start.time);
         if let Note::Connection(queue_pair) = note {
             self.pairing.declare(queue_pair, self.capture.start.time);
         }

@@ -1,14 +1,16 @@
 //! Who came last to each collective, what that cost, and whether it is more than ordinary skew.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use commprobe_report::{CallEvidence, Delays, LateRank, Pattern, add};
+use commprobe_report::{CallEvidence, Delays, LateApproach, LateRank, Pattern, add};
 use commprobe_trace::{Backend, Timestamp};
 
 use super::{Call, Caller, FIRST_CALLS, Kind, enqueues};
 use crate::impact::lateness::Lengths;
 
 const MAX_KINDS: usize = 64;
+const MAX_APPROACHES: usize = 1024;
 /// Waking a thread takes about this long.
 const SMALLEST_NS: u64 = 20_000;
 /// With ranks unseen, the calls may be of different collectives, so the gap must be this many
@@ -70,6 +72,7 @@ struct Record {
     longest: (u64, Timestamp),
     waiters: BTreeSet<u32>,
     kinds: BTreeMap<Kind, Attendance>,
+    approaches: Vec<LateApproach>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -111,6 +114,7 @@ impl Judged {
             span_ns: self.span_ns,
             has_all_ranks: self.has_all_ranks,
             most_waited_ns: self.most_waited_ns,
+            start,
         }
     }
 }
@@ -235,6 +239,7 @@ impl Lateness {
                 collectives: record.collectives,
                 is_gpu: record.on_gpu_ns > record.waits.late_ns / 2,
                 waiters: record.waiters.clone(),
+                approaches: record.approaches.clone(),
             };
             (caller, late, record.longest.1)
         });
@@ -262,6 +267,12 @@ impl Record {
         if ns < SMALLEST_NS {
             return;
         }
+        if self.approaches.len() == MAX_APPROACHES {
+            self.approaches.sort_by_key(|approach| Reverse(approach.late_ns));
+            self.approaches.truncate(MAX_APPROACHES / 4 * 3);
+        }
+        let from = self.counted_to.max(call.arrived - call.approach.ns);
+        self.approaches.push(LateApproach { from, to: call.arrived, late_ns: ns });
         self.counted_to = call.arrived;
         add(&mut self.waits.late_ns, ns);
         add(&mut self.on_gpu_ns, if was_enqueued_in_time(call, others, ns) { ns } else { 0 });

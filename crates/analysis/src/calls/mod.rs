@@ -115,6 +115,8 @@ pub struct Participant {
     pub repetition: Repetition,
     /// The time in calls that are unequal by design.
     pub unjudged_ns: u64,
+    /// With its size. Absent if that is unknown, or a later call may have been missed.
+    pub last_call: Option<(Operation, u64)>,
     synchronised: u64,
     /// When it last left a call that had blocked it, and its process's stalls up to then.
     freed: Option<(Timestamp, Stalls)>,
@@ -249,6 +251,7 @@ impl Calls {
         let started = started.flatten().filter(|started| started.backend == begin.backend);
         let (begin, is_counted) = (started.unwrap_or(begin), started.is_some());
         if let Some((participant, stalls)) = self.participant(caller) {
+            participant.last_call = begin.bytes.map(|bytes| (begin.operation, bytes));
             let (arrived, approach) =
                 (event.time, participant.approach(event.time, stalls.by_others()));
             let main_asleep_ns = main_asleep_ns(threads, caller.pid, event);
@@ -298,6 +301,9 @@ impl Calls {
         self.totals(kind).calls += 1;
         let (participant, _) = self.participant(caller)?;
         participant.calls += 1;
+        if kind.backend == Backend::Nccl {
+            participant.last_call = kind.bytes.map(|bytes| (kind.operation, bytes));
+        }
         if kind.operation.synchronises() {
             participant.repetition.add(kind, time);
         }
@@ -328,6 +334,7 @@ impl Calls {
         self.forget_rounds();
         for participant in self.participants.values_mut() {
             (participant.freed, participant.repetition) = (None, Repetition::default());
+            participant.last_call = None;
         }
     }
 

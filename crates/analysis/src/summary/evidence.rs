@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use commprobe_report::{Delays, Evidence, Failure, Member, PortLoad, SlowStep};
+use commprobe_report::{Delays, Evidence, Failure, Member, PortLoad, Sampled, SlowStep};
 use commprobe_topology::cpu_list::CpuSet;
 use commprobe_trace::{Pid, Timestamp};
 
@@ -32,6 +32,7 @@ pub fn gather(analyser: &Analyser, judged: &Judged) -> Evidence {
         workers: workers::all(analyser, &picked),
         members: members(analyser, &picked),
         calls: judged.evidence(0, analyser.start()),
+        sampled: sampled(analyser),
         throttlings: workers::throttlings(analyser, &picked),
         failures: failures(analyser),
         slow_steps: slow_steps(analyser),
@@ -47,6 +48,18 @@ pub fn gather(analyser: &Analyser, judged: &Judged) -> Evidence {
         is_unsteady: analyser.scheduler.frozen_ticks
             >= UNSTEADY_TICKS.max(analyser.capture.duration() / 1_000_000_000),
     }
+}
+
+fn sampled(analyser: &Analyser) -> BTreeMap<Pid, Sampled> {
+    let mut all = analyser.samples.processes.clone();
+    for (pid, sampled) in &mut all {
+        sampled.rank = analyser.ranks.of_process(*pid);
+        sampled.parent = analyser.names.process(*pid).and_then(|process| process.parent);
+    }
+    for (caller, participant) in &analyser.calls.participants {
+        all.entry(caller.pid).and_modify(|sampled| sampled.last_call = participant.last_call);
+    }
+    all
 }
 
 fn ports(analyser: &Analyser) -> Vec<PortLoad> {

@@ -55,6 +55,7 @@ fn report(analyser: &Analyser, damage: Option<&str>) -> Report {
                 .chain(calls::overhead_percent(analyser))
                 .reduce(|a, b| a + b),
             sources: sources.collect(),
+            stack_samples: analyser.samples.totals,
             windows: capture.windows.map(|windows| Windows {
                 count: windows.count,
                 budget_percent: windows.budget_percent,

@@ -4,6 +4,7 @@ pub mod btf;
 mod events;
 mod families;
 pub mod requirements;
+pub mod syscall;
 mod tallies;
 
 use std::os::fd::{AsFd, OwnedFd};
@@ -11,7 +12,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use anyhow::{Context, Result, bail};
 use aya::maps::{Array, Map, MapData, PerCpuArray, RingBuf};
-use aya::programs::{BtfTracePoint, RawTracePoint};
+use aya::programs::{BtfTracePoint, Iter, RawTracePoint};
 use aya::{Btf, Ebpf, EbpfLoader, Endianness};
 use aya_log::EbpfLogger;
 use commprobe_abi::kernel::{Offsets, PID_LIMIT, VECTORS, lost};
@@ -163,6 +164,20 @@ impl Kernel {
 
     pub fn attach_tcp(&mut self) -> Result<()> {
         families::attach_tcp(&mut self.ebpf, &Btf::from_sys_fs()?)
+    }
+
+    /// The two programs of `probe-ebpf/src/snapshots.rs`, and the second one's map.
+    pub fn load_snapshots(&mut self) -> Result<[OwnedFd; 3]> {
+        let look: &mut Iter = program(&mut self.ebpf, "look_at_thread")?;
+        look.load("task", &Btf::from_sys_fs()?)?;
+        let look = look.fd()?.as_fd().try_clone_to_owned()?;
+        let interrupt: &mut RawTracePoint = program(&mut self.ebpf, "interrupt_thread")?;
+        interrupt.load()?;
+        let interrupt = interrupt.fd()?.as_fd().try_clone_to_owned()?;
+        let Some(Map::Array(map)) = self.ebpf.map("INTERRUPTED") else {
+            bail!("no array INTERRUPTED")
+        };
+        Ok([look, interrupt, map.fd().as_fd().try_clone_to_owned()?])
     }
 
     pub fn pause_tcp(&mut self, is_paused: bool) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod fabric;
 mod nccl;
+mod progress;
 
 use commprobe_abi::call::{Call, flag, kind};
 use commprobe_abi::collective::{NO_SIZE, ONLY_STARTS};
@@ -13,6 +14,7 @@ use rustc_hash::FxHashMap;
 
 use self::fabric::Fabric;
 use self::nccl::Nccl;
+use self::progress::Progress;
 use super::catalogue::Catalogue;
 use super::recorder::{Recorder, Stream};
 
@@ -39,6 +41,7 @@ pub struct Sink {
     pub(super) fabric: Fabric,
     /// By pid, how many ranks its launcher has started.
     pub job_sizes: FxHashMap<u32, u32>,
+    pub(super) progress: Progress,
 }
 
 #[inline(always)]
@@ -67,6 +70,7 @@ impl Sink {
             nccl: Nccl::default(),
             fabric: Fabric::default(),
             job_sizes: FxHashMap::default(),
+            progress: Progress::default(),
         }
     }
 
@@ -102,6 +106,9 @@ impl Sink {
     #[inline(always)]
     fn translate(&mut self, caller: Caller, call: &Call) -> Option<()> {
         let Call { since, id: wr_id, bytes, immediate, opcode, flags, .. } = *call;
+        if matches!(call.kind, kind::CALL_BEGIN | kind::CALL_END | kind::COLLECTIVE) {
+            self.progress.count(caller.pid);
+        }
         let mut qp = || {
             self.catalogue.queue_pair(&mut self.recorder, (caller.pid, caller.probe), call.queue)
         };

@@ -5,18 +5,19 @@
 
 use std::ffi::{CStr, CString};
 use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::{fs, io};
 
 use anyhow::{Context, Result};
 use aya::maps::MapData;
 use aya_obj::Object;
 use aya_obj::generated::{
-    BPF_F_SLEEPABLE, bpf_attach_type, bpf_attr, bpf_cmd, bpf_insn, bpf_prog_type, perf_event_attr,
+    BPF_F_SLEEPABLE, bpf_attach_type, bpf_cmd, bpf_insn, bpf_prog_type, perf_event_attr,
 };
 use commprobe_host::untrusted;
 
 use super::sites::Site;
+use crate::kernel::syscall::{bpf, owned};
 use crate::kernel::{OBJECT, Shared};
 
 const MULTI: u32 = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
@@ -30,29 +31,6 @@ const COPY_FROM_USER: i32 = 148;
 pub enum Edge {
     Return,
     Entry,
-}
-
-/// Takes the descriptor that a system call has just made.
-pub fn owned(result: libc::c_long) -> io::Result<OwnedFd> {
-    // SAFETY: a call that succeeds gives a new descriptor.
-    (result >= 0)
-        .then(|| unsafe { OwnedFd::from_raw_fd(result as i32) })
-        .ok_or_else(io::Error::last_os_error)
-}
-
-/// Makes a `bpf` call that gives a descriptor. What `fill` points to must outlive this call.
-fn bpf(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result<OwnedFd> {
-    // SAFETY: the union is all integers, and the kernel checks the pointers among them.
-    unsafe {
-        let mut attributes: bpf_attr = std::mem::zeroed();
-        fill(&mut attributes);
-        owned(libc::syscall(
-            libc::SYS_bpf,
-            command as u32,
-            &raw mut attributes,
-            size_of::<bpf_attr>(),
-        ))
-    }
 }
 
 /// The embedded object, bound to the maps that the recorder has made for it.
@@ -140,7 +118,7 @@ fn create_multi(
     path: &CStr,
     pid: u32,
     edge: Edge,
-    points: [&[u64]; 2],
+    points: [&[u64]; 3],
 ) -> io::Result<OwnedFd> {
     bpf(bpf_cmd::BPF_LINK_CREATE, |attributes| {
         // SAFETY: every variant of both unions is integers.
@@ -148,7 +126,8 @@ fn create_multi(
         (link.__bindgen_anon_1.prog_fd, link.attach_type) = (program.as_raw_fd() as u32, MULTI);
         // SAFETY: as above.
         let multi = unsafe { &mut link.__bindgen_anon_3.uprobe_multi };
-        let [offsets, cookies] = points;
+        let [offsets, cookies, semaphores] = points;
+        multi.ref_ctr_offsets = semaphores.as_ptr() as u64;
         (multi.path, multi.pid, multi.flags) =
             (path.as_ptr() as u64, pid, (edge == Edge::Return).into());
         (multi.offsets, multi.cookies, multi.cnt) =
@@ -160,7 +139,7 @@ fn create_multi(
 /// refuse negative pids, before it looks at the path.
 pub fn has_multi_links(program: &OwnedFd) -> bool {
     let error =
-        |pid| create_multi(program, c"/", pid, Edge::Entry, [&[0], &[0]]).err()?.raw_os_error();
+        |pid| create_multi(program, c"/", pid, Edge::Entry, [&[0]; 3]).err()?.raw_os_error();
     error(0) == Some(libc::EBADF) && error(u32::MAX) == Some(libc::EINVAL)
 }
 
@@ -173,8 +152,9 @@ fn pinned_path(site: &Site) -> Result<(CString, File)> {
 pub fn multi_link(program: &OwnedFd, pid: u32, edge: Edge, sites: &[&Site]) -> Result<OwnedFd> {
     let (offsets, cookies): (Vec<_>, Vec<_>) =
         sites.iter().map(|site| (site.offset, site.function.cookie())).unzip();
+    let semaphores = Vec::from_iter(sites.iter().map(|site| site.semaphore));
     let (path, _file) = pinned_path(sites.first().context("no site")?)?;
-    Ok(create_multi(program, &path, pid, edge, [&offsets, &cookies])?)
+    Ok(create_multi(program, &path, pid, edge, [&offsets, &cookies, &semaphores])?)
 }
 
 pub fn perf_link(program: &OwnedFd, pid: u32, edge: Edge, site: &Site) -> Result<OwnedFd> {
@@ -186,7 +166,7 @@ pub fn perf_link(program: &OwnedFd, pid: u32, edge: Edge, site: &Site) -> Result
     let event = owned(unsafe {
         let mut event: perf_event_attr = std::mem::zeroed();
         (event.type_, event.size) = (kind.trim().parse()?, size_of::<perf_event_attr>() as u32);
-        event.config = (edge == Edge::Return).into();
+        event.config = site.semaphore << 32 | u64::from(edge == Edge::Return);
         (event.__bindgen_anon_3.config1, event.__bindgen_anon_4.config2) =
             (path.as_ptr() as u64, site.offset);
         libc::syscall(libc::SYS_perf_event_open, &raw mut event, pid, -1, -1, CLOSE_ON_EXEC)

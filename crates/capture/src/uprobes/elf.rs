@@ -5,10 +5,12 @@ use std::ffi::CStr;
 use std::fs::File;
 use std::ops::Range;
 
-use commprobe_abi::TAP_PREFIX;
+use commprobe_abi::{Plain, TAP_PREFIX};
 use commprobe_host::untrusted;
 use object::Endianness;
-use object::elf::{DT_NEEDED, DT_SONAME, FileHeader64, PT_INTERP, PT_LOAD, SHT_DYNSYM};
+use object::elf::{
+    DT_NEEDED, DT_SONAME, FileHeader64, PT_INTERP, PT_LOAD, SHT_DYNSYM, SHT_SYMTAB, SectionType,
+};
 use object::read::elf::{Dyn, FileHeader, ProgramHeader, SectionHeader, Sym};
 use object::read::{ReadCache, ReadRef};
 
@@ -103,14 +105,49 @@ impl<'a> ReadRef<'a> for &'a Elf {
     }
 }
 
-/// The wanted symbols that a library defines, each with its offset unless it takes no room in the file.
+/// The wanted symbols that a library exports, each with its offset unless it takes no room in the file.
 pub fn exports(file: File, is_wanted: impl Fn(&str) -> bool) -> Option<Vec<(String, Option<u64>)>> {
     let elf = Elf { budget: Cell::new(MAX_BYTES_OF_EXPORTS), ..Elf::new(file) };
-    let (header, endian) = elf.header().filter(|_| elf.is_program() == Some(false))?;
-    let sections = header.sections(endian, &elf).ok()?;
-    let symbols = sections.symbols(endian, &elf, SHT_DYNSYM).ok()?;
+    symbols(&elf, SHT_DYNSYM, is_wanted).filter(|_| elf.is_program() == Some(false))
+}
+
+/// Likewise those that a file keeps to itself, unless it is stripped.
+pub fn private_symbols(
+    file: File,
+    is_wanted: impl Fn(&str) -> bool,
+) -> Option<Vec<(String, Option<u64>)>> {
+    symbols(
+        &Elf { budget: Cell::new(MAX_BYTES_OF_EXPORTS), ..Elf::new(file) },
+        SHT_SYMTAB,
+        is_wanted,
+    )
+}
+
+/// The offsets of a static probe's one site and of its semaphore.
+pub fn static_probe(file: File, provider_and_name: &[u8]) -> Option<[u64; 2]> {
+    let elf = Elf::new(file);
+    let (header, endian) = elf.header()?;
+    let (_, section) =
+        header.sections(endian, &elf).ok()?.section_by_name(endian, b".note.stapsdt")?;
+    let notes = section.notes(endian, &elf).ok()??.map_while(Result::ok);
+    let wanted = notes.filter_map(|note| {
+        let (addresses, names) = note.desc().split_at_checked(24)?;
+        names.starts_with(provider_and_name).then(|| <[u64; 3]>::from_bytes(addresses))?
+    });
+    let [[site, _, semaphore]] = Vec::from_iter(wanted)[..] else { return None };
+    Some([elf.offset_at(site)?, elf.offset_at(semaphore)?])
+}
+
+fn symbols(
+    elf: &Elf,
+    table: SectionType,
+    is_wanted: impl Fn(&str) -> bool,
+) -> Option<Vec<(String, Option<u64>)>> {
+    let (header, endian) = elf.header()?;
+    let sections = header.sections(endian, elf).ok()?;
+    let symbols = sections.symbols(endian, elf, table).ok()?;
     // One read takes far less time than one for each name.
-    let names = sections.section(symbols.string_section()).ok()?.data(endian, &elf).ok()?;
+    let names = sections.section(symbols.string_section()).ok()?.data(endian, elf).ok()?;
     let defined =
         symbols.iter().filter(|symbol| !symbol.is_undefined(endian)).filter_map(|symbol| {
             let name = names.get(symbol.st_name(endian) as usize..)?;

@@ -3,7 +3,7 @@
 //! Attaching and detaching block for long, and a probe lasts as long as its descriptor. In a
 //! process of their own, they neither hold up the recorder nor outlive a recorder that has stopped.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::Duration;
@@ -14,13 +14,13 @@ use commprobe_host::process;
 
 use super::calibration;
 use super::links::{Attacher, Links};
-use super::protocol::{self, Reply, Request};
-use super::sites::{Function, Site};
+use super::protocol::{Reply, Request};
+use super::sites::{Function, Group, Site};
 use super::windows::Schedule;
-use crate::clock;
 use crate::clock::SECOND;
 use crate::code::Code;
 use crate::heap::ProcessMemory;
+use crate::{clock, messages};
 
 const LEASE_NS: u64 = 2 * SECOND;
 /// Detaching makes other attaches wait, and a process that has ended does not mind its probes.
@@ -32,11 +32,22 @@ struct Probed {
     steady: Vec<Site>,
     windowed: Vec<Site>,
     links: Links,
-    /// Those on collective libraries, which are on while their budget lasts.
-    calls: Vec<Site>,
-    call_links: Links,
+    groups: BTreeMap<Group, Budgeted>,
     /// Where the windowed probes are in the process, and the byte that each replaces.
     breakpoints: Vec<(u64, u8)>,
+}
+
+#[derive(Default)]
+struct Budgeted {
+    sites: Vec<Site>,
+    links: Links,
+}
+
+impl Probed {
+    fn give_links_to(&mut self, all: &mut Links) {
+        all.take_from(&mut self.links);
+        self.groups.values_mut().for_each(|group| all.take_from(&mut group.links));
+    }
 }
 
 enum Window {
@@ -61,13 +72,13 @@ struct Holder {
     window: Window,
     stale: Links,
     is_calibrated: bool,
-    watches_calls: bool,
+    paused: BTreeSet<Group>,
     renewed: u64,
     lapsed_at: Option<u64>,
 }
 
 fn reply(reply: Reply) {
-    protocol::send(&mut io::stdout(), &reply);
+    messages::send(&mut io::stdout(), &reply);
 }
 
 fn report_failure(pid: u32, error: &anyhow::Error) {
@@ -76,13 +87,22 @@ fn report_failure(pid: u32, error: &anyhow::Error) {
     }
 }
 
+/// Tells whether it could. The samples still show a collector that cannot be probed.
+fn attach(attacher: &mut Attacher, pid: u32, group: &[Site], links: &mut Links) -> bool {
+    let failure = attacher.attach(pid, group, links).err();
+    if group.iter().any(|site| site.function.is_call()) {
+        failure.iter().for_each(|error| report_failure(pid, error));
+    }
+    failure.is_none()
+}
+
 #[allow(unsafe_code)]
 pub fn hold_probes() -> Result<()> {
     // Ctrl-C and Ctrl-Z are for the recorder.
     nix::unistd::setsid()?;
     // SAFETY: the call takes integers. On a busy host a window would otherwise close late.
     unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -20) };
-    let requests = protocol::listen(io::stdin())?;
+    let requests = messages::listen(io::stdin())?;
     let Ok(Request::Start { object, budget }) = requests.recv() else {
         bail!("no object was named")
     };
@@ -93,7 +113,7 @@ pub fn hold_probes() -> Result<()> {
         window: Window::None,
         stale: Links::default(),
         is_calibrated: false,
-        watches_calls: true,
+        paused: BTreeSet::new(),
         renewed: clock::now(),
         lapsed_at: None,
     };
@@ -132,7 +152,8 @@ impl Holder {
     fn serve(&mut self, request: Request) {
         if let Some(from) = self.lapsed_at.take() {
             for (pid, probed) in std::mem::take(&mut self.processes) {
-                self.add(pid, [probed.steady, probed.windowed, probed.calls].concat());
+                let grouped = probed.groups.into_values().flat_map(|group| group.sites);
+                self.add(pid, grouped.chain(probed.steady).chain(probed.windowed).collect());
             }
             reply(Reply::Lapsed { from, until: clock::now() });
         }
@@ -162,35 +183,38 @@ impl Holder {
                 reply(Reply::Attached { pid });
             }
             Request::Forget { pid } => {
-                let mut probed = self.processes.remove(&pid).unwrap_or_default();
-                self.stale.take_from(&mut probed.links);
-                self.stale.take_from(&mut probed.call_links);
+                self.processes.remove(&pid).unwrap_or_default().give_links_to(&mut self.stale);
                 if self.stale.len() > MAX_STALE_LINKS {
                     self.stale.close();
                 }
             }
-            Request::WatchCalls { on } => self.watch_calls(on),
+            Request::Watch { group, on } => self.watch(group, on),
             Request::Tidy => _ = self.stale.close(),
             Request::Start { .. } | Request::Renew => {}
         }
         self.renewed = clock::now();
     }
 
-    fn add(&mut self, pid: u32, sites: Vec<Site>) {
+    fn add(&mut self, pid: u32, mut sites: Vec<Site>) {
         let probed = self.processes.entry(pid).or_default();
-        let (calls, sites): (Vec<_>, Vec<_>) =
-            sites.into_iter().partition(|site| site.function.is_call());
+        for group in [Group::Calls, Group::Garbage] {
+            let new = Vec::from_iter(sites.extract_if(.., |it| it.function.group() == Some(group)));
+            if !new.is_empty() {
+                let budgeted = probed.groups.entry(group).or_default();
+                if self.paused.contains(&group)
+                    || attach(&mut self.attacher, pid, &new, &mut budgeted.links)
+                {
+                    budgeted.sites.extend(new);
+                }
+            }
+        }
         let (windowed, steady): (Vec<_>, Vec<_>) = sites
             .into_iter()
             .partition(|site| self.schedule.is_some() && site.function.is_on_data_path());
         let attached = self
             .attacher
             .prepare(&windowed)
-            .and_then(|()| self.attacher.attach(pid, &steady, &mut probed.links))
-            .and_then(|()| match self.watches_calls && !calls.is_empty() {
-                true => self.attacher.attach(pid, &calls, &mut probed.call_links),
-                false => Ok(()),
-            });
+            .and_then(|()| self.attacher.attach(pid, &steady, &mut probed.links));
         if let Err(error) = attached {
             return report_failure(pid, &error);
         }
@@ -202,23 +226,21 @@ impl Holder {
         }
         probed.steady.extend(steady);
         probed.windowed.extend(windowed);
-        probed.calls.extend(calls);
     }
 
-    fn watch_calls(&mut self, on: bool) {
-        self.watches_calls = on;
+    fn watch(&mut self, group: Group, on: bool) {
+        _ = if on { self.paused.remove(&group) } else { self.paused.insert(group) };
         let mut closing = Links::default();
-        for (pid, probed) in self.processes.iter_mut().filter(|(_, it)| !it.calls.is_empty()) {
-            closing.take_from(&mut probed.call_links);
-            if on
-                && let Err(error) =
-                    self.attacher.attach(*pid, &probed.calls, &mut probed.call_links)
-            {
-                report_failure(*pid, &error);
-                probed.calls.clear();
+        for (pid, probed) in &mut self.processes {
+            let Some(Budgeted { sites, links }) = probed.groups.get_mut(&group) else { continue };
+            closing.take_from(links);
+            if on && !attach(&mut self.attacher, *pid, sites, links) {
+                sites.clear();
             }
         }
-        reply(Reply::CallsWatched { on, time: clock::now() });
+        if group == Group::Calls {
+            reply(Reply::CallsWatched { on, time: clock::now() });
+        }
         closing.close();
     }
 
@@ -280,10 +302,7 @@ impl Holder {
         self.close_window();
         self.window = Window::None;
         let mut all = Links::default();
-        for probed in self.processes.values_mut() {
-            all.take_from(&mut probed.links);
-            all.take_from(&mut probed.call_links);
-        }
+        self.processes.values_mut().for_each(|probed| probed.give_links_to(&mut all));
         all.take_from(&mut self.stale);
         all.close().into_iter().for_each(|closer| _ = closer.join());
     }

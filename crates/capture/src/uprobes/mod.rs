@@ -36,7 +36,7 @@ pub use self::calls::LIBRARIES;
 pub use self::holder::hold_probes;
 use self::protocol::{Reply, Request};
 use self::scan::Scanner;
-use self::sites::{Function, Site};
+use self::sites::{Function, Group, Site};
 pub use self::survey::survey_providers;
 use super::code::Code;
 use super::heap::ProcessMemory;
@@ -45,7 +45,7 @@ use super::recorder::Stream;
 use super::sink::{Caller, Sink};
 use crate::kernel::KernelEvent;
 use crate::source::EventSource;
-use crate::{Options, ProbeChoice, clock};
+use crate::{Options, ProbeChoice, clock, messages};
 
 pub const ATTACH_TIMEOUT: Duration = Duration::from_secs(60);
 const STREAM: Stream = Stream::Calls(Probe::Uprobe);
@@ -88,16 +88,19 @@ impl Uprobes {
             .map_err(|error| state(State::Failed, kernel::explain(&error)).into())
     }
 
-    fn start_holder(kernel: &Kernel, &Options { budget, probe, .. }: &Options) -> Result<Self> {
+    fn start_holder(
+        kernel: &Kernel,
+        &Options { budget, probe, stacks, .. }: &Options,
+    ) -> Result<Self> {
         let mut command = helper::command("hold-probes");
         let mut holder =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
         let mut uprobes = Self {
             requests: holder.stdin.take(),
-            replies: protocol::listen(holder.stdout.take().context("no pipe")?)?,
+            replies: messages::listen(holder.stdout.take().context("no pipe")?)?,
             holder,
             scanner: Scanner::start()?,
-            calls: Calls::start(budget, probe == ProbeChoice::Auto)?,
+            calls: Calls::start(budget, probe == ProbeChoice::Auto, stacks)?,
             surveyed: Vec::new(),
             requested: HashMap::new(),
             scanned: HashSet::new(),
@@ -116,7 +119,7 @@ impl Uprobes {
     }
 
     fn send(&mut self, request: &Request) {
-        self.requests.iter_mut().for_each(|pipe| protocol::send(pipe, request));
+        self.requests.iter_mut().for_each(|pipe| messages::send(pipe, request));
     }
 
     /// Asks for the sites that the process does not have yet, and tells whether there were any.
@@ -232,7 +235,10 @@ impl Uprobes {
             cpu: UNKNOWN_CPU,
             kind: EventKind::Window { open },
         };
-        if let Reply::Attached { .. } = reply {
+        if let Reply::Attached { pid } = reply {
+            if self.requested.get(&pid).is_some_and(|sites| sites.iter().any(|it| it.0.is_call())) {
+                sink.progress.watch(pid);
+            }
             let was_data_path = self.unanswered.pop_front() == Some(true);
             self.is_ready |= was_data_path && !self.is_attaching();
         }
@@ -250,14 +256,17 @@ impl Uprobes {
                 sink.recorder.note(&state(State::Failed, reason))
             }
             (Reply::Failed { pid, reason }, _) => {
+                sink.progress.give_up(pid);
                 sink.recorder.note(&state(State::Failed, format!("pid {pid}: {reason}")))
             }
             (Reply::CallsWatched { on, time }, _) => {
+                sink.progress.is_paused = !on;
                 let (time, kind) = (Timestamp(time), EventKind::CallsWatched { on });
                 sink.recorder.event(STREAM, Event { time, tid: Tid::IDLE, cpu: UNKNOWN_CPU, kind });
             }
             (Reply::Calibrated(cost), _) => {
                 self.calls.budget.call_ns = cost.call_ns;
+                self.calls.garbage.budget.call_ns = cost.call_ns;
                 sink.recorder.note(&Note::Cost { probe: Probe::Uprobe, cost })
             }
             (Reply::Uncalibrated { reason }, _) => {
@@ -297,7 +306,8 @@ impl EventSource for Uprobes {
             self.request(sink, found.pid, found.sites);
         }
         while let Ok((pid, sites)) = self.calls.found.try_recv() {
-            if sink.catalogue.is_traced(pid) && self.request(sink, pid, sites) {
+            let has_calls = sites.iter().any(|site| site.function.is_call());
+            if sink.catalogue.is_traced(pid) && self.request(sink, pid, sites) && has_calls {
                 sink.job_sizes.extend(process::job_size(pid).map(|ranks| (pid, ranks)));
                 self.calls.has_found_any = true;
                 let detail =
@@ -306,7 +316,10 @@ impl EventSource for Uprobes {
             }
         }
         if let Some(on) = self.calls.budget.charge(clock::unix_ns()) {
-            self.send(&Request::WatchCalls { on });
+            self.send(&Request::Watch { group: Group::Calls, on });
+        }
+        if let Some(on) = self.calls.garbage.charge(clock::unix_ns()) {
+            self.send(&Request::Watch { group: Group::Garbage, on });
         }
         while let Ok(reply) = self.replies.try_recv() {
             self.take(sink, reply);
@@ -315,6 +328,14 @@ impl EventSource for Uprobes {
 
     fn react(&mut self, sink: &mut Sink, kernel_event: &KernelEvent) {
         match kernel_event {
+            KernelEvent::Called(CallEvent { pid, call, .. })
+                if matches!(call.kind, kind::GC_BEGIN | kind::GC_END) =>
+            {
+                self.calls
+                    .garbage
+                    .take(*pid, call)
+                    .inspect(|it| sink.progress.collected(*pid, *it));
+            }
             // The holder's calibration makes calls too.
             &KernelEvent::Called(CallEvent { pid, tid, ref call, .. })
                 if sink.catalogue.is_traced(pid) =>

@@ -13,7 +13,7 @@ use commprobe_abi::queue_pair::QueuePair;
 use commprobe_abi::verbs::{self, AhAttr, Context, Qp};
 use commprobe_abi::{Memory, Plain};
 
-use super::bpf::owned;
+use crate::kernel::syscall::owned;
 use crate::reasons::OrLog;
 
 /// From the kernel's `rdma_user_ioctl_cmds.h` and `ib_user_verbs.h`.

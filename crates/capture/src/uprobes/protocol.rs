@@ -1,13 +1,9 @@
-//! What the recorder and the holder of its uprobes say to each other, a JSON line at a time.
-
-use std::io::{BufRead, BufReader, Read, Write};
-use std::sync::mpsc::{Receiver, channel};
+//! What the recorder and the holder of its uprobes say to each other.
 
 use commprobe_trace::Cost;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::sites::Site;
+use super::sites::{Group, Site};
 use crate::kernel::Shared;
 
 #[derive(Serialize, Deserialize)]
@@ -24,8 +20,9 @@ pub enum Request {
     Forget {
         pid: u32,
     },
-    /// Takes the probes on collective libraries away, or puts them back.
-    WatchCalls {
+    /// Takes these probes away, or puts them back.
+    Watch {
+        group: Group,
         on: bool,
     },
     /// Closes the links of the forgotten processes.
@@ -67,25 +64,4 @@ pub enum Reply {
         from: u64,
         until: u64,
     },
-}
-
-/// A reader that has gone is noticed by the end of its own messages.
-pub fn send(pipe: &mut impl Write, message: &impl Serialize) {
-    if let Ok(line) = serde_json::to_string(message) {
-        let _ = pipe.write_all((line + "\n").as_bytes()).and_then(|()| pipe.flush());
-    }
-}
-
-/// Reads messages on a thread, so that the other side never blocks on a full pipe.
-pub fn listen<T: DeserializeOwned + Send + 'static>(
-    pipe: impl Read + Send + 'static,
-) -> std::io::Result<Receiver<T>> {
-    let (sender, receiver) = channel();
-    std::thread::Builder::new().spawn(move || {
-        let lines = BufReader::new(pipe).lines().map_while(Result::ok);
-        lines
-            .filter_map(|line| serde_json::from_str(&line).ok())
-            .try_for_each(|message| sender.send(message).ok())
-    })?;
-    Ok(receiver)
 }

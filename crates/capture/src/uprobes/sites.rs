@@ -30,6 +30,10 @@ pub enum Function {
     WrBegin(u32),
     ModifyQp,
     GetDeviceList,
+    /// Python's collector of garbage, or the two static probes inside it.
+    Gc,
+    GcBegin,
+    GcEnd,
     /// Its entry ends the thread's call to a collective library.
     CallEnd,
     /// Its entry begins such a call. The number is a packed `Cookie`.
@@ -38,14 +42,28 @@ pub enum Function {
     Call(u32),
 }
 
+/// Probes that are on while a budget of their own lasts.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Group {
+    Calls,
+    Garbage,
+}
+
 impl Function {
     /// Whether the job calls it for each transfer, and not only as it connects.
     pub fn is_on_data_path(self) -> bool {
         self < Self::ModifyQp
     }
 
+    pub fn group(self) -> Option<Group> {
+        match self {
+            Self::Gc | Self::GcBegin | Self::GcEnd => Some(Group::Garbage),
+            _ => (self >= Self::CallEnd).then_some(Group::Calls),
+        }
+    }
+
     pub fn is_call(self) -> bool {
-        self >= Self::CallEnd
+        self.group() == Some(Group::Calls)
     }
 
     pub fn is_extended(self) -> bool {
@@ -67,6 +85,9 @@ impl Function {
             Self::WrBegin(_) => ("wr_begin", None),
             Self::ModifyQp => ("modify_qp", None),
             Self::GetDeviceList => ("get_device_list", None),
+            Self::Gc => ("gc_begin", Some("gc_end")),
+            Self::GcBegin => ("gc_begin", None),
+            Self::GcEnd => ("gc_end", None),
             Self::CallEnd => ("call_end", None),
             Self::CallBegin(_) => ("call_begin", None),
             Self::Call(_) => ("call_begin", Some("call_end")),
@@ -95,6 +116,8 @@ pub struct Site {
     /// As the process's maps give it, which differs on an overlay.
     pub inode: u64,
     pub offset: u64,
+    /// The offset of the counter that switches a static probe on, or 0.
+    pub semaphore: u64,
     /// What the probe replaces.
     pub first_byte: u8,
     /// The kernel emulates the probed instruction, which is several times cheaper than stepping it.
@@ -139,8 +162,16 @@ impl Code {
         let (skipped, emulated) = cheapest_place(&code);
         let (offset, first_byte) = (start + skipped as u64, code[skipped]);
         let (path, inode) = (self.path(map), map.inode);
-        let site =
-            Site { function, path, file: file_id(&file)?, inode, offset, first_byte, emulated };
+        let site = Site {
+            function,
+            path,
+            file: file_id(&file)?,
+            inode,
+            offset,
+            semaphore: 0,
+            first_byte,
+            emulated,
+        };
         Some((site, file))
     }
 }

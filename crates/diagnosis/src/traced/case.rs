@@ -5,7 +5,7 @@ use commprobe_text::units::{percent, time};
 use commprobe_trace::{Backend, Pid, Tid};
 
 use crate::finding::{CostBasis, Price, StepReference};
-use crate::wording::{listed, plain};
+use crate::wording::plain;
 use crate::{Action, Finding, FindingKind, Fix, FixStep, Severity, When};
 
 /// Shares of a thread's time.
@@ -18,6 +18,8 @@ const STEPS_CITED: usize = 3;
 
 pub struct Case<'a> {
     pub report: &'a Report,
+    /// The reports of all the job's traces, this one's among them.
+    pub job: &'a [Report],
     pub evidence: &'a Evidence,
     pub sees_scheduler: bool,
     nobody: Member,
@@ -106,16 +108,6 @@ pub fn step_name(step: &StepEntry) -> String {
     )
 }
 
-/// Such as "Ranks 0, 1 and 3".
-pub fn ranks(ranks: &[u32]) -> String {
-    let names: Vec<_> = ranks.iter().map(u32::to_string).collect();
-    match names.split_last() {
-        Some((only, [])) => format!("Rank {only}"),
-        Some((last, rest)) if rest.len() < 8 => format!("Ranks {} and {last}", rest.join(", ")),
-        _ => format!("Ranks {}", listed(&names)),
-    }
-}
-
 impl Finding {
     pub(super) fn say(mut self, sentence: impl AsRef<str>) -> Self {
         self.evidence.extend([" ", sentence.as_ref()]);
@@ -159,10 +151,15 @@ impl<'a> Case<'a> {
     pub fn new(report: &'a Report) -> Self {
         Self {
             report,
+            job: std::slice::from_ref(report),
             evidence: &report.evidence,
             sees_scheduler: report.capture.sees_scheduler(),
             nobody: Member::default(),
         }
+    }
+
+    pub fn among(job: &'a [Report], trace: usize) -> Self {
+        Self { job, ..Self::new(&job[trace]) }
     }
 
     pub fn duration(&self) -> u64 {

@@ -6,18 +6,19 @@ use commprobe_cluster::combine;
 use commprobe_report::{Cluster, Holder, Report};
 use commprobe_text::units::time;
 
-use super::case::{Case, ranks};
-use super::{Diagnosed, Verdict, by_cost, find, victims};
-use crate::wording::plain;
+use super::case::Case;
+use super::{Diagnosed, Verdict, by_cost, find, standstill, victims};
+use crate::wording::{plain, ranks};
 use crate::{Finding, FindingKind};
 
 pub fn diagnose_cluster(reports: Vec<Report>, cluster: Cluster) -> Diagnosed {
-    let each = reports.iter().enumerate().flat_map(|(trace, report)| {
-        find(&Case::new(report)).into_iter().map(move |finding| (trace, finding))
+    let each = (0..reports.len()).flat_map(|trace| {
+        find(&Case::among(&reports, trace)).into_iter().map(move |finding| (trace, finding))
     });
     let mut found = Vec::from_iter(each);
     found.sort_by_key(|(_, finding)| by_cost(finding));
     keep_first_hang(&reports, &mut found);
+    let remark = standstill::judge(&reports, &mut found);
     // Each rank's trace tells of its whole host.
     let mut told = BTreeSet::new();
     found.retain(|(_, it)| {
@@ -27,7 +28,8 @@ pub fn diagnose_cluster(reports: Vec<Report>, cluster: Cluster) -> Diagnosed {
     victims::name(&reports, &mut found);
     let findings = Vec::from_iter(found.into_iter().map(|(_, finding)| say_where(finding)));
     let report = combine(reports, cluster);
-    let verdict = Verdict::of(&Case::new(&report), &findings);
+    let mut verdict = Verdict::of(&Case::new(&report), &findings);
+    verdict.remarks.extend(remark);
     Diagnosed { report, findings, verdict }
 }
 
@@ -44,8 +46,7 @@ fn keep_first_hang(reports: &[Report], found: &mut Vec<(usize, Finding)>) {
     let certainty = |(trace, finding): &(usize, Finding)| {
         let member = finding.pid.and_then(|pid| reports[*trace].evidence.members.get(&pid));
         let rank = member.map_or(0, |member| {
-            let is_stopped = member.thread_states.iter().any(|it| matches!(it.state, 'T' | 't'));
-            if is_stopped || member.ending.is_some() {
+            if member.is_stopped() || member.ending.is_some() {
                 3
             } else {
                 1 + u8::from(member.unclaimed > 0)
@@ -63,7 +64,7 @@ fn keep_first_hang(reports: &[Report], found: &mut Vec<(usize, Finding)>) {
 }
 
 fn tell_of_path(finding: &mut Finding, holders: &[Holder]) {
-    let is_on_cpu_time = !matches!(finding.cause, FindingKind::SlowLink | FindingKind::StalledRank);
+    let is_on_cpu_time = finding.cause != FindingKind::SlowLink && !finding.cause.is_standstill();
     let holder = holders.iter().find(|Holder { party, .. }| {
         (Some(&party.host), Some(party.pid)) == (finding.host.as_ref(), finding.pid)
     });

@@ -13,7 +13,7 @@ use crate::{Action, Finding, FindingKind, Severity};
 const STOPPED_NS: u64 = 100_000_000;
 /// Without a stop or a death, it takes this much silence to call a job hung.
 const SILENT_NS: u64 = 500_000_000;
-const RELAUNCH: &str = "make a hang end the job, so that it restarts: give the collectives a time-out, and set `TORCH_NCCL_ASYNC_ERROR_HANDLING=1`";
+pub const RELAUNCH: &str = "make a hang end the job, so that it restarts: give the collectives a time-out, and set `TORCH_NCCL_ASYNC_ERROR_HANDLING=1`";
 
 pub fn find(case: &Case) -> Vec<Finding> {
     let members = || case.evidence.members.iter().map(|(pid, member)| (*pid, member));

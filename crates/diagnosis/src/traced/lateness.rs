@@ -8,9 +8,10 @@ use commprobe_text::units::{count, time};
 use commprobe_topology::BusId;
 use commprobe_trace::Pid;
 
-use super::case::{Case, Cost, LISTED_SHARE, moment, ranks, times};
-use crate::wording::plain;
-use crate::{Action, Finding, FindingKind, Reason, Severity, Subject};
+use super::case::{Case, Cost, LISTED_SHARE, moment, times};
+use super::lateness_reason::{self, Explanation};
+use crate::wording::{plain, ranks};
+use crate::{Action, Finding, FindingKind, Fix, FixStep, Reason, Severity, Subject, When};
 
 /// On a host whose CPUs keep standing still, this part of the time is put down to that.
 const UNSTEADY_PART: u64 = 4;
@@ -33,7 +34,7 @@ fn by_calls(case: &Case) -> Option<Finding> {
     let calls = &case.evidence.calls;
     let mut all = Vec::from_iter(calls.late.iter().filter(|late| !awaits_its_turn(case, late)));
     all.sort_by_key(|late| Reverse(late.delays.total_ns));
-    let &LateRank { pid, rank, pattern, delays, collectives, is_gpu, ref waiters } =
+    let &LateRank { pid, rank, pattern, delays, collectives, is_gpu, ref waiters, .. } =
         *all.first()?;
     let total_ns = all.iter().map(|late| late.delays.total_ns).fold(0, u64::saturating_add);
     // The collectives that were timed stand for the others.
@@ -64,10 +65,16 @@ fn by_calls(case: &Case) -> Option<Finding> {
         time(delays.longest_ns),
         moment(delays.longest_at),
     );
+    let explanation = lateness_reason::explain(case, &all);
+    let is_sampled = explanation.is_some();
+    let Explanation { reason, place, sentences, stacks, profiles } =
+        explanation.unwrap_or_default();
     let mut finding = Finding {
         rank,
         tid: None,
-        reason: is_gpu.then_some(Reason::Gpu),
+        reason: is_gpu.then_some(Reason::Gpu).or(reason),
+        stacks,
+        profiles,
         affected: all.iter().map(|late| subject(case, late.pid, late.rank, late.delays)).collect(),
         ..case.finding(FindingKind::LateRank, severity, Some(pid), evidence)
     };
@@ -77,8 +84,16 @@ fn by_calls(case: &Case) -> Option<Finding> {
     finding.price.get_or_insert_default().victims = victims;
     let on_gpu =
         is_gpu.then(|| "Its host had enqueued them in time, so its GPU was late.".to_owned());
+    let finding = sentences.into_iter().chain(on_gpu).fold(finding, Finding::say);
+    let mut finding = advised(finding.say_if(throttled_gpu(case, pid)), pid);
+    if let Some(advice) = reason.and_then(|it| lateness_reason::advice(it, place.as_ref())) {
+        finding.fix = Fix(vec![FixStep { when: When::Repair, action: advice.into() }]);
+    } else if let Some(look) = finding.fix.0.first_mut().filter(|_| is_sampled && !is_gpu) {
+        look.action =
+            "trace all its ranks for longer, since nothing stands out in their stacks yet".into();
+    }
     Some(
-        advised(finding.say_if(on_gpu).say_if(throttled_gpu(case, pid)), pid)
+        finding
             .say_if(waited)
             .say_if(
                 may_be_stolen.then(|| {

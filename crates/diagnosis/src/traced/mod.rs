@@ -3,12 +3,15 @@
 mod case;
 mod cluster;
 mod failures;
+mod frames;
 mod hangs;
 mod lateness;
+mod lateness_reason;
 mod launch;
 mod links;
 mod numa;
 mod stalls;
+mod standstill;
 #[cfg(test)]
 mod tests;
 mod throttling;
@@ -21,6 +24,7 @@ use commprobe_report::Report;
 
 use self::case::Case;
 pub use self::cluster::diagnose_cluster;
+pub use self::standstill::stands_still;
 pub use self::verdict::{Outcome, Verdict};
 use super::{Finding, Severity};
 
@@ -37,9 +41,11 @@ pub fn diagnose(report: Report) -> Diagnosed {
     let case = Case::new(&report);
     let mut found = Vec::from_iter(find(&case).into_iter().map(|finding| (0, finding)));
     found.sort_by_key(|(_, finding)| by_cost(finding));
+    let remark = standstill::judge(case.job, &mut found);
     victims::name(std::slice::from_ref(&report), &mut found);
     let findings = Vec::from_iter(found.into_iter().map(|(_, finding)| finding));
-    let verdict = Verdict::of(&case, &findings);
+    let mut verdict = Verdict::of(&case, &findings);
+    verdict.remarks.extend(remark);
     Diagnosed { report, findings, verdict }
 }
 

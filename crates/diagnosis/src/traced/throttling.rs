@@ -6,8 +6,9 @@ use commprobe_report::{Cause, Interference, Throttling, Worker};
 use commprobe_text::units::time;
 use commprobe_trace::{Pid, Quota};
 
-use super::case::{Case, Cost, ranks, times};
+use super::case::{Case, Cost, times};
 use super::launch;
+use crate::wording::ranks;
 use crate::wording::{plain, word};
 use crate::{Action, Finding, FindingKind, Subject};
 

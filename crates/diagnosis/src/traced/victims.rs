@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use commprobe_report::{Member, Report};
 use commprobe_trace::Pid;
 
-use super::case::ranks;
+use crate::wording::ranks;
 use crate::{Finding, Severity};
 
 /// A rank whose own warnings are known to cost less than this part of another's is that one's victim.

@@ -7,6 +7,7 @@ mod lanes;
 mod packets;
 mod proto;
 mod rows;
+mod stacks;
 
 use std::io::{self, Write};
 
@@ -60,6 +61,7 @@ impl Exporter for Timeline<'_> {
             }
         })?;
         host.collectives.write_all(packets, &mut host.rows)?;
+        stacks::draw(packets, &mut host.rows, &report, source)?;
         host.rows.close(packets)?;
         Ok(report)
     }

@@ -28,6 +28,8 @@ pub enum Row {
     Calls(Tid),
     /// Where a thread ran.
     Turns(Tid),
+    Stacks(Pid, Tid),
+    Garbage(Pid),
     Cpu(u16),
     Interrupts(u16),
 }
@@ -73,6 +75,7 @@ impl<'a> Rows<'a> {
     pub fn get(&mut self, packets: &mut Packets, row: Row) -> io::Result<&mut Lanes> {
         let parent = match row {
             Row::Collectives(pid) => self.rank(packets, pid)?,
+            Row::Stacks(pid, _) | Row::Garbage(pid) => self.rank(packets, Some(pid))?,
             Row::Calls(tid) | Row::Turns(tid) => {
                 self.rank(packets, self.thread(tid).and_then(|thread| thread.pid))?
             }
@@ -93,6 +96,10 @@ impl<'a> Rows<'a> {
                 Row::Collectives(_) => (0, "collectives".to_owned()),
                 Row::Calls(tid) => title(tid),
                 Row::Turns(tid) => (title(tid).0 + 1, format!("{} on a CPU", title(tid).1)),
+                Row::Stacks(_, tid) => {
+                    (title(tid).0 + 1, format!("{}: sampled stack", title(tid).1))
+                }
+                Row::Garbage(_) => (0, "garbage collection".to_owned()),
                 Row::Cpu(cpu) => (2 * u32::from(cpu), format!("CPU {cpu}")),
                 Row::Interrupts(cpu) => (2 * u32::from(cpu) + 1, format!("CPU {cpu} interrupts")),
             };
@@ -114,6 +121,7 @@ impl<'a> Rows<'a> {
         }
         let Report { threads, hops, .. } = self.report;
         let rank = threads.iter().find(|thread| thread.pid == pid).and_then(|thread| thread.rank);
+        let rank = rank.or_else(|| self.report.evidence.sampled.get(&pid?)?.rank);
         let mut ends = hops.iter().flat_map(|hop| [&hop.sender, &hop.receiver]);
         let process = ends.find(|end| end.pid == pid).and_then(|end| end.process.as_deref());
         let name = match (rank, pid) {

@@ -9,6 +9,9 @@ use super::notes::Totals;
 use super::renumbering::Renumbering;
 use crate::{Block, Note, Pid, Reader, Timestamp, Writer};
 
+/// An event takes about as much, with its share of the notes.
+const BYTES_PER_WEIGHT: usize = 4;
+
 /// One block, with its events packed as in a file.
 pub(super) struct Slice {
     pub notes: Vec<Note>,
@@ -21,7 +24,11 @@ impl Slice {
     pub fn pack(block: &Block, end: Timestamp) -> io::Result<Self> {
         let mut writer = Writer::new(Vec::new())?;
         block.events.iter().try_for_each(|event| writer.event(event))?;
-        let weight = block.events.len() + (1 + block.notes.len()) * NOTE_WEIGHT;
+        let notes = block.notes.iter().map(|note| match note {
+            Note::Stacks(stacks) => NOTE_WEIGHT + stacks.bytes() / BYTES_PER_WEIGHT,
+            _ => NOTE_WEIGHT,
+        });
+        let weight = block.events.len() + NOTE_WEIGHT + notes.sum::<usize>();
         Ok(Self { notes: block.notes.clone(), packed: writer.finish()?.into(), weight, end })
     }
 

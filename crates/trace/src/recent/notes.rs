@@ -20,6 +20,7 @@ enum Subject {
     Start,
     /// Numbered as they first came.
     Source(usize),
+    Helper,
     Topology,
     Windows,
     Cost(usize),
@@ -110,6 +111,7 @@ impl EarlierNotes {
                 }
                 Subject::Source(self.sources.iter().position(|name| *name == source.name)?)
             }
+            Note::Helper { .. } => Subject::Helper,
             Note::Topology(_) => Subject::Topology,
             Note::Windows(_) => Subject::Windows,
             Note::Cost { probe, .. } => Subject::Cost(*probe as usize),

@@ -4,8 +4,8 @@ use rustc_hash::FxHashMap;
 
 use super::renumbering::Renumbering;
 use crate::{
-    Block, Connection, Event, EventKind, ExitStatus, JobId, LaunchContext, Note, Pid, Process,
-    Region, ThreadState, Tid, Timestamp, UNKNOWN_CPU,
+    Block, Connection, Event, EventKind, ExitStatus, JobId, LaunchContext, Note, Peers, Pid,
+    Process, Region, ThreadState, Tid, Timestamp, UNKNOWN_CPU,
 };
 
 /// A process can call itself by any job's number. Further jobs count as the one without a name.
@@ -89,8 +89,12 @@ impl<L: Lane> Split<L> {
             | Note::Region(Region { pid, .. })
             | Note::LaunchContext(LaunchContext { pid, .. })
             | Note::ExitStatus(ExitStatus { pid, .. })
+            | Note::Peers(Peers { pid, .. })
             | Note::ThreadState(ThreadState { pid, .. }) => {
                 self.job_of(pid).into_iter().for_each(|job| job.note(note));
+            }
+            Note::Stacks(ref stacks) => {
+                self.job_of(stacks.pid).into_iter().for_each(|job| job.lane.note(note));
             }
             Note::Released(_) => {}
             Note::Clock { .. } | Note::Progress { .. } | Note::QueueNodes(_) => self.tell_all(note),

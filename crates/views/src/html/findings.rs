@@ -3,7 +3,8 @@
 use commprobe_diagnosis::{Diagnosed, Finding};
 use serde_json::{Value, json};
 
-use crate::findings::advice;
+use super::flames;
+use crate::findings::details;
 
 const FINDINGS_SHOWN: usize = 40;
 
@@ -20,7 +21,7 @@ pub fn diagnosis(diagnosed: &Diagnosed, scenes: impl Fn(&Finding) -> Vec<usize>)
             "cost_ns": finding.cost_ns,
             "cost_basis": finding.price.as_ref().and_then(|price| price.cost_basis),
             "evidence": finding.evidence,
-            "advice": advice(finding).collect::<Vec<_>>(),
+            "advice": details(finding).collect::<Vec<_>>(),
             "scenes": scenes(finding),
         })
     });
@@ -31,6 +32,7 @@ pub fn diagnosis(diagnosed: &Diagnosed, scenes: impl Fn(&Finding) -> Vec<usize>)
         "healthy": diagnosed.verdict.outcome.is_healthy(),
         "text": diagnosed.verdict.outcome.to_string(),
         "remarks": diagnosed.verdict.remarks.iter().chain(&cut).collect::<Vec<_>>(),
+        "flames": shown(diagnosed).find_map(flames::of).unwrap_or_default(),
         "findings": findings.collect::<Vec<_>>(),
     })
 }

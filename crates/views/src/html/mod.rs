@@ -6,6 +6,7 @@
 pub mod cluster;
 pub mod diff;
 mod findings;
+mod flames;
 mod hops;
 mod places;
 pub mod report;
@@ -26,15 +27,17 @@ const LIBRARY_LICENCE: &str = include_str!("vendor/echarts-LICENSE.txt");
 const STYLE: &str = concat!(
     include_str!("page/style.css"),
     include_str!("page/findings.css"),
+    include_str!("page/flames.css"),
     include_str!("page/topology.css")
 );
 /// Each comes after those that it imports.
-const MODULES: [&str; 14] = [
+const MODULES: [&str; 15] = [
     include_str!("page/units.js"),
     include_str!("page/elements.js"),
     include_str!("page/theme.js"),
     include_str!("page/chart.js"),
     include_str!("page/findings.js"),
+    include_str!("page/flames.js"),
     include_str!("page/waterfall.js"),
     include_str!("page/heat.js"),
     include_str!("page/hops.js"),

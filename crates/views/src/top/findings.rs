@@ -1,6 +1,6 @@
 //! The verdict at the top of the screen, and the page of all findings.
 
-use commprobe_diagnosis::{Finding, FindingKind, Outcome, Severity};
+use commprobe_diagnosis::{Finding, Outcome, Severity};
 use commprobe_report::{NoticeKind, Report};
 use commprobe_text::units::{counted, time};
 use commprobe_trace::State;
@@ -92,7 +92,7 @@ fn others_line(others: &[Finding], width: usize) -> Option<Line<'static>> {
 pub fn banner(snapshot: &Snapshot, history: &History, width: usize, height: usize) -> Lines {
     let (diagnosed, report) = (&snapshot.diagnosed, snapshot.report());
     let mut silence = silence(report);
-    let is_explained = diagnosed.findings.iter().any(|it| it.cause == FindingKind::StalledRank);
+    let is_explained = diagnosed.findings.iter().any(|it| it.cause.is_standstill());
     let unexplained = silence.take_if(|_| !is_explained);
     let mut lines = Vec::from_iter(unexplained.map(|text| headed("SILENT", ORANGE, &text, width)));
     match (diagnosed.findings.split_first(), &diagnosed.verdict.outcome) {

@@ -148,10 +148,10 @@ fn latest<T: Send + 'static>(
 }
 
 /// The recorder notes where the threads stand only at its end, and a hang cannot be told without.
-fn with_thread_states(refresh: Refresh) -> Refresh {
+fn with_closing_notes(refresh: Refresh) -> Refresh {
     let (mut excerpt, is_last) = refresh?;
     if !is_last {
-        excerpt.closing.extend(commprobe_capture::thread_states(excerpt.pids()));
+        excerpt.closing.extend(commprobe_capture::closing_notes(excerpt.pids()));
     }
     Ok((excerpt, is_last))
 }
@@ -185,7 +185,7 @@ impl Recording {
         if begun.recv().is_err() {
             return Err(recording.stop().err().unwrap_or(anyhow!("the recording did not begin")));
         }
-        let updates = analyse(opened??.map(with_thread_states), pace)?;
+        let updates = analyse(opened??.map(with_closing_notes), pace)?;
         Ok((recording, updates))
     }
 

@@ -4,7 +4,7 @@ mod files;
 mod histograms;
 mod names;
 mod tables;
-mod timeline;
+pub mod timeline;
 
 use std::fs;
 use std::path::Path;

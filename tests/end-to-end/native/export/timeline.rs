@@ -20,7 +20,7 @@ trials! {
 pub struct Slice {
     track: u64,
     pub row: Vec<String>,
-    category: String,
+    pub category: String,
     pub name: String,
     start: u64,
     end: u64,

@@ -1,6 +1,6 @@
 //! `--html`: the pages of stored traces, in a real browser.
 
-mod browser;
+pub mod browser;
 mod files;
 mod pages;
 

@@ -1,11 +1,13 @@
 //! Finds the collective libraries in the traced processes, and counts their calls against the budget.
 
+mod garbage;
 mod libraries;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::{io, thread};
 
+use self::garbage::Garbage;
 pub use self::libraries::LIBRARIES;
 use super::sites::Site;
 use crate::budget::Budget;
@@ -23,21 +25,29 @@ pub struct Calls {
     searched: HashSet<(u32, &'static str)>,
     looks_left: HashMap<u32, u32>,
     pub budget: Budget,
+    pub garbage: Garbage,
     pub has_found_any: bool,
 }
 
 impl Calls {
-    pub fn start(budget: f64, uses_tap: bool) -> io::Result<Self> {
+    pub fn start(budget: f64, uses_tap: bool, times_garbage: bool) -> io::Result<Self> {
         let ((searches, queue), (results, found)) = (channel::<(u32, &str)>(), channel());
         thread::Builder::new().spawn(move || {
             let each = queue.into_iter().filter_map(|(pid, library)| {
-                Some((pid, libraries::sites(&Code::of(pid)?, library, uses_tap)?))
+                let code = Code::of(pid)?;
+                let collector = times_garbage.then(|| garbage::sites(&code)).flatten();
+                Some(
+                    [libraries::sites(&code, library, uses_tap), collector]
+                        .map(|it| Some((pid, it?))),
+                )
             });
+            let each = each.flatten().flatten();
             each.filter(|found| !found.1.is_empty()).try_for_each(|found| results.send(found))
         })?;
+        let garbage = Garbage::new(budget, USUAL_CALL_NS);
         let ((searched, looks_left), budget) =
             (Default::default(), Budget::new(budget, USUAL_CALL_NS));
-        Ok(Self { searches, found, searched, looks_left, budget, has_found_any: false })
+        Ok(Self { searches, found, searched, looks_left, budget, garbage, has_found_any: false })
     }
 
     pub fn inspect(&mut self, code: &Code) {

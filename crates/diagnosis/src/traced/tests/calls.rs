@@ -7,7 +7,7 @@ use super::*;
 const ROUNDS: u64 = 40;
 
 /// Ranks 0 to 2 are threads 1 to 3. `arrivals` gives each one's, from the start of a round.
-fn job(arrivals: impl Fn(u64) -> [u64; 3]) -> Script {
+pub fn job(arrivals: impl Fn(u64) -> [u64; 3]) -> Script {
     let (mut script, mut start) = (Script::new(), MS);
     for pid in 1..=3 {
         script.notes.push(Note::Process(Process {
@@ -38,7 +38,7 @@ fn call(script: &mut Script, tid: u32, operation: Operation, [arrived, left]: [u
     script.at(left, tid, EventKind::CallEnd);
 }
 
-fn diagnosed(script: Script) -> Diagnosed {
+pub fn diagnosed(script: Script) -> Diagnosed {
     crate::diagnose(script.run().0)
 }
 

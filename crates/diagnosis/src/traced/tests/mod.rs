@@ -5,6 +5,7 @@ mod failures;
 mod lateness;
 mod links;
 mod numa;
+mod stacks;
 mod stalls;
 
 use commprobe_testing::script::*;

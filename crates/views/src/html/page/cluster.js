@@ -2,6 +2,7 @@
 
 import { caution, element, note, section, table } from "./elements.js";
 import { diagnosisParts } from "./findings.js";
+import { flamesSection } from "./flames.js";
 import { hopsSection } from "./hops.js";
 import { callsSection, captureSection, verbatim } from "./report.js";
 
@@ -16,6 +17,7 @@ export function clusterSections(cluster) {
   const collectives = verbatim(cluster.collectives);
   return [
     element("section", { id: "findings" }, ...findings),
+    flamesSection(cluster.diagnosis),
     ...cluster.parts.map((part) =>
       section(part.id, part.title, table(part.table), note(part.remark)),
     ),

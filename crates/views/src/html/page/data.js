@@ -13,7 +13,9 @@
  * @property {[label: string, text: string][]} advice
  * @property {number[]} scenes
  */
-/** @typedef {{ healthy: boolean | null, text: string, remarks: string[], findings: Finding[] }} Diagnosis */
+/** @typedef {{ healthy: boolean | null, text: string, remarks: string[], findings: Finding[], flames: Flame[] }} Diagnosis */
+/** @typedef {{ depth: number, start: number, share: number, others: number, name: string, own: boolean }} Bar */
+/** @typedef {{ is_blamed: boolean, ranks: string, bars: Bar[] }} Flame */
 
 /**
  * @typedef {object} Step

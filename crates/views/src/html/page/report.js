@@ -2,6 +2,7 @@
 
 import { caution, element, facts, folded, note, section, table } from "./elements.js";
 import { diagnosisParts } from "./findings.js";
+import { flamesSection } from "./flames.js";
 import { timeSection } from "./heat.js";
 import { hopsSection, spreadSection } from "./hops.js";
 import { sizesSection } from "./sizes.js";
@@ -13,6 +14,7 @@ import { stepsSection } from "./waterfall.js";
 /** The sections that show each cause best, beside its steps. @type {[id: string, name: string, causes: RegExp][]} */
 const SECTIONS_OF_CAUSES = [
   ["placement", "the placement", /numa|migration|binding|pcie/],
+  ["stacks", "the stacks", /rank|mismatch/],
   ["calls", "the calls", /late-rank/],
   ["time", "α over time", /rank|contention|throttling|irq|wakeup|completion/],
   ["hops", "the hops", /link/],
@@ -49,6 +51,7 @@ export function reportSections(report) {
   const steps = report.scenes.length > 0 ? stepsSection(report.scenes) : null;
   const collectives = verbatim(report.collectives);
   const sections = [
+    flamesSection(report.diagnosis),
     steps?.whole,
     timeSection(report),
     hopsSection(report.hops),
