@@ -8,6 +8,7 @@ mod growth;
 mod jobs;
 pub mod mpi;
 mod recorder;
+mod stacks;
 mod system;
 mod training;
 
@@ -17,7 +18,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use crate::shell::{Run, as_root, is_root, target};
-use crate::{late_jobs, plain_jobs, run, setup, test, workloads};
+use crate::{late_jobs, plain_jobs, python, run, setup, test, workloads};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Part {
@@ -26,6 +27,7 @@ enum Part {
     Attach,
     Overhead,
     Training,
+    Stacks,
     Recorder,
     ShortLives,
     Growth,
@@ -56,6 +58,7 @@ pub fn run(options: &Options) -> Result<()> {
         workloads::build("release", "release")?;
         plain_jobs::build()?;
         late_jobs::build()?;
+        python::install_pinned(stacks::PY_SPY)?;
         let mut measuring = as_root(std::env::current_exe()?);
         return measuring
             .args(std::env::args().skip(1))
@@ -67,12 +70,13 @@ pub fn run(options: &Options) -> Result<()> {
     let bench = jobs::Bench { commprobe, scratch: target().join("bench"), soak: options.soak };
     std::fs::create_dir_all(&bench.scratch)?;
     type Measure = fn(&jobs::Bench) -> Result<()>;
-    let parts: [(Part, Measure); 11] = [
+    let parts: [(Part, Measure); 12] = [
         (Part::Calls, calls::added_time),
         (Part::Scheduler, system::scheduler),
         (Part::Attach, system::attach),
         (Part::Overhead, calls::stated_overhead),
         (Part::Training, training::slowdowns),
+        (Part::Stacks, stacks::beside_py_spy),
         (Part::Recorder, recorder::throughput),
         (Part::ShortLives, growth::short_lives),
         (Part::Growth, growth::of_the_report),

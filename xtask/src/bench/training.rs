@@ -19,10 +19,10 @@ const WINDOW: Duration = Duration::from_millis(500);
 const SETTLING: Duration = Duration::from_millis(900);
 /// Where the jobs count their iterations, in the file `plan`.
 const COUNT_AT: u64 = 32;
-const BOTH_CPUS: &str = "0,1";
+pub const BOTH_CPUS: &str = "0,1";
 
-struct Job {
-    launcher: Child,
+pub struct Job {
+    pub launcher: Child,
     plan: File,
 }
 
@@ -30,7 +30,7 @@ fn file(name: &str) -> String {
     workloads::folder().join(name).display().to_string()
 }
 
-fn family(pid: u32) -> Vec<u32> {
+pub fn family(pid: u32) -> Vec<u32> {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let lists =
         threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok());
@@ -39,7 +39,7 @@ fn family(pid: u32) -> Vec<u32> {
 }
 
 impl Job {
-    fn start(bench: &Bench, command: &mut Command) -> Result<Self> {
+    pub fn start(bench: &Bench, command: &mut Command) -> Result<Self> {
         let path = bench.scratch.join("plan");
         fs::write(&path, [0; COUNT_AT as usize + 8])?;
         let launcher = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
@@ -114,11 +114,16 @@ fn collective_us(bench: &Bench, mask: u32) -> Result<f64> {
     Ok(start.elapsed().as_secs_f64() * 1e6 / COLLECTIVES)
 }
 
-pub fn slowdowns(bench: &Bench) -> Result<()> {
+pub fn ddp(bench: &Bench) -> Command {
     let mut ddp = bench.on_cpu(BOTH_CPUS);
     ddp.envs([("GLOO_SOCKET_IFNAME", "lo"), ("OMP_NUM_THREADS", "1")]).arg(file("torchrun"));
     ddp.args("--standalone --local-addr 127.0.0.1 --nproc-per-node 2".split(' '));
     ddp.args([&file("ddp.py"), BOTH_CPUS, "25", "4096"]);
+    ddp.env("PYTHONDONTWRITEBYTECODE", "1");
+    ddp
+}
+
+pub fn slowdowns(bench: &Bench) -> Result<()> {
     let mut nccl = bench.with_dormant_tap();
     nccl.arg(file("nccl-job")).args([
         "--cpus",
@@ -130,7 +135,7 @@ pub fn slowdowns(bench: &Bench) -> Result<()> {
         "--plan",
         "plan",
     ]);
-    for (name, command) in [("DDP over Gloo", &mut ddp), ("the whole NCCL job", &mut nccl)] {
+    for (name, command) in [("DDP over Gloo", &mut ddp(bench)), ("the whole NCCL job", &mut nccl)] {
         let job = Job::start(bench, command)?;
         let (iteration_ms, percent) = (job.iteration_s()? * 1e3, job.slowdown_percent(bench)?);
         let measured = format!("{percent:.1} % of {iteration_ms:.1} ms");
