@@ -8,7 +8,7 @@ use super::kernel::{Kernel, explain, requirements};
 /// The kernel's families are attached for a moment, with no process to follow, because only that
 /// shows whether this kernel takes them.
 pub fn available_sources() -> Vec<Source> {
-    let (mut kernel, kernel_notes) = Kernel::start(Mode::Limited);
+    let (mut kernel, kernel_notes) = Kernel::start(Mode::Limited, true);
     let judged = |name: &str, obstacle: Option<String>, ready: &str| match obstacle {
         Some(why) => Source::note(name, State::Off, why),
         None => Source::note(name, State::On, ready),
@@ -41,7 +41,7 @@ pub fn available_sources() -> Vec<Source> {
         judged(
             Source::STACKS,
             kernel.as_mut().map_or(Some("needs sched".to_owned()), |it| {
-                Some(explain(&it.load_snapshots().err()?))
+                Some(explain(&it.snapshots.take()?.err()?))
             }),
             "Python's and native ones, of ranks of NCCL, PyTorch and MPI",
         ),

@@ -90,7 +90,15 @@ impl Sources {
         mode: Mode,
     ) -> Result<Self> {
         let survey = Survey::begin()?;
-        let (kernel, kernel_states) = Kernel::start(mode);
+        let without_stacks = match options.probe {
+            _ if !options.stacks => Some("--no-stacks was given"),
+            ProbeChoice::Sched => Some("another --probe was chosen"),
+            _ => None,
+        };
+        let is_built_in = matches!(options.target, Target::BuiltIn { .. });
+        let (mut kernel, kernel_states) =
+            Kernel::start(mode, without_stacks.is_none() && !is_built_in);
+        let snapshots = kernel.as_mut().and_then(|kernel| kernel.snapshots.take());
         let off = |why| Err(uprobes::state(State::Off, why).into());
         let uprobes = match (options.probe, &options.target) {
             (ProbeChoice::Sched | ProbeChoice::Tap, _) => off("another --probe was chosen"),
@@ -107,13 +115,8 @@ impl Sources {
         let unused = uprobes::standing_by();
         let uprobe_state = uprobes.as_ref().err().map_or(&unused, |why| why);
         kernel_states.iter().chain([uprobe_state]).for_each(|state| recorder.note(state));
-        let without_stacks = match options.probe {
-            _ if !options.stacks => Some("--no-stacks was given"),
-            ProbeChoice::Sched => Some("another --probe was chosen"),
-            _ => kernel.is_none().then_some("needs sched"),
-        };
-        let is_built_in = matches!(options.target, Target::BuiltIn { .. });
         without_stacks
+            .or(kernel.is_none().then_some("needs sched"))
             .filter(|_| !is_built_in)
             .inspect(|why| recorder.note(&stacks::state(State::Off, *why)));
         let placement = Placement::start(surveyed, &kernel_states, &mut recorder)?;
@@ -124,7 +127,7 @@ impl Sources {
                 rings,
                 uprobes: uprobes.ok(),
                 sockets: Sockets::new(options.budget),
-                stacks: (without_stacks.is_none() && !is_built_in).then(|| StackSource::new(mode)),
+                stacks: snapshots.map(|programs| StackSource::new(mode, programs)),
                 job: JobNotes::new(),
                 placement,
             },
@@ -224,7 +227,7 @@ impl Sources {
             if set.uprobes.as_ref().is_some_and(|uprobes| uprobes.calls.has_found_any) {
                 set.sockets.watch(kernel, sink);
             }
-            set.stacks.iter_mut().for_each(|stacks| stacks.watch(kernel, sink));
+            set.stacks.iter_mut().for_each(|stacks| stacks.watch(sink));
         }
         if began >= self.last_upkeep + UPKEEP_NS {
             self.last_upkeep = began;

@@ -72,12 +72,14 @@ pub struct Kernel {
     last_drained: u64,
     /// How many records the last drain found.
     pub last_records: usize,
+    /// The two programs of `probe-ebpf/src/snapshots.rs`, and the second one's map.
+    pub snapshots: Option<Result<[OwnedFd; 3]>>,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
 }
 
 impl Kernel {
     /// Attaches the tracepoints where that is possible, and gives a note on each family's state.
-    pub fn start(mode: Mode) -> (Option<Self>, Vec<Note>) {
+    pub fn start(mode: Mode, with_snapshots: bool) -> (Option<Self>, Vec<Note>) {
         let unavailable = |state, why: &str| {
             let irq = Source::note(Source::IRQ, State::Off, "needs sched");
             let states = [Source::note(Source::SCHED, state, why), irq].into_iter();
@@ -96,6 +98,8 @@ impl Kernel {
         };
         let sched = Source::note(Source::SCHED, State::On, "switches, wake-ups and migrations");
         let others = families::attach_all(&mut kernel.ebpf, &btf);
+        // Later, it could hold the recorder up until a new process's first lease had run out.
+        kernel.snapshots = with_snapshots.then(|| kernel.load_snapshots(&btf));
         (Some(kernel), [sched, irq].into_iter().chain(others).collect())
     }
 
@@ -132,6 +136,7 @@ impl Kernel {
             lost_so_far: Default::default(),
             last_drained: clock::now(),
             last_records: 0,
+            snapshots: None,
             logger: log::log_enabled!(log::Level::Debug)
                 .then(|| EbpfLogger::init(&mut ebpf))
                 .transpose()?,
@@ -166,10 +171,9 @@ impl Kernel {
         families::attach_tcp(&mut self.ebpf, &Btf::from_sys_fs()?)
     }
 
-    /// The two programs of `probe-ebpf/src/snapshots.rs`, and the second one's map.
-    pub fn load_snapshots(&mut self) -> Result<[OwnedFd; 3]> {
+    fn load_snapshots(&mut self, btf: &Btf) -> Result<[OwnedFd; 3]> {
         let look: &mut Iter = program(&mut self.ebpf, "look_at_thread")?;
-        look.load("task", &Btf::from_sys_fs()?)?;
+        look.load("task", btf)?;
         let look = look.fd()?.as_fd().try_clone_to_owned()?;
         let interrupt: &mut RawTracePoint = program(&mut self.ebpf, "interrupt_thread")?;
         interrupt.load()?;

@@ -8,6 +8,7 @@ use std::os::fd::OwnedFd;
 use std::sync::mpsc::TryRecvError;
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
 use commprobe_stacks::Wanted;
 use commprobe_trace::{Communicator, Note, Pid, Source, Stacks, State};
 use rustc_hash::FxHashSet;
@@ -15,7 +16,7 @@ use rustc_hash::FxHashSet;
 use self::helper::Helper;
 pub use self::helper::sample_stacks;
 use crate::code::Code;
-use crate::kernel::{Kernel, KernelEvent, explain};
+use crate::kernel::{KernelEvent, explain};
 use crate::sink::Sink;
 use crate::source::EventSource;
 use crate::{Mode, messages};
@@ -37,8 +38,8 @@ struct Sampled {
 
 pub struct StackSource {
     hertz: u32,
-    /// Absent until a process needs them. The inner one is, once sampling has failed.
-    programs: Option<Option<[OwnedFd; 3]>>,
+    /// A failure is told once a process needs them. They are absent from then on.
+    programs: Option<Result<[OwnedFd; 3]>>,
     helper: Option<Helper>,
     sampled: BTreeMap<u32, Sampled>,
     /// They have the tap's rings, and have been looked at since.
@@ -55,10 +56,10 @@ pub fn state(state: State, detail: impl Into<String>) -> Note {
 }
 
 impl StackSource {
-    pub fn new(mode: Mode) -> Self {
+    pub fn new(mode: Mode, programs: Result<[OwnedFd; 3]>) -> Self {
         Self {
             hertz: if mode == Mode::Limited { HERTZ } else { LASTING_HERTZ },
-            programs: None,
+            programs: Some(programs),
             helper: None,
             sampled: BTreeMap::new(),
             inspected: FxHashSet::default(),
@@ -92,14 +93,15 @@ impl StackSource {
     }
 
     /// Starts a helper, once there is a process for it.
-    pub fn watch(&mut self, kernel: &mut Kernel, sink: &mut Sink) {
+    pub fn watch(&mut self, sink: &mut Sink) {
         if !std::mem::take(&mut self.has_news) {
             return;
         }
         let mut fail = |error| sink.recorder.note(&state(State::Failed, explain(&error)));
-        let programs =
-            self.programs.get_or_insert_with(|| kernel.load_snapshots().map_err(&mut fail).ok());
-        if let (None, Some(programs)) = (&self.helper, programs) {
+        if let Some(Err(error)) = self.programs.take_if(|it| it.is_err()) {
+            fail(error);
+        }
+        if let (None, Some(Ok(programs))) = (&self.helper, &self.programs) {
             self.helper = Helper::start(programs, self.hertz).map_err(fail).ok();
             self.helper
                 .iter()
@@ -149,7 +151,7 @@ impl StackSource {
         let (pid, said) = self.helper.take()?.end();
         log::info!("pid {pid}: the stack sampler has ended or hung: {said}");
         if pid == 0 {
-            self.programs = Some(None);
+            self.programs = None;
             sink.recorder.note(&state(State::Failed, "its helper ended at once (-v shows more)"));
         } else if let Some(sampled) = self.sampled.get_mut(&pid) {
             sampled.is_given_up = true;
