@@ -58,6 +58,7 @@ struct Followed {
     credit_s: f64,
     first_s: f64,
     credited: Instant,
+    ticked: Instant,
     /// When all that is sampled seldom was.
     surveyed: Option<Instant>,
 }
@@ -185,6 +186,7 @@ impl Sampler {
                     credit_s: SAVED_S,
                     first_s: FIRST_S,
                     credited: Instant::now(),
+                    ticked: Instant::now(),
                     surveyed: None,
                 })
             });
@@ -214,7 +216,15 @@ impl Sampler {
                 begin(*pid);
                 followed.tick(threads, &mut self.binaries);
                 followed.charge(spent());
+            } else if followed.is_rank() && followed.ticked.elapsed() >= SELDOM {
+                // Whatever it costs, a hang must show.
+                begin(*pid);
+                followed.sample(*pid, true, threads, &mut self.binaries);
+                spent();
+            } else {
+                continue;
             }
+            followed.ticked = Instant::now();
         }
     }
 
