@@ -77,12 +77,13 @@ fn far_from_its_memory(
     let job = Background::start(workloads::command(&scratch, "touch").arg(policy));
     let tracer = scratch.attach(&format!("-p {} -d 120 --probe sched", job.pid()));
     job.descendant("touching");
-    pin(job.pid(), 2);
     let mut mask = CpuSet::new();
     allowed.iter().for_each(|cpu| mask.set(*cpu).unwrap());
-    sched_setaffinity(Pid::from_raw(job.pid() as i32), &mask).unwrap();
     let activity = || scratch.json()["threads"][0]["activity"].clone();
     wait_for("NUMA balancing", || {
+        // The load balancer may have taken it home, and then nothing is left to move.
+        pin(job.pid(), 2);
+        sched_setaffinity(Pid::from_raw(job.pid() as i32), &mask).unwrap();
         sleep(Duration::from_secs(1));
         is_seen(&activity()).then_some(())
     });
