@@ -6,6 +6,7 @@ use commprobe_abi::call::queue_key;
 use commprobe_abi::queue_pair::{self as wire, flag};
 use commprobe_abi::segment::Declaration;
 use commprobe_host::process;
+use commprobe_host::reasons::OrLog;
 use commprobe_topology::BusId;
 use commprobe_trace::{Connection, ConnectionId, NetEnd, Note, Pid, Probe, Process, Released, Tid};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -13,7 +14,6 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::port::{self, Port};
 use super::recorder::Recorder;
 use super::{Mode, target};
-use crate::reasons::OrLog;
 
 /// A job can invent threads and queue pairs without end. The report of this many fits in 512 MiB.
 const MAX_TASKS: usize = 1 << 17;

@@ -3,6 +3,7 @@
 use commprobe_abi::launcher::{self, Family};
 use commprobe_host::cgroup::Cgroup;
 use commprobe_host::process::{self, Environment};
+use commprobe_host::reasons::OrLog;
 use commprobe_host::sysfs::Folder;
 use commprobe_trace::{LaunchContext, Launcher, Note, Pid, Quota, ThreadState, Tid};
 use procfs::{CurrentSI, KernelStats};
@@ -10,7 +11,6 @@ use rustc_hash::FxHashMap;
 
 use super::sink::Sink;
 use crate::peers;
-use crate::reasons::OrLog;
 use crate::source::EventSource;
 
 const KUBERNETES_VARIABLE: &str = "KUBERNETES_SERVICE_HOST";

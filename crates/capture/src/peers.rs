@@ -5,11 +5,10 @@ use std::fs;
 use std::net::{IpAddr, SocketAddr};
 
 use commprobe_abi::launcher::{self, Family};
+use commprobe_host::code::Code;
 use commprobe_host::process::{self, Environment};
 use commprobe_trace::{Peers, Pid, Socket};
 use procfs::process::{FDTarget, Process, StatFlags, all_processes};
-
-use crate::code::Code;
 
 const MAX_DESCRIPTORS: usize = 1 << 14;
 const MAX_SOCKETS: usize = 2048;

@@ -4,13 +4,14 @@ use std::io::Write;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use commprobe_host::code::Code;
 use commprobe_host::process;
+use commprobe_host::reasons::OrLog;
 use commprobe_trace::{
     Event, EventKind, Note, Pid, Probe, Released, Source, State, Tid, Timestamp,
 };
 
 use super::clock::{self, MILLISECOND};
-use super::code::Code;
 use super::job::JobNotes;
 use super::kernel::{Kernel, KernelEvent, requirements};
 use super::placement::{Placement, Survey};
@@ -22,7 +23,6 @@ use super::stacks::{self, StackSource};
 use super::tcp::Sockets;
 use super::uprobes::{self, Uprobes};
 use super::{Mode, Options, ProbeChoice, Selector, Target, host, target};
-use crate::reasons::OrLog;
 use crate::source::EventSource;
 
 const UPKEEP_NS: u64 = 250 * MILLISECOND;

@@ -5,12 +5,11 @@ use std::fmt;
 use std::path::Path;
 
 use anyhow::{Result, bail};
+use commprobe_host::code::Code;
 use commprobe_host::process::{self, COLLECTIVE_LIBRARIES, is_alive, process_of};
 use commprobe_host::untrusted;
 use commprobe_trace::JobId;
 use procfs::process::{Process, all_processes};
-
-use super::code::Code;
 
 const MAX_POD_UID: usize = 36;
 

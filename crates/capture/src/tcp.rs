@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Ipv6Addr};
 
 use commprobe_abi::tcp::{Flow, TcpEvent};
+use commprobe_host::reasons::OrLog;
 use commprobe_trace::{
     Connection, ConnectionId, Cost, Event, EventKind, NetEnd, Note, Pid, Probe, Released, Source,
     State, Tcp, TcpStage, Tid, Timestamp, UNKNOWN_CPU,
@@ -12,7 +13,6 @@ use rustc_hash::FxHashMap;
 use crate::budget::Budget;
 use crate::clock;
 use crate::kernel::{Kernel, KernelEvent, explain};
-use crate::reasons::OrLog;
 use crate::recorder::Stream;
 use crate::sink::Sink;
 use crate::source::EventSource;

@@ -1,16 +1,21 @@
-//! Reading and asking this host: `/proc`, sysfs, cgroups, NVML and libibverbs.
+//! Reading and asking this host: `/proc`, a process's memory and libraries, sysfs, cgroups, NVML and libibverbs.
 
 pub mod affinity;
 pub mod cgroup;
+pub mod code;
 pub mod descriptors;
+pub mod elf;
 pub mod facts;
+pub mod heap;
 pub mod helper;
 pub mod job;
 pub mod launcher;
+pub mod mapped_file;
 pub mod nvml;
 pub mod preload;
 pub mod process;
 pub mod ranks;
+pub mod reasons;
 pub mod secret;
 pub mod sysfs;
 pub mod untrusted;

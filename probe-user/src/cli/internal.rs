@@ -16,6 +16,9 @@ pub enum Job {
     },
     Survey,
     HoldProbes,
+    RelayFile {
+        pid: u32,
+    },
     SampleStacks {
         hertz: u32,
         look: i32,
@@ -40,6 +43,7 @@ pub fn run(job: Job) -> Result<()> {
         }
         Job::Survey => commprobe_capture::survey_providers(),
         Job::HoldProbes => commprobe_capture::hold_probes(),
+        Job::RelayFile { pid } => commprobe_host::mapped_file::relay(pid),
         Job::SampleStacks { hertz, look, interrupt, map } => {
             commprobe_capture::sample_stacks(hertz, [look, interrupt, map])
         }

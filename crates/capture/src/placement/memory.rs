@@ -4,6 +4,7 @@ use std::io;
 use std::sync::mpsc::SyncSender;
 
 use commprobe_abi::verbs::Address;
+use commprobe_host::reasons::OrLog;
 use commprobe_trace::placement_source::PAGES;
 use commprobe_trace::{ConnectionId, Note, Pid, QueueNodes, Region, RegionKind, Source, State};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -12,7 +13,6 @@ use super::worker::{self, Finding, Outbox};
 use super::{pages, registered};
 use crate::catalogue::Declared;
 use crate::clock::SECOND;
-use crate::reasons::OrLog;
 use crate::recorder::Recorder;
 use crate::{clock, host};
 

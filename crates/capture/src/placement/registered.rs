@@ -6,11 +6,10 @@ use std::time::Duration;
 
 use commprobe_abi::Memory;
 use commprobe_abi::verbs::{Address, Mr};
+use commprobe_host::heap;
+use commprobe_host::heap::{CpuBudget, ProcessMemory, SMALL_BYTES};
+use commprobe_host::reasons::OrLog;
 use commprobe_host::untrusted;
-
-use crate::heap;
-use crate::heap::{CpuBudget, ProcessMemory, SMALL_BYTES};
-use crate::reasons::OrLog;
 
 const MAX_TIME: Duration = Duration::from_secs(2);
 

@@ -18,8 +18,10 @@ use std::sync::LazyLock;
 use std::time::Instant;
 
 use anyhow::Result;
+use commprobe_abi::Plain;
 use commprobe_abi::call::Call;
-use commprobe_abi::{Plain, TAP_PREFIX};
+use commprobe_host::code::Code;
+use commprobe_host::reasons::OrLog;
 use commprobe_host::{descriptors, process};
 use commprobe_tap::clock::stamp;
 use commprobe_trace::{ConnectionId, Cost, Note, Omission, Probe, Source, State};
@@ -29,11 +31,9 @@ use self::ring_socket::RingSocket;
 use self::segment::{Adoption, Segment};
 use super::Mode;
 use super::clock::{self, CycleClock, SECOND};
-use super::code::Code;
 use super::headroom::MemoryLimits;
 use super::recorder::Stream;
 use super::sink::Sink;
-use crate::reasons::OrLog;
 use crate::source::EventSource;
 
 /// Each exec makes a new set. Beyond this, the oldest goes.
@@ -119,7 +119,7 @@ impl Rings {
 
     /// Notes that a process has the tap, even if it never connects a queue pair.
     pub fn announce_tap(&self, sink: &mut Sink, code: &Code) {
-        if code.library(TAP_PREFIX).is_some() {
+        if code.has_tap() {
             sink.recorder.note(&Source::note(Probe::Tap.name(), State::On, detail(Probe::Tap)));
         }
     }

@@ -13,12 +13,12 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use commprobe_abi::segment::Invitation;
 use commprobe_host::descriptors::FdMessage;
+use commprobe_host::reasons::OrLog;
 use commprobe_host::{descriptors, secret, untrusted};
 use nix::sys::socket::{getsockopt, sockopt};
 
 use super::memory::reopen;
 use crate::host;
-use crate::reasons::OrLog;
 use crate::user::as_invoker;
 
 const CALLERS_AT_ONCE: usize = 4096;

@@ -9,13 +9,13 @@ use std::sync::mpsc::TryRecvError;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use commprobe_host::code::Code;
 use commprobe_stacks::Wanted;
 use commprobe_trace::{Communicator, Note, Pid, Source, Stacks, State};
 use rustc_hash::FxHashSet;
 
 use self::helper::Helper;
 pub use self::helper::sample_stacks;
-use crate::code::Code;
 use crate::kernel::{KernelEvent, explain};
 use crate::sink::Sink;
 use crate::source::EventSource;

@@ -9,12 +9,12 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use commprobe_abi::Plain;
 use commprobe_abi::verbs::Wc;
+use commprobe_host::code::Code;
 use commprobe_trace::Cost;
 
 use super::bpf::Edge;
 use super::links::{Attacher, Links};
-use super::sites::Function;
-use crate::code::Code;
+use super::sites::{Function, Site};
 
 const CALLS: u32 = 50;
 const ROUNDS: usize = 9;
@@ -56,7 +56,7 @@ fn time(poll: Poll, found: i32) -> u64 {
 pub fn measure(attacher: &mut Attacher, is_emulated: bool, links: &mut Links) -> Result<Cost> {
     let (poll, pid): (Poll, _) = (if is_emulated { emulated } else { stepped }, std::process::id());
     let address = poll as usize as u64;
-    let site = Code::of(pid).and_then(|code| code.site_in_any_file(Function::PollCq, address));
+    let site = Code::of(pid).and_then(|code| Site::in_any_file(&code, Function::PollCq, address));
     let (site, _) = site.context("cannot find commprobe's own code")?;
     attacher.attach_program(pid, "call_entry", Edge::Entry, &[&site], links)?;
     let point_ns = time(poll, 0);

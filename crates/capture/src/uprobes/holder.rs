@@ -10,6 +10,8 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use commprobe_abi::Memory;
+use commprobe_host::code::Code;
+use commprobe_host::heap::ProcessMemory;
 use commprobe_host::process;
 
 use super::calibration;
@@ -18,8 +20,6 @@ use super::protocol::{Reply, Request};
 use super::sites::{Function, Group, Site};
 use super::windows::Schedule;
 use crate::clock::SECOND;
-use crate::code::Code;
-use crate::heap::ProcessMemory;
 use crate::{clock, messages};
 
 const LEASE_NS: u64 = 2 * SECOND;
@@ -219,9 +219,9 @@ impl Holder {
             return report_failure(pid, &error);
         }
         if let Some(code) = Some(pid).filter(|_| !windowed.is_empty()).and_then(Code::of) {
-            let places = windowed.iter().filter_map(|site| {
-                Some((code.address_of(site.inode, site.offset)?, site.first_byte))
-            });
+            let places = windowed
+                .iter()
+                .filter_map(|site| Some((code.address_of(site.inode, site.offset)?, site.code[0])));
             probed.breakpoints.extend(places);
         }
         probed.steady.extend(steady);

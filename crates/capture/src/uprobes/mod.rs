@@ -3,7 +3,6 @@
 mod bpf;
 mod calibration;
 mod calls;
-mod elf;
 mod holder;
 mod links;
 mod peers;
@@ -25,21 +24,20 @@ use commprobe_abi::call::kind;
 use commprobe_abi::kernel::{CallEvent, QueuePairEvent};
 use commprobe_abi::queue_pair::{QueuePair, flag};
 use commprobe_abi::segment::Declaration;
-use commprobe_host::{helper, process};
+use commprobe_host::code::Code;
+use commprobe_host::heap::ProcessMemory;
+use commprobe_host::{elf, helper, process};
 use commprobe_trace::{
     Event, EventKind, Note, Omission, Probe, Released, Source, State, Tid, Timestamp, UNKNOWN_CPU,
     Windows,
 };
 
 use self::calls::Calls;
-pub use self::calls::LIBRARIES;
 pub use self::holder::hold_probes;
 use self::protocol::{Reply, Request};
 use self::scan::Scanner;
 use self::sites::{Function, Group, Site};
 pub use self::survey::survey_providers;
-use super::code::Code;
-use super::heap::ProcessMemory;
 use super::kernel::{self, Kernel};
 use super::recorder::Stream;
 use super::sink::{Caller, Sink};

@@ -12,9 +12,9 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use commprobe_abi::queue_pair::QueuePair;
 use commprobe_abi::verbs::{self, AhAttr, Context, Qp};
 use commprobe_abi::{Memory, Plain};
+use commprobe_host::reasons::OrLog;
 
 use crate::kernel::syscall::owned;
-use crate::reasons::OrLog;
 
 /// From the kernel's `rdma_user_ioctl_cmds.h` and `ib_user_verbs.h`.
 const RDMA_VERBS_IOCTL: libc::c_ulong = 0xc018_1b01;

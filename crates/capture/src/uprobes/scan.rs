@@ -13,13 +13,13 @@ use std::{io, thread};
 use commprobe_abi::queue_pair::{QueuePair, flag};
 use commprobe_abi::verbs::{self, Address, Context, Qp};
 use commprobe_abi::{Memory, Plain};
+use commprobe_host::code::Code;
+use commprobe_host::heap::{CpuBudget, ProcessMemory, SMALL_BYTES, chunks, regions, resident};
+use commprobe_host::reasons::OrLog;
 
+use super::peers;
 use super::sites::{Function, Site};
 use super::tables::queue_pair_sites;
-use super::{elf, peers};
-use crate::code::Code;
-use crate::heap::{CpuBudget, ProcessMemory, SMALL_BYTES, chunks, regions, resident};
-use crate::reasons::OrLog;
 
 const MAX_TIME: Duration = Duration::from_secs(5);
 const MAX_REMEMBERED: usize = 1 << 17;
@@ -123,7 +123,7 @@ fn scan(
     let pagemap =
         File::open(format!("/proc/{pid}/pagemap")).or_log(pid, "its heap is not scanned")?;
     // This comes first, so that a connection is either seen being made or found in memory.
-    let site = elf::libibverbs_site(&code, Function::ModifyQp, "ibv_modify_qp");
+    let site = Site::in_libibverbs(&code, Function::ModifyQp, "ibv_modify_qp");
     let sites = Vec::from_iter(
         site.or_log(pid, "ibv_modify_qp was not found, so new connections are unseen"),
     );

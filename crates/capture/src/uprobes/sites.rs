@@ -1,16 +1,15 @@
 //! Where a uprobe goes, and which programs run there.
 
 use std::fs::File;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::io::{Read, Seek, SeekFrom};
 use std::path::PathBuf;
 
 use commprobe_abi::verbs::Address;
-use commprobe_host::untrusted;
+use commprobe_host::code::Code;
+use commprobe_host::mapped_file::{self, Identity, MappedFile};
+use commprobe_host::reasons::OrLog;
+use commprobe_host::{elf, untrusted};
 use serde::{Deserialize, Serialize};
-
-use super::elf;
-use crate::code::Code;
-use crate::reasons::OrLog;
 
 const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 
@@ -66,6 +65,10 @@ impl Function {
         self.group() == Some(Group::Calls)
     }
 
+    pub fn is_post(self) -> bool {
+        matches!(self, Self::PostSend | Self::WrComplete)
+    }
+
     pub fn is_extended(self) -> bool {
         self.is_on_data_path() && !matches!(self, Self::PollCq | Self::PostSend | Self::PostRecv)
     }
@@ -111,15 +114,15 @@ impl Function {
 pub struct Site {
     pub function: Function,
     path: PathBuf,
-    /// The device and inode that the path led to.
-    file: (u64, u64),
+    /// What the path led to.
+    pub file: Identity,
     /// As the process's maps give it, which differs on an overlay.
     pub inode: u64,
     pub offset: u64,
     /// The offset of the counter that switches a static probe on, or 0.
     pub semaphore: u64,
-    /// What the probe replaces.
-    pub first_byte: u8,
+    /// What the file has there. The probe replaces its start.
+    pub code: [u8; 8],
     /// The kernel emulates the probed instruction, which is several times cheaper than stepping it.
     pub emulated: bool,
 }
@@ -132,44 +135,55 @@ impl Site {
 
     /// Its file, unless the job has since mapped another in its place.
     pub fn pin_file(&self) -> Option<File> {
-        untrusted::pin(&self.path).filter(|file| file_id(file) == Some(self.file))
+        untrusted::pin(&self.path).filter(|file| mapped_file::identity(file) == self.file)
     }
-}
 
-fn file_id(file: &File) -> Option<(u64, u64)> {
-    file.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()))
-}
+    /// Its address in a process that has the same file, and the site by way of that mapping.
+    pub fn in_process(&self, code: &Code) -> Option<(Address, Self)> {
+        let address = code.address_of(self.inode, self.offset)?;
+        let site = Self { path: code.path(code.mapping(address)?), ..self.clone() };
+        site.pin_file().map(|_| (address, site))
+    }
 
-impl Code {
-    /// The site for the verbs function that starts at `address`.
-    pub fn site(&self, function: Function, address: Address) -> Option<Site> {
-        let (site, file) = self.site_in_any_file(function, address)?;
+    /// For the verbs function that starts at `address`.
+    pub fn of_verbs(code: &Code, function: Function, address: Address) -> Option<Self> {
+        let (site, file) = Self::in_any_file(code, function, address)?;
         let site = elf::is_verbs_library(file).then_some(site);
         site.or_log(
-            self.pid,
+            code.pid,
             format_args!("{function:?} gets no probe: it is not in a verbs library"),
         )
     }
 
-    pub fn site_in_any_file(&self, function: Function, address: Address) -> Option<(Site, File)> {
-        let map = self
+    /// For a function of the process's own libibverbs.
+    pub fn in_libibverbs(code: &Code, function: Function, name: &str) -> Option<Self> {
+        let map = code.library("libibverbs")?;
+        let offset = elf::function(code.open(map)?, name)?;
+        Self::of_verbs(code, function, code.address_of(map.inode, offset)?)
+    }
+
+    pub fn in_any_file(
+        code: &Code,
+        function: Function,
+        address: Address,
+    ) -> Option<(Self, MappedFile)> {
+        let map = code
             .mapping(address)
-            .or_log(self.pid, format_args!("{function:?} is in no file's code"))?;
+            .or_log(code.pid, format_args!("{function:?} is in no file's code"))?;
         let start = address - map.address.0 + map.offset;
-        let (file, mut code) = (self.open(map)?, [0; 8]);
-        file.read_at(&mut code, start)
-            .or_log(self.pid, format_args!("{function:?} cannot be read"))?;
-        let (skipped, emulated) = cheapest_place(&code);
-        let (offset, first_byte) = (start + skipped as u64, code[skipped]);
-        let (path, inode) = (self.path(map), map.inode);
-        let site = Site {
+        let (mut file, mut bytes) = (code.open(map)?, [0; 8 + ENDBR64.len()]);
+        file.seek(SeekFrom::Start(start))
+            .and_then(|_| file.read_exact(&mut bytes))
+            .or_log(code.pid, format_args!("{function:?} cannot be read"))?;
+        let (skipped, emulated) = cheapest_place(&bytes);
+        let site = Self {
             function,
-            path,
-            file: file_id(&file)?,
-            inode,
-            offset,
+            path: code.path(map),
+            file: file.identity(),
+            inode: map.inode,
+            offset: start + skipped as u64,
             semaphore: 0,
-            first_byte,
+            code: *bytes[skipped..].first_chunk()?,
             emulated,
         };
         Some((site, file))
@@ -194,6 +208,13 @@ fn cheapest_place(code: &[u8]) -> (usize, bool) {
 #[cfg(all(test, target_arch = "x86_64"))]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_job_gets_no_probe_in_libc() {
+        let code = Code::of(std::process::id()).unwrap();
+        let libc = code.library("libc.so").or(code.library("libc-")).unwrap();
+        assert!(Site::of_verbs(&code, Function::PostSend, libc.address.0).is_none());
+    }
 
     #[test]
     fn a_probe_moves_only_past_endbr64_and_only_to_something_emulated() {

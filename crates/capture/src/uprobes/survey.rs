@@ -4,14 +4,14 @@ use std::process::Stdio;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use commprobe_host::code::Code;
+use commprobe_host::heap::ProcessMemory;
 use commprobe_host::helper;
+use commprobe_host::reasons::OrLog;
 use commprobe_host::verbs::{Library, Nic};
 
 use super::sites::{Function, Site};
 use super::tables::{context_sites, queue_pair_sites};
-use crate::code::Code;
-use crate::heap::ProcessMemory;
-use crate::reasons::OrLog;
 use crate::user::Invoker;
 
 /// `IBV_QP_EX_WITH_*`: all that is probed, and then only writes, sends and reads.
@@ -52,8 +52,12 @@ pub fn survey_providers() -> Result<()> {
     }
     if !sites.is_empty() {
         // By name, aya would find the first symbol, which may be the stub of version 1.0.
-        sites.extend(code.site(Function::ModifyQp, library.modify_qp as usize as u64));
-        sites.extend(code.site(Function::GetDeviceList, library.get_device_list as usize as u64));
+        sites.extend(Site::of_verbs(&code, Function::ModifyQp, library.modify_qp as usize as u64));
+        sites.extend(Site::of_verbs(
+            &code,
+            Function::GetDeviceList,
+            library.get_device_list as usize as u64,
+        ));
     }
     Ok(serde_json::to_writer(std::io::stdout(), &sites)?)
 }

@@ -2,10 +2,10 @@
 
 use commprobe_abi::Memory;
 use commprobe_abi::verbs::{self, Address, Context, CqEx, Qp, QpEx};
+use commprobe_host::code::Code;
+use commprobe_host::reasons::OrLog;
 
 use super::sites::{Function, Site};
-use crate::code::Code;
-use crate::reasons::OrLog;
 
 pub fn context_sites(memory: &impl Memory, code: &Code, context: Address) -> Vec<Site> {
     let Some(context) = memory.read::<Context>(context) else { return Vec::new() };
@@ -14,7 +14,10 @@ pub fn context_sites(memory: &impl Memory, code: &Code, context: Address) -> Vec
         (Function::PostRecv, context.post_recv),
         (Function::PollCq, context.poll_cq),
     ];
-    functions.into_iter().filter_map(|(function, address)| code.site(function, address)).collect()
+    functions
+        .into_iter()
+        .filter_map(|(function, address)| Site::of_verbs(code, function, address))
+        .collect()
 }
 
 /// The sites for every call that can be made on a queue pair and its completion queues.
@@ -52,6 +55,7 @@ pub fn queue_pair_sites(memory: &impl Memory, code: &Code, address: Address) -> 
         }
     }
     let extended = functions.into_iter().filter(|(_, address)| is_in_provider(address));
-    let extended = extended.filter_map(|(function, address)| code.site(function, address));
+    let extended =
+        extended.filter_map(|(function, address)| Site::of_verbs(code, function, address));
     Some(context_sites(memory, code, qp.context).into_iter().chain(extended).collect())
 }

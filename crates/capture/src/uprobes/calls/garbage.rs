@@ -1,13 +1,13 @@
 //! Times Python's collections of garbage.
 
 use commprobe_abi::call::{Call, kind};
+use commprobe_host::code::Code;
+use commprobe_host::elf;
+use commprobe_host::reasons::OrLog;
 use commprobe_trace::Timestamp;
 use rustc_hash::FxHashMap;
 
 use crate::budget::Budget;
-use crate::code::Code;
-use crate::reasons::OrLog;
-use crate::uprobes::elf;
 use crate::uprobes::sites::{Function, Site};
 
 /// Of the calls' budget, beside it.
@@ -47,7 +47,7 @@ impl Garbage {
 pub fn sites(code: &Code) -> Option<Vec<Site>> {
     let map = code.library("libpython3.").or_else(|| code.library("python3"))?;
     let site = |function, offset| {
-        Some(code.site_in_any_file(function, code.address_of(map.inode, offset)?)?.0)
+        Some(Site::in_any_file(code, function, code.address_of(map.inode, offset)?)?.0)
     };
     let of_probe = |function, name: &[u8]| {
         let [offset, semaphore] = elf::static_probe(code.open(map)?, name)?;

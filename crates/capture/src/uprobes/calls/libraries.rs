@@ -2,17 +2,13 @@
 
 use commprobe_abi::TAP_PREFIX;
 use commprobe_abi::collective::{Cookie, ONLY_STARTS, layout};
+use commprobe_host::code::{Code, TORCH};
+use commprobe_host::elf;
+use commprobe_host::reasons::OrLog;
 use commprobe_trace::Backend;
 use commprobe_trace::Operation::{self, *};
 
-use crate::code::Code;
-use crate::reasons::OrLog;
-use crate::uprobes::elf;
 use crate::uprobes::sites::{Function, Site};
-
-const TORCH: &str = "libtorch_cpu.so";
-/// How the names of their files begin.
-pub const LIBRARIES: [&str; 5] = [TORCH, "libmpi.so", "libmpich.so", "libnccl.so", "librccl.so"];
 
 /// Each with where its arguments have its size.
 const GLOO: [(&str, Operation, u8, u8); 12] = [
@@ -127,14 +123,14 @@ pub fn sites(code: &Code, library: &str, uses_tap: bool) -> Option<Vec<Site>> {
         log::info!("pid {}: this PyTorch does not show where Gloo's calls end", code.pid);
         return None;
     }
-    // The plugin sees the same calls and steps, and more of them.
+    // The plugin sees the same calls and steps, and more of them. An injected tap is no plugin.
     if has(ONLY_WITH_PROFILER) && uses_tap && code.library(TAP_PREFIX).is_some() {
         return None;
     }
     let mpi_layout = if has(ONLY_IN_OPEN_MPI) { layout::OPEN_MPI } else { layout::MPICH };
     let each = exports.iter().filter_map(|(name, offset)| {
         let address = code.address_of(map.inode, (*offset)?)?;
-        Some(code.site_in_any_file(function(name, mpi_layout)?, address)?.0)
+        Some(Site::in_any_file(code, function(name, mpi_layout)?, address)?.0)
     });
     Some(each.collect())
 }

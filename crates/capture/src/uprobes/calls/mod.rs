@@ -7,11 +7,11 @@ use std::collections::{HashMap, HashSet};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::{io, thread};
 
+use commprobe_host::code::{CALL_LIBRARIES, Code};
+
 use self::garbage::Garbage;
-pub use self::libraries::LIBRARIES;
 use super::sites::Site;
 use crate::budget::Budget;
-use crate::code::Code;
 
 /// A new process is looked at in each of this many upkeeps, since it may soon load a library.
 const EARLY_LOOKS: u32 = 16;
@@ -51,7 +51,7 @@ impl Calls {
     }
 
     pub fn inspect(&mut self, code: &Code) {
-        for library in LIBRARIES.into_iter().filter(|name| code.library(name).is_some()) {
+        for library in CALL_LIBRARIES.into_iter().filter(|name| code.library(name).is_some()) {
             if self.searched.insert((code.pid, library)) {
                 self.looks_left.remove(&code.pid);
                 let _ = self.searches.send((code.pid, library));
@@ -65,7 +65,7 @@ impl Calls {
     }
 
     pub fn forget(&mut self, pid: u32) {
-        LIBRARIES.into_iter().for_each(|library| _ = self.searched.remove(&(pid, library)));
+        CALL_LIBRARIES.into_iter().for_each(|library| _ = self.searched.remove(&(pid, library)));
         self.looks_left.remove(&pid);
     }
 

@@ -1,15 +1,19 @@
 //! The files that a process has mapped.
 
-use std::fs::File;
 use std::path::PathBuf;
 
 use commprobe_abi::TAP_PREFIX;
 use commprobe_abi::verbs::Address;
-use commprobe_host::untrusted;
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 
+use crate::mapped_file::MappedFile;
 use crate::reasons::OrLog;
-use crate::uprobes::LIBRARIES;
+use crate::untrusted;
+
+pub const TORCH: &str = "libtorch_cpu.so";
+/// The libraries whose calls show when a rank arrives, by how the names of their files begin.
+pub const CALL_LIBRARIES: [&str; 5] =
+    [TORCH, "libmpi.so", "libmpich.so", "libnccl.so", "librccl.so"];
 
 pub struct Code {
     pub pid: u32,
@@ -37,18 +41,26 @@ impl Code {
         })
     }
 
-    /// Whether it has a library whose calls show when a rank arrives.
     pub fn has_calls(&self) -> bool {
-        LIBRARIES.iter().any(|name| self.library(name).is_some())
+        CALL_LIBRARIES.iter().any(|name| self.library(name).is_some())
     }
 
     pub fn has_libibverbs(&self) -> bool {
         self.library("libibverbs").is_some()
     }
 
+    /// Whether it was started with the tap, or has had it injected.
+    pub fn has_tap(&self) -> bool {
+        self.library(TAP_PREFIX).or(self.library(&format!("memfd:{TAP_PREFIX}"))).is_some()
+    }
+
     /// Whether it has the tap, or is commprobe itself.
     pub fn may_have_rings(&self) -> bool {
-        self.library(TAP_PREFIX).or(self.library("commprobe")).is_some()
+        self.has_tap() || self.library("commprobe").is_some()
+    }
+
+    pub fn maps(&self) -> &[MemoryMap] {
+        &self.maps
     }
 
     pub fn mapping(&self, address: Address) -> Option<&MemoryMap> {
@@ -75,11 +87,8 @@ impl Code {
         }
     }
 
-    pub fn open(&self, map: &MemoryMap) -> Option<File> {
-        let opened = untrusted::pin(&self.path(map)).and_then(|pinned| untrusted::open(&pinned));
-        opened.or_log(
-            self.pid,
-            format_args!("{:?} cannot be opened, so it gets no probe", map.pathname),
-        )
+    pub fn open(&self, map: &MemoryMap) -> Option<MappedFile> {
+        let opened = MappedFile::open(self.pid, &self.path(map));
+        opened.or_log(self.pid, format_args!("{:?} cannot be opened", map.pathname))
     }
 }

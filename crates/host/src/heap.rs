@@ -6,11 +6,11 @@ use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use commprobe_abi::{Memory, Plain};
-use commprobe_host::process::cpu_time;
-use commprobe_host::untrusted;
 use procfs::process::{MMPermissions, MMapPath};
 
+use crate::process::cpu_time;
 use crate::reasons::OrLog;
+use crate::untrusted;
 
 const CHUNK_BYTES: u64 = 1 << 20;
 /// malloc's arenas are 64 MiB, and neighbours may merge. Larger mappings mostly hold tensors.

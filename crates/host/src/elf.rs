@@ -1,21 +1,19 @@
-//! What a job's own files say: where libibverbs' functions are, and who links it.
+//! What a job's own files say: where their functions are, what they import, and who links libibverbs.
 
 use std::cell::Cell;
 use std::ffi::CStr;
-use std::fs::File;
 use std::ops::Range;
 
 use commprobe_abi::{Plain, TAP_PREFIX};
-use commprobe_host::untrusted;
 use object::Endianness;
 use object::elf::{
-    DT_NEEDED, DT_SONAME, FileHeader64, PT_INTERP, PT_LOAD, SHT_DYNSYM, SHT_SYMTAB, SectionType,
+    DT_NEEDED, DT_SONAME, FileHeader64, PT_GNU_RELRO, PT_INTERP, PT_LOAD, SHT_DYNSYM, SHT_SYMTAB,
+    SectionType,
 };
-use object::read::elf::{Dyn, FileHeader, ProgramHeader, SectionHeader, Sym};
+use object::read::elf::{Dyn, FileHeader, ProgramHeader, Rela, SectionHeader, Sym};
 use object::read::{ReadCache, ReadRef};
 
-use super::sites::{Function, Site};
-use crate::code::Code;
+use crate::mapped_file::MappedFile;
 
 /// A sparse file can claim tables of any size. Real ones need some kilobytes.
 const MAX_BYTES_READ: u64 = 4 << 20;
@@ -25,12 +23,12 @@ const MAX_NAME: usize = 128;
 const MAX_WANTED: usize = 64;
 
 struct Elf {
-    cache: ReadCache<File>,
+    cache: ReadCache<MappedFile>,
     budget: Cell<u64>,
 }
 
 impl Elf {
-    fn new(file: File) -> Self {
+    fn new(file: MappedFile) -> Self {
         Self { cache: ReadCache::new(file), budget: Cell::new(MAX_BYTES_READ) }
     }
 
@@ -106,14 +104,17 @@ impl<'a> ReadRef<'a> for &'a Elf {
 }
 
 /// The wanted symbols that a library exports, each with its offset unless it takes no room in the file.
-pub fn exports(file: File, is_wanted: impl Fn(&str) -> bool) -> Option<Vec<(String, Option<u64>)>> {
+pub fn exports(
+    file: MappedFile,
+    is_wanted: impl Fn(&str) -> bool,
+) -> Option<Vec<(String, Option<u64>)>> {
     let elf = Elf { budget: Cell::new(MAX_BYTES_OF_EXPORTS), ..Elf::new(file) };
     symbols(&elf, SHT_DYNSYM, is_wanted).filter(|_| elf.is_program() == Some(false))
 }
 
 /// Likewise those that a file keeps to itself, unless it is stripped.
 pub fn private_symbols(
-    file: File,
+    file: MappedFile,
     is_wanted: impl Fn(&str) -> bool,
 ) -> Option<Vec<(String, Option<u64>)>> {
     symbols(
@@ -124,7 +125,7 @@ pub fn private_symbols(
 }
 
 /// The offsets of a static probe's one site and of its semaphore.
-pub fn static_probe(file: File, provider_and_name: &[u8]) -> Option<[u64; 2]> {
+pub fn static_probe(file: MappedFile, provider_and_name: &[u8]) -> Option<[u64; 2]> {
     let elf = Elf::new(file);
     let (header, endian) = elf.header()?;
     let (_, section) =
@@ -160,22 +161,69 @@ fn symbols(
     Some(defined.take(MAX_WANTED).collect())
 }
 
-/// The site of a function of the process's own libibverbs.
-pub fn libibverbs_site(code: &Code, function: Function, name: &str) -> Option<Site> {
-    let map = code.library("libibverbs")?;
-    let offset = Elf::new(code.open(map)?).offset_of(name)?;
-    code.site(function, code.address_of(map.inode, offset)?)
+/// The offset of a function that the file exports.
+pub fn function(file: MappedFile, name: &str) -> Option<u64> {
+    Elf::new(file).offset_of(name)
+}
+
+/// Which of these a library or a program defines for others.
+pub fn definitions(file: MappedFile, names: &[&str]) -> Option<Vec<String>> {
+    let elf = Elf { budget: Cell::new(MAX_BYTES_OF_EXPORTS), ..Elf::new(file) };
+    let found = symbols(&elf, SHT_DYNSYM, |name| names.contains(&name))?;
+    Some(found.into_iter().map(|(name, _)| name).collect())
+}
+
+/// A word through which a library calls a function of another.
+pub struct Import {
+    /// Its place among the names that were asked for.
+    pub name: usize,
+    pub address: u64,
+    /// The loader has taken away the leave to write it.
+    pub is_read_only: bool,
+}
+
+/// Those of a library that links libibverbs, and has its code from `offset` on at `address`.
+pub fn verbs_imports(
+    file: MappedFile,
+    (offset, address): (u64, u64),
+    names: &[&str],
+) -> Option<Vec<Import>> {
+    let elf = Elf { budget: Cell::new(MAX_BYTES_OF_EXPORTS), ..Elf::new(file) };
+    let (header, endian) = elf.header().filter(|_| elf.names("libibverbs") == Some(true))?;
+    let (page, segments) = (procfs::page_size(), header.program_headers(endian, &elf).ok()?);
+    let of_kind = |kind| segments.iter().filter(move |it| it.p_type(endian) == kind);
+    let code = of_kind(PT_LOAD).rfind(|it| it.p_offset(endian) / page * page == offset)?;
+    let base = address.checked_sub(code.p_vaddr(endian) / page * page)?;
+    let read_only = of_kind(PT_GNU_RELRO).next().map_or(0..0, |it| {
+        let start = it.p_vaddr(endian);
+        start / page * page..start.saturating_add(it.p_memsz(endian)) / page * page
+    });
+    let sections = header.sections(endian, &elf).ok()?;
+    let symbols = sections.symbols(endian, &elf, SHT_DYNSYM).ok()?;
+    let wanted = symbols.enumerate().filter(|(_, it)| it.is_undefined(endian));
+    let wanted = Vec::from_iter(wanted.filter_map(|(index, symbol)| {
+        let name = symbols.symbol_name(endian, symbol).ok()?;
+        Some((index.0, names.iter().position(|it| it.as_bytes() == name)?))
+    }));
+    let tables = sections.iter().filter(|_| !wanted.is_empty());
+    let relocations = tables.filter_map(|it| Some(it.rela(endian, &elf).ok()??.0)).flatten();
+    let imports = relocations.filter_map(|it| {
+        let (_, name) = wanted.iter().find(|one| one.0 == it.r_sym(endian, false) as usize)?;
+        let at = it.r_offset(endian);
+        let is_read_only = read_only.contains(&at);
+        Some(Import { name: *name, address: base.checked_add(at)?, is_read_only })
+    });
+    Some(imports.take(MAX_WANTED).collect())
 }
 
 /// Whether the program that the process has just executed is going to load libibverbs.
 pub fn links_libibverbs(pid: u32) -> Option<bool> {
-    let program = untrusted::pin(format!("/proc/{pid}/exe").as_ref())?;
-    Elf::new(untrusted::open(&program)?).names("libibverbs")
+    Elf::new(MappedFile::open(pid, format!("/proc/{pid}/exe").as_ref())?).names("libibverbs")
 }
 
 /// Whether it is libibverbs, a provider or the tap. A job chooses the addresses that are probed, and
 /// a breakpoint inside an instruction of libc or of a setuid program could change what that does.
-pub fn is_verbs_library(file: File) -> bool {
+pub fn is_verbs_library(file: MappedFile) -> bool {
     let elf = Elf::new(file);
     elf.is_program() == Some(false)
         && ["libibverbs", TAP_PREFIX].iter().any(|name| elf.names(name) == Some(true))
@@ -183,6 +231,7 @@ pub fn is_verbs_library(file: File) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use std::fs::File;
     use std::io::Write;
     use std::os::unix::fs::FileExt;
 
@@ -195,24 +244,21 @@ mod tests {
     }
 
     #[test]
-    fn a_job_gets_no_probe_in_libc_or_in_a_program() {
-        let code = Code::of(std::process::id()).unwrap();
-        let libc = code.library("libc.so").or(code.library("libc-")).unwrap();
-        assert!(code.site(Function::PostSend, libc.address.0).is_none());
-        assert!(!is_verbs_library(File::open("/proc/self/exe").unwrap()));
-        assert!(is_verbs_library(tap()));
+    fn a_program_is_no_verbs_library_and_the_tap_is() {
+        assert!(!is_verbs_library(MappedFile::Open(File::open("/proc/self/exe").unwrap())));
+        assert!(is_verbs_library(MappedFile::Open(tap())));
     }
 
     #[test]
     fn a_sparse_file_cannot_claim_huge_tables() {
         let (file, bytes) = (tap(), commprobe_tap::LIBRARY);
-        assert!(Elf::new(tap()).offset_of("ibv_cmd_modify_qp").is_some());
+        assert!(function(MappedFile::Open(tap()), "ibv_cmd_modify_qp").is_some());
         let header = FileHeader64::<Endianness>::parse(bytes).unwrap();
         let sections = header.e_shoff(Endianness::Little);
         file.set_len(1 << 41).unwrap();
         for index in 0..u64::from(header.e_shnum(Endianness::Little)) {
             file.write_all_at(&(24u64 << 35).to_le_bytes(), sections + 64 * index + 32).unwrap();
         }
-        assert_eq!(Elf::new(file).offset_of("ibv_cmd_modify_qp"), None);
+        assert_eq!(function(MappedFile::Open(file), "ibv_cmd_modify_qp"), None);
     }
 }
