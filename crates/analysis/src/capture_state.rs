@@ -22,6 +22,7 @@ pub struct CaptureState {
     pub windows: Option<Windows>,
     /// When the present window opened, if one is open.
     pub window_opened: Option<Timestamp>,
+    pub saw_calls_between_windows: bool,
     costs: [Option<Cost>; Probe::ALL.len()],
 }
 

@@ -205,7 +205,8 @@ impl Sources {
         self.set.uprobes.iter_mut().for_each(|uprobes| uprobes.calls.inspect(&code));
         self.set.stacks.iter_mut().for_each(|stacks| stacks.inspect(&code));
         match (&mut self.set.rings, &mut self.set.uprobes) {
-            (Some(rings), _) if code.may_have_rings() => {
+            (Some(rings), uprobes) if code.may_have_rings() => {
+                uprobes.iter_mut().for_each(|uprobes| uprobes.leave_to_tap(pid));
                 if !std::mem::replace(&mut self.has_seen_tap, true) {
                     rings.announce_tap(sink, &code);
                 }

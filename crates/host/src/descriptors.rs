@@ -1,4 +1,4 @@
-//! File descriptors: how many this process may have, and receiving one over a Unix socket.
+//! File descriptors: how many this process may have, and getting one of another process.
 
 #![allow(unsafe_code)]
 
@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::{self, IoSliceMut};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 
+use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 
@@ -16,6 +17,16 @@ const MAX_DESCRIPTORS: usize = 253;
 pub fn raise_limit() -> u64 {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((1024, 1024));
     setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard)
+}
+
+/// A copy of another process's descriptor, with no more access than that has.
+pub fn copy_from(pid: u32, fd: RawFd) -> io::Result<File> {
+    // SAFETY: a call that succeeds gives a new descriptor.
+    let owned = |fd| Errno::result(fd).map(|fd| unsafe { File::from_raw_fd(fd as RawFd) });
+    // SAFETY: the call takes integers.
+    let process = owned(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
+    // SAFETY: as above.
+    Ok(owned(unsafe { libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd, 0) })?)
 }
 
 pub struct FdMessage {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use commprobe_abi::launcher;
 use nix::time::ClockId;
-use procfs::process::{Process, Stat, all_processes};
+use procfs::process::{Process, Stat, StatFlags, all_processes};
 
 use crate::untrusted;
 
@@ -85,6 +85,11 @@ pub fn cpu_time() -> Duration {
 /// Whether a signal or a debugger holds its main thread.
 pub fn is_stopped(pid: u32) -> bool {
     stat(pid).is_some_and(|stat| matches!(stat.state, 'T' | 't'))
+}
+
+/// Whether it was forked, and has executed no program since.
+pub fn is_fork(pid: u32) -> bool {
+    stat(pid).is_some_and(|stat| stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0)
 }
 
 pub fn parent_of(pid: u32) -> Option<u32> {

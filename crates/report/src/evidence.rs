@@ -174,10 +174,11 @@ pub struct Throttling {
 /// A queue pair's first failed completion.
 #[derive(Debug)]
 pub struct Failure {
-    pub status: u8,
+    /// Absent, with the thread, if the failure fell between two windows.
+    pub status: Option<u8>,
     pub count: u64,
     pub at: u64,
-    pub tid: Tid,
+    pub tid: Option<Tid>,
     pub near: End,
     pub far: End,
 }

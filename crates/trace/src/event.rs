@@ -362,6 +362,9 @@ pub struct Completion {
 }
 
 impl Completion {
+    /// The status of one that was not seen: its queue pair was found to have failed by this time.
+    pub const UNSEEN_FAILURE: u8 = u8::MAX;
+
     #[inline]
     pub fn is_receive(&self) -> bool {
         u32::from(self.opcode) & WC_RECV != 0

@@ -105,6 +105,10 @@ impl Analyser {
     pub(crate) fn event(&mut self, event: &Event, observer: &mut dyn Observer) {
         self.capture.last_event = self.capture.last_event.max(event.time);
         match event.kind {
+            EventKind::Completion(Completion { status: Completion::UNSEEN_FAILURE, .. }) => {
+                self.pairing.event(event, &mut self.nccl);
+                self.book_transfers(observer);
+            }
             EventKind::Post(_)
             | EventKind::PostRecv { .. }
             | EventKind::Completion(_)
@@ -116,7 +120,9 @@ impl Analyser {
             | EventKind::Message(_)
             | EventKind::Mark(_)
             | EventKind::Label { .. } => {
-                if !self.is_outside_window(event) {
+                if self.is_outside_window(event) {
+                    self.capture.saw_calls_between_windows = true;
+                } else {
                     self.call(event);
                     self.book_transfers(observer);
                 }

@@ -20,7 +20,7 @@ use std::collections::VecDeque;
 
 use commprobe_report::Basis;
 use commprobe_trace::{
-    Connection, ConnectionId, Event, EventKind, PathKind, Pid, Probe, Tid, Timestamp,
+    Completion, Connection, ConnectionId, Event, EventKind, PathKind, Pid, Probe, Tid, Timestamp,
 };
 
 use self::pieces::Pieces;
@@ -192,7 +192,9 @@ impl Pairing {
 
     /// A failed queue pair completes nothing more, so all that it has outstanding is given up.
     fn fail(&mut self, qp: ConnectionId, status: u8, Seen { time, tid, .. }: Seen) {
-        self.queues[qp].failure.get_or_insert(Failure { status, time, tid, count: 0 }).count += 1;
+        let poll = (status != Completion::UNSEEN_FAILURE).then_some((status, tid));
+        let failure = self.queues[qp].failure.get_or_insert(Failure { poll, time, count: 0 });
+        failure.count += u64::from(poll.is_some());
         self.give_up(qp);
     }
 

@@ -48,9 +48,9 @@ pub struct Qp {
 /// A queue pair's first failed completion, and how many failed.
 #[derive(Clone, Copy)]
 pub struct Failure {
-    pub status: u8,
+    /// Its status and who polled it, unless only the queue pair's state showed it.
+    pub poll: Option<(u8, Tid)>,
     pub time: Timestamp,
-    pub tid: Tid,
     pub count: u64,
 }
 

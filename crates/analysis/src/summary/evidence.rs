@@ -221,7 +221,8 @@ fn failures(analyser: &Analyser) -> Vec<Failure> {
     let failures = failed.into_iter().take(MAX_FAILURES).map(|(qp, failure)| {
         let (near, far) = hops::both_ends(analyser, qp, &[qp]);
         let at = since_start(analyser, failure.time);
-        Failure { status: failure.status, count: failure.count, at, tid: failure.tid, near, far }
+        let (status, tid) = failure.poll.unzip();
+        Failure { status, count: failure.count, at, tid, near, far }
     });
     failures.collect()
 }

@@ -1,12 +1,14 @@
 //! What the trace could not see. An unseen data path must never read as a healthy one.
 
 use commprobe_report::{Notice, NoticeKind, Report, Windows};
+use commprobe_text::units::counted;
 use commprobe_trace::{PathKind, Probe};
 
 use crate::Analyser;
 use crate::nccl::Kind;
 
 const FAILURES_LISTED: usize = 8;
+const STEPS_FOR_P99: u64 = 100;
 
 pub fn all(analyser: &Analyser, report: &Report, damage: Option<&str>) -> Vec<Notice> {
     let mut notices = Vec::new();
@@ -24,16 +26,9 @@ pub fn all(analyser: &Analyser, report: &Report, damage: Option<&str>) -> Vec<No
     }
     match &report.capture.windows {
         Some(Windows { count: 0, .. }) => {
-            add(NoticeKind::Windows, "The trace ended before the first uprobe window, so the job's data path is unseen. Record for longer.".to_owned());
+            add(NoticeKind::Windows, "The trace ended before the first uprobe window, so the job's data path is unseen. Record for longer, or with --inject.".to_owned());
         }
-        Some(Windows { count, budget_percent, coverage_percent }) => add(
-            NoticeKind::Windows,
-            format!(
-                "To stay within their budget of {budget_percent} %, uprobes saw {coverage_percent} % of the time, in {count} window{}. \
-                 Steps and bytes are those of the windows. --budget 100% traces every call.",
-                if *count == 1 { "" } else { "s" },
-            ),
-        ),
+        Some(windows) => add(NoticeKind::Windows, of_windows(windows, analyser)),
         None => {}
     }
     if analyser.calls.is_sampled {
@@ -67,15 +62,42 @@ pub fn all(analyser: &Analyser, report: &Report, damage: Option<&str>) -> Vec<No
     }
     let qps = analyser.pairing.queues().qps.iter();
     for (qp, failure) in qps.filter_map(|qp| Some((&qp.info, qp.failure?))).take(FAILURES_LISTED) {
-        let (number, pid, status, count) = (qp.number, qp.pid, failure.status, failure.count);
-        add(
-            NoticeKind::CompletionError,
-            format!(
-                "Queue pair {number} of pid {pid} had {count} failed completions, the first with status {status}."
-            ),
-        );
+        let what = match (failure.poll, failure.count) {
+            (Some((status, _)), count) => {
+                format!("had {count} failed completions, the first with status {status}")
+            }
+            (None, _) => "was found in the error state".to_owned(),
+        };
+        let text = format!("Queue pair {} of pid {} {what}.", qp.number, qp.pid);
+        add(NoticeKind::CompletionError, text);
     }
     notices
+}
+
+/// How much the windows saw, and how far that bears out the hops' percentiles.
+fn of_windows(windows: &Windows, analyser: &Analyser) -> String {
+    let Windows { count, budget_percent, coverage_percent } = *windows;
+    let queues = analyser.pairing.queues();
+    let sampled = analyser.hops.all.iter().filter(|hop| queues[hop.qp].info.probe == Probe::Uprobe);
+    let timed = Vec::from_iter(sampled.map(|hop| hop.totals.alpha.count));
+    let short = timed.iter().filter(|steps| **steps < STEPS_FOR_P99).count();
+    let advice = "--inject sees every step at next to no cost, and --budget 100% at a high one.";
+    let sureness = match timed.iter().min() {
+        None => advice.to_owned(),
+        Some(fewest) if short == 0 => format!(
+            "Each hop has {fewest} timed steps or more, which is enough for its p99. --budget 100% traces every call."
+        ),
+        Some(fewest) => format!(
+            "That leaves {short} of {} with under {STEPS_FOR_P99} timed steps, and one with {fewest}, so the p99 there is \
+             only the slowest step that was seen. {advice}",
+            counted(timed.len() as u64, "hop"),
+        ),
+    };
+    format!(
+        "To stay within their budget of {budget_percent} %, uprobes saw {coverage_percent} % of the time, in {}. \
+         Steps and bytes are those of the windows. {sureness}",
+        counted(count, "window"),
+    )
 }
 
 fn hidden_collectives(analyser: &Analyser) -> Vec<String> {
@@ -135,6 +157,16 @@ fn why_no_hop(analyser: &Analyser) -> (NoticeKind, String) {
         (NoticeKind::ExitedAtOnce, text.to_owned())
     } else if capture.has_failed_probe() {
         unseen()
+    } else if capture.saw_calls_between_windows {
+        let text = "The job does transfer, but no step fell into a window, so its data path is unseen.";
+        (NoticeKind::Unseen, text.to_owned())
+    } else if connections > 0 && capture.windows.is_some() {
+        let text = format!(
+            "The job has {connections} queue pairs, and the uprobes met no transfer on them. It may \
+             transfer seldom, or bypass the verbs provider (UCX direct verbs, EFA direct, doorbells \
+             rung by the GPU). Its data path is unseen."
+        );
+        (NoticeKind::NoPosts, text)
     } else if connections > 0 {
         let text = format!(
             "The job has {connections} queue pairs, but no transfer went through the verbs \

@@ -9,12 +9,10 @@ use std::sync::mpsc::RecvTimeoutError;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use commprobe_abi::Memory;
-use commprobe_host::code::Code;
-use commprobe_host::heap::ProcessMemory;
 use commprobe_host::process;
 
 use super::calibration;
+use super::data_path::DataPath;
 use super::links::{Attacher, Links};
 use super::protocol::{Reply, Request};
 use super::sites::{Function, Group, Site};
@@ -28,13 +26,11 @@ const MAX_STALE_LINKS: usize = 512;
 
 #[derive(Default)]
 struct Probed {
-    /// Those that stay on, and those that are on only in windows.
+    /// Those that stay on.
     steady: Vec<Site>,
-    windowed: Vec<Site>,
     links: Links,
     groups: BTreeMap<Group, Budgeted>,
-    /// Where the windowed probes are in the process, and the byte that each replaces.
-    breakpoints: Vec<(u64, u8)>,
+    windowed: Option<DataPath>,
 }
 
 #[derive(Default)]
@@ -44,8 +40,17 @@ struct Budgeted {
 }
 
 impl Probed {
+    fn end_windows(&mut self) {
+        self.windowed.take().map(|windowed| windowed.end().close());
+    }
+
+    /// It keeps the sites, for the probes to be attached again.
     fn give_links_to(&mut self, all: &mut Links) {
         all.take_from(&mut self.links);
+        if let Some(windowed) = self.windowed.take() {
+            self.steady.extend_from_slice(&windowed.sites);
+            all.take_from(&mut windowed.end());
+        }
         self.groups.values_mut().for_each(|group| all.take_from(&mut group.links));
     }
 }
@@ -61,7 +66,6 @@ enum Window {
         began: u64,
         opened: u64,
         until: u64,
-        links: Links,
     },
 }
 
@@ -109,7 +113,7 @@ pub fn hold_probes() -> Result<()> {
     let mut holder = Holder {
         attacher: Attacher::new(&object).inspect_err(|error| report_failure(0, error))?,
         processes: BTreeMap::new(),
-        schedule: (budget < 1.0).then(|| Schedule::new(budget)),
+        schedule: (budget < 1.0).then(|| Schedule::new(budget, clock::now())),
         window: Window::None,
         stale: Links::default(),
         is_calibrated: false,
@@ -153,7 +157,7 @@ impl Holder {
         if let Some(from) = self.lapsed_at.take() {
             for (pid, probed) in std::mem::take(&mut self.processes) {
                 let grouped = probed.groups.into_values().flat_map(|group| group.sites);
-                self.add(pid, grouped.chain(probed.steady).chain(probed.windowed).collect());
+                self.add(pid, grouped.chain(probed.steady).collect());
             }
             reply(Reply::Lapsed { from, until: clock::now() });
         }
@@ -161,25 +165,10 @@ impl Holder {
             Request::Attach { pid, sites } => {
                 // The budget is charged for all the time that a window is open, so work ends it.
                 self.close_window();
-                let poll = sites
-                    .iter()
-                    .find(|site| site.function == Function::PollCq || site.function.is_call())
-                    .cloned();
+                let is_timed = |it: &&Site| it.function == Function::PollCq || it.function.is_call();
+                let timed = sites.iter().find(is_timed).map(|site| site.emulated);
                 self.add(pid, sites);
-                if let Some(poll) =
-                    poll.filter(|_| !std::mem::replace(&mut self.is_calibrated, true))
-                {
-                    reply(
-                        match calibration::measure(
-                            &mut self.attacher,
-                            poll.emulated,
-                            &mut self.stale,
-                        ) {
-                            Ok(cost) => Reply::Calibrated(cost),
-                            Err(error) => Reply::Uncalibrated { reason: format!("{error:#}") },
-                        },
-                    );
-                }
+                timed.into_iter().for_each(|is_emulated| self.calibrate_once(is_emulated));
                 reply(Reply::Attached { pid });
             }
             Request::Forget { pid } => {
@@ -188,11 +177,31 @@ impl Holder {
                     self.stale.close();
                 }
             }
+            Request::DetachVerbs { pid } => {
+                if let Some(probed) = self.processes.get_mut(&pid) {
+                    probed.end_windows();
+                    probed.steady.clear();
+                    probed.links.close();
+                }
+            }
+            Request::LookOut { pid, on } => {
+                let windowed = self.processes.get_mut(&pid).and_then(|it| it.windowed.as_mut());
+                windowed.into_iter().for_each(|windowed| windowed.look_out(on));
+            }
             Request::Watch { group, on } => self.watch(group, on),
             Request::Tidy => _ = self.stale.close(),
             Request::Start { .. } | Request::Renew => {}
         }
         self.renewed = clock::now();
+    }
+
+    fn calibrate_once(&mut self, is_emulated: bool) {
+        if !std::mem::replace(&mut self.is_calibrated, true) {
+            reply(match calibration::measure(&mut self.attacher, is_emulated, &mut self.stale) {
+                Ok(cost) => Reply::Calibrated(cost),
+                Err(error) => Reply::Uncalibrated { reason: format!("{error:#}") },
+            });
+        }
     }
 
     fn add(&mut self, pid: u32, mut sites: Vec<Site>) {
@@ -211,21 +220,17 @@ impl Holder {
         let (windowed, steady): (Vec<_>, Vec<_>) = sites
             .into_iter()
             .partition(|site| self.schedule.is_some() && site.function.is_on_data_path());
-        let attached = self
-            .attacher
-            .prepare(&windowed)
-            .and_then(|()| self.attacher.attach(pid, &steady, &mut probed.links));
-        if let Err(error) = attached {
-            return report_failure(pid, &error);
+        match self.attacher.attach(pid, &steady, &mut probed.links) {
+            Ok(()) => probed.steady.extend(steady),
+            Err(error) => return report_failure(pid, &error),
         }
-        if let Some(code) = Some(pid).filter(|_| !windowed.is_empty()).and_then(Code::of) {
-            let places = windowed
-                .iter()
-                .filter_map(|site| Some((code.address_of(site.inode, site.offset)?, site.code[0])));
-            probed.breakpoints.extend(places);
+        if !windowed.is_empty() {
+            let data_path = probed.windowed.get_or_insert_with(|| DataPath::of(pid));
+            if let Err(error) = data_path.add(&mut self.attacher, windowed) {
+                report_failure(pid, &error);
+                probed.end_windows();
+            }
         }
-        probed.steady.extend(steady);
-        probed.windowed.extend(windowed);
     }
 
     fn watch(&mut self, group: Group, on: bool) {
@@ -251,47 +256,39 @@ impl Holder {
             _ => {}
         }
         if let (Window::None, Some(schedule), None) = (&self.window, &self.schedule, self.lapsed_at)
-            && self.processes.values().any(|probed| !probed.windowed.is_empty())
+            && self.processes.values().any(|probed| probed.windowed.is_some())
         {
-            let unix_ns = clock::unix_ns();
-            let (start, length) = schedule.next(unix_ns);
-            self.window = Window::Due { at: clock::now() + (start - unix_ns), length };
+            let (at, length) = schedule.next(clock::now(), clock::unix_ns());
+            self.window = Window::Due { at, length };
         }
     }
 
     fn open_window(&mut self, length: u64) {
-        let (began, mut links) = (clock::now(), Links::default());
-        for (pid, probed) in
-            self.processes.iter_mut().filter(|(_, probed)| !probed.windowed.is_empty())
-        {
-            if let Err(error) = self.attacher.attach(*pid, &probed.windowed, &mut links) {
+        let began = clock::now();
+        for (pid, probed) in &mut self.processes {
+            let opened = probed.windowed.as_mut().map(|it| it.open_window(&mut self.attacher));
+            if let Some(Err(error)) = opened {
                 report_failure(*pid, &error);
-                probed.windowed.clear();
+                probed.end_windows();
             }
         }
         let opened = clock::now();
         reply(Reply::WindowOpened { time: opened });
-        self.window = Window::Open { began, opened, until: opened + length, links };
+        self.window = Window::Open { began, opened, until: opened + length };
     }
 
     fn close_window(&mut self) {
-        let Window::Open { began, opened, links, .. } = &mut self.window else { return };
-        let (began, time) = (*began, clock::now());
-        let open_ns = time - *opened;
-        reply(Reply::WindowClosing { time, open_ns });
-        let closers = links.close();
+        let Window::Open { began, opened, .. } = self.window else { return };
+        let time = clock::now();
+        let open_ns = time - opened;
         self.window = Window::None;
-        // The job pays until its own code is back, which is long before the links have closed.
-        for (pid, probed) in &self.processes {
-            let Some(memory) = ProcessMemory::open(*pid) else { continue };
-            let is_set = |(address, byte): &(u64, u8)| {
-                memory.read::<u8>(*address).is_some_and(|found| found != *byte)
-            };
-            while probed.breakpoints.iter().any(is_set)
-                && !closers.iter().all(|closer| closer.is_finished())
-            {
-                std::thread::sleep(Duration::from_micros(100));
-            }
+        let mut all = Vec::from_iter(self.processes.values_mut().flat_map(|it| &mut it.windowed));
+        let closers = Vec::from_iter(all.iter_mut().flat_map(|it| it.close_window()));
+        reply(Reply::WindowClosing { time, open_ns });
+        while !closers.iter().all(|closer| closer.is_finished())
+            && all.iter().any(|it| it.is_detaching())
+        {
+            std::thread::sleep(Duration::from_micros(100));
         }
         let ns = clock::now() - began;
         self.schedule.iter_mut().for_each(|schedule| schedule.learn(open_ns, ns));

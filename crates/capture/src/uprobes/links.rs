@@ -112,6 +112,17 @@ impl Attacher {
     }
 
     pub fn attach(&mut self, pid: u32, sites: &[Site], links: &mut Links) -> Result<()> {
+        self.attach_and(pid, sites, links, || ())
+    }
+
+    /// Runs `after_each` as soon as a program is in place.
+    pub fn attach_and(
+        &mut self,
+        pid: u32,
+        sites: &[Site],
+        links: &mut Links,
+        after_each: impl Fn(),
+    ) -> Result<()> {
         ensure!(
             !(return_probes_trip_seccomp(host::kernel_version(&host::kernel_release()))
                 && is_filtered(pid)?),
@@ -124,7 +135,7 @@ impl Attacher {
             }
         }
         groups.iter().try_for_each(|(((_, edge, name), _), sites)| {
-            self.attach_program(pid, name, *edge, sites, links)
+            self.attach_program(pid, name, *edge, sites, links).map(|()| after_each())
         })
     }
 }

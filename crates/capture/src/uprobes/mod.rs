@@ -3,11 +3,14 @@
 mod bpf;
 mod calibration;
 mod calls;
+mod data_path;
 mod holder;
 mod links;
 mod peers;
 mod protocol;
+mod queue_pairs;
 mod scan;
+mod silence;
 mod sites;
 mod survey;
 mod tables;
@@ -19,13 +22,10 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use commprobe_abi::Plain;
 use commprobe_abi::call::kind;
-use commprobe_abi::kernel::{CallEvent, QueuePairEvent};
-use commprobe_abi::queue_pair::{QueuePair, flag};
-use commprobe_abi::segment::Declaration;
+use commprobe_abi::kernel::CallEvent;
+use commprobe_abi::verbs::Address;
 use commprobe_host::code::Code;
-use commprobe_host::heap::ProcessMemory;
 use commprobe_host::{elf, helper, process};
 use commprobe_trace::{
     Event, EventKind, Note, Omission, Probe, Released, Source, State, Tid, Timestamp, UNKNOWN_CPU,
@@ -36,6 +36,7 @@ use self::calls::Calls;
 pub use self::holder::hold_probes;
 use self::protocol::{Reply, Request};
 use self::scan::Scanner;
+use self::silence::Silence;
 use self::sites::{Function, Group, Site};
 pub use self::survey::survey_providers;
 use super::kernel::{self, Kernel};
@@ -57,7 +58,15 @@ pub struct Uprobes {
     /// The host's own providers, known only for a launch that is probed from its start.
     surveyed: Vec<Site>,
     requested: HashMap<u32, HashSet<(Function, u64, u64)>>,
-    scanned: HashSet<u32>,
+    /// For each process that has been given to the scanner, whether that is done with it.
+    scanned: HashMap<u32, bool>,
+    /// Those that have got the tap since.
+    tapped: HashSet<u32>,
+    /// Each process's latest extended queue pair, until it can send.
+    connecting: HashMap<u32, Address>,
+    silence: Silence,
+    /// A window has closed, and its last events are still to be read.
+    has_window_closed: bool,
     windows: Option<Windows>,
     is_announced: bool,
     /// For each request that the holder has yet to answer, whether it is for a data path.
@@ -101,7 +110,11 @@ impl Uprobes {
             calls: Calls::start(budget, probe == ProbeChoice::Auto, stacks)?,
             surveyed: Vec::new(),
             requested: HashMap::new(),
-            scanned: HashSet::new(),
+            scanned: HashMap::new(),
+            tapped: HashSet::new(),
+            connecting: HashMap::new(),
+            silence: Silence::start()?,
+            has_window_closed: false,
             windows: (budget < 1.0)
                 .then(|| Windows { budget_percent: budget * 100.0, ..Windows::default() }),
             is_announced: false,
@@ -122,15 +135,12 @@ impl Uprobes {
 
     /// Asks for the sites that the process does not have yet, and tells whether there were any.
     fn request(&mut self, sink: &mut Sink, pid: u32, mut sites: Vec<Site>) -> bool {
+        sites.retain(|site| site.function.group().is_some() || !self.tapped.contains(&pid));
         let requested = self.requested.entry(pid).or_default();
         sites.retain(|site| requested.insert(site.identity()));
         let is_data_path = sites.iter().any(|site| site.function.is_on_data_path());
-        if is_data_path && !std::mem::replace(&mut self.is_announced, true) {
-            let when =
-                if self.windows.is_some() { "posts and polls" } else { "every post and poll" };
-            let how = if self.windows.is_some() { ", in windows" } else { "" };
-            sink.recorder.note(&state(State::On, format!("{when} of the verbs provider{how}")));
-            self.windows.inspect(|windows| sink.recorder.note(&Note::Windows(*windows)));
+        if is_data_path {
+            self.announce(sink);
         }
         let any = !sites.is_empty();
         if any {
@@ -138,6 +148,17 @@ impl Uprobes {
             self.send(&Request::Attach { pid, sites });
         }
         any
+    }
+
+    fn announce(&mut self, sink: &mut Sink) {
+        if !std::mem::replace(&mut self.is_announced, true) {
+            let detail = match self.windows {
+                Some(_) => "posts and polls of the verbs provider, in windows",
+                None => "every post and poll of the verbs provider",
+            };
+            sink.recorder.note(&state(State::On, detail));
+            self.windows.inspect(|windows| sink.recorder.note(&Note::Windows(*windows)));
+        }
     }
 
     /// Whether the first probes on a data path have been asked for, and are not in place yet.
@@ -173,19 +194,10 @@ impl Uprobes {
         self.request(sink, pid, trigger);
     }
 
-    /// Finds the functions and queue pairs of a process that has libibverbs, once.
-    pub fn discover(&mut self, pid: u32, code: &Code) {
-        let is_surveyed = |site: &Site| {
-            site.function == Function::ModifyQp
-                && code.address_of(site.inode, site.offset).is_some()
-        };
-        if !self.surveyed.iter().any(is_surveyed) && self.scanned.insert(pid) {
-            self.scanner.scan(pid);
-        }
-    }
-
     fn forget(&mut self, pid: u32) {
+        // Its links can wait to be closed.
         self.scanned.remove(&pid);
+        self.forget_verbs(pid);
         self.calls.forget(pid);
         if self.requested.remove(&pid).is_some() {
             self.send(&Request::Forget { pid });
@@ -194,36 +206,6 @@ impl Uprobes {
 
     pub fn probes_any(&self) -> bool {
         self.requested.values().any(|sites| !sites.is_empty())
-    }
-
-    /// Declares a queue pair that a probe met, and probes those of its functions that are new.
-    fn connected(&mut self, sink: &mut Sink, event: &QueuePairEvent) {
-        let QueuePairEvent { pid, mut queue_pair, .. } = *event;
-        let was_connected = queue_pair.flags & flag::WAS_CONNECTED != 0;
-        if was_connected && sink.catalogue.knows_peer_of(pid, &queue_pair) {
-            return;
-        }
-        let mut was_covered = true;
-        if let Some((memory, code)) = ProcessMemory::open(pid).zip(Code::of(pid)) {
-            let sites = tables::queue_pair_sites(&memory, &code, queue_pair.address);
-            was_covered = !self.request(sink, pid, sites.unwrap_or_default());
-            if was_connected {
-                peers::fill_in_peer(pid, &memory, &mut queue_pair);
-            }
-        }
-        let from_start = was_covered && !was_connected && self.windows.is_none();
-        self.declare(sink, pid, &queue_pair, from_start);
-    }
-
-    fn declare(&self, sink: &mut Sink, pid: u32, queue_pair: &QueuePair, from_start: bool) {
-        if !from_start && !self.surveyed.is_empty() && self.windows.is_none() {
-            sink.recorder.omit(Omission::FirstSteps, "Some queue pairs were traced only after they had connected, so their first transfers may be missing.");
-        }
-        if sink.catalogue.is_traced(pid) {
-            sink.catalogue.process(&mut sink.recorder, pid, None);
-        }
-        let declaration = Declaration { queue_pair: *queue_pair, ..Declaration::zeroed() };
-        sink.catalogue.declare(&mut sink.recorder, (pid, Probe::Uprobe), &declaration, from_start);
     }
 
     fn take(&mut self, sink: &mut Sink, reply: Reply) {
@@ -286,6 +268,7 @@ impl Uprobes {
             }
             (Reply::Charged { ns }, Some(windows)) => {
                 windows.charged_ns += ns;
+                self.has_window_closed = true;
                 sink.recorder.note(&Note::Windows(*windows));
             }
             _ => {}
@@ -296,13 +279,9 @@ impl Uprobes {
 impl EventSource for Uprobes {
     fn drain(&mut self, sink: &mut Sink) {
         while let Ok(found) = self.scanner.found.try_recv() {
-            for queue_pair in &found.queue_pairs {
-                if !sink.catalogue.knows_peer_of(found.pid, queue_pair) {
-                    self.declare(sink, found.pid, queue_pair, false);
-                }
-            }
-            self.request(sink, found.pid, found.sites);
+            self.take_found(sink, found);
         }
+        self.follow_up_on_silence(sink);
         while let Ok((pid, sites)) = self.calls.found.try_recv() {
             let has_calls = sites.iter().any(|site| site.function.is_call());
             if sink.catalogue.is_traced(pid) && self.request(sink, pid, sites) && has_calls {
@@ -338,6 +317,9 @@ impl EventSource for Uprobes {
             &KernelEvent::Called(CallEvent { pid, tid, ref call, .. })
                 if sink.catalogue.is_traced(pid) =>
             {
+                if !self.admit(pid, call) {
+                    return;
+                }
                 sink.catalogue.thread(&mut sink.recorder, pid, tid);
                 sink.call(Caller { pid, tid, probe: Probe::Uprobe, from_start: false }, call);
                 if call.kind == kind::CALL_BEGIN {
@@ -347,6 +329,7 @@ impl EventSource for Uprobes {
             KernelEvent::Connected(event) => self.connected(sink, event),
             KernelEvent::UsesVerbs(pid) => _ = self.probe_surveyed(sink, *pid),
             KernelEvent::Started(pid) => {
+                self.forget_verbs(*pid);
                 self.calls.started(*pid);
                 self.watch(sink, *pid);
             }
@@ -358,7 +341,8 @@ impl EventSource for Uprobes {
         }
     }
 
-    fn upkeep(&mut self, _: &mut Sink) {
+    fn upkeep(&mut self, sink: &mut Sink) {
+        self.probe_late_entries(sink);
         self.calls.inspect_new_processes();
         self.send(&Request::Renew);
     }

@@ -1,4 +1,4 @@
-//! Asks the kernel whom a job's queue pair is connected to, when the connecting was not seen.
+//! Asks the kernel whom a job's queue pair is connected to, and whether it has failed.
 //!
 //! The query is read-only, and goes through a copy of the job's own descriptor, so it works in any
 //! namespace. RDMA netlink would give the peer's number, but not its address.
@@ -8,17 +8,19 @@
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::time::Duration;
 
 use commprobe_abi::queue_pair::QueuePair;
 use commprobe_abi::verbs::{self, AhAttr, Context, Qp};
 use commprobe_abi::{Memory, Plain};
+use commprobe_host::descriptors;
 use commprobe_host::reasons::OrLog;
 
-use crate::kernel::syscall::owned;
 
 /// From the kernel's `rdma_user_ioctl_cmds.h` and `ib_user_verbs.h`.
 const RDMA_VERBS_IOCTL: libc::c_ulong = 0xc018_1b01;
 const QUERY_QP: u64 = 25;
+const WANTED: u32 = verbs::QP_STATE | verbs::QP_AV | verbs::QP_DEST_QPN;
 const RESPONSE_BYTES: usize = 128;
 /// The call must name the device's driver, which nothing public tells.
 const DRIVER_IDS: std::ops::Range<u32> = 0..32;
@@ -47,14 +49,7 @@ const UNKNOWN: &str = "a queue pair's peer is unknown";
 
 /// A copy of the job's descriptor, if that really is an RDMA device.
 fn borrow_device(pid: u32, fd: i32) -> Option<File> {
-    // SAFETY: the call takes integers.
-    let process =
-        owned(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) }).or_log(pid, UNKNOWN)?;
-    // SAFETY: the call takes integers.
-    let device = File::from(
-        owned(unsafe { libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd, 0) })
-            .or_log(pid, UNKNOWN)?,
-    );
+    let device = descriptors::copy_from(pid, fd).or_log(pid, UNKNOWN)?;
     let number = device.metadata().ok().filter(|file| file.file_type().is_char_device())?.rdev();
     let class = fs::read_link(format!(
         "/sys/dev/char/{}:{}/subsystem",
@@ -68,7 +63,7 @@ fn borrow_device(pid: u32, fd: i32) -> Option<File> {
 fn query(device: &File, handle: u32) -> Option<[u8; RESPONSE_BYTES]> {
     let mut response = [0; RESPONSE_BYTES];
     let output = response.as_mut_ptr() as u64;
-    let command = [output, u64::from(verbs::QP_AV | verbs::QP_DEST_QPN) << 32 | u64::from(handle)];
+    let command = [output, u64::from(WANTED) << 32 | u64::from(handle)];
     let mut driver_ids = DRIVER_IDS;
     let succeeded = driver_ids.any(|driver_id| {
         let attributes = [
@@ -98,11 +93,26 @@ fn query(device: &File, handle: u32) -> Option<[u8; RESPONSE_BYTES]> {
     succeeded.then_some(response)
 }
 
-pub fn fill_in_peer(pid: u32, memory: &impl Memory, queue_pair: &mut QueuePair) -> Option<()> {
+fn ask(pid: u32, memory: &impl Memory, queue_pair: &QueuePair) -> Option<[u8; RESPONSE_BYTES]> {
     let qp: Qp =
         memory.read(queue_pair.address).filter(|qp: &Qp| qp.qp_num == queue_pair.number)?;
-    let response =
-        query(&borrow_device(pid, memory.read::<Context>(qp.context)?.cmd_fd)?, qp.handle)?;
+    query(&borrow_device(pid, memory.read::<Context>(qp.context)?.cmd_fd)?, qp.handle)
+}
+
+/// Whether it is in the error state, and the job has not put it there.
+pub fn has_failed(pid: u32, memory: &impl Memory, queue_pair: &QueuePair) -> bool {
+    const STATE_AT: usize = 108;
+    const ERROR: u8 = 6;
+    if ask(pid, memory, queue_pair).is_none_or(|response| response[STATE_AT] != ERROR) {
+        return false;
+    }
+    // A job that ends a connection notes the new state just after the kernel does.
+    std::thread::sleep(Duration::from_millis(10));
+    memory.read(queue_pair.address).is_some_and(|qp: Qp| qp.state == verbs::QPS_RTS)
+}
+
+pub fn fill_in_peer(pid: u32, memory: &impl Memory, queue_pair: &mut QueuePair) -> Option<()> {
+    let response = ask(pid, memory, queue_pair)?;
     let path = AhAttr {
         dgid: Plain::from_bytes(&response)?,
         dlid: Plain::from_bytes(&response[20..])?,

@@ -20,6 +20,15 @@ pub enum Request {
     Forget {
         pid: u32,
     },
+    /// Takes away the probes on its verbs calls.
+    DetachVerbs {
+        pid: u32,
+    },
+    /// Keeps the probes on its posts on between windows, or no longer.
+    LookOut {
+        pid: u32,
+        on: bool,
+    },
     /// Takes these probes away, or puts them back.
     Watch {
         group: Group,

@@ -24,10 +24,13 @@ use super::tables::queue_pair_sites;
 const MAX_TIME: Duration = Duration::from_secs(5);
 const MAX_REMEMBERED: usize = 1 << 17;
 
+#[derive(Default)]
 pub struct Found {
     pub pid: u32,
     pub sites: Vec<Site>,
     pub queue_pairs: Vec<QueuePair>,
+    /// The process's scan has ended.
+    pub is_last: bool,
 }
 
 /// Scans processes in turn, on a thread.
@@ -46,6 +49,7 @@ impl Scanner {
                     seen.clear();
                 }
                 scan(pid, &mut seen, &results);
+                let _ = results.send(Found { pid, is_last: true, ..Found::default() });
             }
         })?;
         Ok(Self { pids, found })
@@ -127,7 +131,7 @@ fn scan(
     let sites = Vec::from_iter(
         site.or_log(pid, "ibv_modify_qp was not found, so new connections are unseen"),
     );
-    results.send(Found { pid, sites, queue_pairs: Vec::new() }).ok()?;
+    results.send(Found { pid, sites, ..Found::default() }).ok()?;
     let mut has_any = false;
     for region in regions(pid).or_log(pid, "its heap cannot be listed")? {
         if region.end - region.start > SMALL_BYTES && (has_any || !code.has_rdma_device_open) {
@@ -135,7 +139,7 @@ fn scan(
             break;
         }
         for chunk in chunks(region).take_while(|_| budget.remains()) {
-            let mut found = Found { pid, sites: Vec::new(), queue_pairs: Vec::new() };
+            let mut found = Found { pid, ..Found::default() };
             for address in addresses_in(&chunk, &pagemap, &memory, &code) {
                 has_any = true;
                 let mut queue_pair = QueuePair::zeroed();

@@ -14,7 +14,7 @@ const MAX_LISTED: usize = 8;
 
 pub fn find(case: &Case) -> Vec<Finding> {
     let failures = &case.evidence.failures;
-    let mut causes: Vec<_> = failures.iter().filter(|failure| failure.status != FLUSHED).collect();
+    let mut causes: Vec<_> = failures.iter().filter(|failure| failure.status != Some(FLUSHED)).collect();
     if causes.is_empty() {
         causes.extend(failures.first());
     }
@@ -62,22 +62,32 @@ fn meaning(status: u8) -> (&'static str, &'static str) {
 
 fn completion(case: &Case, failure: &Failure) -> Finding {
     let Failure { status, count, at, tid, ref near, ref far } = *failure;
-    let name = status_name(status);
-    let (meaning, at_launch) = meaning(status);
-    let evidence = format!(
-        "{} had {} on its connection to {}. The first, at {}, has {name}: {meaning}.",
-        case.end_name(near),
-        counted(count, "failed completion"),
-        case.end_name(far),
-        moment(at),
-    );
-    let severity = if status == FLUSHED { Severity::Info } else { Severity::Critical };
+    let [own, other] = [near, far].map(|end| case.end_name(end));
+    let (evidence, at_launch) = match status {
+        Some(status) => {
+            let (name, (meaning, at_launch)) = (status_name(status), meaning(status));
+            let (failed, at) = (counted(count, "failed completion"), moment(at));
+            let text = format!(
+                "{own} had {failed} on its connection to {other}. The first, at {at}, has {name}: {meaning}."
+            );
+            (text, at_launch)
+        }
+        None => {
+            let text = format!(
+                "{own}'s connection to {other} had failed by {}: the kernel has its queue pair in the error state. \
+                 No uprobe was on as the completion came, so its status is unknown.",
+                moment(at)
+            );
+            (text, "start the job after `eval \"$(commprobe env)\"`, so that a trace has the status")
+        }
+    };
+    let severity = if status == Some(FLUSHED) { Severity::Info } else { Severity::Critical };
     let mut finding = Finding {
-        tid: Some(tid),
+        tid,
         device: near.device.clone(),
         ..case.finding(FindingKind::CompletionError, severity, near.pid, evidence)
     };
-    if status != FLUSHED {
+    if status != Some(FLUSHED) {
         finding =
             finding.priced(Cost::between(0, case.duration().saturating_sub(at), case.duration()));
     }
