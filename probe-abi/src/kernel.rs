@@ -101,6 +101,8 @@ plain! {
         task_nivcsw: u32,
         task_clear_child_tid: u32,
         task_utask: u32,
+        /// Only for a kernel before 5.15, which lacks the helpers for tasks.
+        task_stack: u32,
         utask_returns: u32,
         return_address: u32,
         device_name: u32,

@@ -2,7 +2,7 @@
 
 use aya_ebpf::Global;
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
-use aya_ebpf::helpers::generated::{bpf_get_current_task_btf, bpf_task_pt_regs};
+use aya_ebpf::helpers::generated::{bpf_get_current_task, bpf_get_current_task_btf, bpf_task_pt_regs};
 use aya_ebpf::helpers::{bpf_probe_read_kernel, bpf_probe_read_kernel_buf};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
@@ -34,6 +34,7 @@ static OFFSETS: Global<Offsets> = Global::new(Offsets {
     task_nivcsw: ABSENT,
     task_clear_child_tid: ABSENT,
     task_utask: ABSENT,
+    task_stack: ABSENT,
     utask_returns: ABSENT,
     return_address: ABSENT,
     device_name: ABSENT,
@@ -116,19 +117,36 @@ pub fn read_field<T: Plain>(base: u64, offset: u32) -> Option<T> {
     unsafe { bpf_probe_read_kernel(base.wrapping_add(offset as u64) as *const T) }.ok()
 }
 
-/// A `task_struct` that a BTF tracepoint passed, so the verifier allows plain loads from it.
+/// x86-64 keeps a task's registers at the top of its kernel stack.
+const REGISTERS_IN_STACK: u64 = 16_384 - 168;
+
+/// The verifier drops the branch that is not taken, with any helper that it does not know.
+#[inline(always)]
+fn has_task_helpers() -> bool {
+    offset!(task_stack) == ABSENT
+}
+
+/// A `task_struct` whose type the verifier knows, so that it allows plain loads from it.
 #[derive(Clone, Copy)]
 pub struct KernelTask(pub *const u8);
 
 impl KernelTask {
     #[inline(always)]
     pub fn current() -> Self {
-        // SAFETY: the helper takes no arguments.
-        Self(unsafe { bpf_get_current_task_btf() }.cast())
+        // SAFETY: the helpers take no arguments.
+        unsafe {
+            match has_task_helpers() {
+                true => Self(bpf_get_current_task_btf().cast()),
+                false => Self(bpf_get_current_task() as *const u8),
+            }
+        }
     }
 
     #[inline(always)]
     fn word(self, offset: u32) -> u32 {
+        if !has_task_helpers() {
+            return read_field(self.0 as u64, offset).unwrap_or(0);
+        }
         // SAFETY: the verifier checks the offset against the kernel's BTF.
         unsafe { self.0.add(offset as usize).cast::<u32>().read_volatile() }
     }
@@ -161,6 +179,10 @@ impl KernelTask {
     /// Where its registers were saved as it last entered the kernel.
     #[inline(always)]
     pub fn registers(self) -> u64 {
+        if !has_task_helpers() {
+            let stack = read_field::<u64>(self.0 as u64, offset!(task_stack));
+            return stack.unwrap_or(0).wrapping_add(REGISTERS_IN_STACK);
+        }
         // SAFETY: the pointer is a task that the verifier knows.
         unsafe { bpf_task_pt_regs(self.0.cast_mut().cast()) as u64 }
     }

@@ -72,11 +72,17 @@ pub fn packages(wanted: &[&str]) -> Result<()> {
 
 /// Puts a Debian package's files in a new `folder`. None of its scripts runs, so no service starts.
 pub fn unpack(package: &str, folder: &Path) -> Result<()> {
+    unpack_from(&[], package, folder)
+}
+
+/// With the options of other [`Sources`].
+pub fn unpack_from(options: &[String], package: &str, folder: &Path) -> Result<()> {
     update_package_lists();
     eprintln!("xtask: unpacking {package}");
     let _ = std::fs::remove_dir_all(folder);
     std::fs::create_dir_all(folder)?;
     Command::new("apt-get")
+        .args(options)
         .args(["download", "-qq", "-oAPT::Sandbox::User=root", package])
         .current_dir(folder)
         .run()?;

@@ -6,11 +6,13 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::setup;
+use crate::setup::{self, Sources};
 use crate::shell::{Run, cache, find_program};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Kernel {
+    #[value(name = "5.10")]
+    V5_10,
     #[value(name = "6.1")]
     V6_1,
     #[value(name = "6.12")]
@@ -24,10 +26,11 @@ pub struct Installed {
 }
 
 impl Kernel {
-    pub const ALL: [Self; 2] = [Self::V6_1, Self::V6_12];
+    pub const ALL: [Self; 3] = [Self::V5_10, Self::V6_1, Self::V6_12];
 
     pub fn version(self) -> &'static str {
         match self {
+            Self::V5_10 => "5.10",
             Self::V6_1 => "6.1",
             Self::V6_12 => "6.12",
         }
@@ -35,7 +38,7 @@ impl Kernel {
 
     fn metapackage(self) -> &'static str {
         match self {
-            Self::V6_1 => "linux-image-amd64",
+            Self::V5_10 | Self::V6_1 => "linux-image-amd64",
             Self::V6_12 => "linux-image-6.12-amd64",
         }
     }
@@ -45,7 +48,7 @@ impl Kernel {
         if !root.exists() {
             let unpacking = root.with_file_name(format!("{}.part", self.version()));
             self.unpack(&unpacking).with_context(|| {
-                format!("cannot get Debian 12's {} into {}", self.metapackage(), root.display())
+                format!("cannot get Debian's Linux {} into {}", self.version(), root.display())
             })?;
             fs::rename(unpacking, &root)?;
         }
@@ -55,12 +58,21 @@ impl Kernel {
 
     fn unpack(self, root: &Path) -> Result<()> {
         setup::update_package_lists();
-        let depends = Command::new("apt-cache").args(["depends", self.metapackage()]).text()?;
+        let mut options = Vec::new();
+        if self == Self::V5_10 {
+            let folder = cache("bullseye")?;
+            options.extend(Sources::new(&folder, &[("deb", "bullseye")], "main")?.options());
+            options.push(format!("-oDir::Cache={}", folder.display()));
+            Command::new("apt-get").args(&options).args(["-qq", "update"]).run()?;
+        }
+        let mut query = Command::new("apt-cache");
+        query.args(&options).args(["depends", self.metapackage()]);
+        let depends = query.text()?;
         let package = depends
             .lines()
             .find_map(|line| line.trim().strip_prefix("Depends: "))
             .context("apt does not know the package")?;
-        setup::unpack(package, root)?;
+        setup::unpack_from(&options, package, root)?;
         if !root.join("lib").exists() {
             std::os::unix::fs::symlink("usr/lib", root.join("lib"))?;
         }

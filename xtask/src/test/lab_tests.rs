@@ -11,13 +11,19 @@ use super::{Options, THOROUGH, timed};
 use crate::lab::{self, Kernel, Output};
 use crate::shell::{Run, target};
 
-/// What a run that is not thorough checks on the older kernel too.
-const ON_EVERY_KERNEL: [&str; 4] = [
-    "lab::scheduler::migrations",
-    "lab::stacks::",
-    "lab::tcp::",
-    "lab::verbs::built_in_ring_by_uprobe",
-];
+/// What a run that is not thorough checks on the older kernels too.
+fn in_brief(kernel: Kernel) -> &'static [&'static str] {
+    match kernel {
+        Kernel::V5_10 => &["lab::attach::a_default_attach"],
+        Kernel::V6_1 => &[
+            "lab::scheduler::migrations",
+            "lab::stacks::",
+            "lab::tcp::",
+            "lab::verbs::built_in_ring_by_uprobe",
+        ],
+        Kernel::V6_12 => &["lab::"],
+    }
+}
 /// Lab tests in a module whose name ends so get a guest of their own, which has an IOMMU.
 const WITH_IOMMU: &str = "_iommu::";
 /// These run in two guests at once, which are wired together.
@@ -35,11 +41,9 @@ pub fn plan(options: &Options, suite: &Path) -> Result<Vec<lab::Options>> {
     let kernels = options.kernel.map_or(Kernel::ALL.to_vec(), |kernel| vec![kernel]);
     let timeout = Some(Duration::from_secs(if options.is_brief() { 1800 } else { 3600 }));
     let (program, mut boots) = (suite.to_string_lossy(), Vec::new());
-    for (age, &kernel) in kernels.iter().rev().enumerate() {
+    for &kernel in kernels.iter().rev() {
         let is_wanted = |name: &&&str| {
-            age == 0
-                || !options.is_brief()
-                || ON_EVERY_KERNEL.iter().any(|start| name.starts_with(start))
+            !options.is_brief() || in_brief(kernel).iter().any(|start| name.starts_with(start))
         };
         let mut by_machine = BTreeMap::<_, Vec<&str>>::new();
         for name in names.iter().filter(is_wanted) {

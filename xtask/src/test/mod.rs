@@ -56,7 +56,7 @@ pub struct Options {
     /// Boot only this kernel in the lab
     #[arg(long)]
     kernel: Option<Kernel>,
-    /// Run the statistical tests in their long form, the lab's faults, and every lab test on both kernels
+    /// Run the statistical tests in their long form, the lab's faults, and every lab test on each kernel
     #[arg(long)]
     thorough: bool,
     /// Run only the tests whose names contain this

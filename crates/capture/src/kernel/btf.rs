@@ -47,6 +47,10 @@ impl<'a> Types<'a> {
         rest.is_some_and(|rest| rest.first() == Some(&0))
     }
 
+    fn has_name(&self, name: &str) -> bool {
+        memchr::memmem::find(self.strings, format!("\0{name}\0").as_bytes()).is_some()
+    }
+
     /// The byte offset of a member, which may lie inside anonymous structs and unions.
     fn member(&self, record: &[u8], name: &str, depth: u32) -> Option<u32> {
         let (.., count) =
@@ -85,7 +89,7 @@ impl<'a> Types<'a> {
             task_pid: task("pid")?,
             task_tgid: task("tgid")?,
             task_comm: task("comm")?,
-            task_state: task("__state")?,
+            task_state: task("__state").or_else(|| task("state"))?,
             task_wake_cpu: task("wake_cpu")?,
             task_cfs_rq: group_queue().unwrap_or(ABSENT),
             cfs_rq_throttle_count: self.offset("cfs_rq", "throttle_count").unwrap_or(ABSENT),
@@ -100,6 +104,10 @@ impl<'a> Types<'a> {
             task_nivcsw: task("nivcsw")?,
             task_clear_child_tid: task("clear_child_tid")?,
             task_utask: optional("task_struct", "utask"),
+            task_stack: match self.has_name("BPF_FUNC_task_pt_regs") {
+                true => ABSENT,
+                false => task("stack").filter(|_| cfg!(target_arch = "x86_64"))?,
+            },
             utask_returns: optional("uprobe_task", "return_instances"),
             return_address: optional("return_instance", "orig_ret_vaddr"),
             device_name: device_name.unwrap_or(ABSENT),

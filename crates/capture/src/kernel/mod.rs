@@ -18,13 +18,14 @@ use aya_log::EbpfLogger;
 use commprobe_abi::kernel::{Offsets, PID_LIMIT, VECTORS, lost};
 use commprobe_trace::{Note, Probe, Source, State};
 use memmap2::{MmapOptions, MmapRaw};
+use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
 
 pub use self::events::KernelEvent;
 use self::tallies::Tallies;
 use super::headroom::MemoryLimits;
 use super::recorder::Stream;
 use super::sink::Sink;
-use super::{Mode, clock};
+use super::{Mode, clock, host};
 
 #[cfg(target_arch = "x86_64")]
 pub static OBJECT: &[u8] = aya::include_bytes_aligned!("../../ebpf/x86_64.o");
@@ -104,6 +105,10 @@ impl Kernel {
     }
 
     fn load(mode: Mode) -> Result<(Self, Btf)> {
+        if host::kernel_version(&host::kernel_release()) < [5, 11, 0] {
+            // Maps and programs count as locked memory there.
+            let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
+        }
         let types = std::fs::read(requirements::BTF_PATH)?;
         let offsets = btf::Types::parse(&types).and_then(|types| types.offsets());
         let offsets = OffsetsGlobal(offsets.context("this kernel's tasks have an unknown layout")?);

@@ -42,6 +42,9 @@ pub fn uprobe_obstacle() -> Option<&'static str> {
 
 /// Vendors backport what is needed, so the version only explains a failure.
 pub fn version_hint() -> &'static str {
-    let is_old = host::kernel_version(&host::kernel_release()) < [5, 15, 0];
-    if is_old { " (it needs Linux 5.15 or later)" } else { " (-v shows more)" }
+    match host::kernel_version(&host::kernel_release()) {
+        version if version < [5, 10, 0] => " (it needs Linux 5.10 or later)",
+        version if version < [5, 15, 0] && !cfg!(target_arch = "x86_64") => " (it needs Linux 5.15 or later)",
+        _ => " (-v shows more)",
+    }
 }

@@ -12,9 +12,10 @@ use anyhow::{Context, Result};
 use aya::maps::MapData;
 use aya_obj::Object;
 use aya_obj::generated::{
-    BPF_F_SLEEPABLE, bpf_attach_type, bpf_cmd, bpf_insn, bpf_prog_type, perf_event_attr,
+    BPF_F_SLEEPABLE, bpf_attach_type, bpf_cmd, bpf_prog_type, perf_event_attr,
 };
 use commprobe_host::untrusted;
+use nix::errno::Errno;
 
 use super::sites::Site;
 use crate::kernel::syscall::{bpf, owned};
@@ -25,6 +26,20 @@ const MULTI: u32 = bpf_attach_type::BPF_TRACE_UPROBE_MULTI as u32;
 const CALL: u8 = 0x85;
 const PROBE_READ_USER: i32 = 112;
 const COPY_FROM_USER: i32 = 148;
+const GET_ATTACH_COOKIE: i32 = 174;
+/// Puts a number of 32 bits in the register of a helper's result.
+const SET_RESULT: u8 = 0xb4;
+
+/// How this kernel can attach a program to a uprobe.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Linkage {
+    /// One link takes several sites.
+    Multi,
+    /// A link for each site, from Linux 5.15 on.
+    Single,
+    /// Neither links nor cookies, so each cookie has a copy of its program.
+    EventOnly,
+}
 
 /// In a collective library a return probe comes first, so that no call is entered without it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,30 +74,44 @@ impl Loader {
     }
 
     /// From Linux 6.0 a uprobe may sleep, and so read a page that NUMA balancing has just unmapped.
-    pub fn load(&self, name: &str, is_multi: bool) -> Result<OwnedFd> {
-        self.load_as(name, is_multi, true).or_else(|error| {
+    pub fn load(&self, name: &str, linkage: Linkage, cookie: u64) -> Result<OwnedFd> {
+        self.load_as(name, linkage, cookie, true).or_else(|error| {
             log::debug!("{name} may not sleep: {error:#}");
-            self.load_as(name, is_multi, false)
+            self.load_as(name, linkage, cookie, false)
         })
     }
 
-    fn load_as(&self, name: &str, is_multi: bool, may_sleep: bool) -> Result<OwnedFd> {
+    pub fn best_linkage(&self) -> Linkage {
+        let multi = self.load("get_device_list", Linkage::Multi, 0);
+        if multi.is_ok_and(|program| has_multi_links(&program)) {
+            Linkage::Multi
+        } else if self.load("call_entry", Linkage::Single, 0).is_ok() {
+            Linkage::Single
+        } else {
+            Linkage::EventOnly
+        }
+    }
+
+    fn load_as(&self, name: &str, linkage: Linkage, cookie: u64, may_sleep: bool) -> Result<OwnedFd> {
         let key = self.object.programs.get(name).context("no such program")?.function_key();
         let function = self.object.functions.get(&key).context("no such function")?;
         let function_types = function.func_info.func_info_bytes();
         let mut instructions = function.instructions.clone();
-        let is_read =
-            |it: &&mut bpf_insn| (it.code, it.src_reg(), it.imm) == (CALL, 0, PROBE_READ_USER);
-        instructions
-            .iter_mut()
-            .filter(|it| may_sleep && is_read(it))
-            .for_each(|it| it.imm = COPY_FROM_USER);
+        for call in instructions.iter_mut().filter(|it| (it.code, it.src_reg()) == (CALL, 0)) {
+            match call.imm {
+                PROBE_READ_USER if may_sleep => call.imm = COPY_FROM_USER,
+                GET_ATTACH_COOKIE if linkage == Linkage::EventOnly => {
+                    (call.code, call.imm) = (SET_RESULT, cookie as i32)
+                }
+                _ => {}
+            }
+        }
         let load = |log: &mut [u8]| {
             bpf(bpf_cmd::BPF_PROG_LOAD, |attributes| {
                 // SAFETY: every variant of the union is integers.
                 let program = unsafe { &mut attributes.__bindgen_anon_3 };
                 program.prog_type = bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32;
-                program.expected_attach_type = if is_multi { MULTI } else { 0 };
+                program.expected_attach_type = if linkage == Linkage::Multi { MULTI } else { 0 };
                 program.prog_flags = if may_sleep { BPF_F_SLEEPABLE } else { 0 };
                 program.insns = instructions.as_ptr() as u64;
                 program.insn_cnt = instructions.len() as u32;
@@ -137,7 +166,7 @@ fn create_multi(
 
 /// At first such a link fired only in a process's main thread. The fix for that also began to
 /// refuse negative pids, before it looks at the path.
-pub fn has_multi_links(program: &OwnedFd) -> bool {
+fn has_multi_links(program: &OwnedFd) -> bool {
     let error =
         |pid| create_multi(program, c"/", pid, Edge::Entry, [&[0]; 3]).err()?.raw_os_error();
     error(0) == Some(libc::EBADF) && error(u32::MAX) == Some(libc::EINVAL)
@@ -157,21 +186,33 @@ pub fn multi_link(program: &OwnedFd, pid: u32, edge: Edge, sites: &[&Site]) -> R
     Ok(create_multi(program, &path, pid, edge, [&offsets, &cookies, &semaphores])?)
 }
 
-pub fn perf_link(program: &OwnedFd, pid: u32, edge: Edge, site: &Site) -> Result<OwnedFd> {
+fn perf_event(pid: u32, edge: Edge, site: &Site) -> Result<OwnedFd> {
     const CLOSE_ON_EXEC: libc::c_ulong = 8;
     let kind = fs::read_to_string("/sys/bus/event_source/devices/uprobe/type")
         .context("this kernel has no uprobes")?;
     let (path, _file) = pinned_path(site)?;
     // SAFETY: the struct is all integers, and the path outlives the call.
-    let event = owned(unsafe {
+    Ok(owned(unsafe {
         let mut event: perf_event_attr = std::mem::zeroed();
         (event.type_, event.size) = (kind.trim().parse()?, size_of::<perf_event_attr>() as u32);
         event.config = site.semaphore << 32 | u64::from(edge == Edge::Return);
         (event.__bindgen_anon_3.config1, event.__bindgen_anon_4.config2) =
             (path.as_ptr() as u64, site.offset);
         libc::syscall(libc::SYS_perf_event_open, &raw mut event, pid, -1, -1, CLOSE_ON_EXEC)
-    })?;
+    })?)
+}
+
+pub fn event_with(program: &OwnedFd, pid: u32, edge: Edge, site: &Site) -> Result<OwnedFd> {
+    const SET_BPF: libc::c_ulong = 0x4004_2408;
+    let event = perf_event(pid, edge, site)?;
+    // SAFETY: the request takes a descriptor.
+    Errno::result(unsafe { libc::ioctl(event.as_raw_fd(), SET_BPF, program.as_raw_fd()) })?;
+    Ok(event)
+}
+
+pub fn perf_link(program: &OwnedFd, pid: u32, edge: Edge, site: &Site) -> Result<OwnedFd> {
     // The link keeps the event open.
+    let event = perf_event(pid, edge, site)?;
     Ok(bpf(bpf_cmd::BPF_LINK_CREATE, |attributes| {
         // SAFETY: every variant of the union is integers.
         let link = unsafe { &mut attributes.link_create };

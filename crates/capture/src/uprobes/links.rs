@@ -1,5 +1,6 @@
 //! Attaches programs to sites, in one process only.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
@@ -9,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use commprobe_host::untrusted;
 use procfs::process::Process;
 
-use super::bpf::{self, Edge, Loader};
+use super::bpf::{self, Edge, Linkage, Loader};
 use super::sites::{Function, Site};
 use crate::host;
 use crate::kernel::Shared;
@@ -48,9 +49,9 @@ impl Links {
 
 pub struct Attacher {
     loader: Loader,
-    /// Links that take several sites, and detach in microseconds, exist from Linux 6.6 on.
-    is_multi: bool,
-    programs: HashMap<&'static str, OwnedFd>,
+    linkage: Linkage,
+    /// By name, and by the cookie that is built in.
+    programs: HashMap<(&'static str, u64), OwnedFd>,
 }
 
 /// These kernels return from a probed function through a system call that seccomp filters do not
@@ -70,25 +71,22 @@ fn is_filtered(pid: u32) -> Result<bool> {
 impl Attacher {
     pub fn new(object: &Shared) -> Result<Self> {
         let loader = Loader::new(object)?;
-        let is_multi = loader
-            .load("get_device_list", true)
-            .is_ok_and(|program| bpf::has_multi_links(&program));
-        Ok(Self { loader, is_multi, programs: HashMap::new() })
+        Ok(Self { linkage: loader.best_linkage(), loader, programs: HashMap::new() })
     }
 
     /// Takes the verifier's time now, and not inside a window.
     pub fn prepare(&mut self, sites: &[Site]) -> Result<()> {
-        let names = sites.iter().map(|site| site.function.programs());
-        names
-            .flat_map(|(entry, exit)| exit.into_iter().chain([entry]))
-            .try_for_each(|name| self.program(name).map(drop))
+        sites.iter().try_for_each(|site| {
+            attachments(site.function).try_for_each(|(.., name)| self.program(name, site).map(drop))
+        })
     }
 
-    fn program(&mut self, name: &'static str) -> Result<&OwnedFd> {
-        if !self.programs.contains_key(name) {
-            self.programs.insert(name, self.loader.load(name, self.is_multi).context(name)?);
-        }
-        self.programs.get(name).context(name)
+    fn program(&mut self, name: &'static str, site: &Site) -> Result<&OwnedFd> {
+        let cookie = if self.linkage == Linkage::EventOnly { site.function.cookie() } else { 0 };
+        Ok(match self.programs.entry((name, cookie)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(self.loader.load(name, self.linkage, cookie).context(name)?),
+        })
     }
 
     /// The sites must be in one file.
@@ -100,13 +98,15 @@ impl Attacher {
         sites: &[&Site],
         links: &mut Links,
     ) -> Result<()> {
-        let (is_multi, program) = (self.is_multi, self.program(name)?);
-        if is_multi {
-            links.0.push(bpf::multi_link(program, pid, edge, sites).context(name)?);
-        } else {
-            for site in sites {
-                links.0.push(bpf::perf_link(program, pid, edge, site).context(name)?);
-            }
+        let linkage = self.linkage;
+        for together in sites.chunks(if linkage == Linkage::Multi { usize::MAX } else { 1 }) {
+            let (site, program) = (together[0], self.program(name, together[0])?);
+            let link = match linkage {
+                Linkage::Multi => bpf::multi_link(program, pid, edge, together),
+                Linkage::Single => bpf::perf_link(program, pid, edge, site),
+                Linkage::EventOnly => bpf::event_with(program, pid, edge, site),
+            };
+            links.0.push(link.context(name)?);
         }
         Ok(())
     }
