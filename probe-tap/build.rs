@@ -76,6 +76,8 @@ fn main() -> Outcome {
         &format!("-Lnative={}/system", out.display()),
         // Providers keep pointers into the library, so closing it must not unload it.
         "-Clink-arg=-Wl,-z,nodelete",
+        // Loaded late, it would otherwise take libibverbs' functions for its own of the same names.
+        "-Clink-arg=-Wl,-Bsymbolic-functions",
         // By this name the recorder knows that it may put uprobes here.
         "-Clink-arg=-Wl,-soname,libcommprobe-tap.so",
     ];

@@ -28,6 +28,9 @@ pub const PLATFORM_TOKEN: &str = "$PLATFORM";
 pub mod segment;
 
 #[cfg(not(target_arch = "bpf"))]
+pub mod injection;
+
+#[cfg(not(target_arch = "bpf"))]
 pub mod nccl;
 
 #[cfg(not(target_arch = "bpf"))]

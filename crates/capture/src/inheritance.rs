@@ -12,7 +12,8 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 const LAST_SIGNAL: i32 = 64;
 /// The limits that commprobe raises for itself.
-const RAISED: [Resource; 3] = [Resource::RLIMIT_FSIZE, Resource::RLIMIT_NOFILE, Resource::RLIMIT_MEMLOCK];
+const RAISED: [Resource; 3] =
+    [Resource::RLIMIT_FSIZE, Resource::RLIMIT_NOFILE, Resource::RLIMIT_MEMLOCK];
 
 #[derive(Clone, Copy, Default)]
 pub struct Inheritance {

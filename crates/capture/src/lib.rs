@@ -76,4 +76,6 @@ pub struct Options {
     /// The share of time for which uprobes may be on, up to 1.
     pub budget: f64,
     pub stacks: bool,
+    /// Load the tap into running processes that lack it.
+    pub inject: bool,
 }

@@ -115,6 +115,11 @@ impl Sources {
         let unused = uprobes::standing_by();
         let uprobe_state = uprobes.as_ref().err().map_or(&unused, |why| why);
         kernel_states.iter().chain([uprobe_state]).for_each(|state| recorder.note(state));
+        if options.inject {
+            let needs = || Source::note(Source::INJECT, State::Off, "needs uprobe");
+            recorder
+                .note(&uprobes.as_ref().map_or_else(|_| needs(), |_| uprobes::injection_unused()));
+        }
         without_stacks
             .or(kernel.is_none().then_some("needs sched"))
             .filter(|_| !is_built_in)
@@ -159,7 +164,7 @@ impl Sources {
             self.sink.recorder.note(&Source::note(
                 Probe::Tap.name(),
                 State::Off,
-                format!("not in this job: {how}"),
+                format!("not in this job: {how}, or attach with --inject"),
             ));
         }
         self.cover_families(roots);
@@ -230,6 +235,8 @@ impl Sources {
             }
             set.stacks.iter_mut().for_each(|stacks| stacks.watch(sink));
         }
+        let loaded = set.uprobes.as_mut().map(|uprobes| uprobes.inject(sink));
+        loaded.into_iter().flatten().for_each(|pid| self.inspect(pid));
         if began >= self.last_upkeep + UPKEEP_NS {
             self.last_upkeep = began;
             self.upkeep();
@@ -294,7 +301,7 @@ impl Sources {
     }
 
     pub fn is_attaching(&self) -> bool {
-        self.set.uprobes.as_ref().is_some_and(Uprobes::is_attaching)
+        self.set.uprobes.as_ref().is_some_and(|it| it.is_attaching() || it.is_injecting())
     }
 
     /// For how long no process with a collective library has called it.

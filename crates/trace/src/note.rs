@@ -143,6 +143,7 @@ impl Source {
     pub const SCHED: &str = "sched";
     pub const IRQ: &str = "irq";
     pub const CALLS: &str = "calls";
+    pub const INJECT: &str = "inject";
     pub const STACKS: &str = "stacks";
 
     pub fn note(name: &str, state: State, detail: impl Into<String>) -> Note {

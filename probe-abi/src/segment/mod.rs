@@ -73,6 +73,8 @@ pub struct Header {
     pub chunks_allowed: AtomicU32,
     /// No chunk from this index on takes memory.
     pub chunks_touched: AtomicU32,
+    /// The tap came after the process had connected.
+    pub is_injected: AtomicU32,
     pub rings: Claims<{ RINGS / 64 }>,
     pub cursors: [Cursor; RINGS],
     pub pool: Pool<{ CHUNKS / 64 }, CHUNK_RECORDS>,

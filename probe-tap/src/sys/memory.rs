@@ -29,6 +29,8 @@ unsafe extern "C" {
 
 const FAILED: usize = usize::MAX;
 const NO_ACCESS: c_int = 0;
+const READ: c_int = 1;
+const READ_WRITE: c_int = 3;
 /// The least that is worth having as a file.
 const SMALLEST_FILE: usize = 32 << 20;
 /// It takes at most this fraction of a limited address space.
@@ -116,7 +118,6 @@ impl SharedMemory {
 
     /// A job that calls `mlockall` pays for all that is open.
     pub fn open_up(&self, bytes: usize) -> bool {
-        const READ_WRITE: c_int = 3;
         // SAFETY: the range is inside the mapping, and only gains access.
         unsafe { mprotect(self.address, bytes.min(self.bytes), READ_WRITE) == 0 }
     }
@@ -154,6 +155,15 @@ pub unsafe fn wipe_in_forked_children<T>(page: &'static T) {
         // SAFETY: the page holds nothing else, and the caller vouches for `T`.
         unsafe { madvise(std::ptr::from_ref(page) as usize, size_of::<T>(), MADV_WIPEONFORK) };
     }
+}
+
+/// # Safety
+/// The page of `address` must be one that can be read, and neither written nor run.
+pub unsafe fn while_writable(address: u64, work: impl FnOnce()) -> Option<()> {
+    let bytes = getpagesize() as usize;
+    // SAFETY: the page gains access, and then has what it had.
+    let allow = |access| unsafe { mprotect(address as usize & !(bytes - 1), bytes, access) } == 0;
+    allow(READ_WRITE).then(work).inspect(|()| _ = allow(READ))
 }
 
 /// Reads at addresses that may lead nowhere, by passing the bytes through a pipe.

@@ -21,7 +21,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use commprobe_abi::Plain;
 
 pub use self::loader::{Library, in_same_file, is_loaded, next_symbol, symbol_seen_from};
-pub use self::memory::{Prober, SharedMemory, wipe_in_forked_children};
+pub use self::memory::{Prober, SharedMemory, while_writable, wipe_in_forked_children};
 pub use self::socket::{connect, send};
 
 unsafe extern "C" {

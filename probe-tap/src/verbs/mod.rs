@@ -8,6 +8,7 @@
 #![allow(unsafe_code)]
 
 mod calls;
+pub mod injected;
 mod polls;
 mod wrappers;
 
@@ -104,7 +105,13 @@ fn modified(address: Address, attr: Address, mask: u32) -> Option<()> {
     if connects {
         add_own_address(&mut declaration);
     }
-    segment::declare(&declaration);
+    take_up(&declaration)
+}
+
+/// Tells the recorder of a queue pair, and wraps all the functions that can be called on it.
+fn take_up(declaration: &Declaration) -> Option<()> {
+    let (queue_pair, address) = (&declaration.queue_pair, declaration.queue_pair.address);
+    segment::declare(declaration);
     let provider = provider_of(address)?;
     // SAFETY: these are the entries of those functions, in a live context.
     unsafe {

@@ -98,6 +98,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         budget: budget.unwrap_or(super::trace::default_budget(probe, &target)),
         duration: None,
         stacks: !no_stacks,
+        inject: false,
         target,
     };
     agent::run(options, &Settings { listen, dump_dir, dump_quota, dump_every, keep, spike })

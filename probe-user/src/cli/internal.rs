@@ -16,6 +16,10 @@ pub enum Job {
     },
     Survey,
     HoldProbes,
+    Inject {
+        pid: u32,
+        proxy: Option<u32>,
+    },
     RelayFile {
         pid: u32,
     },
@@ -43,6 +47,7 @@ pub fn run(job: Job) -> Result<()> {
         }
         Job::Survey => commprobe_capture::survey_providers(),
         Job::HoldProbes => commprobe_capture::hold_probes(),
+        Job::Inject { pid, proxy } => commprobe_inject::serve(pid, proxy),
         Job::RelayFile { pid } => commprobe_host::mapped_file::relay(pid),
         Job::SampleStacks { hertz, look, interrupt, map } => {
             commprobe_capture::sample_stacks(hertz, [look, interrupt, map])

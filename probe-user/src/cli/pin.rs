@@ -89,6 +89,7 @@ fn record(targets: &Targets, (duration, budget): (Duration, f64)) -> Result<Seri
         probe: ProbeChoice::Auto,
         budget,
         stacks: true,
+        inject: false,
     };
     let mut file = tempfile::tempfile().context("cannot create a trace in the temporary folder")?;
     if let Some(error) = commprobe_capture::record(&options, file.try_clone()?, |_| ())?.write_error

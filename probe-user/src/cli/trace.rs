@@ -53,6 +53,9 @@ pub struct Arguments {
     /// The share of time for which uprobes may be on. 100% traces every call [default: 1%, or 100% for a launch with --probe uprobe]
     #[arg(long, value_name = "PERCENT", value_parser = values::budget)]
     budget: Option<f64>,
+    /// Load the tap into the running job, to see every step. It stays there, dormant, until the job ends
+    #[arg(long, requires = "running", conflicts_with = "probe")]
+    inject: bool,
     /// Take no samples of the ranks' stacks, so that no function's or source file's name is kept
     #[arg(long)]
     no_stacks: bool,
@@ -73,7 +76,14 @@ impl Arguments {
             (built_in(self.duration.unwrap_or(BUILT_IN_DURATION)), None)
         };
         let budget = self.budget.unwrap_or(default_budget(self.probe, &target));
-        Options { target, duration, probe: self.probe, budget, stacks: !self.no_stacks }
+        Options {
+            target,
+            duration,
+            probe: self.probe,
+            budget,
+            stacks: !self.no_stacks,
+            inject: self.inject,
+        }
     }
 }
 

@@ -158,7 +158,8 @@ fn why_no_hop(analyser: &Analyser) -> (NoticeKind, String) {
     } else if capture.has_failed_probe() {
         unseen()
     } else if capture.saw_calls_between_windows {
-        let text = "The job does transfer, but no step fell into a window, so its data path is unseen.";
+        let text =
+            "The job does transfer, but no step fell into a window, so its data path is unseen.";
         (NoticeKind::Unseen, text.to_owned())
     } else if connections > 0 && capture.windows.is_some() {
         let text = format!(

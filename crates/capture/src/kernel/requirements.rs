@@ -44,7 +44,9 @@ pub fn uprobe_obstacle() -> Option<&'static str> {
 pub fn version_hint() -> &'static str {
     match host::kernel_version(&host::kernel_release()) {
         version if version < [5, 10, 0] => " (it needs Linux 5.10 or later)",
-        version if version < [5, 15, 0] && !cfg!(target_arch = "x86_64") => " (it needs Linux 5.15 or later)",
+        version if version < [5, 15, 0] && !cfg!(target_arch = "x86_64") => {
+            " (it needs Linux 5.15 or later)"
+        }
         _ => " (-v shows more)",
     }
 }

@@ -161,7 +161,8 @@ impl Segment {
         self.recording_since = clock::now();
         // By the first drain, those that were in use might have been destroyed too.
         self.read_queue_pairs(Slots::Live, sink, cycles);
-        if is_new && sink.recorder.mode == Mode::Limited {
+        let is_injected = self.mapping.header().is_injected.load(Relaxed) != 0;
+        if is_new && !is_injected && sink.recorder.mode == Mode::Limited {
             let (pid, late) = (self.pid, units::time(self.recording_since.saturating_sub(created)));
             let text = format!(
                 "Pid {pid} was found {late} after it had connected, so any steps before that are missing."

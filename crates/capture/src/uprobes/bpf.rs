@@ -92,7 +92,13 @@ impl Loader {
         }
     }
 
-    fn load_as(&self, name: &str, linkage: Linkage, cookie: u64, may_sleep: bool) -> Result<OwnedFd> {
+    fn load_as(
+        &self,
+        name: &str,
+        linkage: Linkage,
+        cookie: u64,
+        may_sleep: bool,
+    ) -> Result<OwnedFd> {
         let key = self.object.programs.get(name).context("no such program")?.function_key();
         let function = self.object.functions.get(&key).context("no such function")?;
         let function_types = function.func_info.func_info_bytes();

@@ -162,7 +162,11 @@ impl DataPath {
 
     pub fn open_window(&mut self, attacher: &mut Attacher) -> Result<()> {
         self.check_and_switch(Stage::All);
-        if self.is_switched { Ok(()) } else { attacher.attach(self.pid, &self.sites, &mut self.links) }
+        if self.is_switched {
+            Ok(())
+        } else {
+            attacher.attach(self.pid, &self.sites, &mut self.links)
+        }
     }
 
     /// Gives the threads that are closing its links.

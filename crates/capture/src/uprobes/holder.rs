@@ -165,7 +165,8 @@ impl Holder {
             Request::Attach { pid, sites } => {
                 // The budget is charged for all the time that a window is open, so work ends it.
                 self.close_window();
-                let is_timed = |it: &&Site| it.function == Function::PollCq || it.function.is_call();
+                let is_timed =
+                    |it: &&Site| it.function == Function::PollCq || it.function.is_call();
                 let timed = sites.iter().find(is_timed).map(|site| site.emulated);
                 self.add(pid, sites);
                 timed.into_iter().for_each(|is_emulated| self.calibrate_once(is_emulated));

@@ -85,7 +85,9 @@ impl Attacher {
         let cookie = if self.linkage == Linkage::EventOnly { site.function.cookie() } else { 0 };
         Ok(match self.programs.entry((name, cookie)) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(self.loader.load(name, self.linkage, cookie).context(name)?),
+            Entry::Vacant(new) => {
+                new.insert(self.loader.load(name, self.linkage, cookie).context(name)?)
+            }
         })
     }
 

@@ -5,6 +5,7 @@ mod calibration;
 mod calls;
 mod data_path;
 mod holder;
+mod injector;
 mod links;
 mod peers;
 mod protocol;
@@ -34,6 +35,8 @@ use commprobe_trace::{
 
 use self::calls::Calls;
 pub use self::holder::hold_probes;
+use self::injector::Injector;
+pub use self::injector::unused as injection_unused;
 use self::protocol::{Reply, Request};
 use self::scan::Scanner;
 use self::silence::Silence;
@@ -65,6 +68,7 @@ pub struct Uprobes {
     /// Each process's latest extended queue pair, until it can send.
     connecting: HashMap<u32, Address>,
     silence: Silence,
+    injector: Option<Injector>,
     /// A window has closed, and its last events are still to be read.
     has_window_closed: bool,
     windows: Option<Windows>,
@@ -97,7 +101,7 @@ impl Uprobes {
 
     fn start_holder(
         kernel: &Kernel,
-        &Options { budget, probe, stacks, .. }: &Options,
+        &Options { budget, probe, stacks, inject, .. }: &Options,
     ) -> Result<Self> {
         let mut command = helper::command("hold-probes");
         let mut holder =
@@ -114,6 +118,7 @@ impl Uprobes {
             tapped: HashSet::new(),
             connecting: HashMap::new(),
             silence: Silence::start()?,
+            injector: inject.then(Injector::new),
             has_window_closed: false,
             windows: (budget < 1.0)
                 .then(|| Windows { budget_percent: budget * 100.0, ..Windows::default() }),
@@ -139,13 +144,17 @@ impl Uprobes {
         let requested = self.requested.entry(pid).or_default();
         sites.retain(|site| requested.insert(site.identity()));
         let is_data_path = sites.iter().any(|site| site.function.is_on_data_path());
-        if is_data_path {
+        let awaits_tap = self.awaits_tap(pid);
+        if is_data_path && !awaits_tap {
             self.announce(sink);
         }
         let any = !sites.is_empty();
         if any {
             self.unanswered.push_back(is_data_path);
             self.send(&Request::Attach { pid, sites });
+        }
+        if is_data_path && awaits_tap && !self.silence.has_ever_posted(pid) {
+            self.send(&Request::LookOut { pid, on: true });
         }
         any
     }
@@ -204,6 +213,10 @@ impl Uprobes {
         }
     }
 
+    pub fn is_injecting(&self) -> bool {
+        self.injector.as_ref().is_some_and(Injector::is_busy)
+    }
+
     pub fn probes_any(&self) -> bool {
         self.requested.values().any(|sites| !sites.is_empty())
     }
@@ -259,17 +272,21 @@ impl Uprobes {
                     "The recorder was held up for seconds, and its uprobes were off meanwhile.",
                 );
             }
-            (Reply::WindowOpened { time }, _) => {
+            (Reply::WindowOpened { time }, _) if self.is_announced => {
                 sink.recorder.event(STREAM, window(Timestamp(time), true))
             }
             (Reply::WindowClosing { time, open_ns }, Some(windows)) => {
-                sink.recorder.event(STREAM, window(Timestamp(time), false));
+                if self.is_announced {
+                    sink.recorder.event(STREAM, window(Timestamp(time), false));
+                }
                 (windows.count, windows.open_ns) = (windows.count + 1, windows.open_ns + open_ns);
             }
             (Reply::Charged { ns }, Some(windows)) => {
                 windows.charged_ns += ns;
                 self.has_window_closed = true;
-                sink.recorder.note(&Note::Windows(*windows));
+                if self.is_announced {
+                    sink.recorder.note(&Note::Windows(*windows));
+                }
             }
             _ => {}
         }
@@ -317,7 +334,7 @@ impl EventSource for Uprobes {
             &KernelEvent::Called(CallEvent { pid, tid, ref call, .. })
                 if sink.catalogue.is_traced(pid) =>
             {
-                if !self.admit(pid, call) {
+                if !self.admit((pid, tid), call) {
                     return;
                 }
                 sink.catalogue.thread(&mut sink.recorder, pid, tid);
@@ -360,6 +377,7 @@ impl EventSource for Uprobes {
             let why = "the recording ended before they were all in place";
             sink.recorder.note(&state(State::Failed, why));
         }
+        self.end_injections(sink);
         self.requests = None;
         while let Ok(reply) = self.replies.recv_timeout(ATTACH_TIMEOUT) {
             self.take(sink, reply);

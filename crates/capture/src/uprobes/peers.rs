@@ -16,7 +16,6 @@ use commprobe_abi::{Memory, Plain};
 use commprobe_host::descriptors;
 use commprobe_host::reasons::OrLog;
 
-
 /// From the kernel's `rdma_user_ioctl_cmds.h` and `ib_user_verbs.h`.
 const RDMA_VERBS_IOCTL: libc::c_ulong = 0xc018_1b01;
 const QUERY_QP: u64 = 25;

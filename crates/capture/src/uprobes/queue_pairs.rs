@@ -44,6 +44,7 @@ impl Uprobes {
         self.leave_to_tap(pid);
         self.tapped.remove(&pid);
         self.connecting.remove(&pid);
+        self.injector.iter_mut().for_each(|injector| injector.forget(pid));
         self.silence.forget(pid);
         if self.scanned.remove(&pid).is_some() {
             self.requested.entry(pid).and_modify(|all| all.retain(|it| it.0.group().is_some()));
@@ -67,7 +68,9 @@ impl Uprobes {
     /// declares the queue pairs that it meets. Forked children are mostly data loaders.
     fn share(&mut self, sink: &mut Sink, sites: &[Site]) {
         let waiting = self.scanned.iter().filter(|(_, is_done)| !**is_done).map(|(pid, _)| *pid);
-        for code in Vec::from_iter(waiting.filter(|pid| !process::is_fork(*pid)).filter_map(Code::of)) {
+        for code in
+            Vec::from_iter(waiting.filter(|pid| !process::is_fork(*pid)).filter_map(Code::of))
+        {
             let known = sites.iter().filter(|site| site.file.is_some());
             let own = known.filter_map(|site| Some(site.in_process(&code)?.1));
             self.request(sink, code.pid, own.collect());
@@ -102,7 +105,9 @@ impl Uprobes {
     /// mlx5 has a stub for `wr_complete` until the queue pair can send.
     pub(super) fn probe_late_entries(&mut self, sink: &mut Sink) {
         for (pid, address) in std::mem::take(&mut self.connecting) {
-            let Some((memory, code)) = ProcessMemory::open(pid).zip(Code::of(pid)) else { continue };
+            let Some((memory, code)) = ProcessMemory::open(pid).zip(Code::of(pid)) else {
+                continue;
+            };
             if memory.read(address).is_some_and(|qp: Qp| qp.state == QPS_RTR) {
                 self.connecting.insert(pid, address);
             } else if let Some(sites) = tables::queue_pair_sites(&memory, &code, address) {
@@ -111,9 +116,18 @@ impl Uprobes {
         }
     }
 
-    fn declare(&mut self, sink: &mut Sink, pid: u32, queue_pair: &QueuePair, from_start: bool) {
+    pub(super) fn declare(
+        &mut self,
+        sink: &mut Sink,
+        pid: u32,
+        queue_pair: &QueuePair,
+        from_start: bool,
+    ) {
         if self.tapped.contains(&pid) {
             return;
+        }
+        if let Some(injector) = self.injector.as_mut().filter(|it| it.awaits(pid)) {
+            return injector.add(pid, queue_pair);
         }
         if !from_start && !self.surveyed.is_empty() && self.windows.is_none() {
             sink.recorder.omit(Omission::FirstSteps, "Some queue pairs were traced only after they had connected, so their first transfers may be missing.");
@@ -129,11 +143,15 @@ impl Uprobes {
     }
 
     /// Whether a probe's record belongs in the trace.
-    pub(super) fn admit(&mut self, pid: u32, call: &Call) -> bool {
+    pub(super) fn admit(&mut self, (pid, tid): (u32, u32), call: &Call) -> bool {
         if matches!(call.kind, kind::POST | kind::COMMIT) && self.silence.note_post(pid) {
             self.send(&Request::LookOut { pid, on: false });
         }
-        matches!(call.kind, kind::CALL_BEGIN | kind::CALL_END) || !self.tapped.contains(&pid)
+        let is_collective = matches!(call.kind, kind::CALL_BEGIN | kind::CALL_END);
+        if let Some(injector) = self.injector.as_mut().filter(|_| call.kind != kind::EMPTY_POLLS) {
+            injector.note_call(pid, Some(tid).filter(|_| !is_collective));
+        }
+        is_collective || !self.tapped.contains(&pid) && !self.awaits_tap(pid)
     }
 
     /// One post between windows shows that a job is not idle. The kernel knows of a failure there.

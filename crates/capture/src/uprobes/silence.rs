@@ -55,6 +55,10 @@ impl Silence {
         self.processes.remove(&pid);
     }
 
+    pub fn has_ever_posted(&self, pid: u32) -> bool {
+        self.processes.get(&pid).is_some_and(|it| it.has_ever_posted)
+    }
+
     /// Tells whether it is the process's first.
     pub fn note_post(&mut self, pid: u32) -> bool {
         let watched = self.processes.entry(pid).or_default();
@@ -65,7 +69,9 @@ impl Silence {
     /// Asks about the queue pairs of those that were silent, and gives those that always have been.
     pub fn end_window(&mut self) -> Vec<u32> {
         let silent = self.processes.iter().filter(|(_, it)| !it.has_posted_lately);
-        let _ = self.questions.try_send(silent.map(|(pid, it)| (*pid, it.queue_pairs.clone())).collect());
+        let _ = self
+            .questions
+            .try_send(silent.map(|(pid, it)| (*pid, it.queue_pairs.clone())).collect());
         self.processes.values_mut().for_each(|it| it.has_posted_lately = false);
         self.processes.iter().filter(|(_, it)| !it.has_ever_posted).map(|(pid, _)| *pid).collect()
     }

@@ -14,7 +14,8 @@ const MAX_LISTED: usize = 8;
 
 pub fn find(case: &Case) -> Vec<Finding> {
     let failures = &case.evidence.failures;
-    let mut causes: Vec<_> = failures.iter().filter(|failure| failure.status != Some(FLUSHED)).collect();
+    let mut causes: Vec<_> =
+        failures.iter().filter(|failure| failure.status != Some(FLUSHED)).collect();
     if causes.is_empty() {
         causes.extend(failures.first());
     }
@@ -78,7 +79,10 @@ fn completion(case: &Case, failure: &Failure) -> Finding {
                  No uprobe was on as the completion came, so its status is unknown.",
                 moment(at)
             );
-            (text, "start the job after `eval \"$(commprobe env)\"`, so that a trace has the status")
+            (
+                text,
+                "start the job after `eval \"$(commprobe env)\"`, so that a trace has the status",
+            )
         }
     };
     let severity = if status == Some(FLUSHED) { Severity::Info } else { Severity::Critical };

@@ -79,8 +79,14 @@ fn record(path: &Path, force: bool, plan: &Plan, ranks: &Ranks) -> Result<u8> {
         subject: format!("{}, {}", plan.operation.name(), plan.algorithm.name()),
         is_quiet: false,
     };
-    let options =
-        Options { target, duration: None, probe: ProbeChoice::Auto, budget: 1.0, stacks: false };
+    let options = Options {
+        target,
+        duration: None,
+        probe: ProbeChoice::Auto,
+        budget: 1.0,
+        stacks: false,
+        inject: false,
+    };
     let (written, job) = super::trace::record_to(&mut output, &options, || {})?;
     let code = job.map(commprobe_capture::Job::wait).transpose()?.unwrap_or(0);
     written?;

@@ -69,7 +69,7 @@ impl Arguments {
             None => (super::trace::built_in(self.duration.unwrap_or(BUILT_IN_DURATION)), None),
         };
         let budget = self.budget.unwrap_or(super::trace::default_budget(self.probe, &target));
-        Options { target, duration, probe: self.probe, budget, stacks: true }
+        Options { target, duration, probe: self.probe, budget, stacks: true, inject: false }
     }
 }
 
