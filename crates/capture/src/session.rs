@@ -94,10 +94,14 @@ pub fn record_watched(
         };
         tell(Milestone::Begun);
         let (start, mut is_under_way, mut was_quiet) = (Instant::now(), false, false);
-        let mut seeing_since = start;
+        let (mut seeing_since, mut last_look) = (start, start);
         let is_over = |sources: &Sources| {
+            // The time for which it cannot see yet does not count.
+            let passed = std::mem::replace(&mut last_look, Instant::now()).elapsed();
             if sources.is_attaching() && start.elapsed() < ATTACH_TIMEOUT {
                 seeing_since = Instant::now();
+            } else if sources.awaits_stacks() && job.is_none() {
+                seeing_since += passed;
             }
             if start.elapsed() >= UNDER_WAY && !std::mem::replace(&mut is_under_way, true) {
                 tell(Milestone::UnderWay);

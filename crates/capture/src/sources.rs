@@ -304,6 +304,10 @@ impl Sources {
         self.set.uprobes.as_ref().is_some_and(|it| it.is_attaching() || it.is_injecting())
     }
 
+    pub fn awaits_stacks(&self) -> bool {
+        self.set.stacks.as_ref().is_some_and(StackSource::is_slow_to_start)
+    }
+
     /// For how long no process with a collective library has called it.
     pub fn quiet_for(&self) -> Duration {
         self.set.stacks.as_ref().map(StackSource::quiet_for).unwrap_or_default()

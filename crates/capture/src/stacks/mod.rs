@@ -26,6 +26,7 @@ const LASTING_HERTZ: u32 = 5;
 const MAX_PROCESSES: usize = 512;
 /// Reading PyTorch's symbols from a slow disk takes a few seconds.
 const MAX_SILENT_UPKEEPS: u32 = 60;
+const USUAL_START: Duration = Duration::from_millis(500);
 const LAST_BATCH: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -47,6 +48,8 @@ pub struct StackSource {
     serial: u64,
     has_news: bool,
     silent_upkeeps: u32,
+    /// Since when the helper has been reading symbols, until its first answer.
+    starting_since: Option<Instant>,
     /// When a process last made a call, or the first batch came.
     last_progress: Option<Instant>,
 }
@@ -66,6 +69,7 @@ impl StackSource {
             serial: 0,
             has_news: false,
             silent_upkeeps: 0,
+            starting_since: None,
             last_progress: None,
         }
     }
@@ -92,6 +96,11 @@ impl StackSource {
         self.last_progress.map(|it| it.elapsed()).unwrap_or_default()
     }
 
+    /// On a busy host the first samples can take seconds, and a hang shows only in them.
+    pub fn is_slow_to_start(&self) -> bool {
+        self.helper.is_some() && self.starting_since.is_some_and(|it| it.elapsed() > USUAL_START)
+    }
+
     /// Starts a helper, once there is a process for it.
     pub fn watch(&mut self, sink: &mut Sink) {
         if !std::mem::take(&mut self.has_news) {
@@ -106,7 +115,7 @@ impl StackSource {
             self.helper
                 .iter()
                 .for_each(|it| sink.recorder.note(&Note::Helper { pid: Pid(it.pid()) }));
-            self.silent_upkeeps = 0;
+            (self.silent_upkeeps, self.starting_since) = (0, Some(Instant::now()));
         }
         self.request(sink);
     }
@@ -124,7 +133,7 @@ impl StackSource {
     }
 
     fn take(&mut self, sink: &mut Sink, batches: Vec<Stacks>) {
-        self.silent_upkeeps = 0;
+        (self.silent_upkeeps, self.starting_since) = (0, None);
         for mut batch in batches {
             let pid = batch.pid.0;
             if self.last_progress.is_none() {
