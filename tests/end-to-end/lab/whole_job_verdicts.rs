@@ -10,7 +10,27 @@ trials! {
     a_far_node_is_reported [lab, workloads],
 }
 
+/// Keeps Soft-RoCE's workers off CPUs 0 and 1. A real NIC takes no rank's CPU, and these can take
+/// more of it than the fault that is being tested.
+pub struct SoftwareNicAside;
+
+impl SoftwareNicAside {
+    const WORKERS_CPUS: &str = "/sys/devices/virtual/workqueue/cpumask";
+
+    pub fn new() -> Self {
+        fs::write(Self::WORKERS_CPUS, "c").unwrap();
+        Self
+    }
+}
+
+impl Drop for SoftwareNicAside {
+    fn drop(&mut self) {
+        let _ = fs::write(Self::WORKERS_CPUS, "f");
+    }
+}
+
 fn a_cpu_quota_is_the_first_finding() {
+    let _nic = SoftwareNicAside::new();
     let cgroup = "/sys/fs/cgroup/rank";
     fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+cpu").unwrap();
     fs::create_dir(cgroup).unwrap();
