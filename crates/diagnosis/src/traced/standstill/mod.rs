@@ -7,7 +7,7 @@ mod parties;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commprobe_report::Report;
+use commprobe_report::{NoticeKind, Report};
 use commprobe_text::units::{counted, time};
 use commprobe_trace::Backend;
 
@@ -206,7 +206,11 @@ impl<'a> Standstill<'a> {
     fn remark(&self) -> Option<String> {
         let is_on_gpu =
             |it: &Party| it.inside.as_ref().is_some_and(|it| it.backend == Backend::Nccl);
-        self.parties.iter().all(is_on_gpu).then_some(())?;
+        // Probes that are off because the job makes so many calls prove no silence.
+        let mut notices = self.job.iter().flat_map(|report| &report.notices);
+        let may_be_calling = notices.any(|it| it.kind == NoticeKind::SampledCalls)
+            && !self.parties.iter().all(|it| it.is_counted);
+        (self.parties.iter().all(is_on_gpu) && !may_be_calling).then_some(())?;
         let stacks =
             grouped(&self.others(&[])).into_iter().take(2).map(|group| format!(" {group}."));
         let counts =
