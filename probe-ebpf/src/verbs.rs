@@ -3,6 +3,7 @@
 //! Requests are read when the call returns, so that reading them does not delay the doorbell.
 //!
 //! The bodies of loops are exported functions, which the verifier checks once and not on each turn.
+//! Its time grows with the square of a loop's turns on older kernels, so a long loop is two short ones.
 
 use core::mem::offset_of;
 
@@ -21,8 +22,8 @@ use commprobe_abi::{Memory, Plain};
 
 use crate::output::{self, QUIETLY, URGENTLY};
 
-/// Loops must be bounded. A call that goes past a bound is counted as a lost event.
-const MAX_REQUESTS: u32 = 1024;
+/// Loops must be bounded. A call of more requests than the square of this is counted as a lost event.
+const TURNS: u32 = 32;
 const MAX_BUFFERS: u64 = 32;
 
 const EMPTY_POLL_SUMMARY_NS: u64 = 10_000_000;
@@ -254,16 +255,53 @@ pub extern "C" fn send_completion(
     field(wc, size_of::<Wc>())
 }
 
-/// Follows a list from `next` until `visit` gives `end`.
+/// Follows a list from `next` for some turns, or until `visit` gives `end`. Gives where it stopped.
 #[inline(always)]
-fn walk(mut next: Address, end: Address, visit: impl Fn(Address) -> Address) {
-    for _ in 0..MAX_REQUESTS {
+fn walk_part(mut next: Address, end: Address, visit: impl Fn(Address) -> Address) -> Address {
+    for _ in 0..TURNS {
         next = visit(next);
         if next == end {
-            return;
+            break;
         }
     }
-    output::count_lost(lost::VERBS);
+    next
+}
+
+#[inline(always)]
+fn walk(first: Address, end: Address, visit_part: impl Fn(Address) -> Address) {
+    if walk_part(first, end, visit_part) != end {
+        output::count_lost(lost::VERBS);
+    }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn send_posts(
+    wr: Address,
+    end: Address,
+    key: u64,
+    entered: u64,
+    now: u64,
+) -> Address {
+    walk_part(wr, 0, |wr| send_post(wr, end, key, entered, now))
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn send_receives(wr: Address, key: u64, now: u64) -> Address {
+    walk_part(wr, 0, |wr| send_receive(wr, key, now))
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn send_completions(
+    wc: Address,
+    end: Address,
+    context: Address,
+    drained: u64,
+    now: u64,
+) -> Address {
+    walk_part(wc, end, |wc| send_completion(wc, context, drained, now))
 }
 
 #[uretprobe]
@@ -274,7 +312,7 @@ pub fn post_send(context: RetProbeContext) {
     let Some(key) = declared_key(qp) else { return };
     let end = if context.ret::<i32>() == 0 { 0 } else { read(bad_wr).unwrap_or(first) };
     if first != end {
-        walk(first, 0, |wr| send_post(wr, end, key, entered, now));
+        walk(first, 0, |wr| send_posts(wr, end, key, entered, now));
     }
 }
 
@@ -282,7 +320,7 @@ pub fn post_send(context: RetProbeContext) {
 pub fn post_recv(context: ProbeContext) {
     let now = output::now();
     if let Some(key) = declared_key(argument(&context, 0)) {
-        walk(argument(&context, 1), 0, |wr| send_receive(wr, key, now));
+        walk(argument(&context, 1), 0, |wr| send_receives(wr, key, now));
     }
 }
 
@@ -296,6 +334,6 @@ pub fn poll_cq(context: RetProbeContext) {
     if found > 0 {
         let device_context = read(cq).unwrap_or(0);
         let end = field(first, found as usize * size_of::<Wc>());
-        walk(first, end, |wc| send_completion(wc, device_context, drained, now));
+        walk(first, end, |wc| send_completions(wc, end, device_context, drained, now));
     }
 }

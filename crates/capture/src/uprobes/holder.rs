@@ -138,7 +138,6 @@ pub fn hold_probes() -> Result<()> {
 }
 
 impl Holder {
-    /// The recorder starts renewing only once it is recording.
     fn has_lapsed(&self) -> bool {
         !self.processes.is_empty() && clock::now() > self.renewed + LEASE_NS
     }
@@ -188,6 +187,12 @@ impl Holder {
             Request::LookOut { pid, on } => {
                 let windowed = self.processes.get_mut(&pid).and_then(|it| it.windowed.as_mut());
                 windowed.into_iter().for_each(|windowed| windowed.look_out(on));
+            }
+            Request::Lengthen => {
+                self.schedule.iter_mut().for_each(Schedule::lengthen);
+                if let Window::Due { .. } = self.window {
+                    self.window = Window::None;
+                }
             }
             Request::Watch { group, on } => self.watch(group, on),
             Request::Tidy => _ = self.stale.close(),

@@ -10,6 +10,7 @@ mod links;
 mod peers;
 mod protocol;
 mod queue_pairs;
+mod requests;
 mod scan;
 mod silence;
 mod sites;
@@ -18,7 +19,7 @@ mod tables;
 mod windows;
 
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::process::{Child, ChildStdin, Stdio};
+use std::process::{Child, Stdio};
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
@@ -38,6 +39,7 @@ pub use self::holder::hold_probes;
 use self::injector::Injector;
 pub use self::injector::unused as injection_unused;
 use self::protocol::{Reply, Request};
+use self::requests::Requests;
 use self::scan::Scanner;
 use self::silence::Silence;
 use self::sites::{Function, Group, Site};
@@ -54,7 +56,7 @@ const STREAM: Stream = Stream::Calls(Probe::Uprobe);
 
 pub struct Uprobes {
     holder: Child,
-    requests: Option<ChildStdin>,
+    requests: Option<Requests>,
     replies: Receiver<Reply>,
     scanner: Scanner,
     pub calls: Calls,
@@ -106,8 +108,9 @@ impl Uprobes {
         let mut command = helper::command("hold-probes");
         let mut holder =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-        let mut uprobes = Self {
-            requests: holder.stdin.take(),
+        let start = Request::Start { object: kernel.shared(), budget };
+        Ok(Self {
+            requests: Some(Requests::start(holder.stdin.take().context("no pipe")?, &start)?),
             replies: messages::listen(holder.stdout.take().context("no pipe")?)?,
             holder,
             scanner: Scanner::start()?,
@@ -125,17 +128,15 @@ impl Uprobes {
             is_announced: false,
             unanswered: VecDeque::new(),
             is_ready: false,
-        };
-        uprobes.send(&Request::Start { object: kernel.shared(), budget });
-        Ok(uprobes)
+        })
     }
 
     pub fn holder_pid(&self) -> u32 {
         self.holder.id()
     }
 
-    fn send(&mut self, request: &Request) {
-        self.requests.iter_mut().for_each(|pipe| messages::send(pipe, request));
+    fn send(&self, request: &Request) {
+        self.requests.iter().for_each(|requests| requests.send(request));
     }
 
     /// Asks for the sites that the process does not have yet, and tells whether there were any.
@@ -361,7 +362,7 @@ impl EventSource for Uprobes {
     fn upkeep(&mut self, sink: &mut Sink) {
         self.probe_late_entries(sink);
         self.calls.inspect_new_processes();
-        self.send(&Request::Renew);
+        self.requests.iter().for_each(Requests::note_work);
     }
 
     /// Also takes away the probes of all that have ended, which otherwise wait for many more.

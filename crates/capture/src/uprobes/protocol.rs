@@ -29,6 +29,8 @@ pub enum Request {
         pid: u32,
         on: bool,
     },
+    /// Makes the windows fewer and longer.
+    Lengthen,
     /// Takes these probes away, or puts them back.
     Watch {
         group: Group,

@@ -157,6 +157,9 @@ impl Uprobes {
     /// One post between windows shows that a job is not idle. The kernel knows of a failure there.
     pub(super) fn follow_up_on_silence(&mut self, sink: &mut Sink) {
         if std::mem::take(&mut self.has_window_closed) {
+            if self.silence.is_any_slow() {
+                self.send(&Request::Lengthen);
+            }
             for pid in self.silence.end_window() {
                 self.send(&Request::LookOut { pid, on: true });
             }

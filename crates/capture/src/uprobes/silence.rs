@@ -1,4 +1,4 @@
-//! Follows up on a process that made no post in a window. It may post seldom, or have failed.
+//! Follows up on a process that made few posts in a window, or none. It may be slow, or have failed.
 
 use std::collections::HashMap;
 use std::sync::mpsc::{Receiver, SyncSender, channel, sync_channel};
@@ -10,6 +10,7 @@ use commprobe_host::heap::ProcessMemory;
 
 use super::peers;
 
+const FEW_POSTS: u32 = 8;
 const MAX_QUEUE_PAIRS: usize = 4096;
 /// Each question is a command to the NIC's firmware.
 const BETWEEN_QUESTIONS: Duration = Duration::from_millis(1);
@@ -17,7 +18,8 @@ const BETWEEN_QUESTIONS: Duration = Duration::from_millis(1);
 #[derive(Default)]
 struct Watched {
     has_ever_posted: bool,
-    has_posted_lately: bool,
+    /// Since the last window ended.
+    posts: u32,
     /// Those that are not known to have failed.
     queue_pairs: Vec<QueuePair>,
 }
@@ -62,17 +64,22 @@ impl Silence {
     /// Tells whether it is the process's first.
     pub fn note_post(&mut self, pid: u32) -> bool {
         let watched = self.processes.entry(pid).or_default();
-        watched.has_posted_lately = true;
+        watched.posts = watched.posts.saturating_add(1);
         !std::mem::replace(&mut watched.has_ever_posted, true)
+    }
+
+    /// Whether the window was too short for some process's steps.
+    pub fn is_any_slow(&self) -> bool {
+        self.processes.values().any(|it| (1..FEW_POSTS).contains(&it.posts))
     }
 
     /// Asks about the queue pairs of those that were silent, and gives those that always have been.
     pub fn end_window(&mut self) -> Vec<u32> {
-        let silent = self.processes.iter().filter(|(_, it)| !it.has_posted_lately);
+        let silent = self.processes.iter().filter(|(_, it)| it.posts == 0);
         let _ = self
             .questions
             .try_send(silent.map(|(pid, it)| (*pid, it.queue_pairs.clone())).collect());
-        self.processes.values_mut().for_each(|it| it.has_posted_lately = false);
+        self.processes.values_mut().for_each(|it| it.posts = 0);
         self.processes.iter().filter(|(_, it)| !it.has_ever_posted).map(|(pid, _)| *pid).collect()
     }
 

@@ -7,6 +7,8 @@
 use crate::clock::MILLISECOND;
 
 const PERIOD_NS: u64 = 500 * MILLISECOND;
+/// A default attach then still has five windows.
+const MOST_DOUBLINGS: u32 = 2;
 const SHORTEST_NS: u64 = MILLISECOND;
 /// The rest of the budget is for windows that close late.
 const PLANNED_SHARE: f64 = 0.9;
@@ -15,18 +17,24 @@ pub struct Schedule {
     share: f64,
     start: u64,
     charged_ns: u64,
+    doublings: u32,
     /// What the latest window cost beyond the time for which it was open.
     overhead_ns: u64,
 }
 
 impl Schedule {
     pub fn new(budget: f64, start: u64) -> Self {
-        Self { share: budget * PLANNED_SHARE, start, charged_ns: 0, overhead_ns: 0 }
+        Self { share: budget * PLANNED_SHARE, start, charged_ns: 0, doublings: 0, overhead_ns: 0 }
     }
 
     pub fn learn(&mut self, open_ns: u64, charged_ns: u64) {
         self.charged_ns += charged_ns;
         self.overhead_ns = charged_ns.saturating_sub(open_ns);
+    }
+
+    /// A step counts only if it begins and ends in one window.
+    pub fn lengthen(&mut self) {
+        self.doublings = MOST_DOUBLINGS.min(self.doublings + 1);
     }
 
     /// When to open the next window, and for how long. It spends only what has been earned by then.
@@ -35,7 +43,7 @@ impl Schedule {
     pub fn next(&self, now: u64, unix_ns: u64) -> (u64, u64) {
         let earned_in = |ns: u64| (ns as f64 * self.share) as u64;
         let needed = self.overhead_ns.saturating_add(SHORTEST_NS.max(self.overhead_ns / 4));
-        let mut periods = (0..20).map(|doublings| PERIOD_NS << doublings);
+        let mut periods = (self.doublings..20).map(|doublings| PERIOD_NS << doublings);
         let period = periods.find(|period| earned_in(*period) >= needed).unwrap_or(PERIOD_NS << 20);
         let to_afford_ns = (self.charged_ns.saturating_add(needed) as f64 / self.share) as u64;
         let wait_ns = self.start.saturating_add(to_afford_ns).saturating_sub(now).min(period << 8);
@@ -74,6 +82,17 @@ mod tests {
             assert_eq!((UNIX_NS + at) % PERIOD_NS, 0);
             assert!(charged_ns as f64 <= end as f64 * BUDGET, "{charged_ns} by {end}");
         }
+    }
+
+    #[test]
+    fn longer_windows_are_fewer_up_to_a_limit() {
+        let mut schedule = Schedule::new(BUDGET, 0);
+        let lengths = [(); 4].map(|()| {
+            let (_, length) = schedule.next(10 * SECOND, UNIX_NS);
+            schedule.lengthen();
+            (length + 500) / 1000
+        });
+        assert_eq!(lengths, [4500, 9000, 18_000, 18_000]);
     }
 
     #[test]
