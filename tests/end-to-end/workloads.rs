@@ -75,6 +75,21 @@ fn touch_memory(is_bound: bool) -> ! {
     }
 }
 
+/// Sets a seccomp filter that kills the process for this system call.
+#[allow(unsafe_code)]
+fn die_at(call: u32) {
+    let instruction = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut filter = [
+        instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        instruction(libc::BPF_JMP | libc::BPF_JEQ, 1, call),
+        instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_KILL_PROCESS),
+        instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    // SAFETY: the program is as long as it says, and outlives the call.
+    assert_eq!(unsafe { libc::prctl(libc::PR_SET_SECCOMP, 2u64, &program) }, 0);
+}
+
 pub fn run_if_asked() {
     let Ok(workload) = std::env::var(VARIABLE) else { return };
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -90,6 +105,10 @@ pub fn run_if_asked() {
         }
         "bind" => {
             bind_memory(arguments[0].parse().unwrap(), 0);
+            panic!("{}", Command::new(&arguments[1]).args(&arguments[2..]).exec());
+        }
+        "filter" => {
+            die_at(arguments[0].parse().unwrap());
             panic!("{}", Command::new(&arguments[1]).args(&arguments[2..]).exec());
         }
         "touch" => touch_memory(arguments[0] == "bound"),

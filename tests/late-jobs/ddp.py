@@ -49,5 +49,7 @@ for iteration, batch in enumerate(loader):
         model(batch).mean().backward()
     except RuntimeError:
         sys.exit("caught the error of a peer that died")
+    # The mean of 256 outputs changes so with each of the last biases.
+    assert abs(256 * layers[-1].bias.grad[0].item() - 1) < 1e-3
     optimiser.step()
     faults.count(iteration)

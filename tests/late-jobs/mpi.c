@@ -86,6 +86,7 @@ int main(int argc, char **argv) {
       else if (now.fault == END) _exit(0);
       else dawdle(now.delay_us);
     }
+    data[1] = (double)(iteration + rank);
     MPI_Request request = MPI_REQUEST_NULL;
     if (overlaps) MPI_Iallreduce(MPI_IN_PLACE, data, ELEMENTS, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD, &request);
     if (is_pipeline && rank > 0) MPI_Recv(data, 1, MPI_DOUBLE, rank - 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
@@ -93,6 +94,7 @@ int main(int argc, char **argv) {
     if (is_pipeline && rank + 1 < ranks) MPI_Send(data, 1, MPI_DOUBLE, rank + 1, 0, MPI_COMM_WORLD);
     if (overlaps) MPI_Wait(&request, MPI_STATUS_IGNORE);
     else MPI_Allreduce(MPI_IN_PLACE, data, ELEMENTS, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+    if (2 * (int64_t)data[1] != ranks * (2 * iteration + ranks - 1)) abort();
     if (rank == 0) plan->count = iteration;
   }
 }

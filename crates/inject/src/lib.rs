@@ -25,7 +25,7 @@ pub struct Request {
     pub proxy: Option<u32>,
 }
 
-/// Gives for how long one thread was held at most, or why the tap is not loaded.
+/// Gives for how long one thread was held, or why the tap is not loaded.
 pub fn inject(request: &Request) -> Result<Duration> {
     let mut command = helper::command("inject");
     command.args([request.pid].iter().chain(&request.proxy).map(u32::to_string));

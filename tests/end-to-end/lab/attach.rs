@@ -1,13 +1,25 @@
-//! Attaching to perftest when it is already running, as a container's process would be.
+//! Attaching to real verbs jobs that are already running, some as a container's process would be.
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::process::Command;
+use std::time::Duration;
+
+use commprobe_host::process;
 
 use super::verbs::server_and_client;
-use crate::support::whole_job::list;
-use crate::support::{Background, Report, Scratch, wait_for};
+use super::whole_job_verdicts::SoftwareNicAside;
+use crate::support::driver::Endless;
+use crate::support::injection::{Tally, inject};
+use crate::support::needs::{self, WITNESS, built};
+use crate::support::whole_job::{Waiting, list};
+use crate::support::{Background, Report, Scratch, succeeded, wait_for};
 
 trials! {
+    a_default_attach_has_every_hop_and_the_first_finding_of_a_launch [lab, workloads],
+    later_connections_are_counted_exactly [lab],
+    a_failure_between_windows_is_found [lab],
+    perftest_goes_on_with_the_tap_injected [lab],
     a_job_in_its_own_namespaces_gives_its_hops [lab],
     a_pod_is_found_by_its_cgroup_and_its_ends_are_paired_again [lab],
     libfabrics_unsignalled_ping_pong_is_timed [lab],
@@ -28,12 +40,16 @@ fn contained(scratch: &Scratch, prelude: &str, both_ends: &str) -> Background {
     let job = Background::start(
         scratch.program("unshare", "--mount --pid --fork --mount-proc sh -c").arg(script),
     );
+    await_connection(scratch);
+    job
+}
+
+fn await_connection(scratch: &Scratch) {
     wait_for("both ends to connect", || {
         let listing = scratch.program("rdma", "resource show qp").output().unwrap().stdout;
         (String::from_utf8(listing).unwrap().matches("type RC state RTS").count() == 2)
             .then_some(())
     });
-    job
 }
 
 fn stop(job: Background, scratch: &Scratch) {
@@ -59,12 +75,104 @@ fn assert_both_directions(report: &Report, basis: &str) {
     );
 }
 
+/// Rank 1's proxy has to share one CPU with its GPU, and rank 0's has three.
+fn start_narrowly_bound(scratch: &Scratch, mut starter: Command, rounds: u32) -> Waiting {
+    let words = format!("--net rxe --cpus 0,1 --bytes 512 --rounds {rounds}");
+    let job = Waiting::start_by(&mut starter, &words);
+    let mut widen = scratch.program("taskset", &format!("-a -c -p 0,2,3 {}", job.pids[&0]));
+    succeeded(widen.output().unwrap());
+    job
+}
+
+#[track_caller]
+fn assert_has_the_fault_and_both_hops(scratch: &Scratch) {
+    let report = scratch.json();
+    let hops = list(&report, "hops").iter().filter(|hop| hop["alpha_ns"]["p50"].is_u64());
+    let ends = hops.clone().map(|hop| ["from", "to"].map(|end| hop[end].as_str().unwrap_or("?")));
+    eprint!(
+        "{:?} timed steps ",
+        Vec::from_iter(hops.filter_map(|hop| hop["timed_steps"].as_u64()))
+    );
+    assert_eq!(BTreeSet::from_iter(ends), [["0", "1"], ["1", "0"]].into(), "{}", scratch.text());
+    let first = &report["findings"][0];
+    assert!(first["cause"] == "narrow-binding" && first["rank"] == 1, "{}", scratch.text());
+}
+
+/// The launch takes minutes, so only `--thorough` has it.
+fn a_default_attach_has_every_hop_and_the_first_finding_of_a_launch() {
+    let (_nic, scratch) = (SoftwareNicAside::new(), Scratch::new());
+    if needs::is_thorough() {
+        let scratch = Scratch::new();
+        start_narrowly_bound(&scratch, scratch.tracer("--"), 400).finish(&scratch);
+        assert_has_the_fault_and_both_hops(&scratch);
+    }
+    let job = start_narrowly_bound(&scratch, scratch.program("env", ""), 0);
+    job.begin(&scratch);
+    let (report, _) = scratch.record(&mut scratch.tracer(&format!("-p {}", job.group.pid())));
+    report.assert_whole();
+    assert_has_the_fault_and_both_hops(&scratch);
+    let windows = report.capture.windows.unwrap();
+    eprint!("in {} windows of {} ns ", windows.count, scratch.json()["capture"]["duration_ns"]);
+    assert!(windows.coverage_percent <= 1.0, "{windows:?}");
+}
+
+fn later_connections_are_counted_exactly() {
+    for is_injected in [true, false] {
+        let scratch = Scratch::new();
+        let job = Endless::start(&mut scratch.program(built(WITNESS), "later"));
+        let mut tracer = match is_injected {
+            true => inject(&scratch, job.pid()),
+            false => scratch.attach(&format!("-p {} -d 10m --budget 100%", job.pid())),
+        };
+        wait_for("the recording to have a step", || {
+            std::thread::sleep(Duration::from_millis(500));
+            scratch.report().hops.first().map(drop)
+        });
+        fs::write(scratch.path("go"), "").unwrap();
+        let sent = job.finish();
+        assert!(tracer.0.wait().unwrap().success());
+        let mut report = scratch.report();
+        report.hops.retain(|hop| hop.bytes != 7 * hop.steps);
+        report.assert_whole();
+        assert_eq!(report.totals(), sent, "injected: {is_injected}, {:?}", report.counts());
+    }
+}
+
+fn a_failure_between_windows_is_found() {
+    let scratch = Scratch::new();
+    let job = Background::start(&mut scratch.program(built(WITNESS), "failing"));
+    await_connection(&scratch);
+    let mut tracer = scratch.attach(&format!("-p {} -d 3", job.pid()));
+    std::thread::sleep(Duration::from_secs(1));
+    fs::write(scratch.path("go"), "").unwrap();
+    assert!(tracer.0.wait().unwrap().success());
+    let report = scratch.json();
+    assert_eq!(report["findings"][0]["cause"], "completion-error", "{}", scratch.text());
+    stop(job, &scratch);
+}
+
+fn perftest_goes_on_with_the_tap_injected() {
+    let mut tally = Tally::new(Duration::from_secs(3));
+    for _ in 0..if needs::is_thorough() { 5 } else { 1 } {
+        let scratch = Scratch::new();
+        let job =
+            contained(&scratch, "", &server_and_client("ib_send_lat -x 1 -F -n 1000000 -s 8"));
+        let is_perftest =
+            |pid: &u32| process::stat(*pid).is_some_and(|it| it.comm == "ib_send_lat");
+        let ranks = Vec::from_iter(process::family([job.pid()]).into_iter().filter(is_perftest));
+        tally.exercise(&scratch, job.pid(), &ranks);
+        let (report, _) = scratch.record(&mut scratch.tracer(&format!("-p {} -d 0.5", job.pid())));
+        assert_both_directions(&report, "one-way");
+        assert!(ranks.len() == 2 && report.capture.windows.is_none());
+        stop(job, &scratch);
+    }
+    tally.tell("perftest");
+}
+
 fn a_job_in_its_own_namespaces_gives_its_hops() {
     let scratch = Scratch::new();
     let job = contained(&scratch, "", &server_and_client("ib_write_lat -x 1 -F -n 1000000 -s 8"));
-    // Emulation makes attaching slow, so at 1 % a window would be minutes away.
-    let (report, _) =
-        scratch.record(&mut scratch.tracer(&format!("-p {} -d 12 --budget 50%", job.pid())));
+    let (report, _) = scratch.record(&mut scratch.tracer(&format!("-p {} -d 3", job.pid())));
     assert_both_directions(&report, "sender-ack");
     assert!(report.capture.windows.is_some_and(|windows| windows.count > 0));
     stop(job, &scratch);

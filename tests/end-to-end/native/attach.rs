@@ -11,6 +11,9 @@ trials! {
     a_job_with_its_own_libraries_and_namespaces_is_found_from_its_launcher [workloads, ebpf],
     a_job_that_starts_or_connects_mid_trace_is_found [workloads, ebpf],
     queue_pairs_that_bypass_the_provider_are_called_unseen [workloads, ebpf],
+    eight_ranks_with_large_heaps_are_all_in_the_first_windows [workloads, ebpf],
+    a_job_that_seldom_posts_is_not_called_idle [workloads, ebpf],
+    two_tracers_do_not_blind_each_other [workloads, ebpf],
     a_slurm_job_is_found_by_its_id [workloads, ebpf],
     a_selector_that_matches_nothing_says_so,
 }
@@ -83,6 +86,46 @@ fn queue_pairs_that_bypass_the_provider_are_called_unseen() {
         assert!(report.thread(job.pid()).scheduling.as_ref().unwrap().switches["slept"] > 10);
         job.finish();
     }
+}
+
+fn eight_ranks_with_large_heaps_are_all_in_the_first_windows() {
+    let scratch = Scratch::new();
+    let jobs = [(); 8].map(|()| Endless::plain(&scratch, "calls steady 200us --heap 200"));
+    let pids = jobs.each_ref().map(|job| job.pid().to_string()).join(",");
+    scratch.record(&mut scratch.tracer(&format!("-p {pids} -d 1.1")));
+    let report = scratch.report();
+    assert!(
+        report.hops.len() == 8 && report.hops.iter().all(|hop| hop.timed_steps > 0),
+        "{:?}",
+        report.counts()
+    );
+    let notice = report.notices.iter().find(|notice| notice.kind == "windows").unwrap();
+    assert!(
+        notice.text.contains("under 100 timed steps") && notice.text.contains("--inject"),
+        "{notice:?}"
+    );
+    jobs.into_iter().for_each(|job| drop(job.finish()));
+}
+
+fn a_job_that_seldom_posts_is_not_called_idle() {
+    let scratch = Scratch::new();
+    let job = Endless::plain(&scratch, "calls steady 310ms");
+    let (report, text) = scratch.record(&mut scratch.tracer(&format!("-p {} -d 1.6", job.pid())));
+    let says_so = report.notices.iter().any(|notice| notice.text.contains("The job does transfer"));
+    assert!((says_so || !report.hops.is_empty()) && !report.has_notice("no-posts"), "{text}");
+    job.finish();
+}
+
+fn two_tracers_do_not_blind_each_other() {
+    let (first, second) = (Scratch::new(), Scratch::new());
+    let job = Endless::plain(&first, "calls flood --rate 20000");
+    let mut sampling = first.attach(&format!("-p {} -d 2.5", job.pid()));
+    std::thread::sleep(std::time::Duration::from_millis(600));
+    let (whole, _) =
+        second.record(&mut second.tracer(&format!("-p {} -d 1.5 --budget 100%", job.pid())));
+    assert!(sampling.0.wait().unwrap().success() && first.report().hops[0].timed_steps > 0);
+    assert!(whole.hops[0].steps > 25_000, "{:?}", whole.counts());
+    job.finish();
 }
 
 fn a_slurm_job_is_found_by_its_id() {

@@ -4,6 +4,7 @@ mod attach;
 mod bench;
 mod cluster;
 mod command_line;
+mod containers;
 mod deploy;
 mod diff;
 mod doctor;
@@ -15,6 +16,7 @@ pub mod hangs;
 mod harmless;
 mod hostile;
 mod html;
+mod injection;
 mod interface;
 mod late_ranks;
 mod launchers;
@@ -64,6 +66,8 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         other_paths::all,
         accuracy::all,
         attach::all,
+        injection::all,
+        containers::all,
         findings::all,
         harmless::all,
         hostile::all,

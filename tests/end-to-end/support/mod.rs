@@ -4,6 +4,7 @@ pub mod bench;
 pub mod cluster;
 pub mod doctor;
 pub mod driver;
+pub mod injection;
 pub mod late_job;
 pub mod needs;
 mod process;

@@ -1,5 +1,6 @@
 //! What a test may need from the machine.
 
+use std::os::unix::process::CommandExt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::{Path, PathBuf};
 use std::ptr::fn_addr_eq;
@@ -83,7 +84,7 @@ fn runs(program: &str, flag: &str) -> bool {
     std::process::Command::new(program).arg(flag).output().is_ok()
 }
 
-fn x86_64() -> Result<(), Missing> {
+pub fn x86_64() -> Result<(), Missing> {
     require(cfg!(target_arch = "x86_64"), "needs x86_64")
 }
 
@@ -231,6 +232,21 @@ pub fn programs_of_32_bits() -> Result<(), Missing> {
     installed(loader.exists(), "needs the 32-bit C library")?;
     let runs = std::process::Command::new(loader).arg("--version").output().is_ok();
     require(runs, "needs a kernel that runs 32-bit x86 programs")
+}
+
+pub fn fuse() -> Result<(), Missing> {
+    require(Path::new("/dev/fuse").exists(), "needs FUSE")?;
+    installed(runs("fuse-overlayfs", "--version"), "needs fuse-overlayfs")
+}
+
+pub fn crun() -> Result<(), Missing> {
+    installed(runs("crun", "--version"), "needs crun")
+}
+
+pub fn user_namespaces() -> Result<(), Missing> {
+    let mut trial = std::process::Command::new("unshare");
+    let made = trial.args(["--user", "true"]).uid(super::NOBODY).gid(super::NOBODY).output();
+    require(made.is_ok_and(|it| it.status.success()), "needs user namespaces without privileges")
 }
 
 pub fn gdb() -> Result<(), Missing> {

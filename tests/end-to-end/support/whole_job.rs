@@ -139,7 +139,7 @@ impl Traced {
     }
 }
 
-/// A job with the dormant tap, whose ranks have connected and wait to begin.
+/// A job, mostly with the dormant tap, whose ranks have connected and wait to begin.
 pub struct Waiting {
     pub group: Background,
     output: BufReader<ChildStdout>,
@@ -149,9 +149,13 @@ pub struct Waiting {
 
 impl Waiting {
     pub fn start(scratch: &Scratch, settings: &str, words: &str) -> Self {
+        Self::start_by(scratch.program("env", settings).envs(scratch.tap_environment()), words)
+    }
+
+    /// The job's words are added to a command that runs them.
+    pub fn start_by(command: &mut Command, words: &str) -> Self {
         let ranks = ranks_in(words);
-        let mut command = scratch.program("env", settings);
-        add_to(command.envs(scratch.tap_environment()), &format!("{words} --gate gate"));
+        add_to(command, &format!("{words} --gate gate"));
         let mut group =
             Background(command.process_group(0).stdout(Stdio::piped()).spawn().unwrap());
         let mut output = BufReader::new(group.0.stdout.take().unwrap());
@@ -164,7 +168,7 @@ impl Waiting {
         Self { group, output, pids }
     }
 
-    fn begin(&self, scratch: &Scratch) {
+    pub fn begin(&self, scratch: &Scratch) {
         fs::write(scratch.path("gate"), "").unwrap();
     }
 

@@ -51,11 +51,19 @@ pub enum Job {
         #[arg(long, default_value_t = 0)]
         resident: usize,
     },
+    /// Make a transfer after each pause, until standard input ends
+    Steady {
+        #[arg(value_parser = humantime::parse_duration)]
+        pause: Duration,
+        /// Megabytes of small objects to allocate
+        #[arg(long, default_value_t = 0)]
+        heap: usize,
+    },
     /// Do the same work without and with transfers, in turn, and print the nanoseconds of each every 100 ms
     Work,
 }
 
-struct Connection {
+pub struct Connection {
     context: *const Context,
     cq: Address,
     qp: Address,
@@ -64,7 +72,7 @@ struct Connection {
 }
 
 impl Connection {
-    fn open() -> Self {
+    pub fn open() -> Self {
         Self::on(None)
     }
 
@@ -128,7 +136,7 @@ impl Connection {
         assert_eq!(poll(self.cq, 2, &mut Plain::zeroed()), expected);
     }
 
-    fn transfer(&self, count: u32) {
+    pub fn transfer(&self, count: u32) {
         for _ in 0..count {
             self.post();
             self.poll(1);
@@ -323,6 +331,15 @@ pub fn run(job: Job) {
                 }
             }
             println!("{}", black_box((done, tensors)).0);
+        }
+        Job::Steady { pause, heap } => {
+            let objects = Vec::from_iter((0..heap * 16).map(|_| vec![1u8; 1 << 16]));
+            let (link, goes_on) = ready();
+            while goes_on() {
+                link.transfer(1);
+                std::thread::sleep(pause);
+            }
+            black_box(objects);
         }
         Job::Work => {
             let (link, goes_on) = ready();

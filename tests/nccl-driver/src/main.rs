@@ -2,6 +2,7 @@
 
 mod calls;
 mod enqueue;
+mod fragile;
 mod library;
 mod main_thread;
 mod net;
@@ -21,6 +22,8 @@ enum Job {
     /// Make bare verbs calls on the mock's null device
     #[command(subcommand)]
     Calls(calls::Job),
+    /// Make transfers on the null device, and fail at the least disturbance of a thread
+    Fragile(fragile::Options),
     /// Time the profiler plugin, and print the nanoseconds of a callback
     Callbacks,
     /// Announce all-reduces through the profiler code of NCCL 2.27.5
@@ -48,6 +51,7 @@ fn main() {
     match Job::parse() {
         Job::Transport(options) => proxy::run(&options),
         Job::Calls(job) => calls::run(job),
+        Job::Fragile(options) => fragile::run(&options),
         Job::Topology(options) => topology::run(&options),
         Job::Enqueue { library, count } => enqueue::all_reduces(&library, count),
         Job::Callbacks => println!("{}", profiler::time_callbacks()),

@@ -17,10 +17,9 @@ pub struct Sent {
 }
 
 /// Each round is one call with a chain of 12 writes, a read and a send, of three buffers each.
-pub fn classic() -> Sent {
+pub fn classic(link: &Loopback) -> Sent {
     let opcodes = [[IBV_WR_RDMA_WRITE; 12].as_slice(), &[IBV_WR_RDMA_READ, IBV_WR_SEND]].concat();
     unsafe {
-        let link = Loopback::open(false);
         let mut buffers = [1, 20, 300].map(|length| link.buffer(length));
         let mut chain: Vec<ibv_send_wr> = opcodes.iter().map(|_| zeroed()).collect();
         let mut next = null_mut();
@@ -45,9 +44,8 @@ pub fn classic() -> Sent {
 }
 
 /// Each round is an aborted batch, then a batch of three sends that the extended API polls for.
-pub fn extended() -> Sent {
+pub fn extended(link: &Loopback) -> Sent {
     unsafe {
-        let link = Loopback::open(true);
         let qp = ibv_qp_to_qp_ex(link.sender);
         // Soft-RoCE in rdma-core 44 takes every buffer of a list to be as long as the first.
         let buffers = [160, 160].map(|length| link.buffer(length));
@@ -72,6 +70,20 @@ pub fn extended() -> Sent {
         }
     }
     Sent { transfers: ROUNDS * 3, bytes: ROUNDS * 2325 }
+}
+
+/// Writes 7 bytes, and gives the completion's status.
+pub fn write(link: &Loopback, rkey: u32) -> u32 {
+    unsafe {
+        let (mut buffer, mut request, mut completion): (_, ibv_send_wr, _) =
+            (link.buffer(7), zeroed(), zeroed());
+        (request.opcode, request.send_flags) = (IBV_WR_RDMA_WRITE, SIGNALLED);
+        (request.sg_list, request.num_sge) = (&mut buffer, 1);
+        request.wr.rdma = rdma_t { remote_addr: link.mr.addr as u64, rkey };
+        assert_eq!(ibv_post_send(link.sender, &mut request, &mut null_mut()), 0);
+        while ibv_poll_cq(link.cq.cast(), 1, &mut completion) == 0 {}
+        completion.status
+    }
 }
 
 unsafe fn poll_extended(cq: *mut ibv_cq_ex, mut missing: u32) {

@@ -11,19 +11,15 @@ use super::{Options, THOROUGH, timed};
 use crate::lab::{self, Kernel, Output};
 use crate::shell::{Run, target};
 
-/// What a run that is not thorough checks on the older kernels too.
-fn in_brief(kernel: Kernel) -> &'static [&'static str] {
-    match kernel {
-        Kernel::V5_10 => &["lab::attach::a_default_attach"],
-        Kernel::V6_1 => &[
-            "lab::scheduler::migrations",
-            "lab::stacks::",
-            "lab::tcp::",
-            "lab::verbs::built_in_ring_by_uprobe",
-        ],
-        Kernel::V6_12 => &["lab::"],
-    }
-}
+/// It takes minutes, and matters most on the oldest kernel.
+const DEFAULT_ATTACH: &str = "lab::attach::a_default_attach";
+/// What a run that is not thorough checks on Linux 6.1 too.
+const ALSO_ON_6_1: [&str; 4] = [
+    "lab::scheduler::migrations",
+    "lab::stacks::",
+    "lab::tcp::",
+    "lab::verbs::built_in_ring_by_uprobe",
+];
 /// Lab tests in a module whose name ends so get a guest of their own, which has an IOMMU.
 const WITH_IOMMU: &str = "_iommu::";
 /// These run in two guests at once, which are wired together.
@@ -42,8 +38,11 @@ pub fn plan(options: &Options, suite: &Path) -> Result<Vec<lab::Options>> {
     let timeout = Some(Duration::from_secs(if options.is_brief() { 1800 } else { 3600 }));
     let (program, mut boots) = (suite.to_string_lossy(), Vec::new());
     for &kernel in kernels.iter().rev() {
-        let is_wanted = |name: &&&str| {
-            !options.is_brief() || in_brief(kernel).iter().any(|start| name.starts_with(start))
+        let is_wanted = |name: &&&str| match kernel {
+            _ if !options.is_brief() => true,
+            Kernel::V5_10 => name.starts_with(DEFAULT_ATTACH),
+            Kernel::V6_1 => ALSO_ON_6_1.iter().any(|start| name.starts_with(start)),
+            Kernel::V6_12 => !name.starts_with(DEFAULT_ATTACH),
         };
         let mut by_machine = BTreeMap::<_, Vec<&str>>::new();
         for name in names.iter().filter(is_wanted) {

@@ -20,6 +20,8 @@ use crate::{
 pub const PACKAGES: &[&str] = &[
     "bzip2",
     "clang-tidy-14",
+    "crun",
+    "fuse-overlayfs",
     "g++",
     "gdb",
     "hwloc-nox",

@@ -48,7 +48,6 @@ fn load_under(request: &Request, mut tried: Vec<Filter>) -> Result<Duration> {
             ensure!(status.seccomp != Some(1), "it is in seccomp's strict mode");
             ensure!(!has_shadow_stack(tid), "it has a shadow stack");
             let room = safe_point::Stacks::of(pid).context("its maps cannot be read")?;
-            let began = SystemTime::now();
             let Some(thread) = Stopped::interrupt(pid, tid, &memory)? else { continue };
             if !safe_point::is_at_one(&thread, &status, &libraries, &room) {
                 continue;
@@ -61,6 +60,7 @@ fn load_under(request: &Request, mut tried: Vec<Filter>) -> Result<Duration> {
                 continue;
             }
             let own_tid = status.nspid.and_then(|ids| ids.last().copied()).unwrap_or(tid as i32);
+            let began = thread.since;
             let block = start(thread.borrow(&libraries)?, own_tid, request, &libraries)?;
             return Ok(await_end(block, &memory)?.duration_since(began).unwrap_or_default());
         }

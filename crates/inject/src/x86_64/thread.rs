@@ -5,6 +5,7 @@
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::path::Path;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use commprobe_abi::Memory;
@@ -49,6 +50,7 @@ pub struct Stopped {
     signal: i32,
     pub registers: user_regs_struct,
     pub blocked_signals: u64,
+    pub since: SystemTime,
 }
 
 impl Stopped {
@@ -91,14 +93,15 @@ impl Stopped {
     pub fn interrupt(pid: u32, tid: u32, memory: &impl Memory) -> Result<Option<Self>> {
         // SAFETY: the struct is all integers.
         let registers = unsafe { std::mem::zeroed() };
-        let mut thread = Self { tid: tid as i32, signal: 0, registers, blocked_signals: 0 };
+        let (tid, since) = (tid as i32, SystemTime::UNIX_EPOCH);
+        let mut thread = Self { tid, signal: 0, registers, blocked_signals: 0, since };
         match thread.tell(libc::PTRACE_SEIZE, libc::PTRACE_O_TRACESYSGOOD) {
             Err(Errno::ESRCH) => return Ok(None),
             seized => seized.context("ptrace is refused")?,
         }
         thread.tell(libc::PTRACE_INTERRUPT, 0)?;
         let stop = thread.wait()?;
-        thread.registers = thread.read_registers()?;
+        (thread.since, thread.registers) = (SystemTime::now(), thread.read_registers()?);
         thread.hide_interruption(memory)?;
         // SAFETY: the kernel's set of signals is one word.
         unsafe {
