@@ -32,6 +32,21 @@ fn under_bpftrace(bench: &Bench) -> Result<String> {
     )
 }
 
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
+fn against_the_counter(pair_ns: f64) {
+    const READS: u32 = 10_000;
+    let batch = |_| {
+        let start = std::time::Instant::now();
+        // SAFETY: every x86-64 processor has the instruction.
+        (0..READS).for_each(|_| _ = std::hint::black_box(unsafe { std::arch::x86_64::_rdtsc() }));
+        start.elapsed().as_nanos() as f64 / f64::from(READS)
+    };
+    let reads = pair_ns / median((0..100).map(batch).collect());
+    let measured = format!("{pair_ns:.1} ns, {reads:.1} counter reads");
+    show("tap: added to a post and its poll", measured, "4 counter reads", reads <= 4.0);
+}
+
 pub fn added_time(bench: &Bench) -> Result<()> {
     let timing = driver("calls time");
     let bare = call_times(&quietly(bench.on_cpu(JOB_CPU).args(&timing))?)?;
@@ -57,8 +72,10 @@ pub fn added_time(bench: &Bench) -> Result<()> {
             ns <= theirs / fraction,
         );
     };
-    against_bpftrace("tap: added to a post", tap[0], bpftrace[0], 60.0);
-    against_bpftrace("tap: added to a poll that finds a completion", tap[1], bpftrace[1], 60.0);
+    against_bpftrace("tap: added to a post", tap[0], bpftrace[0], 100.0);
+    against_bpftrace("tap: added to a poll that finds a completion", tap[1], bpftrace[1], 100.0);
+    #[cfg(target_arch = "x86_64")]
+    against_the_counter(tap[0] + tap[1]);
     against_bpftrace("tap: added to an empty poll", tap[2], bpftrace[2], 200.0);
     let worst = dormant.into_iter().fold(0.0, f64::max);
     show("tap: added to any call while dormant", format!("{worst:.1} ns"), "3 ns", worst <= 3.0);
@@ -107,9 +124,9 @@ pub fn stated_overhead(bench: &Bench) -> Result<()> {
             stated.extend(bench.report(&[])?["capture"]["overhead_percent"].as_f64());
         }
         let (measured, stated) = (median(measured), median(stated));
-        let agrees = (measured - stated).abs() <= (measured / 4.0).max(1.0);
+        let agrees = (measured - stated).abs() <= (measured / 4.0).max(0.5);
         let figures = format!("{measured:.1} % measured, {stated:.1} % stated");
-        show(&format!("slowdown: {name}"), figures, "within a quarter, or 1 point", agrees);
+        show(&format!("slowdown: {name}"), figures, "a quarter, or half a point", agrees);
     }
     Ok(())
 }

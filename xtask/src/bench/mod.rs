@@ -11,6 +11,7 @@ mod recorder;
 mod stacks;
 mod system;
 mod training;
+mod views;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -29,6 +30,7 @@ enum Part {
     Training,
     Stacks,
     Recorder,
+    Views,
     ShortLives,
     Growth,
     Collectives,
@@ -70,7 +72,7 @@ pub fn run(options: &Options) -> Result<()> {
     let bench = jobs::Bench { commprobe, scratch: target().join("bench"), soak: options.soak };
     std::fs::create_dir_all(&bench.scratch)?;
     type Measure = fn(&jobs::Bench) -> Result<()>;
-    let parts: [(Part, Measure); 12] = [
+    let parts: [(Part, Measure); 13] = [
         (Part::Calls, calls::added_time),
         (Part::Scheduler, system::scheduler),
         (Part::Attach, system::attach),
@@ -78,6 +80,7 @@ pub fn run(options: &Options) -> Result<()> {
         (Part::Training, training::slowdowns),
         (Part::Stacks, stacks::beside_py_spy),
         (Part::Recorder, recorder::throughput),
+        (Part::Views, views::beside_the_report),
         (Part::ShortLives, growth::short_lives),
         (Part::Growth, growth::of_the_report),
         (Part::Collectives, collectives::beside_mpi),

@@ -63,7 +63,7 @@ pub fn throughput(bench: &Bench) -> Result<()> {
             / 1000.0;
 
     let rate = events / seconds / 1e6;
-    show("report", format!("{rate:.1} M events/s"), "10 M events/s", rate >= 10.0);
+    show("report", format!("{rate:.1} M events/s"), "20 M events/s", rate >= 20.0);
     show(
         "report: memory",
         format!("{megabytes:.0} MB for {:.0} M events", events / 1e6),

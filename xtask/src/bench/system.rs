@@ -59,8 +59,8 @@ pub fn scheduler(bench: &Bench) -> Result<()> {
     show(
         "scheduler probes: slow an untraced pipe by",
         format!("{ours:.1} %"),
-        "5 %, and less than perf",
-        ours <= 5.0 && ours < theirs,
+        "2 %, and less than perf",
+        ours <= 2.0 && ours < theirs,
     );
     Ok(())
 }
