@@ -101,7 +101,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, source: sched}
             exp_annotations:
               summary: The agent on a cannot see the scheduler, so it finds few causes.
-              description: It needs CAP_BPF, CAP_PERFMON, the host's pids, and Linux 5.15 or later with BTF.
+              description: It needs CAP_BPF, CAP_PERFMON, the host's pids, and Linux 5.10 or later (5.15 on aarch64) with BTF.
       - alertname: CommprobeLosesEvents
         eval_time: 20m
         exp_alerts:

@@ -52,7 +52,7 @@ groups:
           severity: warning
         annotations:
           summary: "The agent on {{ $labels.instance }} cannot see the scheduler, so it finds few causes."
-          description: It needs CAP_BPF, CAP_PERFMON, the host's pids, and Linux 5.15 or later with BTF.
+          description: It needs CAP_BPF, CAP_PERFMON, the host's pids, and Linux 5.10 or later (5.15 on aarch64) with BTF.
 
       - alert: CommprobeLosesEvents
         expr: rate(commprobe_lost_events_total[5m]) > 0
