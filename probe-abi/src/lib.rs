@@ -35,3 +35,9 @@ pub mod nccl;
 
 #[cfg(not(target_arch = "bpf"))]
 pub mod launcher;
+
+/// Spreads keys that differ little, such as addresses, over a table of `1 << bits` places.
+#[inline(always)]
+pub fn place_in_table(key: u64, bits: u32) -> usize {
+    (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - bits)) as usize
+}

@@ -24,6 +24,8 @@ pub struct Writer {
     dropping: Cell<Option<(u64, u32)>>,
     /// The step that NCCL is about to post on this thread, or 0, and since when.
     pub step: Cell<(u64, u64)>,
+    /// NCCL's steps on this thread are seen as verbs calls.
+    pub posts_steps: Cell<bool>,
 }
 
 thread_local! {
@@ -78,6 +80,7 @@ impl Writer {
             written: Cell::new(0),
             dropping: Cell::new(None),
             step: Cell::new((0, 0)),
+            posts_steps: Cell::new(false),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use commprobe_trace::{Cost, Note, Omission, Probe, Source, Start, State, Timestamp, Windows};
+use commprobe_trace::{Cost, Note, Omission, Pid, Probe, Source, Start, State, Timestamp, Windows};
 
 const MAX_REMARKS: usize = 32;
 
@@ -23,6 +23,9 @@ pub struct CaptureState {
     /// When the present window opened, if one is open.
     pub window_opened: Option<Timestamp>,
     pub saw_calls_between_windows: bool,
+    /// The processes whose transfers were at times only summed, and when that last ended.
+    pub summed: BTreeSet<Pid>,
+    pub summed_until: Timestamp,
     costs: [Option<Cost>; Probe::ALL.len()],
 }
 

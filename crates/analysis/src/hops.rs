@@ -6,10 +6,13 @@ use commprobe_trace::{ConnectionId, Timestamp};
 use super::histogram::{Latencies, MemoryUsed};
 use super::ledger::Step;
 use super::nccl::Origin;
+use super::pairing::SummedSteps;
 use super::placement::sides::{Side, Sides};
 use super::threads::Culprits;
 
 pub const MAX_SLOWEST: usize = 10;
+/// Months of a hop at full speed. It keeps the sum over all hops from overflowing.
+const MAX_SUMMED_STEPS: u64 = 1 << 44;
 
 pub struct Hop {
     pub qp: ConnectionId,
@@ -24,6 +27,7 @@ pub struct Totals {
     pub bytes: u64,
     pub empty_steps: u64,
     pub unsized_steps: u64,
+    pub summed_steps: u64,
     pub estimated_steps: u64,
     pub perturbed_steps: u64,
     pub first: Option<Timestamp>,
@@ -69,6 +73,22 @@ impl Hops {
 
     pub fn has(&self, qp: ConnectionId) -> bool {
         self.by_qp.get(qp.index()).is_some_and(|bases| bases.iter().any(Option::is_some))
+    }
+
+    pub fn add_summed(&mut self, summed: &SummedSteps, time: Timestamp) {
+        // A traced receiver need not hear of a sender's writes.
+        let known = self.by_qp.get(summed.hop.index()).copied().unwrap_or_default();
+        let senders = [Basis::OneWay, Basis::SenderAck].map(|basis| known[basis as usize]);
+        let usual = senders.into_iter().flatten().filter(|_| summed.basis != Basis::ReceiverOnly);
+        let usual = usual.map(|hop| hop as usize).max_by_key(|hop| self.all[*hop].totals.steps);
+        let hop = usual.unwrap_or_else(|| self.index(summed.hop, summed.basis));
+        let totals = &mut self.all[hop].totals;
+        let steps = summed.steps.min(MAX_SUMMED_STEPS - totals.summed_steps);
+        totals.steps += steps;
+        totals.summed_steps += steps;
+        totals.unsized_steps += summed.bytes.map_or(steps, |_| 0);
+        add(&mut totals.bytes, summed.bytes.unwrap_or(0));
+        totals.last = totals.last.max(time);
     }
 
     #[inline]

@@ -180,6 +180,7 @@ pub enum NoticeKind {
     OtherJob,
     PartialOverlap,
     SampledCalls,
+    Summed,
     Truncated,
     UnknownClock,
     Unpaired,
@@ -223,6 +224,8 @@ pub struct Hop {
     pub bytes_per_second: Option<f64>,
     pub empty_steps: u64,
     pub unsized_steps: u64,
+    /// Those of which the tap kept only a count and their bytes, while the recorder was behind.
+    pub summed_steps: u64,
     /// Steps whose completion was seen. Only they enter α's percentiles.
     pub timed_steps: u64,
     pub estimated_steps: u64,

@@ -4,7 +4,8 @@
 
 use super::{
     Backend, CallBegin, Collective, Completion, ConnectionId, Event, EventKind, Leave, Mark,
-    MarkKind, Member, Message, Operation, Post, ProxyOp, Stage, Summed, Tcp, TcpStage,
+    MarkKind, Member, Message, Operation, Post, ProxyOp, Stage, Summed, SummedTransfers, Tcp,
+    TcpStage,
 };
 use crate::{Pid, Tid, Timestamp};
 
@@ -59,6 +60,9 @@ mod tag {
     pub const KERNEL: u64 = 38;
     pub const TCP: u64 = 39;
     pub const TCP_WATCHED: u64 = 40;
+    // Version 5.
+    pub const SUMMING: u64 = 41;
+    pub const SUMMED_TRANSFERS: u64 = 42;
 }
 
 /// What both directions remember inside one block.
@@ -196,6 +200,12 @@ impl Encoder {
             EventKind::SchedGap { until } => self.begin(tag::SCHED_GAP, event, [until.0]),
             EventKind::CallGap { pid, until } => {
                 self.begin(tag::CALL_GAP, event, [pid.0.into(), until.0])
+            }
+            EventKind::Summing { pid, until } => {
+                self.begin(tag::SUMMING, event, [pid.0.into(), until.0])
+            }
+            EventKind::SummedTransfers(SummedTransfers { qp, sent, sent_bytes, received }) => {
+                self.begin(tag::SUMMED_TRANSFERS, event, [qp.0.into(), sent, sent_bytes, received])
             }
             EventKind::Window { open } => self.begin(tag::WINDOW, event, [open.into()]),
             EventKind::Collective(Collective { id, kind, sequence, member }) => {
@@ -489,6 +499,13 @@ impl Decoder<'_> {
                     since,
                 })
             }
+            tag::SUMMING => EventKind::Summing { pid: Pid(self.field()?), until: self.later()? },
+            tag::SUMMED_TRANSFERS => EventKind::SummedTransfers(SummedTransfers {
+                qp: self.connection()?,
+                sent: self.field()?,
+                sent_bytes: self.field()?,
+                received: self.field()?,
+            }),
             tag::TCP_WATCHED => EventKind::TcpWatched { on: self.flag()? },
             tag::CALL_END => EventKind::CallEnd,
             tag::CALLS_WATCHED => EventKind::CallsWatched { on: self.flag()? },

@@ -85,6 +85,12 @@ pub enum EventKind {
         pid: Pid,
         until: Timestamp,
     },
+    /// From now to `until` the recorder was behind, and the tap only summed the process's transfers.
+    Summing {
+        pid: Pid,
+        until: Timestamp,
+    },
+    SummedTransfers(SummedTransfers),
     /// The uprobes have all been put in place, or are about to be taken away.
     Window {
         open: bool,
@@ -182,6 +188,16 @@ impl Summed {
         Self::IommuUnmaps,
         Self::UnlistedDeviceEvents,
     ];
+}
+
+/// What a queue pair did since the last such event, and has no other event.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct SummedTransfers {
+    pub qp: ConnectionId,
+    /// NCCL's clear-to-sends and flushes are among them.
+    pub sent: u64,
+    pub sent_bytes: u64,
+    pub received: u64,
 }
 
 /// NCCL began a collective of a [`CollectiveKind`](super::CollectiveKind).

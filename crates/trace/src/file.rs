@@ -10,7 +10,7 @@ use super::{Block, Event, Note};
 
 /// Like PNG's, it changes when a file is copied as text.
 pub const SIGNATURE: &[u8; 12] = b"\x89commprobe\r\n";
-const VERSION: u32 = 4;
+const VERSION: u32 = 5;
 
 const BLOCK_EVENTS: usize = 1 << 15;
 const NOTES_PER_BLOCK_BYTES: usize = 1 << 20;

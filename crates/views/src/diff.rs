@@ -129,7 +129,7 @@ pub fn verdict(comparison: &Comparison) -> String {
             " The traces have no hop or busy thread in common."
         }
         Verdict::TooLittleData if comparison.progress.is_none() => {
-            " The job's progress is unseen: record for longer, and with --budget 100% or the tap."
+            " The job's progress is unseen: record for longer, and with `--budget 100%` or the tap."
         }
         Verdict::TooLittleData => " Record for longer, or with a larger --budget.",
         _ => "",

@@ -5,6 +5,7 @@
 
 mod handover;
 mod invitation;
+mod sums;
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{self, AtomicU32, AtomicU64};
@@ -12,6 +13,7 @@ use core::sync::atomic::{self, AtomicU32, AtomicU64};
 pub use self::handover::{CacheLine, Cursor, Slot};
 use self::handover::{Claims, Pool, Words};
 pub use self::invitation::{Invitation, RECORDER_VARIABLE};
+pub use self::sums::{NO_DEADLINE, SUMMING, Sum, Sums};
 use crate::Plain;
 use crate::call::Call;
 use crate::queue_pair::QueuePair;
@@ -20,7 +22,7 @@ use crate::queue_pair::QueuePair;
 /// System V memory that stands in for it.
 pub const MEMFD_NAME: &str = "commprobe-rings";
 /// Ends in the layout's version: a job may outlive an upgrade of commprobe.
-pub const MAGIC: u64 = u64::from_le_bytes(*b"cprings3");
+pub const MAGIC: u64 = u64::from_le_bytes(*b"cprings4");
 
 pub const RINGS: usize = 1 << 12;
 /// These hold a second at the highest rate that the recorder keeps up with.
@@ -45,6 +47,8 @@ pub struct Header {
     pub magic: AtomicU64,
     /// The job records until its clock passes this. Zero means dormant.
     pub lease: AtomicU64,
+    /// Once its clock passes this, the job stores [`SUMMING`] here, and only sums its transfers.
+    pub in_full_until: AtomicU64,
     /// Records of threads that could get no ring.
     pub dropped: AtomicU64,
     /// How far the job's `CLOCK_MONOTONIC` is ahead of the host's, as an `i64`.
@@ -75,12 +79,15 @@ pub struct Header {
     pub chunks_touched: AtomicU32,
     /// The tap came after the process had connected.
     pub is_injected: AtomicU32,
+    /// Until it has summed, `sums` takes no memory.
+    pub has_summed: AtomicU32,
     pub rings: Claims<{ RINGS / 64 }>,
     pub cursors: [Cursor; RINGS],
     pub pool: Pool<{ CHUNKS / 64 }, CHUNK_RECORDS>,
     /// The hash of each of the process's latest NCCL communicators, and its rank there.
     members: [[AtomicU64; 2]; COMMUNICATORS],
     pub queue_pairs: [Slot<DECLARATION_WORDS>; QUEUE_PAIRS],
+    pub sums: Sums,
 }
 
 impl Header {

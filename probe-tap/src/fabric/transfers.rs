@@ -57,7 +57,7 @@ static QUEUES: [Queue; 1 << QUEUE_BITS] = [const {
 
 #[inline(always)]
 fn places(queue: Address) -> impl Iterator<Item = &'static Queue> {
-    let home = crate::place_in_table(queue, QUEUE_BITS);
+    let home = commprobe_abi::place_in_table(queue, QUEUE_BITS);
     (0..PLACES_TRIED).filter_map(move |attempt| QUEUES.get((home + attempt) % QUEUES.len()))
 }
 

@@ -13,7 +13,7 @@ use super::descriptor::Event;
 use super::handle::{self, Tag};
 use super::{communicators, kernels, old_steps};
 use crate::clock::stamp;
-use crate::segment::is_recording;
+use crate::segment::{is_recording, summing};
 use crate::sys::read;
 use crate::writer::{record, with_writer};
 
@@ -112,6 +112,10 @@ fn start_operation(context: u64, event: &Event) -> u64 {
 fn start_step(event: &Event) -> Option<u64> {
     let operation = Tag::Operation.id_in(event.parent)?;
     let is_old = event.version <= 3;
+    // Its post or its receipt is summed.
+    if !is_old && summing().is_some() && with_writer(|writer| writer.posts_steps.get()) {
+        return None;
+    }
     let number = if is_old { old_steps::next_receive(operation) } else { event.step() };
     let id = handle::step(operation, number);
     // A receive is posted right after its step starts.
@@ -159,7 +163,8 @@ pub fn enter(id: u64, state: u8, bytes: Option<u64>) {
         let (posting, began) = writer.step.take();
         if state == state::SEND_PEER_WAIT {
             writer.step.set((id, time));
-            match AWAITING_PEER.get(crate::place_in_table(id, AWAITING_PEER.len().ilog2())) {
+            match AWAITING_PEER.get(commprobe_abi::place_in_table(id, AWAITING_PEER.len().ilog2()))
+            {
                 Some(last) if last.load(Relaxed) != id => last.store(id, Relaxed),
                 _ => return,
             }

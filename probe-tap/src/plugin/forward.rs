@@ -144,7 +144,7 @@ impl Forwarder {
     }
 
     fn shard(&self, handle: u64) -> Option<MutexGuard<'_, Shard>> {
-        self.events.get(crate::place_in_table(handle, SHARD_BITS))?.lock().ok()
+        self.events.get(commprobe_abi::place_in_table(handle, SHARD_BITS))?.lock().ok()
     }
 
     fn forwarded(&self, handle: u64) -> Forwarded {

@@ -114,7 +114,7 @@ pub fn count_enqueued() {
 
 pub fn begin(event: &Event) -> Option<u64> {
     let (id, gpu_time) = (Tag::Collective.id_in(event.parent)?, event.gpu_time()?);
-    let begun = BEGUN.get(crate::place_in_table(id, BEGUN.len().ilog2()))?;
+    let begun = BEGUN.get(commprobe_abi::place_in_table(id, BEGUN.len().ilog2()))?;
     (begun.swap(id, Relaxed) != id).then(|| {
         record(Call { id, ..Call::new(kind::KERNEL, gpu_time, 0, stamp()) });
         Tag::Kernel.handle(id)

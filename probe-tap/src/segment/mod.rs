@@ -12,7 +12,7 @@ use std::{env, ptr, thread};
 use commprobe_abi::launcher;
 use commprobe_abi::segment::{
     self as layout, CHUNK_BYTES, Chunk, Cursor, Declaration, HEADER_BYTES, Header, Invitation,
-    RECORDER_VARIABLE,
+    RECORDER_VARIABLE, SUMMING,
 };
 
 use self::queue_pairs::Slots;
@@ -56,6 +56,12 @@ pub fn is_recording() -> bool {
     unsafe { PROCESS.lease.load(Acquire).as_ref() }.is_none_or(|lease| lease.load(Relaxed) != 0)
 }
 
+/// The segment, while its transfers are to be summed.
+#[inline(always)]
+pub fn summing() -> Option<&'static Segment> {
+    Segment::get().filter(|segment| segment.header.in_full_until.load(Relaxed) == SUMMING)
+}
+
 /// Tells recorders, present and future, about a new connection.
 pub fn declare(declaration: &Declaration) {
     sys::keeping_errno(|| {
@@ -92,6 +98,7 @@ fn prepare_for_forks() {
 }
 
 impl Segment {
+    #[inline(always)]
     pub fn get() -> Option<&'static Self> {
         segment_in(&PROCESS.segment)
     }
@@ -186,12 +193,17 @@ impl Segment {
         self.header.lease.load(Relaxed) != 0
     }
 
-    /// Goes dormant if the recorder has not renewed its lease by the stamp `now`.
+    /// Goes dormant, or begins to sum, if the recorder is not back by the stamp `now`.
     #[inline(always)]
     pub fn check_lease(&self, now: u64) {
         let until = self.header.lease.load(Relaxed);
         if now > until {
             self.lapse(until);
+        }
+        let deadline = self.header.in_full_until.load(Relaxed);
+        if deadline > SUMMING && now > deadline {
+            self.header.has_summed.store(1, Relaxed);
+            let _ = self.header.in_full_until.compare_exchange(deadline, SUMMING, Relaxed, Relaxed);
         }
     }
 

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::iter;
 use std::mem::offset_of;
 
 use commprobe_abi::call::{Call, kind, queue_key};
@@ -9,8 +10,10 @@ use commprobe_abi::nccl::STEP_BITS;
 use commprobe_abi::queue_pair::field;
 use commprobe_abi::verbs::{self, Address, Qp, QpEx, RecvWr, SendWrHead, Sge};
 
+use super::sums;
 use super::wrappers::{Function, Wrapper, originals, wrap};
 use crate::clock::stamp;
+use crate::segment::summing;
 use crate::sys::read;
 use crate::writer::{Writer, record, with_writer};
 
@@ -34,6 +37,7 @@ unsafe fn total_length(list: Address, count: usize) -> u32 {
 fn label(writer: &Writer, key: u64, is_send: bool, time: u64) {
     let (step, _) = writer.step.get();
     if step != 0 && (step >> STEP_BITS & 1 == 1) == is_send {
+        writer.posts_steps.set(true);
         writer.push(Call { id: step, ..Call::new(kind::LABEL, key, 0, time) });
     }
 }
@@ -47,6 +51,19 @@ unsafe fn refused(result: u64, first: Address, bad_wr: Address) -> Address {
         // SAFETY: the caller passed a place for the pointer.
         _ => unsafe { read(bad_wr) },
     }
+}
+
+/// Each request from `next` up to `end`, with its length.
+#[inline(always)]
+unsafe fn sends(mut next: Address, end: Address) -> impl Iterator<Item = (SendWrHead, u32)> {
+    iter::from_fn(move || {
+        // SAFETY: the provider has just read the same requests.
+        (next != end && next != 0).then(|| unsafe {
+            let request: SendWrHead = read(next);
+            next = request.next;
+            (request, total_length(request.sg_list, request.num_sge.max(0) as usize))
+        })
+    })
 }
 
 pub struct PostSend;
@@ -64,19 +81,21 @@ impl Wrapper for PostSend {
     ) -> u64 {
         // SAFETY: these are the arguments of `post_send`, which leaves the requests as they were.
         unsafe {
+            if let Some(segment) = summing()
+                && let Some(sum) = segment.header.sums.of(key(qp))
+            {
+                let result = original(qp, first, bad_wr, d, e);
+                sums::add_post(segment, sum, sends(first, refused(result, first, bad_wr)));
+                return result;
+            }
             let since = stamp();
             let result = original(qp, first, bad_wr, d, e);
             let (time, key, end) = (stamp(), key(qp), refused(result, first, bad_wr));
             with_writer(|writer| {
                 label(writer, key, true, time);
-                let mut next = first;
-                while next != end && next != 0 {
-                    let request: SendWrHead = read(next);
-                    let bytes = total_length(request.sg_list, request.num_sge.max(0) as usize);
-                    writer.push(
-                        Call::new(kind::POST, key, since, time).with_send(&request, bytes, end),
-                    );
-                    next = request.next;
+                let call = Call::new(kind::POST, key, since, time);
+                for (request, bytes) in sends(first, end) {
+                    writer.push(call.with_send(&request, bytes, end));
                 }
             });
             result
@@ -99,6 +118,9 @@ impl Wrapper for PostRecv {
     ) -> u64 {
         // SAFETY: these are the arguments of `post_recv`, which leaves the requests as they were.
         unsafe {
+            if summing().is_some() {
+                return original(qp, first, bad_wr, d, e);
+            }
             let time = stamp();
             let result = original(qp, first, bad_wr, d, e);
             let (key, end) = (key(qp), refused(result, first, bad_wr));

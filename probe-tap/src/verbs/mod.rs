@@ -10,6 +10,7 @@
 mod calls;
 pub mod injected;
 mod polls;
+mod sums;
 mod wrappers;
 
 use std::ffi::CStr;

@@ -6,12 +6,14 @@ use std::mem::offset_of;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use commprobe_abi::call::{Call, kind};
+use commprobe_abi::call::{Call, kind, queue_key};
 use commprobe_abi::queue_pair::field;
-use commprobe_abi::verbs::{Address, CqEx, Wc};
+use commprobe_abi::verbs::{Address, CqEx, WC_RECV, Wc};
 
+use super::sums;
 use super::wrappers::{Function, Wrapper, originals};
 use crate::clock::stamp;
+use crate::segment::{Segment, summing};
 use crate::sys::read;
 use crate::writer::{record, with_writer};
 
@@ -19,6 +21,8 @@ const TABLE_BITS: u32 = 13;
 const PLACES_TRIED: usize = 8;
 /// Between 30 and 130 ms on the clocks of x86.
 const SUMMARY_STAMPS: u64 = 1 << 27;
+/// About 200 ns. ARM's counter may tick as slowly as 25 MHz, where this is longer.
+const BACK_TO_BACK_STAMPS: u64 = if cfg!(target_arch = "x86_64") { 512 } else { 16 };
 
 /// Threads that poll one CQ at once may lose a count. Each time that they store is still true.
 #[repr(align(64))]
@@ -27,6 +31,11 @@ struct Polled {
     drained: AtomicU64,
     empty_polls: AtomicU64,
     next_summary: AtomicU64,
+    /// The end of the last poll that found something.
+    found: AtomicU64,
+    /// The same while such polls come back to back, and else 0. The next cannot have begun before
+    /// it, which saves a reading of the clock where they cost most.
+    next_began: AtomicU64,
 }
 
 static POLLED: [Polled; 1 << TABLE_BITS] = [const {
@@ -35,13 +44,15 @@ static POLLED: [Polled; 1 << TABLE_BITS] = [const {
         drained: AtomicU64::new(0),
         empty_polls: AtomicU64::new(0),
         next_summary: AtomicU64::new(0),
+        found: AtomicU64::new(0),
+        next_began: AtomicU64::new(0),
     }
 }; _];
 
 #[inline(always)]
 #[allow(clippy::indexing_slicing, reason = "the index is in range")]
 fn place(cq: Address, attempt: usize) -> &'static Polled {
-    let home = crate::place_in_table(cq, TABLE_BITS);
+    let home = commprobe_abi::place_in_table(cq, TABLE_BITS);
     &POLLED[(home + attempt) % POLLED.len()]
 }
 
@@ -60,6 +71,7 @@ impl Polled {
             let age = |polled: &&Self| (polled.cq.load(Relaxed) != 0, polled.drained.load(Relaxed));
             let oldest = places().min_by_key(age).unwrap_or(place(cq, 0));
             oldest.drained.store(0, Relaxed);
+            oldest.next_began.store(0, Relaxed);
             oldest.cq.store(cq, Relaxed);
             oldest
         })
@@ -68,6 +80,7 @@ impl Polled {
     #[inline(always)]
     fn found_nothing(&self, began: u64) {
         self.drained.store(began, Relaxed);
+        self.next_began.store(0, Relaxed);
         self.empty_polls.store(self.empty_polls.load(Relaxed).wrapping_add(1), Relaxed);
         if began >= self.next_summary.load(Relaxed) {
             self.summarise(began);
@@ -97,14 +110,25 @@ impl Wrapper for PollCq {
         e: u64,
         original: Function,
     ) -> u64 {
-        let began = stamp();
+        if let Some(segment) = summing() {
+            // SAFETY: these are the arguments of `poll_cq`, which fills as many completions as it says.
+            unsafe {
+                let result = original(cq, room, wcs, d, e);
+                sum_completions(segment, read(cq), completions(wcs, result as i32));
+                return result;
+            }
+        }
+        let polled = Polled::of(cq);
+        let began =
+            Some(polled.next_began.load(Relaxed)).filter(|it| *it != 0).unwrap_or_else(stamp);
         // SAFETY: these are the arguments of `poll_cq`.
         let result = unsafe { original(cq, room, wcs, d, e) };
         match result as i32 {
-            0 if room as i32 > 0 => Polled::of(cq).found_nothing(began),
-            // SAFETY: the call has filled this many completions.
+            0 if room as i32 > 0 => polled.found_nothing(began),
+            // SAFETY: the call has filled this many completions, and a CQ starts with its context.
             found @ 1.. => unsafe {
-                record_completions(cq, wcs, found as usize, found < room as i32, began)
+                let drained = (found < room as i32).then_some(began);
+                record_completions(polled, read(cq), completions(wcs, found), drained)
             },
             _ => {}
         }
@@ -112,21 +136,40 @@ impl Wrapper for PollCq {
     }
 }
 
+#[inline(always)]
+unsafe fn completions(wcs: Address, found: i32) -> impl Iterator<Item = Wc> {
+    // SAFETY: the caller vouches for them.
+    (0..found.max(0) as usize)
+        .map(move |index| unsafe { read(field(wcs, index * size_of::<Wc>())) })
+}
+
+/// `drained` is when this poll began, if it left the queue empty.
 #[inline(never)]
-unsafe fn record_completions(cq: Address, wcs: Address, found: usize, drains: bool, began: u64) {
-    let (time, polled) = (stamp(), Polled::of(cq));
-    let drained = polled.drained.load(Relaxed);
-    if drains {
-        polled.drained.store(began, Relaxed);
-    }
+fn record_completions(
+    polled: &Polled,
+    context: Address,
+    found: impl Iterator<Item = Wc>,
+    drained: Option<u64>,
+) {
+    let (time, drained_before) = (stamp(), polled.drained.load(Relaxed));
+    drained.into_iter().for_each(|began| polled.drained.store(began, Relaxed));
+    let is_back_to_back = time.wrapping_sub(polled.found.load(Relaxed)) <= BACK_TO_BACK_STAMPS;
+    polled.found.store(time, Relaxed);
+    polled.next_began.store(if is_back_to_back { time } else { 0 }, Relaxed);
     with_writer(|writer| {
-        for index in 0..found {
-            // SAFETY: a CQ starts with its context, and the caller vouches for the completions.
-            let (context, wc) =
-                unsafe { (read(cq), read::<Wc>(field(wcs, index * size_of::<Wc>()))) };
-            writer.push(Call::completion(context, &wc, drained, time));
-        }
+        found.for_each(|wc| writer.push(Call::completion(context, &wc, drained_before, time)))
     });
+}
+
+/// A failure is always recorded.
+#[inline(always)]
+fn sum_completions(segment: &Segment, context: Address, found: impl Iterator<Item = Wc>) {
+    for wc in found.filter(|wc| wc.status != 0 || wc.opcode & WC_RECV != 0) {
+        match segment.header.sums.of(queue_key(context, wc.qp_num)) {
+            Some(sum) if wc.status == 0 => sums::count(segment, &sum.received, 1),
+            _ => record(Call::completion(context, &wc, 0, stamp())),
+        }
+    }
 }
 
 /// `start_poll` and `next_poll`. The completion's other fields sit behind functions that only the

@@ -30,6 +30,7 @@ mod privileges;
 mod ring;
 mod scheduler;
 mod stacks;
+mod summing;
 pub mod tap;
 mod terminal;
 mod top;
@@ -52,6 +53,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         ring::all,
         bench::all,
         scheduler::all,
+        summing::all,
         tap::all,
         unnoticed::all,
         launchers::all,

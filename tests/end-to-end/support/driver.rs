@@ -80,6 +80,14 @@ impl Endless {
         self.child.id()
     }
 
+    /// Where it is a tracer, the driver that it has launched.
+    pub fn launched(&self) -> u32 {
+        let is_driver = |pid: &u32| {
+            fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|it| it.ends_with("nccl-driver"))
+        };
+        commprobe_host::process::family([self.pid()]).into_iter().find(is_driver).unwrap()
+    }
+
     /// Lets it end, checks that it succeeded, and gives what it printed.
     pub fn finish(mut self) -> String {
         drop(self.child.stdin.take());

@@ -78,6 +78,7 @@ pub struct Hop {
     pub sender: End,
     pub receiver: End,
     pub steps: u64,
+    pub summed_steps: u64,
     pub timed_steps: u64,
     pub bytes: u64,
     pub alpha_ns: Alpha,

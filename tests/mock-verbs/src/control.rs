@@ -43,7 +43,7 @@ pub extern "C" fn ibv_get_device_name(device: &Device) -> *const c_char {
 pub extern "C" fn ibv_open_device(device: &'static Device) -> Address {
     let name = name_of(device);
     let [post_send, post_recv, poll_cq] = match name {
-        "null_0" => [entries::null_post_send, entries::post_recv, entries::null_poll_cq],
+        "null_0" => [entries::null_post_send, entries::null_post_recv, entries::null_poll_cq],
         _ => [entries::post_send, entries::post_recv, entries::poll_cq],
     }
     .map(|entry| entry as usize as Address);

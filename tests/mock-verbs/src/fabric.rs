@@ -47,9 +47,10 @@ pub struct Cq {
     rest_of_public_struct: [u64; 24],
     next_arrival: AtomicU64,
     entries: Mutex<VecDeque<Entry>>,
-    /// For the null device: how many completions are waiting, and their queue pair.
+    /// For the null device: how many completions are waiting, their queue pair and their opcode.
     pub waiting: AtomicU64,
     pub qp_num: AtomicU32,
+    pub opcode: AtomicU32,
 }
 
 impl Cq {
@@ -62,6 +63,7 @@ impl Cq {
             entries,
             waiting: 0.into(),
             qp_num: 0.into(),
+            opcode: 0.into(),
         }
     }
 

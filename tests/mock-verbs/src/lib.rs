@@ -41,5 +41,6 @@ mod entries {
     provider_function!(post_recv = crate::fabric::post_recv);
     provider_function!(poll_cq = crate::fabric::poll_cq);
     provider_function!(null_post_send = crate::null::post_send);
+    provider_function!(null_post_recv = crate::null::post_recv);
     provider_function!(null_poll_cq = crate::null::poll_cq);
 }

@@ -7,7 +7,9 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use commprobe_abi::Plain;
-use commprobe_abi::verbs::{self, Address, Context, QpAttr, QpInitAttrEx, SendWrHead, Sge, Wc};
+use commprobe_abi::verbs::{
+    self, Address, Context, QpAttr, QpInitAttrEx, RecvWr, SendWrHead, Sge, Wc,
+};
 use libloading::Library;
 
 use crate::{end_of_input, median};
@@ -116,18 +118,30 @@ impl Connection {
 
     #[inline(always)]
     fn post(&self) {
-        let (sg_list, send_flags) = (&raw const *self.buffer as Address, verbs::SEND_SIGNALED);
-        let request = SendWrHead { sg_list, num_sge: 1, send_flags, ..Plain::zeroed() };
-        let post = unsafe {
-            transmute::<Address, extern "C" fn(Address, &SendWrHead, &mut u64) -> i32>(
-                (*self.context).post_send,
-            )
-        };
-        assert_eq!(post(self.qp, &request, &mut 0), 0);
+        self.send(&self.buffer, verbs::WR_RDMA_WRITE, verbs::SEND_SIGNALED);
     }
 
     #[inline(always)]
-    fn poll(&self, expected: i32) {
+    pub fn send(&self, buffer: &Sge, opcode: u32, send_flags: u32) {
+        let sg_list = &raw const *buffer as Address;
+        let request = SendWrHead { sg_list, num_sge: 1, opcode, send_flags, ..Plain::zeroed() };
+        self.request(unsafe { (*self.context).post_send }, &request);
+    }
+
+    #[inline(always)]
+    pub fn expect(&self) {
+        self.request(unsafe { (*self.context).post_recv }, &RecvWr::zeroed());
+    }
+
+    #[inline(always)]
+    fn request<T>(&self, function: Address, request: &T) {
+        let post =
+            unsafe { transmute::<Address, extern "C" fn(Address, &T, &mut u64) -> i32>(function) };
+        assert_eq!(post(self.qp, request, &mut 0), 0);
+    }
+
+    #[inline(always)]
+    pub fn poll(&self, expected: i32) {
         let poll = unsafe {
             transmute::<Address, extern "C" fn(Address, i32, &mut [Wc; 2]) -> i32>(
                 (*self.context).poll_cq,

@@ -1,5 +1,6 @@
 //! Jobs for commprobe's tests and benchmarks. Any failure is a panic.
 
+mod all_to_all;
 mod calls;
 mod enqueue;
 mod fragile;
@@ -22,6 +23,8 @@ enum Job {
     /// Make bare verbs calls on the mock's null device
     #[command(subcommand)]
     Calls(calls::Job),
+    /// Make the calls of NCCL's all-to-all on the null device, and print each rank's seconds
+    AllToAll(all_to_all::Options),
     /// Make transfers on the null device, and fail at the least disturbance of a thread
     Fragile(fragile::Options),
     /// Time the profiler plugin, and print the nanoseconds of a callback
@@ -51,6 +54,7 @@ fn main() {
     match Job::parse() {
         Job::Transport(options) => proxy::run(&options),
         Job::Calls(job) => calls::run(job),
+        Job::AllToAll(options) => all_to_all::run(&options),
         Job::Fragile(options) => fragile::run(&options),
         Job::Topology(options) => topology::run(&options),
         Job::Enqueue { library, count } => enqueue::all_reduces(&library, count),

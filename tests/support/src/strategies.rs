@@ -2,8 +2,8 @@
 
 use commprobe_trace::{
     Backend, CallBegin, Collective, Completion, ConnectionId, Event, EventKind, Leave, Mark,
-    MarkKind, Member, Message, Operation, Pid, Post, ProxyOp, Stage, Summed, Tcp, TcpStage, Tid,
-    Timestamp,
+    MarkKind, Member, Message, Operation, Pid, Post, ProxyOp, Stage, Summed, SummedTransfers, Tcp,
+    TcpStage, Tid, Timestamp,
 };
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -67,6 +67,9 @@ fn kind(time: u64) -> impl Strategy<Value = EventKind> {
         8 => (qp(), select(&TcpStage::ALL), 0..8u32, 0..4u32, earlier())
             .prop_map(|(end, stage, sequence, bytes, since)| EventKind::Tcp(Tcp { end, stage, sequence, bytes, since: Timestamp(since) })),
         1 => any::<bool>().prop_map(|on| EventKind::TcpWatched { on }),
+        1 => (0..3u32, 0..2000u64).prop_map(move |(pid, length)| EventKind::Summing { pid: Pid(pid), until: Timestamp(time + length) }),
+        1 => (qp(), any::<[u64; 3]>())
+            .prop_map(|(qp, [sent, sent_bytes, received])| EventKind::SummedTransfers(SummedTransfers { qp, sent, sent_bytes, received })),
         1 => any::<bool>().prop_map(|on| EventKind::CallsWatched { on }),
         1 => (0..4u64, 0..3u32, any::<u32>(), prop::option::of(member()))
             .prop_map(|(id, kind, sequence, member)| EventKind::Collective(Collective { id, kind, sequence, member })),

@@ -5,8 +5,8 @@ mod observer;
 use std::io;
 
 use commprobe_abi::nccl::state::RECV_FLUSH_WAIT;
-use commprobe_report::StepSums;
-use commprobe_trace::{Block, Completion, Event, EventKind, Note, Probe, Timestamp};
+use commprobe_report::{StepSums, add};
+use commprobe_trace::{Block, Completion, Event, EventKind, Note, Pid, Probe, Timestamp};
 
 pub use self::observer::{Observer, Stall};
 use crate::calls::{Caller, Calls};
@@ -206,6 +206,17 @@ impl Analyser {
                 self.threads.pause_probed(self.pairing.queues(), opened);
                 observer.gap(self, event.time);
             }
+            EventKind::Summing { pid, until } => self.begin_summing(event, pid, until, observer),
+            EventKind::SummedTransfers(sums) => {
+                for summed in self.pairing.summed_steps(&sums).iter().flatten() {
+                    self.hops.add_summed(summed, event.time);
+                    // Summing a step costs about as much as one of its records.
+                    let proxy = self.threads.get(self.pairing.queues()[sums.qp].proxy);
+                    proxy.into_iter().for_each(|proxy| {
+                        add(&mut proxy.calls.points, summed.steps.min(u32::MAX.into()))
+                    });
+                }
+            }
             EventKind::CallGap { .. } => {
                 self.calls.gap();
                 self.impact.reset_pending();
@@ -214,6 +225,24 @@ impl Analyser {
                 observer.gap(self, event.time);
             }
         }
+    }
+
+    fn begin_summing(
+        &mut self,
+        event: &Event,
+        pid: Pid,
+        until: Timestamp,
+        observer: &mut dyn Observer,
+    ) {
+        self.impact.reset_pending();
+        self.pairing.begin_summing(pid, until);
+        self.book_transfers(observer);
+        self.capture.summed_until = self.capture.summed_until.max(until);
+        for thread in self.threads.iter_mut().filter(|thread| thread.pid == Some(pid)) {
+            self.capture.summed.insert(pid);
+            thread.occupancy.pause();
+        }
+        observer.gap(self, event.time);
     }
 
     /// Takes something that a proxy or a compute thread did on a connection.
@@ -228,7 +257,9 @@ impl Analyser {
         thread.count_call(event, &self.names);
         self.placement.count_call(event);
         pairing.event(event, &mut self.nccl);
-        impact.call(event, threads, pairing.queues());
+        if event.time >= self.capture.summed_until {
+            impact.call(event, threads, pairing.queues());
+        }
     }
 
     /// While probes are being attached or detached, only some of a transfer's calls are seen.

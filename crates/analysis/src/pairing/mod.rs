@@ -13,6 +13,7 @@ mod receives;
 mod reuse;
 mod sends;
 mod sizes;
+mod sums;
 mod tcp;
 mod told_sizes;
 
@@ -26,6 +27,7 @@ use commprobe_trace::{
 use self::pieces::Pieces;
 use self::queues::{Failure, LeftOver};
 pub use self::queues::{Qp, Queues, may_reach};
+pub use self::sums::SummedSteps;
 use self::told_sizes::ToldSizes;
 use super::nccl::Nccl;
 
@@ -185,7 +187,9 @@ impl Pairing {
                 self.message(event, &message, nccl.tag(message.op));
             }
             EventKind::Mark(mark) if known(mark.end) => self.mark(event, &mark),
-            EventKind::CallGap { pid, until } => self.gap(pid, until),
+            EventKind::CallGap { pid, until } => {
+                self.blind(|qp| pid == Pid::ANY || qp.info.pid == pid, until)
+            }
             _ => {}
         }
     }
@@ -198,12 +202,12 @@ impl Pairing {
         self.give_up(qp);
     }
 
-    fn gap(&mut self, pid: Pid, until: Timestamp) {
+    fn blind(&mut self, affected: impl Fn(&Qp) -> bool, until: Timestamp) {
         for id in ConnectionId::first(self.queues.qps.len()) {
-            let affected = |qp: &Qp| pid == Pid::ANY || qp.info.pid == pid;
             let qp = &self.queues[id];
             if affected(qp) || qp.peer.is_some_and(|peer| affected(&self.queues[peer])) {
-                self.give_up(id);
+                // A split transfer's further pieces may yet be seen.
+                self.give_up_requests(id);
                 let qp = &mut self.queues[id];
                 qp.blind_until = qp.blind_until.max(until);
             }
@@ -222,6 +226,11 @@ impl Pairing {
 
     /// Books what the queue pair has outstanding as it stands, and forgets its place in the order.
     fn give_up(&mut self, qp: ConnectionId) {
+        self.give_up_requests(qp);
+        self.end_runs(self.queues[qp].send_cq);
+    }
+
+    fn give_up_requests(&mut self, qp: ConnectionId) {
         self.release_all_held(qp);
         self.give_up_sends(qp);
         self.give_up_joins(qp);
@@ -230,7 +239,6 @@ impl Pairing {
         self.queues[qp].receives.forget();
         let cq = self.queues[qp].recv_cq;
         self.queues.cqs[cq].last_receiver = None;
-        self.end_runs(self.queues[qp].send_cq);
     }
 
     pub fn close(&mut self) {

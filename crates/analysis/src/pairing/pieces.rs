@@ -10,6 +10,7 @@ use commprobe_trace::{ConnectionId, Post, Timestamp};
 use rustc_hash::FxHashMap;
 
 use super::sizes::Size;
+use super::sums::Split;
 use super::{Pairing, Transfer};
 
 const MAX_OPEN: usize = 1 << 14;
@@ -24,6 +25,23 @@ pub struct Run {
     first_qp: ConnectionId,
     wr_id: u64,
     immediate: u32,
+    pieces: u64,
+    /// It began while calls may have gone unseen. No run outlasts such a time.
+    is_blind: bool,
+    blind_until: Timestamp,
+}
+
+impl Run {
+    #[inline]
+    fn new(
+        first_qp: ConnectionId,
+        (wr_id, immediate): (u64, u32),
+        time: Timestamp,
+        blind_until: Timestamp,
+    ) -> Self {
+        let (whole, is_blind) = (NonZeroU64::MIN, time < blind_until);
+        Self { whole, first_qp, wr_id, immediate, pieces: 0, is_blind, blind_until }
+    }
 }
 
 struct Whole {
@@ -55,13 +73,14 @@ fn merge(one: Transfer, other: Transfer) -> Transfer {
 impl Pieces {
     fn extend(
         &mut self,
-        slot: &mut Option<Run>,
+        (slot, split): (&mut Option<Run>, &mut Split),
         next: Run,
         done: &mut VecDeque<Transfer>,
     ) -> PieceOf {
         let continues = |run: &Run| {
             (run.wr_id, run.immediate) == (next.wr_id, next.immediate)
                 && run.first_qp != next.first_qp
+                && (next.is_blind || !run.is_blind && run.blind_until == next.blind_until)
         };
         if !slot.as_ref().is_some_and(continues) {
             self.end(slot, done);
@@ -71,7 +90,12 @@ impl Pieces {
             self.started += 1;
             *slot = Some(Run { whole: NonZeroU64::new(self.started)?, ..next });
         }
-        let id = slot.as_ref()?.whole;
+        let Run { whole, pieces, .. } = slot.as_mut()?;
+        let id = *whole;
+        *pieces += 1;
+        if !next.is_blind {
+            split.learn(*pieces);
+        }
         let new = Whole { missing: 0, still_posting: true, so_far: None };
         self.open.entry(id).or_insert(new).missing += 1;
         Some(id)
@@ -120,10 +144,13 @@ impl Whole {
 impl Pairing {
     #[inline]
     pub(super) fn send_piece(&mut self, cq: usize, post: &Post) -> PieceOf {
+        let blind_until = self.queues[post.qp].blind_until;
         let cq = Some(&mut self.queues.cqs[cq]).filter(|cq| cq.has_siblings)?;
         let Post { qp: first_qp, wr_id, immediate, .. } = *post;
-        let next = Run { whole: NonZeroU64::MIN, first_qp, wr_id, immediate };
-        self.pieces.extend(&mut cq.send_run, next, &mut self.done)
+        let next = Run::new(first_qp, (wr_id, immediate), post.since, blind_until);
+        let whole = self.pieces.extend((&mut cq.send_run, &mut cq.split), next, &mut self.done);
+        cq.split.count_send(cq.send_run?.pieces, post.since);
+        whole
     }
 
     #[inline]
@@ -132,12 +159,14 @@ impl Pairing {
         cq: usize,
         first_qp: ConnectionId,
         wr_id: u64,
+        time: Timestamp,
     ) -> PieceOf {
+        let blind_until = self.queues[first_qp].blind_until;
         // Receives that are posted ahead of any transfer all have an id of all ones.
         let cq =
             Some(&mut self.queues.cqs[cq]).filter(|cq| cq.has_siblings && wr_id != u64::MAX)?;
-        let next = Run { whole: NonZeroU64::MIN, first_qp, wr_id, immediate: 0 };
-        self.pieces.extend(&mut cq.recv_run, next, &mut self.done)
+        let next = Run::new(first_qp, (wr_id, 0), time, blind_until);
+        self.pieces.extend((&mut cq.recv_run, &mut cq.split), next, &mut self.done)
     }
 
     /// Anything else that happens on a CQ means that the last transfer has been posted in full.

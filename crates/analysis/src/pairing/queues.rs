@@ -12,6 +12,7 @@ use super::pieces::Run;
 use super::receives::{Flushing, Inbox, Receives};
 use super::sends::Sends;
 use super::sizes::SizeReader;
+use super::sums::Split;
 use super::tcp::Stream;
 
 /// Formats 1 and 2 can have this many.
@@ -112,6 +113,7 @@ pub(super) struct Cq {
     pub sizes: SizeReader,
     pub send_run: Option<Run>,
     pub recv_run: Option<Run>,
+    pub split: Split,
 }
 
 /// What has been posted on a port and is not yet known to have left it.

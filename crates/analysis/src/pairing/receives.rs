@@ -128,7 +128,7 @@ impl Pairing {
         self.queues.cqs[cq].takes_receives = true;
         self.queues.cqs[cq].takes_notifications |= buffers == 0;
         let piece =
-            if buffers == 0 && !has_peer { self.receive_piece(cq, id, wr_id) } else { None };
+            if buffers == 0 && !has_peer { self.receive_piece(cq, id, wr_id, time) } else { None };
         // Merged devices take turns to send the clear-to-send.
         let had_no_credit = self.queues.cqs[cq].last_receiver.replace(id) == Some(id);
         self.queues.cqs[cq].is_merged |= had_no_credit && buffers == 0;

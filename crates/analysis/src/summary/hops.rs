@@ -174,12 +174,15 @@ fn entry(
             .filter(|_| totals.unsized_steps == 0 && !is_sampled(analyser, hop)),
         empty_steps: totals.empty_steps,
         unsized_steps: totals.unsized_steps,
+        summed_steps: totals.summed_steps,
         timed_steps: totals.alpha.count,
         estimated_steps: totals.estimated_steps,
         perturbed_steps: totals.perturbed_steps,
         bandwidth_bound: match qp.is_kernel_tcp() {
             true => totals.phases[Phase::Doorbell as usize].count == 0,
-            false => sees_transit && !has_flight && totals.bytes / totals.steps > SMALL_BYTES,
+            false => {
+                sees_transit && !has_flight && totals.bytes / totals.steps.max(1) > SMALL_BYTES
+            }
         },
         size_ns: sees_transit.then_some(totals.size_ns),
         queued_ns: sees_transit.then_some(totals.queued_ns),

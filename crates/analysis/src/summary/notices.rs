@@ -1,7 +1,7 @@
 //! What the trace could not see. An unseen data path must never read as a healthy one.
 
 use commprobe_report::{Notice, NoticeKind, Report, Windows};
-use commprobe_text::units::counted;
+use commprobe_text::units::{counted, percent};
 use commprobe_trace::{PathKind, Probe};
 
 use crate::Analyser;
@@ -31,14 +31,22 @@ pub fn all(analyser: &Analyser, report: &Report, damage: Option<&str>) -> Vec<No
         Some(windows) => add(NoticeKind::Windows, of_windows(windows, analyser)),
         None => {}
     }
+    if let summed @ 1.. = report.hops.iter().map(|hop| hop.summed_steps).sum() {
+        let text = format!(
+            "The job outran the recorder, so {} of its steps were summed and not timed. They count towards each hop's \
+             steps and a sender's bytes. All other figures are from the rest.",
+            percent(summed, report.steps())
+        );
+        add(NoticeKind::Summed, text);
+    }
     if analyser.calls.is_sampled {
         let text = "The job makes so many calls that their probes were on for only a part of the time, to stay \
-                    within the budget. Counts are those of that part. --budget 100% traces every call.";
+                    within the budget. Counts are those of that part. `--budget 100%` traces every call.";
         add(NoticeKind::SampledCalls, text.to_owned());
     }
     if analyser.pairing.is_tcp_sampled {
         let text = "The job sends so often that the probes on TCP were on for only a part of the time. Steps \
-                    and bytes are those of that part. --budget 100% traces every send.";
+                    and bytes are those of that part. `--budget 100%` traces every send.";
         add(NoticeKind::SampledCalls, text.to_owned());
     }
     let hidden = hidden_collectives(analyser);
@@ -81,11 +89,11 @@ fn of_windows(windows: &Windows, analyser: &Analyser) -> String {
     let sampled = analyser.hops.all.iter().filter(|hop| queues[hop.qp].info.probe == Probe::Uprobe);
     let timed = Vec::from_iter(sampled.map(|hop| hop.totals.alpha.count));
     let short = timed.iter().filter(|steps| **steps < STEPS_FOR_P99).count();
-    let advice = "--inject sees every step at next to no cost, and --budget 100% at a high one.";
+    let advice = "--inject sees every step at next to no cost, and `--budget 100%` at a high one.";
     let sureness = match timed.iter().min() {
         None => advice.to_owned(),
         Some(fewest) if short == 0 => format!(
-            "Each hop has {fewest} timed steps or more, which is enough for its p99. --budget 100% traces every call."
+            "Each hop has {fewest} timed steps or more, which is enough for its p99. `--budget 100%` traces every call."
         ),
         Some(fewest) => format!(
             "That leaves {short} of {} with under {STEPS_FOR_P99} timed steps, and one with {fewest}, so the p99 there is \
@@ -105,7 +113,9 @@ fn hidden_collectives(analyser: &Analyser) -> Vec<String> {
     let hops =
         Vec::from_iter(analyser.hops.all.iter().filter(|hop| !queues[hop.qp].is_kernel_tcp()));
     let unnamed: u64 = hops.iter().map(|hop| hop.totals.steps - hop.totals.named_steps).sum();
-    let unnamed = if analyser.capture.is_on(Probe::Plugin.name()) { unnamed } else { 0 };
+    let saw_all =
+        analyser.capture.is_on(Probe::Plugin.name()) && analyser.capture.summed.is_empty();
+    let unnamed = if saw_all { unnamed } else { 0 };
     let calls = |is_it: &dyn Fn(&Kind) -> bool| {
         kinds.iter().filter(|kind| is_it(kind)).map(|kind| kind.calls).sum::<u64>()
     };

@@ -30,7 +30,7 @@ fn fully_seen(analyser: &Analyser) -> FxHashSet<Pid> {
     let qps = analyser.pairing.queues().of_proxies();
     let seen =
         qps.filter(|qp| analyser.capture.windows.is_none() || qp.info.probe != Probe::Uprobe);
-    seen.map(|qp| qp.info.pid).collect()
+    seen.map(|qp| qp.info.pid).filter(|pid| !analyser.capture.summed.contains(pid)).collect()
 }
 
 /// The proxies and compute threads, or where those cannot be known, the busiest threads.

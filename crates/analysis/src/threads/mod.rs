@@ -57,6 +57,11 @@ pub struct Occupancy {
 }
 
 impl Occupancy {
+    /// The time until its next step is not the proxy's waiting: nothing is known about it.
+    pub fn pause(&mut self) {
+        (self.earlier_ns, self.first) = (self.span_ns(), None);
+    }
+
     pub fn span_ns(&self) -> u64 {
         self.earlier_ns.saturating_add(self.first.map_or(0, |first| self.frontier.since(first)))
     }
@@ -291,15 +296,13 @@ impl Threads {
         self.all.push_mut(Thread { tid, pid, ..Thread::default() })
     }
 
-    /// The time between two windows is not the proxies' waiting: nothing is known about it.
     pub fn pause_probed(&mut self, queues: &Queues, opened: Option<Timestamp>) {
         let probed = queues.qps.iter().filter(|qp| qp.info.probe == Probe::Uprobe);
         let probed: FxHashSet<_> = probed.map(|qp| Some(qp.info.pid)).collect();
         for thread in self.all.iter_mut().filter(|thread| probed.contains(&thread.pid)) {
             let was_busy = opened.is_some_and(|opened| thread.calls.last_transfer >= opened);
             thread.calls.busy_windows += u64::from(was_busy);
-            let span = thread.occupancy.span_ns();
-            (thread.occupancy.earlier_ns, thread.occupancy.first) = (span, None);
+            thread.occupancy.pause();
         }
     }
 

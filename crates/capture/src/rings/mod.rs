@@ -3,6 +3,7 @@
 mod lease;
 pub mod memory;
 mod memory_budget;
+mod overload;
 mod reader;
 mod ring_socket;
 pub mod segment;
@@ -27,6 +28,7 @@ use commprobe_tap::clock::stamp;
 use commprobe_trace::{ConnectionId, Cost, Note, Omission, Probe, Source, State};
 
 use self::lease::Keeper;
+use self::overload::Overload;
 use self::ring_socket::RingSocket;
 use self::segment::{Adoption, Segment};
 use super::Mode;
@@ -68,6 +70,7 @@ pub struct Rings {
     /// Some have come since the memory was last divided.
     has_newcomers: bool,
     last_trim: u64,
+    overload: Overload,
     /// Which probes have been noted as on.
     announced: [bool; Probe::ALL.len()],
 }
@@ -85,6 +88,7 @@ impl Rings {
             elsewhere: BTreeMap::new(),
             has_newcomers: false,
             last_trim: clock::now(),
+            overload: Overload::default(),
             announced: Default::default(),
         }
     }
@@ -154,6 +158,7 @@ impl Rings {
         if own.len() >= MAX_SEGMENTS_OF_A_PROCESS
             && let Some(mut oldest) = self.segments.remove(&own[0])
         {
+            oldest.set_deadline(None, sink, &self.clock);
             oldest.drain(sink, &self.clock);
         }
         let was_elsewhere = self.elsewhere.remove(&(pid, inode)).is_some();
@@ -219,10 +224,19 @@ impl Rings {
         }
     }
 
+    fn move_deadline(&mut self, sink: &mut Sink) {
+        let new = self.segments.values_mut().map(Segment::newly_written).sum();
+        self.overload.update(clock::now(), new);
+        for segment in self.segments.values_mut() {
+            segment.set_deadline(self.overload.deadline, sink, &self.clock);
+        }
+    }
+
     /// Lets go of the rings of processes that have ended, after reading them one last time.
     fn drop_ended(&mut self, sink: &mut Sink) {
         self.elsewhere.retain(|(pid, _), _| process::is_alive(*pid));
         for (_, mut ended) in self.segments.extract_if(.., |(pid, _), _| !process::is_alive(*pid)) {
+            ended.set_deadline(None, sink, &self.clock);
             ended.drain(sink, &self.clock);
         }
     }
@@ -236,6 +250,10 @@ impl EventSource for Rings {
         self.take_offers(sink);
         if std::mem::take(&mut self.has_newcomers) {
             memory_budget::update(self.segments.values(), sink.recorder.mode);
+        }
+        // The agent bounds what it takes by its own memory.
+        if sink.recorder.mode == Mode::Limited {
+            self.move_deadline(sink);
         }
         // A sender's first message must find its receiver known.
         self.segments.values_mut().for_each(|segment| segment.read_members(sink));

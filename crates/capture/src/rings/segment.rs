@@ -8,9 +8,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use commprobe_abi::segment::{self as layout, CHUNK_RECORDS, CHUNKS, Header};
+use commprobe_abi::segment::{self as layout, CHUNK_RECORDS, CHUNKS, Header, NO_DEADLINE, SUMMING};
 use commprobe_text::units;
-use commprobe_trace::{ConnectionId, Omission, Probe};
+use commprobe_trace::{
+    ConnectionId, Event, EventKind, Omission, Pid, Probe, SummedTransfers, Tid, Timestamp,
+    UNKNOWN_CPU,
+};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use rustc_hash::FxHashMap;
 
@@ -61,6 +64,11 @@ pub struct Segment {
     recording_since: u64,
     /// The most records that one drain has found since memory was last given back.
     most_waiting: u64,
+    /// The records that were waiting when they were last counted, and those taken since.
+    counted: u64,
+    taken: u64,
+    deadline: Option<u64>,
+    last_look: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -135,6 +143,10 @@ impl Segment {
             members_read: 0,
             recording_since: 0,
             most_waiting: 0,
+            counted: 0,
+            taken: 0,
+            deadline: None,
+            last_look: clock::now(),
         };
         segment.switch_on(sink, cycles);
         Ok(Adoption::Done(Box::new(segment)))
@@ -156,6 +168,8 @@ impl Segment {
         }
         header.dropped.store(0, Relaxed);
         header.unrecorded_children.store(0, Relaxed);
+        header.in_full_until.store(NO_DEADLINE, Relaxed);
+        self.take_sums().for_each(drop);
         self.allow(memory_budget::first(&self.limits));
         self.lease.renew(cycles);
         self.recording_since = clock::now();
@@ -213,6 +227,8 @@ impl Segment {
             most -= self.drain_ring(index, most, sink, cycles);
         }
         self.most_waiting = self.most_waiting.max(MAX_WAITING_RECORDS - most);
+        self.taken += MAX_WAITING_RECORDS - most;
+        self.book_sums(sink);
         let header = self.mapping.header();
         if header.dropped.load(Relaxed) != 0 {
             sink.recorder.count_lost(self.stream(), header.dropped.swap(0, Relaxed));
@@ -233,6 +249,52 @@ impl Segment {
             sink.recorder.omit(Omission::Calls, text);
         }
         self.renew_lease(sink, cycles);
+    }
+
+    /// The records that it has written since the last call.
+    pub fn newly_written(&mut self) -> u64 {
+        let header = self.mapping.header();
+        let waiting = header.rings.claimed().map(|index| header.cursors[index].waiting());
+        let waiting = waiting.fold(0, u64::saturating_add).min(MAX_WAITING_RECORDS);
+        let before = std::mem::replace(&mut self.counted, waiting);
+        (waiting + std::mem::take(&mut self.taken)).saturating_sub(before)
+    }
+
+    /// Has it record in full again, and notes for how long it did not.
+    pub fn set_deadline(&mut self, deadline: Option<u64>, sink: &mut Sink, cycles: &CycleClock) {
+        let deadline = deadline.filter(|_| self.probe == Some(Probe::Tap));
+        let (old, now) = (std::mem::replace(&mut self.deadline, deadline), clock::now());
+        let last_look = std::mem::replace(&mut self.last_look, now);
+        let stamp = deadline.map_or(NO_DEADLINE, |time| self.clock.stamp(time, cycles));
+        // A store would take the lease's cache line from the job's threads.
+        let word = &self.mapping.header().in_full_until;
+        if word.load(Relaxed) != stamp && word.swap(stamp, Relaxed) == SUMMING {
+            let (since, until) = (old.filter(|old| *old < now), Timestamp(clock::now()));
+            let summing = EventKind::Summing { pid: Pid(self.pid), until };
+            self.emit(since.unwrap_or(last_look), summing, sink);
+        }
+    }
+
+    fn emit(&self, time: u64, kind: EventKind, sink: &mut Sink) {
+        let event = Event { time: Timestamp(time), tid: Tid(self.pid), cpu: UNKNOWN_CPU, kind };
+        sink.recorder.event(self.stream(), event);
+    }
+
+    fn take_sums(&self) -> impl Iterator<Item = (u64, [u64; 3])> {
+        let header = self.mapping.header();
+        (header.has_summed.load(Relaxed) != 0).then(|| header.sums.take()).into_iter().flatten()
+    }
+
+    fn book_sums(&self, sink: &mut Sink) {
+        for (key, [sent, sent_bytes, received]) in self.take_sums() {
+            match sink.catalogue.queue_pair(&mut sink.recorder, (self.pid, Probe::Tap), key) {
+                Some(qp) => {
+                    let sums = SummedTransfers { qp, sent, sent_bytes, received };
+                    self.emit(clock::now(), EventKind::SummedTransfers(sums), sink);
+                }
+                None => sink.recorder.count_lost(self.stream(), sent.saturating_add(received)),
+            }
+        }
     }
 
     fn renew_lease(&mut self, sink: &mut Sink, cycles: &CycleClock) {

@@ -51,7 +51,8 @@ fn link(hop: &Hop) -> impl Ord {
 /// The share of the trace in which its steps could be seen.
 fn seen_share(case: &Case, hop: &Hop) -> f64 {
     let windows = case.report.capture.windows.as_ref().filter(|_| hop.perturbed_steps > 0);
-    windows.map_or(1.0, |windows| windows.coverage_percent.max(0.01) / 100.0)
+    let in_full = (hop.steps - hop.summed_steps).max(1) as f64 / hop.steps.max(1) as f64;
+    windows.map_or(in_full, |windows| windows.coverage_percent.max(0.01) / 100.0)
 }
 
 /// What windows saw stands for the whole trace.

@@ -3,7 +3,9 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::{Collective, Completion, Event, EventKind, Mark, Message, Note, Post, Tcp};
+use crate::{
+    Collective, Completion, Event, EventKind, Mark, Message, Note, Post, SummedTransfers, Tcp,
+};
 
 #[derive(Default)]
 pub struct Renumbering {
@@ -39,6 +41,7 @@ impl Renumbering {
             | EventKind::Message(Message { end: qp, .. })
             | EventKind::Mark(Mark { end: qp, .. })
             | EventKind::Tcp(Tcp { end: qp, .. })
+            | EventKind::SummedTransfers(SummedTransfers { qp, .. })
             | EventKind::PostRecv { qp, .. }
             | EventKind::Ready { qp, .. }
             | EventKind::Flush { qp, .. }

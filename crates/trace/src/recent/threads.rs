@@ -39,7 +39,7 @@ impl EarlierThreads {
                 self.states.clear();
                 self.holders.clear();
             }
-            EventKind::CallGap { pid, until } => {
+            EventKind::CallGap { pid, until } | EventKind::Summing { pid, until } => {
                 self.verbs_gaps_until.retain(|_, until| *until > time);
                 let pid = if self.verbs_gaps_until.len() < MAX_THREADS { pid } else { Pid::ANY };
                 let known = self.verbs_gaps_until.entry(pid).or_default();

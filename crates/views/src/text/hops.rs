@@ -98,7 +98,7 @@ pub fn remarks(report: &Report) -> Vec<String> {
         (|hop| hop.estimated_steps, "step", "estimated: the arrival or the flight was inferred."),
         (|hop| hop.empty_steps, "step", "empty, and left out of α."),
         (
-            |hop| hop.steps - hop.empty_steps - hop.timed_steps,
+            |hop| hop.steps - hop.summed_steps - hop.empty_steps - hop.timed_steps,
             "step",
             "left out of the percentiles: no completion was seen, as with an unsignalled write.",
         ),
