@@ -18,7 +18,7 @@ pub struct Hop {
     pub qp: ConnectionId,
     pub basis: Basis,
     pub totals: Totals,
-    pub last_complete: Option<Step>,
+    pub last_complete: Option<Box<Step>>,
 }
 
 #[derive(Default)]
@@ -60,7 +60,7 @@ impl Hops {
         Self { memory: MemoryUsed::leaving(bytes), ..Self::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn index(&mut self, qp: ConnectionId, basis: Basis) -> usize {
         if qp.index() >= self.by_qp.len() {
             self.by_qp.resize(qp.index() + 1, [None; Basis::COUNT]);
@@ -73,6 +73,12 @@ impl Hops {
 
     pub fn has(&self, qp: ConnectionId) -> bool {
         self.by_qp.get(qp.index()).is_some_and(|bases| bases.iter().any(Option::is_some))
+    }
+
+    /// Keeps the step if it is complete, and gives room for the next.
+    #[inline]
+    pub fn keep(&mut self, step: Box<Step>) -> Option<Box<Step>> {
+        if step.complete { self.all[step.hop].last_complete.replace(step) } else { Some(step) }
     }
 
     pub fn add_summed(&mut self, summed: &SummedSteps, time: Timestamp) {
@@ -93,7 +99,7 @@ impl Hops {
 
     #[inline]
     pub fn add(&mut self, step: &Step, side: Side) {
-        let Hop { totals, last_complete, .. } = &mut self.all[step.hop];
+        let totals = &mut self.all[step.hop].totals;
         totals.steps += 1;
         if let Some(origin) = step.origin {
             let first = totals.origin.get_or_insert(origin);
@@ -116,19 +122,18 @@ impl Hops {
         totals.perturbed_steps += u64::from(step.perturbed);
         add(&mut totals.size_ns, step.size_ns);
         add(&mut totals.queued_ns, step.queued_ns);
-        for (latencies, ns) in totals.phases.iter_mut().zip(step.phases) {
-            ns.into_iter().for_each(|ns| latencies.add(ns, &mut self.memory));
+        for (latencies, ns) in totals.phases.iter_mut().zip(&step.phases) {
+            ns.iter().for_each(|ns| latencies.add(*ns, &mut self.memory));
         }
-        if let Some(causes) = step.causes {
+        if let Some(causes) = &step.causes {
             let sums = totals.causes.get_or_insert_default();
-            sums.iter_mut().zip(causes).for_each(|(sum, ns)| add(sum, ns));
+            sums.iter_mut().zip(causes).for_each(|(sum, ns)| add(sum, *ns));
         }
         if let Some((culprit, cause, ns)) = step.culprit {
             totals.culprits.add(culprit, cause, ns);
         }
         let alpha = step.alpha();
         if step.complete {
-            *last_complete = Some(*step);
             totals.sides.add(side, alpha, &totals.alpha, &mut self.memory);
             totals.alpha.add(alpha, &mut self.memory);
         }

@@ -7,7 +7,8 @@ use commprobe_trace::Reader;
 
 use crate::ledger::Step;
 use crate::pairing::Transfer;
-use crate::{Analyser, Observer, summary};
+use crate::summary::StepNames;
+use crate::{Analyser, Observer};
 
 /// Reads a whole trace. The analyser comes back for what the report does not hold.
 pub fn analyse(
@@ -37,7 +38,8 @@ impl<F: FnMut(StepEntry) -> io::Result<()>> Observer for Lister<F> {
     }
 
     fn block_end(&mut self, analyser: &Analyser) -> io::Result<()> {
-        self.steps.drain(..).try_for_each(|step| (self.visit)(summary::step(analyser, &step)))
+        let mut names = StepNames::default();
+        self.steps.drain(..).try_for_each(|step| (self.visit)(names.entry(analyser, &step)))
     }
 }
 

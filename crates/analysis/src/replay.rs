@@ -2,6 +2,8 @@
 //! nanoseconds since the trace began.
 
 use std::io::{self, Read};
+use std::sync::mpsc::{Receiver, SyncSender, channel, sync_channel};
+use std::thread;
 
 use commprobe_report::{Phase, Report, StepEntry};
 use commprobe_trace::{Event, EventKind, Reader, Tid, Timestamp, UNKNOWN_CPU};
@@ -9,14 +11,20 @@ use rustc_hash::FxHashMap;
 
 use super::ledger::Step;
 use super::pairing::Transfer;
-use super::{Analyser, Observer, analyse, summary};
+use super::summary::StepNames;
+use super::{Analyser, Observer, analyse};
+
+/// Few enough to stay in the cache on their way to the visitor.
+const BATCH_STEPS: usize = 512;
+const BATCHES_AHEAD: usize = 32;
 
 /// Each comes once it has ended, in roughly that order.
-pub enum Moment {
-    Step(Box<TimedStep>),
+pub enum Moment<'a> {
+    Step(&'a mut TimedStep),
     Turn(Turn),
 }
 
+#[derive(Default)]
 pub struct TimedStep {
     pub entry: StepEntry,
     /// The same for all steps of one hop and basis, counting from 0.
@@ -57,28 +65,60 @@ pub enum TurnKind {
     Interrupt,
 }
 
-struct Replay<F> {
+/// What a step's transfer tells beyond the ledger.
+struct Parties {
+    poster: Option<Tid>,
+    poller: Option<Tid>,
+    consumer: Option<Tid>,
+    flush_start: Timestamp,
+}
+
+enum Batch {
+    Steps(Vec<TimedStep>),
+    Turns(Vec<Turn>),
+}
+
+struct Replay {
     /// Each CPU's task, and since when.
     holders: FxHashMap<u16, (Tid, Timestamp)>,
     /// Those that have ended in the present block.
-    steps: Vec<(Step, Transfer)>,
+    steps: Vec<(Step, Parties)>,
     turns: Vec<Turn>,
-    visit: F,
+    to_visit: SyncSender<Batch>,
+    visited: Receiver<Vec<TimedStep>>,
 }
 
-impl<F: FnMut(Moment) -> io::Result<()>> Observer for Replay<F> {
+impl Observer for Replay {
+    #[inline]
     fn event(&mut self, analyser: &Analyser, event: &Event) {
         self.follow_cpus(analyser, event);
     }
 
-    fn step(&mut self, _: &Analyser, step: &Step, transfer: &Transfer) {
-        self.steps.push((*step, *transfer));
+    fn step(&mut self, _: &Analyser, step: &Step, Transfer { posted, seen, .. }: &Transfer) {
+        let parties = Parties {
+            poster: posted.map(|posted| posted.call.tid),
+            poller: seen.map(|seen| seen.tid),
+            consumer: seen.and_then(|seen| seen.handoff).map(|handoff| handoff.tid),
+            flush_start: seen.and_then(|seen| seen.flush).map_or(Timestamp::NEVER, |it| it.start),
+        };
+        self.steps.push((*step, parties));
     }
 
+    /// It fails only once the visitor has.
     fn block_end(&mut self, analyser: &Analyser) -> io::Result<()> {
-        let steps = self.steps.drain(..).map(|(step, transfer)| timed(analyser, &step, &transfer));
-        let steps = steps.map(|step| Moment::Step(step.into()));
-        steps.chain(self.turns.drain(..).map(Moment::Turn)).try_for_each(&mut self.visit)
+        let send = |batch| self.to_visit.send(batch).map_err(|_| io::ErrorKind::BrokenPipe);
+        let mut names = StepNames::default();
+        for steps in self.steps.chunks(BATCH_STEPS) {
+            let mut batch = self.visited.try_recv().unwrap_or_default();
+            batch.resize_with(steps.len(), TimedStep::default);
+            for (timed, (step, parties)) in batch.iter_mut().zip(steps) {
+                names.fill(&mut timed.entry, analyser, step);
+                timed.fill(analyser.capture.start.time, step, parties);
+            }
+            send(Batch::Steps(batch))?;
+        }
+        self.steps.clear();
+        Ok(send(Batch::Turns(std::mem::take(&mut self.turns)))?)
     }
 
     fn trace_end(&mut self, analyser: &Analyser) -> io::Result<()> {
@@ -91,7 +131,8 @@ impl<F: FnMut(Moment) -> io::Result<()>> Observer for Replay<F> {
     }
 }
 
-impl<F> Replay<F> {
+impl Replay {
+    #[inline]
     fn follow_cpus(&mut self, analyser: &Analyser, &Event { time, tid, cpu, kind }: &Event) {
         match kind {
             EventKind::SchedGap { .. } => self.holders.clear(),
@@ -150,49 +191,62 @@ impl<F> Replay<F> {
     }
 }
 
-fn timed(analyser: &Analyser, step: &Step, transfer: &Transfer) -> TimedStep {
-    let (entry, origin) = (summary::step(analyser, step), analyser.capture.start.time);
-    let phase = |phase: Phase| (phase.name(), step.phases[phase as usize]);
-    let beside = |name, ns: u64| (name, Some(ns).filter(|ns| *ns > 0));
-    let flush_start =
-        transfer.seen.and_then(|seen| seen.flush).map_or(Timestamp::NEVER, |flush| flush.start);
-    let (mut stages, mut now) = (Vec::new(), step.start.unwrap_or(Timestamp::NEVER));
-    for (name, ns) in [
-        phase(Phase::Pickup),
-        phase(Phase::Doorbell),
-        beside("queued", step.queued_ns),
-        beside("size", step.size_ns),
-        phase(Phase::Flight),
-        phase(Phase::Poll),
-        phase(Phase::Flush),
-        phase(Phase::Handoff),
-    ] {
-        let Some(ns) = ns.filter(|_| step.start.is_some()) else { continue };
-        // A flush need not follow at once on what came before.
-        let start = if name == Phase::Flush.name() { now.max(flush_start) } else { now };
-        now = start + ns;
-        let [start_ns, end_ns] = [start, now].map(|at| at.since(origin));
-        stages.push(Stage { name, start_ns, end_ns });
-        if name == Phase::Doorbell.name() {
-            now = now + step.waited_ns;
+impl TimedStep {
+    fn fill(&mut self, origin: Timestamp, step: &Step, parties: &Parties) {
+        (self.hop_number, self.is_timed) = (step.hop, step.complete);
+        (self.poster, self.poller, self.consumer) =
+            (parties.poster, parties.poller, parties.consumer);
+        self.stages.clear();
+        let Some(mut now) = step.start else { return };
+        let phase = |phase: Phase| (Some(phase), phase.name(), step.phases[phase as usize]);
+        let beside = |name, ns: u64| (None, name, Some(ns).filter(|ns| *ns > 0));
+        for (phase, name, ns) in [
+            phase(Phase::Pickup),
+            phase(Phase::Doorbell),
+            beside("queued", step.queued_ns),
+            beside("size", step.size_ns),
+            phase(Phase::Flight),
+            phase(Phase::Poll),
+            phase(Phase::Flush),
+            phase(Phase::Handoff),
+        ] {
+            let Some(ns) = ns else { continue };
+            // A flush need not follow at once on what came before.
+            let start =
+                if phase == Some(Phase::Flush) { now.max(parties.flush_start) } else { now };
+            now = start + ns;
+            let [start_ns, end_ns] = [start, now].map(|at| at.since(origin));
+            self.stages.push(Stage { name, start_ns, end_ns });
+            if phase == Some(Phase::Doorbell) {
+                now = now + step.waited_ns;
+            }
         }
-    }
-    TimedStep {
-        entry,
-        hop_number: step.hop,
-        is_timed: step.complete,
-        poster: transfer.posted.map(|posted| posted.call.tid),
-        poller: transfer.seen.map(|seen| seen.tid),
-        consumer: transfer.seen.and_then(|seen| seen.handoff).map(|handoff| handoff.tid),
-        stages,
     }
 }
 
-/// Gives every moment of a trace to `visit`, and then its report.
+/// Gives every moment of a trace to `visit`, and then its report. Another thread analyses meanwhile.
 pub fn each_moment(
     reader: Reader<impl Read + Send>,
-    visit: impl FnMut(Moment) -> io::Result<()>,
+    mut visit: impl FnMut(Moment) -> io::Result<()>,
 ) -> io::Result<Report> {
-    let (holders, steps, turns) = Default::default();
-    Ok(analyse(reader, &mut Replay { holders, steps, turns, visit })?.0)
+    let ((to_visit, batches), (to_reuse, visited)) = (sync_channel(BATCHES_AHEAD), channel());
+    let replay = move || {
+        let (holders, steps, turns) = Default::default();
+        Ok(analyse(reader, &mut Replay { holders, steps, turns, to_visit, visited })?.0)
+    };
+    thread::scope(|scope| {
+        let analysis = thread::Builder::new().spawn_scoped(scope, replay)?;
+        for batch in batches {
+            match batch {
+                Batch::Turns(turns) => {
+                    turns.into_iter().map(Moment::Turn).try_for_each(&mut visit)?
+                }
+                Batch::Steps(mut steps) => {
+                    steps.iter_mut().map(Moment::Step).try_for_each(&mut visit)?;
+                    let _ = to_reuse.send(steps);
+                }
+            }
+        }
+        analysis.join().unwrap_or_else(|_| Err(io::Error::other("the analysis failed")))
+    })
 }

@@ -54,13 +54,11 @@ pub fn all() -> Vec<Column> {
         number("alpha_ns", |_, step| step.entry.alpha_ns),
     ];
     columns.extend(Phase::ALL.map(|phase| {
-        number(&format!("{}_ns", phase.name()), move |_, step| {
-            step.entry.phases.get(&phase).copied()
-        })
+        number(&format!("{}_ns", phase.name()), move |_, step| step.entry.phases.0[phase as usize])
     }));
     columns.extend(Cause::ALL.map(|cause| {
         number(&format!("{}_ns", cause.name()), move |_, step| {
-            step.entry.causes.as_ref()?.get(&cause).copied()
+            Some(step.entry.causes.as_ref()?.0[cause as usize])
         })
     }));
     columns.extend([

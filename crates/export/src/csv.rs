@@ -1,11 +1,12 @@
 //! A row of text for each step.
 
-use std::fmt::Write as _;
+use std::borrow::Cow;
 use std::io::{self, Write};
 
 use commprobe_analysis::replay::TimedStep;
 use commprobe_report::Report;
 use commprobe_text::escape::escape_control;
+use csv::ByteRecord;
 
 use super::columns::{self, Column, Value};
 use super::{Exporter, Source};
@@ -13,7 +14,7 @@ use super::{Exporter, Source};
 pub struct Table<'a> {
     writer: csv::Writer<&'a mut dyn Write>,
     columns: Vec<Column>,
-    cell: String,
+    row: ByteRecord,
     rows: u64,
 }
 
@@ -21,22 +22,22 @@ impl<'a> Table<'a> {
     pub fn new(out: &'a mut dyn Write) -> io::Result<Self> {
         let (mut writer, columns) = (csv::Writer::from_writer(out), columns::all());
         writer.write_record(columns.iter().map(|column| &column.name)).map_err(unwrapped)?;
-        Ok(Self { writer, columns, cell: String::new(), rows: 0 })
+        Ok(Self { writer, columns, row: ByteRecord::new(), rows: 0 })
     }
 
     fn add_row(&mut self, source: &Source, step: &TimedStep) -> csv::Result<()> {
-        let cell = &mut self.cell;
+        let (row, mut digits) = (&mut self.row, itoa::Buffer::new());
+        row.clear();
         for column in &self.columns {
-            cell.clear();
-            let _ = match &column.value {
-                Value::Text(read) => read(source, step).map(|text| write_text(cell, text)),
-                Value::Number(read) => read(source, step).map(|number| write!(cell, "{number}")),
-                Value::Flag(read) => Some(write!(cell, "{}", read(step))),
+            let cell = match &column.value {
+                Value::Text(read) => read(source, step).map(inert),
+                Value::Number(read) => read(source, step).map(|it| digits.format(it).into()),
+                Value::Flag(read) => Some(if read(step) { "true" } else { "false" }.into()),
             };
-            self.writer.write_field(&*cell)?;
+            row.push_field(cell.as_deref().unwrap_or_default().as_bytes());
         }
         self.rows += 1;
-        self.writer.write_record(None::<&str>)
+        self.writer.write_byte_record(row)
     }
 }
 
@@ -51,14 +52,13 @@ impl Exporter for Table<'_> {
 }
 
 /// An apostrophe keeps a spreadsheet from running a name as a formula.
-fn write_text(cell: &mut String, text: &str) -> std::fmt::Result {
+fn inert(text: &str) -> Cow<'_, str> {
     if text.trim_start().starts_with(['=', '+', '-', '@']) {
-        cell.push('\'');
-    }
-    if text.bytes().all(|byte| byte.is_ascii_graphic()) {
-        cell.write_str(text)
+        format!("'{}", escape_control(text)).into()
+    } else if text.bytes().fold(true, |all, byte| all & byte.is_ascii_graphic()) {
+        text.into()
     } else {
-        cell.write_str(&escape_control(text))
+        escape_control(text).into()
     }
 }
 
@@ -74,11 +74,7 @@ fn unwrapped(error: csv::Error) -> io::Error {
 mod tests {
     #[test]
     fn no_name_starts_a_formula() {
-        let cells = ["=1", "+1", "-1", "@a", " =1", "\tx", "\r=1", "a=1", "7"].map(|name| {
-            let mut cell = String::new();
-            super::write_text(&mut cell, name).unwrap();
-            cell
-        });
+        let cells = ["=1", "+1", "-1", "@a", " =1", "\tx", "\r=1", "a=1", "7"].map(super::inert);
         assert_eq!(cells, ["'=1", "'+1", "'-1", "'@a", "' =1", "\\tx", "'\\r=1", "a=1", "7"]);
     }
 }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use commprobe_analysis::replay::TimedStep;
 use commprobe_report::Report;
 use commprobe_text::escape::escape_control;
-use parquet::basic::{Compression, LogicalType, Repetition, Type as Physical, ZstdLevel};
+use parquet::basic::{Compression, Encoding, LogicalType, Repetition, Type as Physical, ZstdLevel};
 use parquet::data_type::{BoolType, ByteArray, ByteArrayType, Int64Type};
 use parquet::errors::{ParquetError, Result};
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::{SerializedColumnWriter, SerializedFileWriter};
-use parquet::schema::types::Type;
+use parquet::schema::types::{ColumnPath, Type};
 
 use super::columns::{self, Column, Value};
 use super::{Exporter, Source};
@@ -38,7 +38,14 @@ struct Chunk {
 impl<'a> Table<'a> {
     pub fn new(out: &'a mut (dyn Write + Send)) -> io::Result<Self> {
         let columns = columns::all();
-        let properties = WriterProperties::builder()
+        let numbers = columns.iter().filter(|column| matches!(column.value, Value::Number(_)));
+        // A dictionary of times would be large, and slow to look up.
+        let properties = numbers
+            .map(|column| ColumnPath::from(column.name.as_str()))
+            .fold(WriterProperties::builder(), |all, path| {
+                all.set_column_dictionary_enabled(path.clone(), false)
+                    .set_column_encoding(path, Encoding::DELTA_BINARY_PACKED)
+            })
             .set_compression(Compression::ZSTD(ZstdLevel::default()))
             // Those of each page would be held in memory until the file ends.
             .set_statistics_enabled(EnabledStatistics::Chunk)

@@ -103,7 +103,7 @@ impl Source {
         mut visit: impl FnMut(&TimedStep) -> io::Result<()>,
     ) -> io::Result<Report> {
         self.each_moment(|moment| match moment {
-            Moment::Step(step) => visit(&step),
+            Moment::Step(step) => visit(step),
             Moment::Turn(_) => Ok(()),
         })
     }

@@ -145,7 +145,7 @@ pub struct StateTime {
 }
 
 /// Where in NCCL a step belongs. The ranks are the communicator's.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct NcclStep {
     pub communicator: Option<String>,
     pub function: Option<String>,
@@ -351,7 +351,7 @@ impl Scheduling {
     }
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct StepEntry {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host: Option<String>,
@@ -363,8 +363,8 @@ pub struct StepEntry {
     pub start_ns: Option<u64>,
     pub bytes: Option<u64>,
     pub alpha_ns: Option<u64>,
-    pub phases: BTreeMap<Phase, u64>,
-    pub causes: Option<BTreeMap<Cause, u64>>,
+    pub phases: PhaseTimes,
+    pub causes: Option<CauseTimes>,
     pub culprit: Option<String>,
     pub size_ns: Option<u64>,
     pub queued_ns: Option<u64>,

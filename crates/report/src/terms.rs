@@ -1,6 +1,6 @@
 //! The ledger's vocabulary.
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use strum::{Display, IntoStaticStr, VariantArray};
 
 /// Where in a step its α was spent.
@@ -41,7 +41,9 @@ pub enum Cause {
 )]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
+#[derive(Default)]
 pub enum Basis {
+    #[default]
     OneWay,
     SenderAck,
     ReceiverOnly,
@@ -62,6 +64,37 @@ macro_rules! as_arrays {
 }
 
 as_arrays!(Phase, Cause, Basis);
+
+/// A step's nanoseconds in each phase that was seen. In JSON it is an object.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PhaseTimes(pub [Option<u64>; Phase::COUNT]);
+
+#[derive(Clone, Copy, Debug)]
+pub struct CauseTimes(pub [u64; Cause::COUNT]);
+
+impl PhaseTimes {
+    pub fn iter(self) -> impl Iterator<Item = (Phase, u64)> {
+        Phase::ALL.into_iter().zip(self.0).filter_map(|(phase, ns)| Some((phase, ns?)))
+    }
+}
+
+impl CauseTimes {
+    pub fn iter(self) -> impl Iterator<Item = (Cause, u64)> {
+        Cause::ALL.into_iter().zip(self.0)
+    }
+}
+
+impl Serialize for PhaseTimes {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.iter())
+    }
+}
+
+impl Serialize for CauseTimes {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.iter())
+    }
+}
 
 /// What a thread does for the job, by the calls that it was seen to make.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Display)]

@@ -4,6 +4,9 @@ use std::io::{self, Write};
 
 /// Makes text from a job or a file harmless in a terminal, by spelling out control characters.
 pub fn escape_control(text: &str) -> String {
+    if text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
+        return text.to_owned();
+    }
     let is_invisible = |c: char| {
         c.is_control()
             || matches!(c, '\u{200e}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use commprobe_report::{Cause, Phase, StepEntry};
+use commprobe_report::{Cause, CauseTimes, Phase, StepEntry};
 use commprobe_text::escape::escape_control;
 use commprobe_text::names::hop_name;
 use commprobe_text::units::or_absent;
@@ -24,8 +24,7 @@ pub fn write(out: &mut dyn Write, step: &StepEntry) -> io::Result<()> {
         number(step.bytes),
         number(step.alpha_ns)
     )?;
-    let phases = Phase::ALL.map(|phase| step.phases.get(&phase).copied());
-    for ns in phases.into_iter().chain([step.size_ns, step.queued_ns]) {
+    for ns in step.phases.0.into_iter().chain([step.size_ns, step.queued_ns]) {
         write!(out, " {:>9}", number(ns))?;
     }
     write!(
@@ -42,8 +41,8 @@ pub fn write(out: &mut dyn Write, step: &StepEntry) -> io::Result<()> {
         let function = escape_control(nccl.function.as_deref().unwrap_or("NCCL"));
         write!(out, ", {function}{sequence} ch {} step {}", nccl.channel, nccl.step)?;
     }
-    for (cause, ns) in step.causes.iter().flatten() {
-        if *cause != Cause::Running && *ns > 0 {
+    for (cause, ns) in step.causes.into_iter().flat_map(CauseTimes::iter) {
+        if cause != Cause::Running && ns > 0 {
             write!(out, ", {} {ns}", cause.name())?;
         }
     }

@@ -1,10 +1,10 @@
 //! `commprobe diff`.
 
 use std::fs::File;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{io, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use commprobe_analysis::series;
 use commprobe_analysis::series::Series;
 use commprobe_diagnosis::comparison::Comparison;
@@ -39,7 +39,11 @@ fn read(path: &Path) -> Result<Series> {
 
 pub fn run(arguments: &Arguments) -> Result<u8> {
     arguments.html.as_deref().map_or(Ok(()), page::check)?;
-    let (before, after) = (read(&arguments.before)?, read(&arguments.after)?);
+    let (before, after) = thread::scope(|scope| {
+        let after = thread::Builder::new().spawn_scoped(scope, || read(&arguments.after))?;
+        let before = read(&arguments.before)?;
+        anyhow::Ok((before, after.join().map_err(|_| anyhow!("the analysis failed"))??))
+    })?;
     let comparison = Comparison::of(&before, &after);
     let code =
         super::conclude(io::stdout().lock(), comparison.shows_harm(), |out| {

@@ -13,7 +13,7 @@ use crate::calls::{Caller, Calls};
 use crate::capture_state::CaptureState;
 use crate::hops::Hops;
 use crate::impact::Impact;
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, Step};
 use crate::names::Names;
 use crate::nccl::Nccl;
 use crate::pairing::{Pairing, Queues};
@@ -38,6 +38,7 @@ pub struct Analyser {
     pub(crate) impact: Impact,
     pub(crate) calls: Calls,
     pub(crate) samples: Samples,
+    spare_step: Option<Box<Step>>,
 }
 
 impl Analyser {
@@ -278,24 +279,32 @@ impl Analyser {
             && self.capture.window_opened.is_none_or(|opened| since < opened)
     }
 
-    #[inline]
+    #[inline(always)]
     fn book_transfers(&mut self, observer: &mut dyn Observer) {
-        while let Some(transfer) = self.pairing.next_transfer() {
-            let queues = self.pairing.queues();
-            let hop = self.hops.index(transfer.qp, transfer.basis);
-            let mut step =
-                self.ledger.step(hop, &transfer, queues, &mut self.threads, &self.capture);
-            step.origin = transfer.label.and_then(|label| {
-                let sums =
-                    StepSums { steps: 1, bytes: step.bytes.unwrap_or(0), alpha_ns: step.alpha() };
-                self.nccl.book((label.op, label.step), sums, transfer.basis)
-            });
-            if !queues[transfer.qp].is_kernel_tcp() {
-                self.impact.step(&step, &transfer, &mut self.threads, queues);
-            }
-            self.hops.add(&step, self.placement.side(&transfer, queues));
-            observer.step(self, &step, &transfer);
+        while self.pairing.has_done() {
+            self.book_oldest(observer);
+            self.pairing.drop_oldest_done();
         }
+    }
+
+    #[inline(never)]
+    fn book_oldest(&mut self, observer: &mut dyn Observer) {
+        let (queues, transfer) = (self.pairing.queues(), self.pairing.oldest_done());
+        let hop = self.hops.index(transfer.qp, transfer.basis);
+        let mut step = self.spare_step.take().unwrap_or_default();
+        *step = Step { hop, bytes: transfer.bytes, ..Step::default() };
+        self.ledger.book(&mut step, transfer, queues, &mut self.threads, &self.capture);
+        step.origin = transfer.label.and_then(|label| {
+            let sums =
+                StepSums { steps: 1, bytes: step.bytes.unwrap_or(0), alpha_ns: step.alpha() };
+            self.nccl.book((label.op, label.step), sums, transfer.basis)
+        });
+        if !queues[transfer.qp].is_kernel_tcp() {
+            self.impact.step(&step, transfer, &mut self.threads, queues);
+        }
+        self.hops.add(&step, self.placement.side(transfer, queues));
+        observer.step(self, &step, transfer);
+        self.spare_step = self.hops.keep(step);
     }
 
     #[inline]

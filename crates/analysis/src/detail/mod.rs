@@ -63,7 +63,7 @@ pub fn gather(
                 let Some(&place) = layout.places.get(step.hop_number) else { return Ok(()) };
                 let entry = &step.entry;
                 visit(entry);
-                watches.iter_mut().for_each(|watch| watch.see_step(place, &step));
+                watches.iter_mut().for_each(|watch| watch.see_step(place, step));
                 if let Some((start, alpha)) =
                     entry.start_ns.zip(entry.alpha_ns).filter(|_| step.is_timed)
                 {

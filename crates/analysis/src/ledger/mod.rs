@@ -55,7 +55,7 @@ pub struct Ledger {
 
 /// Builds a step from intervals that follow one another, so that none is counted twice.
 struct Entries<'a> {
-    step: Step,
+    step: &'a mut Step,
     threads: &'a mut Threads,
     /// The proxy whose wall time this step counts towards.
     occupancy: Occupancy,
@@ -72,21 +72,21 @@ fn slot<T: Default>(all: &mut Vec<T>, index: usize) -> &mut T {
 }
 
 impl Ledger {
+    /// Fills in a step that has only its hop and its size.
     #[inline]
-    pub fn step(
+    pub fn book(
         &mut self,
-        hop: usize,
+        step: &mut Step,
         transfer: &Transfer,
         queues: &Queues,
         threads: &mut Threads,
         capture: &CaptureState,
-    ) -> Step {
-        let qp = &queues[transfer.qp];
+    ) {
+        let (qp, hop) = (&queues[transfer.qp], step.hop);
         let path = qp.info.kind();
-        let mut step = Step { hop, bytes: transfer.bytes, ..Step::default() };
         let owner =
             transfer.posted.map(|posted| posted.call.tid).or(transfer.seen.map(|seen| seen.tid));
-        let Some(owner) = owner.filter(|_| transfer.bytes != Some(0)) else { return step };
+        let Some(owner) = owner.filter(|_| transfer.bytes != Some(0)) else { return };
         step.causes = capture.sees_scheduler.then_some([0; Cause::COUNT]);
         step.estimated = transfer.guessed;
         step.perturbed = qp.info.probe == Probe::Uprobe;
@@ -207,10 +207,10 @@ impl Ledger {
 
 impl Entries<'_> {
     #[inline(always)]
-    fn finish(mut self) -> Step {
-        let alpha = self.step.alpha();
-        self.step.culprit.take_if(|(.., ns)| *ns < alpha / 10);
-        self.step
+    fn finish(self) {
+        if self.step.culprit.is_some_and(|(.., ns)| ns < self.step.alpha() / 10) {
+            self.step.culprit = None;
+        }
     }
 
     // Inlining it at each call makes the report markedly slower.

@@ -125,17 +125,33 @@ impl Pairing {
         &self.queues
     }
 
-    #[inline]
-    pub fn next_transfer(&mut self) -> Option<Transfer> {
-        loop {
-            let transfer = self.done.pop_front()?;
-            if transfer.bytes.is_some() || transfer.basis != Basis::ReceiverOnly {
-                return Some(transfer);
-            }
+    /// Whether there is an [`Self::oldest_done`]. One whose size may yet be told is put aside.
+    #[inline(always)]
+    pub fn has_done(&mut self) -> bool {
+        let lacks_size = |it: &Transfer| it.bytes.is_none() && it.basis == Basis::ReceiverOnly;
+        if self.done.front().is_some_and(lacks_size) {
+            self.size_oldest(lacks_size);
+        }
+        !self.done.is_empty()
+    }
+
+    fn size_oldest(&mut self, lacks_size: fn(&Transfer) -> bool) {
+        while let Some(transfer) = self.done.pop_front_if(|transfer| lacks_size(transfer)) {
             if let Some(transfer) = self.told.size_or_hold(transfer) {
-                return Some(transfer);
+                return self.done.push_front(transfer);
             }
         }
+    }
+
+    /// It is read where it lies: copying transfers took a seventh of a report's time.
+    #[inline(always)]
+    pub fn oldest_done(&self) -> &Transfer {
+        &self.done[0]
+    }
+
+    #[inline(always)]
+    pub fn drop_oldest_done(&mut self) {
+        self.done.pop_front();
     }
 
     #[inline]

@@ -170,15 +170,20 @@ impl Pairing {
     }
 
     /// Anything else that happens on a CQ means that the last transfer has been posted in full.
-    #[inline]
+    #[inline(always)]
     pub(super) fn end_runs(&mut self, cq: usize) {
         let cq = &mut self.queues.cqs[cq];
-        self.pieces.end(&mut cq.send_run, &mut self.done);
-        self.pieces.end(&mut cq.recv_run, &mut self.done);
+        if cq.has_siblings {
+            self.pieces.end(&mut cq.send_run, &mut self.done);
+            self.pieces.end(&mut cq.recv_run, &mut self.done);
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn emit(&mut self, of: PieceOf, transfer: Transfer) {
+        if of.is_none() {
+            return self.done.push_back(transfer);
+        }
         let size = transfer.bytes.map_or(Size::Unknown, Size::Piece);
         self.pieces.add(of, transfer, size, &mut self.done);
     }

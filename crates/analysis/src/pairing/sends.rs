@@ -199,7 +199,7 @@ impl Pairing {
         self.await_ack(event, post.into(), request);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn await_ack(&mut self, event: &Event, post: Outgoing, request: Option<Request>) {
         let qp = &mut self.queues[post.qp];
         let is_blind = event.time < qp.blind_until;
@@ -229,7 +229,7 @@ impl Pairing {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn data(&mut self, event: &Event, post: &Post, bytes: u64) -> Option<Request> {
         let (id, opcode) = (post.qp, u32::from(post.opcode));
         let cq = self.queues[id].send_cq;
@@ -244,7 +244,7 @@ impl Pairing {
     }
 
     /// Begins a transfer of data, which `notifies` its receiver or does not.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send(
         &mut self,
         event: &Event,
@@ -326,18 +326,17 @@ impl Pairing {
     }
 
     /// Ends the oldest request, with its own completion if it had one.
-    #[inline]
+    #[inline(always)]
     fn retire(&mut self, id: ConnectionId, ack: Option<Seen>) {
-        let Some(entry) = self.queues[id].sends.unacknowledged.pop_front() else { return };
-        match (entry.request, ack) {
-            (Request::Data(sent), _) => self.finish(sent, Basis::SenderAck, ack),
-            (Request::Joined(number), Some(ack)) => self.note_ack(id, number, ack),
-            (Request::Flush, Some(ack)) => self.flush_done(id, ack.time),
+        match self.queues[id].sends.unacknowledged.pop_front().map(|entry| entry.request) {
+            Some(Request::Data(sent)) => self.finish(sent, Basis::SenderAck, ack),
+            Some(Request::Joined(number)) if let Some(ack) = ack => self.note_ack(id, number, ack),
+            Some(Request::Flush) if let Some(ack) = ack => self.flush_done(id, ack.time),
             _ => {}
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish(&mut self, mut sent: Sent, basis: Basis, seen: Option<Seen>) {
         sent.leave(&mut self.queues.ports);
         let Sent { hop, piece, bytes, posted, guessed, notifies, wr_id, label, .. } = sent;

@@ -210,7 +210,9 @@ fn add_connections(analyser: &Analyser, members: &mut BTreeMap<Pid, Member>) {
         }
     }
     for (pid, step) in last_steps {
-        members.entry(pid).and_modify(|member| member.last_step = Some(hops::step(analyser, step)));
+        members
+            .entry(pid)
+            .and_modify(|member| member.last_step = Some(super::step(analyser, step)));
     }
 }
 
@@ -234,7 +236,7 @@ fn slow_steps(analyser: &Analyser) -> Vec<SlowStep> {
         steps.iter().map(move |step| SlowStep {
             cause: *cause,
             pids: [sender.pid, receiver.pid],
-            entry: hops::step(analyser, step),
+            entry: super::step(analyser, step),
         })
     });
     let mut steps: Vec<_> = steps.collect();

@@ -2,18 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use commprobe_report::{
-    self as report, Alpha, Basis, End, HopPlacement, Phase, Port, Spread, StepEntry,
-};
+use commprobe_report::{self as report, Alpha, Basis, End, HopPlacement, Phase, Port, Spread};
 use commprobe_trace::{PathKind, Probe, Timestamp};
 
 use super::placement::{self, Localities};
-use super::{by_cause, nccl, worst_culprits};
+use super::{by_cause, worst_culprits};
 use crate::Analyser;
 use crate::flight::SMALL_BYTES;
 use crate::histogram::Latencies;
 use crate::hops::{Hop, Totals};
-use crate::ledger::Step;
 use crate::pairing::Qp;
 use crate::ranks::Seat;
 
@@ -87,7 +84,7 @@ pub fn name(end: &End, other: &End) -> Option<String> {
 }
 
 /// The same in the traces of both hosts, where both know the addresses.
-fn id(analyser: &Analyser, hop: &Hop, (sender, receiver): (&End, &End)) -> String {
+pub fn id(analyser: &Analyser, hop: &Hop, (sender, receiver): (&End, &End)) -> String {
     if let Some(end) = &analyser.pairing.queues()[hop.qp].info.net {
         return end.connection.clone();
     }
@@ -164,7 +161,11 @@ fn entry(
         from: name(&sender, &receiver),
         to: name(&receiver, &sender),
         basis: hop.basis,
-        communicator: totals.origin.and_then(|origin| nccl::step(analyser, origin).communicator),
+        communicator: totals
+            .origin
+            .map(|origin| origin.communicator)
+            .filter(|hash| *hash != 0)
+            .map(|hash| format!("{hash:#x}")),
         channel: totals.origin.map(|origin| origin.channel),
         sender,
         receiver,
@@ -237,29 +238,4 @@ pub fn ports(analyser: &Analyser) -> Vec<Port> {
         nominal_bytes_per_second: nominal,
     });
     entries.collect()
-}
-
-pub fn step(analyser: &Analyser, step: &Step) -> StepEntry {
-    let hop = &analyser.hops.all[step.hop];
-    let (sender, receiver) = ends(analyser, hop);
-    let sees_transit = step.complete && hop.basis != Basis::ReceiverOnly;
-    let phases = Phase::ALL.into_iter().zip(step.phases);
-    StepEntry {
-        host: None,
-        hop: id(analyser, hop, (&sender, &receiver)),
-        from: name(&sender, &receiver),
-        to: name(&receiver, &sender),
-        basis: hop.basis,
-        start_ns: step.start.map(|start| start.since(analyser.capture.start.time)),
-        bytes: step.bytes,
-        alpha_ns: step.start.map(|_| step.alpha()),
-        phases: phases.filter_map(|(phase, ns)| Some((phase, ns?))).collect(),
-        causes: step.start.and(step.causes).map(by_cause),
-        culprit: step.culprit.map(|(id, ..)| analyser.names.culprit(id).name.clone()),
-        size_ns: sees_transit.then_some(step.size_ns),
-        queued_ns: sees_transit.then_some(step.queued_ns),
-        estimated: step.estimated,
-        perturbed: step.perturbed,
-        nccl: step.origin.map(|origin| nccl::step(analyser, origin)),
-    }
 }

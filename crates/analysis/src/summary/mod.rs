@@ -6,6 +6,7 @@ mod hops;
 mod nccl;
 mod notices;
 mod placement;
+mod steps;
 mod threads;
 mod workers;
 
@@ -14,8 +15,9 @@ use std::collections::BTreeMap;
 use commprobe_report::{Capture, Cause, Culprit, Report, SourceState, Windows};
 use commprobe_trace::Source;
 
-pub use self::hops::{name as end_name, step};
+pub use self::hops::name as end_name;
 use self::placement::Localities;
+pub use self::steps::{StepNames, step};
 use super::Analyser;
 use super::threads::Culprits;
 

@@ -2,10 +2,10 @@
 
 use std::cmp::Reverse;
 
-use commprobe_report::{Collective, NcclStep, StateTime};
+use commprobe_report::{Collective, StateTime};
 
 use crate::Analyser;
-use crate::nccl::{Origin, STATES};
+use crate::nccl::STATES;
 
 /// Those with the most α first.
 pub fn collectives(analyser: &Analyser) -> Vec<Collective> {
@@ -30,12 +30,4 @@ pub fn collectives(analyser: &Analyser) -> Vec<Collective> {
     let mut collectives: Vec<_> = entries.collect();
     collectives.sort_by_key(|collective| Reverse(collective.totals.alpha_ns));
     collectives
-}
-
-pub fn step(analyser: &Analyser, origin: Origin) -> NcclStep {
-    let Origin { kind, sequence, communicator, channel, rank, peer, step } = origin;
-    let communicator = (communicator != 0).then(|| format!("{communicator:#x}"));
-    let function =
-        kind.and_then(|kind| analyser.nccl.kinds[kind as usize].description.function.clone());
-    NcclStep { communicator, function, sequence, channel, rank, peer, step }
 }

@@ -12,7 +12,7 @@ mod stacks;
 use std::io::{self, Write};
 
 use commprobe_analysis::replay::{Moment, TimedStep, Turn, TurnKind};
-use commprobe_report::{Basis, Phase, Report};
+use commprobe_report::{Basis, CauseTimes, Phase, Report};
 
 use self::collectives::{Collective, Collectives};
 use self::findings::Findings;
@@ -56,8 +56,8 @@ impl Exporter for Timeline<'_> {
                     return Ok(());
                 };
                 self.steps += 1;
-                host.draw_step(packets, &step, [first.start_ns, last.end_ns])?;
-                host.draw_calls(packets, &step)
+                host.draw_step(packets, step, [first.start_ns, last.end_ns])?;
+                host.draw_calls(packets, step)
             }
         })?;
         host.collectives.write_all(packets, &mut host.rows)?;
@@ -151,8 +151,8 @@ fn step_event(TimedStep { entry, is_timed, .. }: &TimedStep) -> Event {
         .with_flag("timed", *is_timed)
         .with_flag("estimated", entry.estimated)
         .with_flag("perturbed", entry.perturbed);
-    let causes = entry.causes.iter().flatten().filter(|(_, ns)| **ns > 0);
+    let causes = entry.causes.into_iter().flat_map(CauseTimes::iter).filter(|(_, ns)| *ns > 0);
     causes.fold(event, |event, (cause, ns)| {
-        event.with_number(&format!("{}_ns", cause.name()), Some(*ns))
+        event.with_number(&format!("{}_ns", cause.name()), Some(ns))
     })
 }

@@ -1,7 +1,6 @@
 //! The report's tables of hops and steps.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use commprobe_report::{BUCKETS_PER_DECADE, Cause, Hop, Phase, Report};
@@ -183,11 +182,15 @@ fn histograms(hops: &[(String, &Hop)]) -> Option<Table> {
 }
 
 /// The parts that make up most of a total, the largest first.
-pub fn main_parts<T: Copy>(parts: &BTreeMap<T, u64>, name: fn(T) -> &'static str) -> String {
-    let total: u64 = parts.values().sum();
-    let mut parts: Vec<_> = parts.iter().filter(|(_, ns)| **ns > total / 20).collect();
-    parts.sort_by_key(|(_, ns)| Reverse(**ns));
-    let parts = parts.iter().take(2).map(|(part, ns)| format!("{} {}", name(**part), time(**ns)));
+pub fn main_parts<T: Copy>(
+    parts: impl Iterator<Item = (T, u64)>,
+    name: fn(T) -> &'static str,
+) -> String {
+    let mut parts = Vec::from_iter(parts);
+    let total: u64 = parts.iter().map(|(_, ns)| ns).sum();
+    parts.retain(|(_, ns)| *ns > total / 20);
+    parts.sort_by_key(|(_, ns)| Reverse(*ns));
+    let parts = parts.iter().take(2).map(|(part, ns)| format!("{} {}", name(*part), time(*ns)));
     parts.collect::<Vec<_>>().join(", ")
 }
 
@@ -202,8 +205,8 @@ pub fn write_slowest_steps(out: &mut dyn Write, report: &Report) -> io::Result<(
             hop_name(step.from.as_deref(), step.to.as_deref()),
             or_absent(step.start_ns, |ns| format!("{:.6} s", ns as f64 / 1e9)),
             or_absent(step.alpha_ns, time),
-            main_parts(&step.phases, Phase::name) + mark,
-            or_absent(step.causes.as_ref(), |causes| main_parts(causes, Cause::name)),
+            main_parts(step.phases.iter(), Phase::name) + mark,
+            or_absent(step.causes.as_ref(), |causes| main_parts(causes.iter(), Cause::name)),
             step.culprit.clone().unwrap_or_else(|| ABSENT.to_owned()),
         ]);
     }

@@ -113,9 +113,9 @@ fn slowest(steps: &[StepEntry], width: usize) -> Lines {
             or_absent(step.start_ns, |ns| format!("{:.6} s", ns as f64 / 1e9))
         }),
         Column::of(0, "size", steps, |step| or_absent(step.bytes, bytes)),
-        Column::of(4, "<phases", steps, |step| parts(main_parts(&step.phases, Phase::name))),
+        Column::of(4, "<phases", steps, |step| parts(main_parts(step.phases.iter(), Phase::name))),
         Column::of(3, "<causes", steps, |step| {
-            or_absent(step.causes.as_ref(), |causes| parts(main_parts(causes, Cause::name)))
+            or_absent(step.causes.as_ref(), |causes| parts(main_parts(causes.iter(), Cause::name)))
         }),
         Column::of(2, "<taken by", steps, |step| {
             or_absent(step.culprit.as_ref(), |name| clipped(name, 24))
