@@ -18,6 +18,8 @@ const SUITES: [&str; 2] = ["unstable", "stable"];
 const CUDA_HEADERS: [(&str, &str); 3] =
     [("runtime", "12.8.90"), ("nvcc", "12.8.93"), ("cccl", "12.8.90")];
 
+const INSPECTOR_DRIVER: &str = "tests/nccl-job/inspector-driver.c";
+
 fn stand_in() -> PathBuf {
     root().join("tests/nccl-job/stand-in")
 }
@@ -156,11 +158,33 @@ pub fn build_libraries() -> Result<()> {
     Ok(())
 }
 
+/// Builds NCCL's own Inspector plugin as `inspector/inspector.so`, to measure beside the tap.
+pub fn build_inspector() -> Result<()> {
+    let release = Release::fetch(SUITES[0])?;
+    let folder = release.0.join("inspector");
+    fs::create_dir_all(&folder)?;
+    let command = |program, words: &str| {
+        let mut command = Command::new(program);
+        command.args(words.split(' ')).current_dir(&folder);
+        command
+    };
+    command("tar", "-xf ../sources.tar --strip-components=4 --wildcards */profiler/inspector")
+        .run()?;
+    command("gcc", "-shared -fPIC -o libcuda.so").arg(root().join(INSPECTOR_DRIVER)).run()?;
+    let sources = fs::read_dir(&folder)?.flatten().map(|entry| entry.path());
+    command("g++", "-O2 -shared -fPIC -Inccl -o inspector.so -Wl,-rpath,$ORIGIN:$ORIGIN/../linked")
+        .args(release.compiler_flags()?)
+        .args(sources.filter(|path| path.extension().is_some_and(|it| it == "cc")))
+        .args(["-L.", "-lcuda", "../linked/libnccl.so.2"])
+        .run()?;
+    link("inspector", folder)
+}
+
 pub fn lint() -> Result<()> {
     let sources =
         ["runtime.cc", "kernel.cc", "nics.cc", "nvml.cc"].map(|name| stand_in().join(name));
     // The names are CUDA's and glibc's.
     let lint = || clang_tidy("bugprone-reserved-identifier");
     lint().args(sources).arg("--").args(Release::fetch(SUITES[0])?.compiler_flags()?).run()?;
-    lint().arg(stand_in().join("glibc.c")).arg("--").run()
+    lint().args([stand_in().join("glibc.c"), root().join(INSPECTOR_DRIVER)]).arg("--").run()
 }

@@ -14,12 +14,13 @@ fn call_times(printed: &str) -> Result<[f64; 3]> {
     times.with_context(|| format!("no times in {printed}"))
 }
 
-/// An entry and a return probe on both functions, with a histogram of their durations.
-fn under_bpftrace(bench: &Bench) -> Result<String> {
+/// An entry and a return probe on both functions, with a histogram of their durations. The kernel
+/// steps over their first instruction, and emulates the `push` that comes this many bytes in.
+fn under_bpftrace(bench: &Bench, skipped: f64) -> Result<String> {
     let mock = workloads::folder().join("mock/libibverbs.so.1");
     let mut program = String::new();
     for offset in numbers(&quietly(bench.on_cpu(JOB_CPU).args(driver("calls offsets")))?) {
-        let site = format!("{}:{offset}", mock.display());
+        let site = format!("{}:{}", mock.display(), offset + skipped);
         program += &format!(
             "uprobe:{site} {{ @start[tid] = nsecs; }} uretprobe:{site} {{ @ns = hist(nsecs - @start[tid]); }}"
         );
@@ -53,7 +54,9 @@ pub fn added_time(bench: &Bench) -> Result<()> {
     let added = |printed: String| {
         call_times(&printed).map(|times| [0, 1, 2].map(|call| times[call] - bare[call]))
     };
-    let bpftrace = added(under_bpftrace(bench)?)?;
+    let stepping = added(under_bpftrace(bench, 0.0)?)?;
+    let bpftrace =
+        added(under_bpftrace(bench, if cfg!(target_arch = "x86_64") { 4.0 } else { 0.0 })?)?;
     let tap = added(bench.trace("--probe tap --", &timing)?)?;
     let lost = bench.report(&[])?["capture"]["lost_events"].clone();
     anyhow::ensure!(
@@ -63,7 +66,8 @@ pub fn added_time(bench: &Bench) -> Result<()> {
     let dormant = added(quietly(bench.with_dormant_tap().args(&timing))?)?;
     let uprobes = added(bench.trace("--probe uprobe --", &timing)?)?;
 
-    note("bpftrace: added to a post", format!("{:.0} ns", bpftrace[0]));
+    let both = format!("{:.0} ns at a push, {:.0} ns at endbr64", bpftrace[0], stepping[0]);
+    note("bpftrace: added to a post", both);
     let against_bpftrace = |figure, ns: f64, theirs: f64, fraction: f64| {
         show(
             figure,
@@ -72,18 +76,20 @@ pub fn added_time(bench: &Bench) -> Result<()> {
             ns <= theirs / fraction,
         );
     };
-    against_bpftrace("tap: added to a post", tap[0], bpftrace[0], 100.0);
-    against_bpftrace("tap: added to a poll that finds a completion", tap[1], bpftrace[1], 100.0);
+    note("tap: added to a post", format!("{:.1} ns", tap[0]));
+    note("tap: added to a poll that finds a completion", format!("{:.1} ns", tap[1]));
+    let (ours, theirs) = (tap[0] + tap[1], bpftrace[0] + bpftrace[1]);
+    against_bpftrace("tap: added to a post and its poll", ours, theirs, 100.0);
     #[cfg(target_arch = "x86_64")]
-    against_the_counter(tap[0] + tap[1]);
-    against_bpftrace("tap: added to an empty poll", tap[2], bpftrace[2], 200.0);
+    against_the_counter(ours);
+    against_bpftrace("tap: added to an empty poll", tap[2], bpftrace[2], 100.0);
     let worst = dormant.into_iter().fold(0.0, f64::max);
     show("tap: added to any call while dormant", format!("{worst:.1} ns"), "3 ns", worst <= 3.0);
     let callback = *numbers(&bench.trace("--probe tap --", &driver("callbacks"))?)
         .first()
         .context("no time")?;
     show("plugin: a callback", format!("{callback:.1} ns"), "50 ns", callback <= 50.0);
-    against_bpftrace("uprobes: added to a post", uprobes[0], bpftrace[0], 2.0);
+    against_bpftrace("uprobes: added to a post at endbr64", uprobes[0], stepping[0], 2.0);
     Ok(())
 }
 

@@ -44,7 +44,11 @@ impl Bench {
     }
 
     pub fn with_dormant_tap(&self) -> Command {
-        let mut command = self.on_cpu(JOB_CPU);
+        self.with_dormant_tap_on(JOB_CPU)
+    }
+
+    pub fn with_dormant_tap_on(&self, cpus: &str) -> Command {
+        let mut command = self.on_cpu(cpus);
         command.args(["sh", "-c", "eval \"$(\"$0\" env)\"; exec \"$@\""]).arg(&self.commprobe);
         command
     }

@@ -6,6 +6,7 @@ mod cluster;
 mod collectives;
 mod growth;
 mod jobs;
+mod launched;
 pub mod mpi;
 mod recorder;
 mod stacks;
@@ -19,7 +20,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use crate::shell::{Run, as_root, is_root, target};
-use crate::{late_jobs, plain_jobs, python, run, setup, test, workloads};
+use crate::{late_jobs, nccl_job, plain_jobs, python, run, setup, test, workloads};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Part {
@@ -28,8 +29,10 @@ enum Part {
     Attach,
     Overhead,
     Training,
+    Launched,
     Stacks,
     Recorder,
+    AllToAll,
     Views,
     ShortLives,
     Growth,
@@ -58,6 +61,7 @@ pub fn run(options: &Options) -> Result<()> {
         setup::packages(test::PACKAGES)?;
         workloads::fetch()?;
         workloads::build("release", "release")?;
+        nccl_job::build_inspector()?;
         plain_jobs::build()?;
         late_jobs::build()?;
         python::install_pinned(stacks::PY_SPY)?;
@@ -72,14 +76,16 @@ pub fn run(options: &Options) -> Result<()> {
     let bench = jobs::Bench { commprobe, scratch: target().join("bench"), soak: options.soak };
     std::fs::create_dir_all(&bench.scratch)?;
     type Measure = fn(&jobs::Bench) -> Result<()>;
-    let parts: [(Part, Measure); 13] = [
+    let parts: [(Part, Measure); 15] = [
         (Part::Calls, calls::added_time),
         (Part::Scheduler, system::scheduler),
         (Part::Attach, system::attach),
         (Part::Overhead, calls::stated_overhead),
         (Part::Training, training::slowdowns),
+        (Part::Launched, launched::slowdowns),
         (Part::Stacks, stacks::beside_py_spy),
         (Part::Recorder, recorder::throughput),
+        (Part::AllToAll, recorder::all_to_all),
         (Part::Views, views::beside_the_report),
         (Part::ShortLives, growth::short_lives),
         (Part::Growth, growth::of_the_report),

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::jobs::{Bench, Endless, JOB_CPU, TRACER_CPU, numbers, quietly};
+use super::jobs::{Bench, Endless, JOB_CPU, TRACER_CPU, driver, numbers, quietly};
 use super::{least, median, show};
 
 const EVENTS_PER_SECOND: f64 = 5.1e6;
@@ -71,6 +71,27 @@ pub fn throughput(bench: &Bench) -> Result<()> {
         megabytes < 256.0 && events >= 1e8,
     );
     size_on_disk(bench)
+}
+
+/// Eight ranks each send and receive 400 Gb/s in steps of 128 KiB.
+pub fn all_to_all(bench: &Bench) -> Result<()> {
+    const ROUNDS: u64 = 68_000;
+    const STEPS: u64 = ROUNDS * 8 * 7 * 2 * 8;
+    let words = format!("all-to-all --ranks 8 --rounds {ROUNDS} --within 10s");
+    let seconds =
+        numbers(&bench.trace("--", &driver(&words))?).into_iter().take(8).fold(0.0, f64::max);
+    let report = bench.report(&[])?;
+    let hops = report["hops"].as_array().context("no hops")?;
+    let [steps, summed] = ["steps", "summed_steps"]
+        .map(|key| hops.iter().filter_map(|hop| hop[key].as_u64()).sum::<u64>());
+    let (rate, lost) = (steps as f64 / seconds / 1e6, STEPS.abs_diff(steps));
+    show(
+        "recorder: eight ranks' all-to-all, on one core",
+        format!("{rate:.1} M/s, {lost} lost, {} % summed", 100 * summed / STEPS),
+        "6 M steps/s, none lost",
+        rate >= 6.0 && lost == 0 && report["capture"]["lost_events"] == 0,
+    );
+    Ok(())
 }
 
 /// The flood is so regular that it compresses to almost nothing, so the built-in ring stands in.

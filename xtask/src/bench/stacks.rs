@@ -21,7 +21,7 @@ const SETTLING: Duration = Duration::from_secs(5);
 const WINDOW: Duration = Duration::from_secs(5);
 const SECONDS: &str = "11";
 
-fn cpu_ns(pids: &[u32]) -> f64 {
+pub fn cpu_ns(pids: &[u32]) -> f64 {
     let threads = pids.iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task"))).flatten();
     let each = threads.filter_map(|thread| {
         let stats = fs::read_to_string(thread.ok()?.path().join("schedstat")).ok()?;

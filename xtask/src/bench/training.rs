@@ -26,7 +26,7 @@ pub struct Job {
     plan: File,
 }
 
-fn file(name: &str) -> String {
+pub fn file(name: &str) -> String {
     workloads::folder().join(name).display().to_string()
 }
 
@@ -40,7 +40,7 @@ pub fn family(pid: u32) -> Vec<u32> {
 
 impl Job {
     pub fn start(bench: &Bench, command: &mut Command) -> Result<Self> {
-        let path = bench.scratch.join("plan");
+        let path = command.get_current_dir().unwrap_or(&bench.scratch).join("plan");
         fs::write(&path, [0; COUNT_AT as usize + 8])?;
         let launcher = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
         let mut job = Self { launcher, plan: File::open(path)? };
@@ -65,7 +65,7 @@ impl Job {
         Ok((self.iterations()?, Instant::now()))
     }
 
-    fn iteration_s(&self) -> Result<f64> {
+    pub fn iteration_s(&self) -> Result<f64> {
         let (first, start) = self.next_iteration()?;
         sleep(WINDOW);
         let (last, end) = self.next_iteration()?;
@@ -115,31 +115,30 @@ fn collective_us(bench: &Bench, mask: u32) -> Result<f64> {
 }
 
 pub fn ddp(bench: &Bench) -> Command {
-    let mut ddp = bench.on_cpu(BOTH_CPUS);
-    ddp.envs([("GLOO_SOCKET_IFNAME", "lo"), ("OMP_NUM_THREADS", "1")]).arg(file("torchrun"));
-    ddp.args("--standalone --local-addr 127.0.0.1 --nproc-per-node 2".split(' '));
-    ddp.args([&file("ddp.py"), BOTH_CPUS, "25", "4096"]);
-    ddp.env("PYTHONDONTWRITEBYTECODE", "1");
-    ddp
+    add_ddp(bench.on_cpu(BOTH_CPUS))
+}
+
+pub fn add_ddp(mut start: Command) -> Command {
+    start.envs([("GLOO_SOCKET_IFNAME", "lo"), ("OMP_NUM_THREADS", "1")]).arg(file("torchrun"));
+    start.args("--standalone --local-addr 127.0.0.1 --nproc-per-node 2".split(' '));
+    start.args([&file("ddp.py"), BOTH_CPUS, "25", "4096"]);
+    start.env("PYTHONDONTWRITEBYTECODE", "1");
+    start
+}
+
+pub fn add_nccl(mut start: Command) -> Command {
+    start.arg(file("nccl-job")).args(["--cpus", BOTH_CPUS]);
+    start.args("--rounds 0 --compute 10ms --plan plan".split(' '));
+    start
 }
 
 pub fn slowdowns(bench: &Bench) -> Result<()> {
-    let mut nccl = bench.with_dormant_tap();
-    nccl.arg(file("nccl-job")).args([
-        "--cpus",
-        BOTH_CPUS,
-        "--rounds",
-        "0",
-        "--compute",
-        "10ms",
-        "--plan",
-        "plan",
-    ]);
+    let mut nccl = add_nccl(bench.with_dormant_tap());
     for (name, command) in [("DDP over Gloo", &mut ddp(bench)), ("the whole NCCL job", &mut nccl)] {
         let job = Job::start(bench, command)?;
         let (iteration_ms, percent) = (job.iteration_s()? * 1e3, job.slowdown_percent(bench)?);
         let measured = format!("{percent:.1} % of {iteration_ms:.1} ms");
-        show(&format!("slowdown: {name}"), measured, "under 1 %", percent < 1.0);
+        show(&format!("{name}: attached"), measured, "under 1 %", percent < 1.0);
     }
     let (collectives, kernels) = (1 << 1, 1 << 6);
     let rounds = (0..7).map(|_| {
