@@ -148,3 +148,9 @@ fn the_stacks_of_a_late_rank_and_of_a_hung_one() {
     pin_trace("v4-garbage");
     pin_report("v4-hung", "v4-hung.trace");
 }
+
+/// NCCL's transport on the in-memory verbs library, with a deadline that was moved into the past.
+#[test]
+fn summed_steps() {
+    pin_report("v5-summed", "v5-summed.trace");
+}
