@@ -34,7 +34,8 @@ fn check_sums(script: &Script) -> Result<usize, TestCaseError> {
             alpha.total
         );
     }
-    prop_assert_eq!(report.hops.iter().map(|hop| hop.steps).sum::<u64>(), steps.len() as u64);
+    let recorded = report.hops.iter().map(|hop| hop.steps - hop.summed_steps);
+    prop_assert_eq!(recorded.sum::<u64>(), steps.len() as u64);
     let diagnosed = commprobe_diagnosis::diagnose(report);
     prop_assert!(diagnosed.findings.is_sorted_by(|a, b| a.cost_ns >= b.cost_ns));
     commprobe_views::text::write_diagnosed(&mut Vec::new(), &diagnosed).unwrap();
