@@ -112,7 +112,11 @@ pub fn run(options: &Options) -> Result<()> {
     let (lone, paired): (Vec<_>, Vec<_>) = boots.into_iter().partition(|boot| boot.guests == 1);
     let queue = Mutex::new(lone.into_iter());
     let work_off = || iter::from_fn(|| queue.lock().ok()?.next()).try_for_each(lab_tests::run);
-    at_once(|| lint_and_unit_tests(options).and_then(|()| work_off()), work_off)?;
+    let give_up = |_: &anyhow::Error| _ = queue.lock().map(|mut boots| boots.by_ref().count());
+    at_once(
+        || lint_and_unit_tests(options).and_then(|()| work_off()).inspect_err(give_up),
+        || work_off().inspect_err(give_up),
+    )?;
     let Some(suite) = &suite else { return Ok(()) };
     options.stage(Stage::Native, "End-to-end tests on this machine", || {
         let mut command = if can_be_root() { as_root("env") } else { Command::new("env") };
