@@ -1,12 +1,13 @@
 //! `commprobe diff`.
 
 use std::fs::File;
+use std::io;
 use std::path::{Path, PathBuf};
-use std::{io, thread};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use commprobe_analysis::series;
 use commprobe_analysis::series::Series;
+use commprobe_cluster::parallel;
 use commprobe_diagnosis::comparison::Comparison;
 use commprobe_diagnosis::diagnose;
 use commprobe_views::{diff, html, json};
@@ -39,11 +40,8 @@ fn read(path: &Path) -> Result<Series> {
 
 pub fn run(arguments: &Arguments) -> Result<u8> {
     arguments.html.as_deref().map_or(Ok(()), page::check)?;
-    let (before, after) = thread::scope(|scope| {
-        let after = thread::Builder::new().spawn_scoped(scope, || read(&arguments.after))?;
-        let before = read(&arguments.before)?;
-        anyhow::Ok((before, after.join().map_err(|_| anyhow!("the analysis failed"))??))
-    })?;
+    let mut both = parallel::map(&[&arguments.before, &arguments.after], |path| read(path));
+    let (before, after) = (both.remove(0)?, both.remove(0)?);
     let comparison = Comparison::of(&before, &after);
     let code =
         super::conclude(io::stdout().lock(), comparison.shows_harm(), |out| {
