@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use commprobe_host::process;
+use commprobe_launch::signals;
 
 use super::session::{DRAIN_EVERY, KernelWakeup};
 use super::sources::Sources;
-use super::{Mode, Options, Target, signals, target};
+use super::{Mode, Options, Target, target};
 
 /// Each wake-up costs, so it is as late as the sources allow. The kernel's ring holds 50,000 events.
 fn pause(sources: &Sources) -> Duration {

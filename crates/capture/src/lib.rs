@@ -10,10 +10,8 @@ pub mod clock;
 mod continuous;
 mod headroom;
 pub mod host;
-mod inheritance;
 mod job;
 pub mod kernel;
-mod launch;
 mod messages;
 mod output;
 mod peers;
@@ -24,7 +22,6 @@ mod rescan;
 pub mod rings;
 mod sequencer;
 mod session;
-pub mod signals;
 pub mod sink;
 mod source;
 mod sources;
@@ -33,21 +30,17 @@ pub mod tap;
 pub mod target;
 mod tcp;
 mod uprobes;
-mod user;
 
 use std::time::Duration;
 
 pub use self::availability::available_sources;
 pub use self::continuous::record_until_stopped;
-pub use self::inheritance::lift_file_size_limit;
 pub use self::job::{closing_notes, thread_states};
-pub use self::launch::{Environment, Job, Launch, LaunchError, leave_pipes_to_command};
 pub use self::output::Output;
 pub use self::session::{Milestone, Recorded, Watcher, record, record_watched};
 pub use self::stacks::sample_stacks;
 pub use self::target::{Selector, Target};
 pub use self::uprobes::{hold_probes, survey_providers};
-pub use self::user::as_invoker;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum ProbeChoice {

@@ -10,10 +10,9 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use commprobe_host::untrusted;
+use commprobe_launch::as_invoker;
 use nix::fcntl::{AT_FDCWD, AtFlags};
 use nix::unistd::linkat;
-
-use super::user::as_invoker;
 
 /// About 100 MB at most, which rides out a slow disk for several seconds.
 const BLOCKS_IN_FLIGHT: usize = 512;

@@ -13,16 +13,16 @@ use std::{future, io};
 use anyhow::{Context, Result};
 use commprobe_abi::segment::RECORDER_VARIABLE;
 use commprobe_host::helper;
+use commprobe_launch::{Job, Launch, signals};
 use commprobe_trace::{Note, Probe, Source, State};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::kernel::Kernel;
-use super::launch::{Job, Launch};
 use super::output::BackgroundFile;
 use super::sources::Sources;
 use super::uprobes::ATTACH_TIMEOUT;
-use super::{Mode, Options, ProbeChoice, Target, signals, tap};
+use super::{Mode, Options, ProbeChoice, Target, tap};
 
 pub(super) const DRAIN_EVERY: Duration = Duration::from_millis(5);
 /// A command that ends sooner than this did no real work.

@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use commprobe_capture::as_invoker;
+use commprobe_launch::as_invoker;
 use commprobe_trace::recent::{Excerpt, Recent};
 
 use super::Settings;

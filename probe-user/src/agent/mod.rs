@@ -23,8 +23,9 @@ use std::time::Duration;
 use std::{future, io};
 
 use anyhow::{Context, Result, anyhow};
-use commprobe_capture::signals::Scope;
-use commprobe_capture::{Options, signals};
+use commprobe_capture::Options;
+use commprobe_launch::signals;
+use commprobe_launch::signals::Scope;
 use nix::fcntl::{FcntlArg, fcntl};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};

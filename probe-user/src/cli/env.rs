@@ -4,7 +4,8 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use commprobe_capture::{Environment, tap};
+use commprobe_capture::tap;
+use commprobe_launch::Environment;
 
 /// Print shell lines that load the tap into a job, dormant until `trace collective -p` wakes it
 #[derive(clap::Args)]

@@ -52,7 +52,7 @@ pub fn run(job: Job) -> Result<()> {
         Job::SampleStacks { hertz, look, interrupt, map } => {
             commprobe_capture::sample_stacks(hertz, [look, interrupt, map])
         }
-        Job::Witness { .. } => commprobe_capture::signals::bear_witness(),
+        Job::Witness { .. } => commprobe_launch::signals::bear_witness(),
         Job::Dump { file } => dump(&file),
     }
 }

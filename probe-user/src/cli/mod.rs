@@ -28,7 +28,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
-use commprobe_capture::LaunchError;
+use commprobe_launch::LaunchError;
 use commprobe_text::escape::{escape_control, say};
 use commprobe_trace::OpenError;
 
@@ -76,7 +76,7 @@ enum Command {
 pub fn run() -> ExitCode {
     let cli = Cli::parse();
     commprobe_host::helper::name_thread("commprobe");
-    commprobe_capture::lift_file_size_limit();
+    commprobe_launch::lift_file_size_limit();
     if cli.verbose {
         env_logger::Builder::new()
             .filter_module("commprobe", log::LevelFilter::Debug)

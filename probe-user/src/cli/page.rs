@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use commprobe_capture::as_invoker;
+use commprobe_launch::as_invoker;
 use commprobe_views::html::SIGNATURE;
 use tempfile::NamedTempFile;
 

@@ -6,9 +6,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use commprobe_analysis::series;
 use commprobe_analysis::series::Series;
-use commprobe_capture::{Options, ProbeChoice, signals};
+use commprobe_capture::{Options, ProbeChoice};
 use commprobe_diagnosis::comparison::Comparison;
 use commprobe_host::process;
+use commprobe_launch::signals;
 use commprobe_trace::Reader;
 use commprobe_views::json;
 

@@ -6,10 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use commprobe_capture::signals::Scope;
-use commprobe_capture::{
-    Job, Launch, LaunchError, Milestone, Options, Output, ProbeChoice, Recorded, Target, signals,
-};
+use commprobe_capture::{Milestone, Options, Output, ProbeChoice, Recorded, Target};
+use commprobe_launch::signals::Scope;
+use commprobe_launch::{Job, Launch, LaunchError, signals};
 use commprobe_text::terminal;
 
 use super::report::{self, Format};
@@ -190,7 +189,7 @@ fn trace(
     let (written, job) = record_to(&mut output, &options, || {
         *has_begun = true;
         if is_launched {
-            commprobe_capture::leave_pipes_to_command(if arguments.format.json {
+            commprobe_launch::leave_pipes_to_command(if arguments.format.json {
                 &[0]
             } else {
                 &[0, 1]

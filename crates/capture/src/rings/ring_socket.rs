@@ -15,11 +15,11 @@ use commprobe_abi::segment::Invitation;
 use commprobe_host::descriptors::FdMessage;
 use commprobe_host::reasons::OrLog;
 use commprobe_host::{descriptors, secret, untrusted};
+use commprobe_launch::as_invoker;
 use nix::sys::socket::{getsockopt, sockopt};
 
 use super::memory::reopen;
 use crate::host;
-use crate::user::as_invoker;
 
 const CALLERS_AT_ONCE: usize = 4096;
 /// Of those that have connected and not yet spoken.

@@ -15,12 +15,10 @@ use commprobe_abi::nccl::NEXT_PLUGIN_VARIABLE;
 use commprobe_abi::{PLATFORM_TOKEN, TAP_PREFIX};
 use commprobe_host::preload::{self, PRELOAD, is_separator, is_tap};
 use commprobe_host::reasons::OrLog;
+use commprobe_launch::{Environment, Invoker, as_invoker};
 use commprobe_tap::LIBRARY;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::Uid;
-
-use super::launch::Environment;
-use super::user::{Invoker, as_invoker};
 
 const PLUGIN: &str = "NCCL_PROFILER_PLUGIN";
 

@@ -9,10 +9,10 @@ use commprobe_host::heap::ProcessMemory;
 use commprobe_host::helper;
 use commprobe_host::reasons::OrLog;
 use commprobe_host::verbs::{Library, Nic};
+use commprobe_launch::Invoker;
 
 use super::sites::{Function, Site};
 use super::tables::{context_sites, queue_pair_sites};
-use crate::user::Invoker;
 
 /// `IBV_QP_EX_WITH_*`: all that is probed, and then only writes, sends and reads.
 const SEND_OPERATIONS: [u64; 2] = [0x27f, 0x1f];

@@ -9,8 +9,9 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use commprobe_bench::{Launch, Pairs, Plan, Ranks};
-use commprobe_capture::signals::Scope;
-use commprobe_capture::{Options, Output, ProbeChoice, Target, signals};
+use commprobe_capture::{Options, Output, ProbeChoice, Target};
+use commprobe_launch::signals;
+use commprobe_launch::signals::Scope;
 use commprobe_text::progress::Progress;
 use commprobe_views::json;
 
@@ -88,7 +89,7 @@ fn record(path: &Path, force: bool, plan: &Plan, ranks: &Ranks) -> Result<u8> {
         inject: false,
     };
     let (written, job) = super::trace::record_to(&mut output, &options, || {})?;
-    let code = job.map(commprobe_capture::Job::wait).transpose()?.unwrap_or(0);
+    let code = job.map(commprobe_launch::Job::wait).transpose()?.unwrap_or(0);
     written?;
     match is_one_of_many {
         true => super::trace::point_to_report(&output, &pattern),

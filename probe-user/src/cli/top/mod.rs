@@ -10,8 +10,9 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use commprobe_capture::signals::Scope;
-use commprobe_capture::{Job, Options, Output, ProbeChoice, Recorded, Target, signals};
+use commprobe_capture::{Options, Output, ProbeChoice, Recorded, Target};
+use commprobe_launch::signals::Scope;
+use commprobe_launch::{Job, signals};
 use commprobe_trace::recent::Limits;
 use commprobe_views::top::{Origin, plain};
 

@@ -11,7 +11,8 @@ use std::time::Duration;
 use std::{panic, thread};
 
 use anyhow::{Context, Result, ensure};
-use commprobe_capture::{Output, signals};
+use commprobe_capture::Output;
+use commprobe_launch::signals;
 use commprobe_text::escape::say;
 use commprobe_text::terminal::{has_styles, is_dumb};
 use commprobe_text::units::time;

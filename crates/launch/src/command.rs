@@ -3,10 +3,6 @@
 
 #![allow(unsafe_code)]
 
-mod environment;
-mod job;
-mod sudo;
-
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, PipeWriter, Read, Write};
 use std::os::fd::AsRawFd;
@@ -15,12 +11,12 @@ use std::process::{Child, Command};
 use std::sync::mpsc::{Receiver, channel};
 use std::{fs, thread};
 
-pub use self::environment::Environment;
-pub use self::job::Job;
-use self::sudo::Sudo;
-use super::inheritance::{Descriptors, Inheritance};
-use super::signals;
-use super::user::Invoker;
+use crate::environment::Environment;
+use crate::inheritance::{Descriptors, Inheritance};
+use crate::job::Job;
+use crate::signals;
+use crate::sudo::{self, Sudo};
+use crate::user::Invoker;
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot run {program}: {cause}")]
