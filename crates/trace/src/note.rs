@@ -196,6 +196,8 @@ pub struct Windows {
     pub open_ns: u64,
     /// With any probe in place.
     pub charged_ns: u64,
+    /// The probed calls that only build a request, and so have no event.
+    pub staging_calls: u64,
 }
 
 /// How a queue pair's calls were seen.

@@ -135,7 +135,13 @@ impl<W: Write> Host<W> {
 
     fn windows(&self) -> Note {
         let (count, open_ns) = (self.periods, self.periods * WINDOW);
-        Note::Windows(Windows { budget_percent: 25.0, count, open_ns, charged_ns: open_ns })
+        Note::Windows(Windows {
+            budget_percent: 25.0,
+            count,
+            open_ns,
+            charged_ns: open_ns,
+            staging_calls: 0,
+        })
     }
 
     /// The stall of this rail's proxy that `time` lies in, or next to.

@@ -4,13 +4,13 @@ use std::cmp::Reverse;
 
 use commprobe_report::{self as report, Cause, ProxyTime, Role, Scheduling, add};
 use commprobe_topology::cpu_list;
-use commprobe_trace::{Probe, Timestamp};
+use commprobe_trace::{Cost, Probe, Timestamp, Windows};
 use rustc_hash::FxHashMap;
 
 use super::placement::{Localities, cross_node_migrations};
 use super::{by_cause, worst_culprits};
 use crate::Analyser;
-use crate::threads::{Thread, ThreadPlacement};
+use crate::threads::{Calls, Thread, ThreadPlacement};
 
 /// Of the threads that neither post, poll nor consume, only the busiest are listed.
 const OTHERS_LISTED: usize = 64;
@@ -34,28 +34,41 @@ pub fn proxy_time(analyser: &Analyser) -> Option<ProxyTime> {
     time
 }
 
+fn calls_ns(calls: &Calls, cost: Cost) -> f64 {
+    let each = [
+        (calls.bracketed, cost.call_ns),
+        (calls.points, cost.point_ns),
+        (calls.empty_polls, cost.empty_poll_ns),
+    ];
+    each.iter().map(|(count, ns)| *count as f64 * *ns as f64).sum()
+}
+
+/// Calls go uncounted while probes come and go, and the last window's empty polls are never told.
+/// That time counts in full.
+fn windows_ns(windows: Windows, calls_ns: Option<f64>) -> f64 {
+    let counted_ns = windows.open_ns - windows.open_ns / windows.count.max(1);
+    let unprobed_ns = calls_ns.map_or(0.0, |ns| (counted_ns as f64 - ns).max(0.0));
+    (windows.charged_ns as f64 - unprobed_ns).max(0.0)
+}
+
 /// The share of the proxies' time that went to probes, or to the recorder taking their CPUs.
 pub fn overhead_percent(analyser: &Analyser) -> Option<f64> {
     let qps = analyser.pairing.queues().of_proxies();
     let probes: FxHashMap<_, _> = qps.map(|qp| (qp.info.pid, qp.info.probe)).collect();
     let (mut spent, mut span) = (0.0, 0.0);
     let duration = analyser.capture.duration() as f64;
+    let proxy_count = proxies(analyser).count() as f64;
     for thread in proxies(analyser) {
         let (probe, calls) = (*probes.get(&thread.pid?)?, &thread.calls);
+        let cost = analyser.capture.cost(probe);
         let (probes_ns, own_span) = match analyser.capture.windows {
-            Some(windows) if probe == Probe::Uprobe => (windows.charged_ns as f64, duration),
-            _ => {
-                let cost = analyser.capture.cost(probe)?;
-                let each = [
-                    (calls.bracketed, cost.call_ns),
-                    (calls.points, cost.point_ns),
-                    (calls.empty_polls, cost.empty_poll_ns),
-                ];
-                (
-                    each.iter().map(|(count, ns)| *count as f64 * *ns as f64).sum(),
-                    calls.last.since(calls.first) as f64,
-                )
+            Some(windows) if probe == Probe::Uprobe => {
+                let staging_calls = windows.staging_calls as f64 / proxy_count;
+                let in_calls =
+                    cost.map(|it| calls_ns(calls, it) + staging_calls * it.point_ns as f64);
+                (windows_ns(windows, in_calls), duration)
             }
+            _ => (calls_ns(calls, cost?), calls.last.since(calls.first) as f64),
         };
         spent += own_span.min(probes_ns + thread.lost_ns[Cause::Tracer as usize] as f64);
         span += own_span;

@@ -1,7 +1,7 @@
 //! Where a step's time goes.
 
 use commprobe_report::{Basis, Cause, Phase};
-use commprobe_trace::{Cost, Timestamp};
+use commprobe_trace::{Cost, Timestamp, Windows};
 
 use super::*;
 
@@ -108,6 +108,25 @@ fn the_probes_cost_is_booked_to_the_tracer() {
         .push(Note::Cost { probe: Probe::Uprobe, cost: Cost { call_ns: 80, ..Cost::default() } });
     let causes = script.run().1[0].causes.unwrap();
     assert_eq!((causes[Cause::Tracer as usize], causes[Cause::Running as usize]), (130, 2020));
+}
+
+#[test]
+fn a_window_costs_what_the_calls_in_it_do_and_at_most_its_length() {
+    let percent = |empty_polls, staging_calls| {
+        let mut script = Script::new();
+        let out = script.queue_pair(SENDER, (1, 2), |_| ());
+        let cost = Cost { call_ns: 0, point_ns: 500, empty_poll_ns: 1000 };
+        let (open_ns, charged_ns) = (100_000_000, 110_000_000);
+        let windows =
+            Windows { budget_percent: 20.0, count: 10, open_ns, charged_ns, staging_calls };
+        script.notes.extend([Note::Cost { probe: Probe::Uprobe, cost }, Note::Windows(windows)]);
+        script.at(1000, SENDER, EventKind::Window { open: true });
+        script.post(SENDER, 2000, write(out, 0, 8));
+        script.at(1_000_000_000, SENDER, EventKind::EmptyPolls { count: empty_polls });
+        script.run().0.capture.overhead_percent.unwrap()
+    };
+    assert_eq!([percent(0, 0), percent(30_000, 0), percent(0, 20_000)], [2.0, 5.0, 3.0]);
+    assert_eq!(percent(1_000_000, 0), 11.0);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Reads the shared-memory rings that the tap and the built-in collective write to.
 
+mod calibration;
 mod lease;
 pub mod memory;
 mod memory_budget;
@@ -11,22 +12,18 @@ mod thread_ids;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::hint::black_box;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
-use std::time::Instant;
 
 use anyhow::Result;
-use commprobe_abi::Plain;
-use commprobe_abi::call::Call;
 use commprobe_host::code::Code;
 use commprobe_host::reasons::OrLog;
 use commprobe_host::{descriptors, process};
-use commprobe_tap::clock::stamp;
-use commprobe_trace::{ConnectionId, Cost, Note, Omission, Probe, Source, State};
+use commprobe_trace::{ConnectionId, Note, Omission, Probe, Source, State};
 
+use self::calibration::Calibration;
 use self::lease::Keeper;
 use self::overload::Overload;
 use self::ring_socket::RingSocket;
@@ -71,6 +68,7 @@ pub struct Rings {
     has_newcomers: bool,
     last_trim: u64,
     overload: Overload,
+    calibration: Calibration,
     /// Which probes have been noted as on.
     announced: [bool; Probe::ALL.len()],
 }
@@ -89,6 +87,7 @@ impl Rings {
             has_newcomers: false,
             last_trim: clock::now(),
             overload: Overload::default(),
+            calibration: Calibration::default(),
             announced: Default::default(),
         }
     }
@@ -263,7 +262,7 @@ impl EventSource for Rings {
             for probe in segment.probes().chain(fabric) {
                 if !std::mem::replace(&mut self.announced[probe as usize], true) {
                     sink.recorder.note(&Source::note(probe.name(), State::On, detail(probe)));
-                    sink.recorder.note(&Note::Cost { probe, cost: measure_cost() });
+                    sink.recorder.note(&Note::Cost { probe, cost: self.calibration.cost() });
                 }
             }
         }
@@ -286,6 +285,12 @@ impl EventSource for Rings {
         }
         self.elsewhere.keys().for_each(|(pid, _)| note_blindness(sink, *pid));
         memory_budget::update(self.segments.values(), sink.recorder.mode);
+        if self.reads_any()
+            && let Some(cost) = self.calibration.update()
+        {
+            let announced = Probe::ALL.into_iter().filter(|it| self.announced[*it as usize]);
+            announced.for_each(|probe| sink.recorder.note(&Note::Cost { probe, cost }));
+        }
         if clock::now() >= self.last_trim + TRIM_EVERY_NS {
             self.last_trim = clock::now();
             self.segments.values_mut().for_each(Segment::trim);
@@ -328,30 +333,5 @@ fn detail(probe: Probe) -> &'static str {
         Probe::Plugin => "NCCL's collectives, channels and step states",
         Probe::Tap => "every post and poll of verbs and libfabric",
         _ => "every post and poll of the verbs provider",
-    }
-}
-
-/// Times what a job's thread does for one record, on this host.
-fn measure_cost() -> Cost {
-    const CALLS: usize = 256;
-    commprobe_tap::clock::choose();
-    let mut records = [Call::zeroed(); CALLS];
-    let mut fastest = |work: fn(&mut Call)| {
-        let rounds = (0..8).map(|_| {
-            let start = Instant::now();
-            records.iter_mut().for_each(|record| work(black_box(record)));
-            start.elapsed().as_nanos() as u64 / CALLS as u64
-        });
-        rounds.min().unwrap_or(0)
-    };
-    fn record(slot: &mut Call, since: u64) {
-        let cpu = nix::sched::sched_getcpu().unwrap_or(0) as u16;
-        *slot = Call { cpu, ..Call::new(0, 0, since, stamp()) };
-    }
-    let bare = fastest(|_| ());
-    Cost {
-        call_ns: fastest(|slot| record(slot, stamp())).saturating_sub(bare),
-        point_ns: fastest(|slot| record(slot, 0)).saturating_sub(bare),
-        empty_poll_ns: fastest(|slot| slot.time = stamp()).saturating_sub(bare),
     }
 }

@@ -147,6 +147,9 @@ impl Uprobes {
         if matches!(call.kind, kind::POST | kind::COMMIT) && self.silence.note_post(pid) {
             self.send(&Request::LookOut { pid, on: false });
         }
+        if let (kind::STAGE | kind::STAGE_BYTES, Some(windows)) = (call.kind, &mut self.windows) {
+            windows.staging_calls += 1;
+        }
         let is_collective = matches!(call.kind, kind::CALL_BEGIN | kind::CALL_END);
         if let Some(injector) = self.injector.as_mut().filter(|_| call.kind != kind::EMPTY_POLLS) {
             injector.note_call(pid, Some(tid).filter(|_| !is_collective));

@@ -52,7 +52,8 @@ impl Totals {
                 let before = self.losses.get(source).copied().unwrap_or_default();
                 (*lost, *late) = (lost.saturating_sub(before.0), late.saturating_sub(before.1));
             }
-            Note::Windows(Windows { count, open_ns, charged_ns, .. }) => {
+            Note::Windows(Windows { count, open_ns, charged_ns, staging_calls, .. }) => {
+                *staging_calls = staging_calls.saturating_sub(self.windows.staging_calls);
                 *count = count.saturating_sub(self.windows.count);
                 *open_ns = open_ns.saturating_sub(self.windows.open_ns);
                 *charged_ns = charged_ns.saturating_sub(self.windows.charged_ns);
