@@ -1,30 +1,26 @@
 //! One recording, from starting the job to its end, a time limit or Ctrl-C.
 
 use std::fs::File;
-use std::os::fd::OwnedFd;
+use std::io;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
-use std::{future, io};
 
 use anyhow::{Context, Result};
 use commprobe_abi::segment::RECORDER_VARIABLE;
 use commprobe_host::helper;
 use commprobe_launch::{Job, Launch, signals};
 use commprobe_trace::{Note, Probe, Source, State};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 
-use super::kernel::Kernel;
 use super::output::BackgroundFile;
+use super::pace::Pace;
 use super::sources::Sources;
 use super::uprobes::ATTACH_TIMEOUT;
 use super::{Mode, Options, ProbeChoice, Target, tap};
 
-pub(super) const DRAIN_EVERY: Duration = Duration::from_millis(5);
 /// A command that ends sooner than this did no real work.
 const AT_ONCE: Duration = Duration::from_millis(200);
 const UNDER_WAY: Duration = Duration::from_secs(2);
@@ -82,13 +78,13 @@ pub fn record_watched(
         let roots = options.target.roots()?;
         let (subject, output) = (options.target.subject(&roots), BackgroundFile::new(file)?);
         let mut sources = Sources::start(options, subject, Box::new(output), Mode::Limited)?;
-        let wakeup = KernelWakeup::of(sources.kernel.as_ref())?;
+        let mut pace = Pace::of(&sources)?;
         let job = match launch_of(&options.target) {
             Some(mut launch) => {
                 if let Some(watcher) = watcher {
                     watcher.keep_off_terminal(&mut launch.command, &options.target)?;
                 }
-                Some(start(launch, &mut sources, options)?)
+                Some(start(launch, &mut sources, &mut pace, options)?)
             }
             None => sources.cover_running(&roots).map(|()| None)?,
         };
@@ -113,7 +109,7 @@ pub fn record_watched(
                 || watcher.is_some_and(|watcher| watcher.has_left.load(Relaxed))
                 || signals::is_stop_requested()
         };
-        read_until_done(&mut sources, job.as_ref(), is_over, &wakeup).await;
+        read_until_done(&mut sources, job.as_ref(), is_over, pace).await;
         Ok(Recorded { write_error: sources.finish().err(), job })
     })
 }
@@ -131,7 +127,12 @@ fn launch_of(target: &Target) -> Option<Launch> {
     }
 }
 
-fn start(mut launch: Launch, sources: &mut Sources, options: &Options) -> Result<Job> {
+fn start(
+    mut launch: Launch,
+    sources: &mut Sources,
+    pace: &mut Pace,
+    options: &Options,
+) -> Result<Job> {
     let environment = &mut launch.environment;
     environment.remove(RECORDER_VARIABLE);
     if let Some(rings) = &mut sources.set.rings {
@@ -153,39 +154,21 @@ fn start(mut launch: Launch, sources: &mut Sources, options: &Options) -> Result
         }
         let invitation = rings.open_socket(library.as_deref().and_then(Path::parent));
         environment.set(RECORDER_VARIABLE, invitation.context("cannot open a socket")?);
+        pace.listen_for_offers(rings)?;
     }
     let held = launch.hold()?;
     sources.cover_launched(held.pid);
     Ok(held.release()?)
 }
 
-/// Rings when the kernel has an event that must not wait for the next drain.
-pub(super) struct KernelWakeup(Option<AsyncFd<OwnedFd>>);
-
-impl KernelWakeup {
-    #[allow(unsafe_code)]
-    pub fn of(kernel: Option<&Kernel>) -> io::Result<Self> {
-        let Some(bell) = kernel.map(Kernel::wakeup).transpose()? else { return Ok(Self(None)) };
-        // SAFETY: the descriptor is owned, so it stays the same and open for as long as it is watched.
-        Ok(Self(Some(unsafe { AsyncFd::register_with_interest(bell, Interest::READABLE) }?)))
-    }
-
-    pub async fn rung(&self) {
-        match &self.0 {
-            Some(bell) if let Ok(mut ready) = bell.readable().await => ready.clear_ready(),
-            _ => future::pending().await,
-        }
-    }
-}
-
 async fn read_until_done(
     sources: &mut Sources,
     job: Option<&Job>,
     mut is_over: impl FnMut(&Sources) -> bool,
-    wakeup: &KernelWakeup,
+    mut pace: Pace,
 ) {
     while !is_over(sources) && !sources.sink.recorder.has_failed() {
-        let _ = tokio::time::timeout(DRAIN_EVERY, wakeup.rung()).await;
+        pace.wait(sources).await;
         sources.drain();
         let Sources { sink, .. } = sources;
         if job.map_or_else(|| sink.catalogue.pids().next().is_none(), Job::has_ended) {

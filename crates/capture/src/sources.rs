@@ -4,7 +4,6 @@ use std::io::Write;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use commprobe_host::code::Code;
 use commprobe_host::process;
 use commprobe_host::reasons::OrLog;
 use commprobe_trace::{
@@ -12,6 +11,7 @@ use commprobe_trace::{
 };
 
 use super::clock::{self, MILLISECOND};
+use super::code_cache::CodeCache;
 use super::job::JobNotes;
 use super::kernel::{Kernel, KernelEvent, requirements};
 use super::placement::{Placement, Survey};
@@ -73,6 +73,7 @@ pub struct Sources {
     pub sink: Sink,
     pub kernel: Option<Kernel>,
     pub set: Set,
+    code: CodeCache,
     choice: ProbeChoice,
     selectors: Vec<Selector>,
     /// For the traced processes, and for the others. A limited recording looks at all, each time.
@@ -136,6 +137,7 @@ impl Sources {
                 job: JobNotes::new(),
                 placement,
             },
+            code: CodeCache::default(),
             choice: options.probe,
             selectors: options.target.selectors().to_vec(),
             rescans: (mode == Mode::Continuous).then(Default::default),
@@ -202,7 +204,7 @@ impl Sources {
 
     /// Gives a process the best source for its verbs calls, if it may make any.
     fn inspect(&mut self, pid: u32) {
-        let Some(code) = Code::of(pid).or_log(pid, "its maps cannot be read") else { return };
+        let Some(code) = self.code.get(pid).or_log(pid, "its maps cannot be read") else { return };
         let sink = &mut self.sink;
         if code.has_rdma_device_open {
             sink.catalogue.note_open_device(&mut sink.recorder, pid);
@@ -225,11 +227,11 @@ impl Sources {
     /// Reads every source once.
     pub fn drain(&mut self) {
         let began = clock::now();
-        let Self { sink, kernel, set, .. } = self;
+        let Self { sink, kernel, set, code, .. } = self;
         set.each().for_each(|source| source.drain(sink));
         // It comes last, so that a process's rings are read before it is known to have gone.
         if let Some(kernel) = kernel {
-            kernel.drain(sink, |sink, kernel_event| react(sink, set, &kernel_event));
+            kernel.drain(sink, |sink, kernel_event| react(sink, set, code, &kernel_event));
             if set.uprobes.as_ref().is_some_and(|uprobes| uprobes.calls.has_found_any) {
                 set.sockets.watch(kernel, sink);
             }
@@ -258,7 +260,10 @@ impl Sources {
         }
         let (alive, ended): (Vec<_>, Vec<_>) =
             sink.catalogue.pids().partition(|pid| process::is_alive(*pid));
-        ended.into_iter().for_each(|pid| sink.catalogue.forget_process(pid));
+        for pid in ended {
+            sink.catalogue.forget_process(pid);
+            self.code.forget(pid);
+        }
         let mut new = match &mut self.rescans {
             Some([_, others]) => others.select(&self.selectors),
             None => target::select(&self.selectors),
@@ -313,10 +318,14 @@ impl Sources {
         self.set.stacks.as_ref().map(StackSource::quiet_for).unwrap_or_default()
     }
 
-    /// Whether any process's verbs calls are being read.
-    pub fn sees_calls(&self) -> bool {
-        self.set.rings.as_ref().is_some_and(Rings::reads_any)
-            || self.set.uprobes.as_ref().is_some_and(Uprobes::probes_any)
+    /// Whether a data path is being read or taken up, which can fill any buffer in milliseconds.
+    pub fn is_pressing(&self) -> bool {
+        self.set.rings.as_ref().is_some_and(Rings::is_pressing)
+            || self.set.uprobes.as_ref().is_some_and(Uprobes::is_pressing)
+    }
+
+    pub fn has_uprobes(&self) -> bool {
+        self.set.uprobes.as_ref().is_some_and(Uprobes::probes_any)
     }
 
     /// Takes every probe away, and ends the trace.
@@ -331,7 +340,10 @@ impl Sources {
 }
 
 #[inline]
-fn react(sink: &mut Sink, set: &mut Set, kernel_event: &KernelEvent) {
+fn react(sink: &mut Sink, set: &mut Set, code: &mut CodeCache, kernel_event: &KernelEvent) {
+    if let KernelEvent::Started(pid) | KernelEvent::Exited(pid) = *kernel_event {
+        code.forget(pid);
+    }
     match *kernel_event {
         KernelEvent::Started(pid) => sink.catalogue.process(&mut sink.recorder, pid, None),
         KernelEvent::Exited(pid) => sink.catalogue.forget_process(pid),

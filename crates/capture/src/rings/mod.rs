@@ -12,7 +12,8 @@ mod thread_ids;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -116,7 +117,16 @@ impl Rings {
         self.segments.values_mut().flat_map(Segment::take_destroyed).collect()
     }
 
-    pub fn reads_any(&self) -> bool {
+    /// Each becomes readable when a process hands in its rings.
+    pub fn wakeups(&self) -> impl Iterator<Item = io::Result<OwnedFd>> {
+        self.ring_socket.iter().flat_map(RingSocket::wakeups)
+    }
+
+    pub fn is_pressing(&self) -> bool {
+        self.reads_any() || self.ring_socket.as_ref().is_some_and(RingSocket::awaits_offers)
+    }
+
+    fn reads_any(&self) -> bool {
         !self.segments.is_empty()
     }
 

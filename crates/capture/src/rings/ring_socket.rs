@@ -5,6 +5,7 @@
 use std::collections::VecDeque;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener, UnixStream};
@@ -95,6 +96,14 @@ impl RingSocket {
         let counts_cycles = commprobe_tap::clock::choose();
         Invitation { token: &self.token, counts_cycles, chunks, socket: &self.name, folder }
             .to_string()
+    }
+
+    pub fn wakeups(&self) -> impl Iterator<Item = io::Result<OwnedFd>> {
+        self.sockets.iter().map(|socket| socket.try_clone().map(OwnedFd::from))
+    }
+
+    pub fn awaits_offers(&self) -> bool {
+        !self.waiting.is_empty() || self.in_a_row > 0
     }
 
     pub fn may_have_turned_away(&self) -> bool {

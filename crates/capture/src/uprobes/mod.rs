@@ -218,6 +218,12 @@ impl Uprobes {
         self.injector.as_ref().is_some_and(Injector::is_busy)
     }
 
+    pub fn is_pressing(&self) -> bool {
+        !self.unanswered.is_empty()
+            || self.is_injecting()
+            || self.requested.values().flatten().any(|site| site.0.is_on_data_path())
+    }
+
     pub fn probes_any(&self) -> bool {
         self.requested.values().any(|sites| !sites.is_empty())
     }
