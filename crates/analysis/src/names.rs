@@ -1,5 +1,7 @@
 //! Who is who: processes, tasks and interrupts.
 
+use std::cell::Cell;
+
 use commprobe_report::Cause;
 use commprobe_trace::{Note, Pid, Process, Tid};
 use rustc_hash::FxHashMap;
@@ -17,6 +19,13 @@ pub struct Culprit {
 
 pub type CulpritId = u32;
 
+#[derive(Clone, Copy)]
+struct Standing {
+    tid: Tid,
+    is_traced: bool,
+    blame: (Cause, Option<CulpritId>),
+}
+
 #[derive(Default)]
 pub struct Names {
     processes: FxHashMap<Pid, Process>,
@@ -26,10 +35,13 @@ pub struct Names {
     ids: FxHashMap<Culprit, CulpritId>,
     tracer_pids: Vec<Pid>,
     helper: Option<Pid>,
+    /// Since the last note. Each switch asks five times, mostly about the same few tasks.
+    recent: [Cell<Option<Standing>>; 32],
 }
 
 impl Names {
     pub fn note(&mut self, note: &Note) {
+        self.recent = Default::default();
         match note {
             Note::Start(start) => self.tracer_pids = start.tracer_pids.clone(),
             Note::Helper { pid } => self.helper = Some(*pid),
@@ -82,24 +94,40 @@ impl Names {
         self.processes.values().any(|process| process.has_rdma_device_open)
     }
 
+    #[inline]
     pub fn is_traced(&self, tid: Tid) -> bool {
-        self.task(tid).and_then(|task| self.process(task.pid?)).is_some()
+        self.standing(tid).is_traced
     }
 
     /// What it means for a runnable thread that the task `tid` has its CPU.
+    #[inline]
     pub fn blame(&self, tid: Tid) -> (Cause, Option<CulpritId>) {
-        let cause = match self.task(tid) {
-            Some(task)
-                if task.pid.is_some_and(|pid| {
-                    self.tracer_pids.contains(&pid) || self.helper == Some(pid)
-                }) =>
-            {
+        self.standing(tid).blame
+    }
+
+    #[inline(always)]
+    fn standing(&self, tid: Tid) -> Standing {
+        let slot = &self.recent[tid.0 as usize % self.recent.len()];
+        slot.get().filter(|known| known.tid == tid).unwrap_or_else(|| {
+            let found = self.look_up(tid);
+            slot.set(Some(found));
+            found
+        })
+    }
+
+    #[cold]
+    fn look_up(&self, tid: Tid) -> Standing {
+        let task = self.task(tid);
+        let pid = task.and_then(|task| task.pid);
+        let cause = match task {
+            _ if pid.is_some_and(|it| self.tracer_pids.contains(&it) || self.helper == pid) => {
                 Cause::Tracer
             }
             // The kernel moves a running thread by putting this one on its CPU.
             Some(task) if task.name.starts_with("migration/") => Cause::Migration,
             _ => Cause::Preempted,
         };
-        (cause, self.tasks.get(&tid).copied())
+        let is_traced = pid.is_some_and(|pid| self.processes.contains_key(&pid));
+        Standing { tid, is_traced, blame: (cause, self.tasks.get(&tid).copied()) }
     }
 }
