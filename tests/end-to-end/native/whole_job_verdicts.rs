@@ -1,7 +1,7 @@
 //! What is said of whole NCCL jobs whose fault is known. `--thorough` runs each 20 times.
 
 use crate::support::whole_job::{
-    Run, Waiting, assert_verdicts, has_no_false_warning, list, verdict,
+    Run, Waiting, assert_verdicts, has_no_false_warning, list, names_the_hog, verdict,
 };
 use crate::support::{Scratch, needs};
 use crate::workloads;
@@ -24,13 +24,7 @@ fn a_busy_task_is_the_first_finding() {
         let (scratch, cpus) = (Scratch::new(), needs::allowed_cpus());
         let job = start(&scratch, run, &format!("--cpus {},{}", cpus[0], cpus[1]));
         let _hog = workloads::spinner(&scratch, "hog", cpus[run.victim as usize]);
-        let report = job.sample(&scratch, 1.5);
-        let is_right = list(&report, "findings").first().is_some_and(|first| {
-            first["cause"] == "cpu-contention"
-                && first["rank"] == run.victim
-                && first["culprit"] == "hog"
-        });
-        is_right.then_some(()).ok_or_else(|| verdict(&report))
+        names_the_hog(&job.sample(&scratch, 1.5), run)
     });
 }
 

@@ -2,8 +2,14 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
+use std::mem::offset_of;
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::Duration;
+
+use commprobe_abi::segment::Header;
 
 use super::needs::built;
 use super::{Report, Scratch};
@@ -50,6 +56,25 @@ pub fn rings_of(pid: u32) -> File {
         fs::read_link(link).is_ok_and(|name| name.to_string_lossy().contains("commprobe-rings"))
     });
     File::options().read(true).write(true).open(rings.unwrap()).unwrap()
+}
+
+/// Moves a process's deadline into the past, so that it sums until its recorder is back.
+pub fn start_summing(rings: &File) {
+    rings.write_all_at(&2u64.to_ne_bytes(), offset_of!(Header, in_full_until) as u64).unwrap();
+}
+
+/// Has these processes sum about half of their steps while `work` runs.
+pub fn while_summing<T>(pids: impl IntoIterator<Item = u32>, work: impl FnOnce() -> T) -> T {
+    let (rings, (working, done)) =
+        (Vec::from_iter(pids.into_iter().map(rings_of)), channel::<()>());
+    std::thread::spawn(move || {
+        while done.recv_timeout(Duration::from_millis(6)) == Err(RecvTimeoutError::Timeout) {
+            rings.iter().for_each(start_summing);
+        }
+    });
+    let result = work();
+    drop(working);
+    result
 }
 
 /// A driver that runs until its input is closed.

@@ -231,6 +231,15 @@ pub fn verdict(report: &Value) -> String {
     Vec::from_iter(each).join(", ")
 }
 
+pub fn names_the_hog(report: &Value, run: &Run) -> Result<(), String> {
+    let is_right = list(report, "findings").first().is_some_and(|first| {
+        first["cause"] == "cpu-contention"
+            && first["rank"] == run.victim
+            && first["culprit"] == "hog"
+    });
+    is_right.then_some(()).ok_or_else(|| verdict(report))
+}
+
 /// The stand-in GPUs and the threads that wait for them need CPUs, as does whatever else runs here.
 /// Contention with a task that was seen on the CPU is true. So is a slow wake-up, which a virtual
 /// CPU may have. Any other warning is not.

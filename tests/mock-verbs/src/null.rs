@@ -8,6 +8,9 @@ use commprobe_abi::verbs::{SEND_SIGNALED, SendWrHead, WC_RECV_RDMA_WITH_IMM, Wc}
 use crate::fabric::{Cq, Qp};
 
 const RECEIVED_BYTES: u32 = 128 << 10;
+/// A request with this opcode fails.
+const INVALID: u32 = u32::MAX;
+const REMOTE_INVALID_REQUEST: u32 = 9;
 
 fn complete(qp: &Qp, opcode: u32) {
     let cq = Qp::cq(qp.public.send_cq);
@@ -18,7 +21,7 @@ fn complete(qp: &Qp, opcode: u32) {
 
 pub extern "C" fn post_send(qp: &Qp, request: &SendWrHead) -> i32 {
     if request.send_flags & SEND_SIGNALED != 0 {
-        complete(qp, 1);
+        complete(qp, if request.opcode == INVALID { INVALID } else { 1 });
     }
     0
 }
@@ -35,6 +38,7 @@ pub extern "C" fn poll_cq(cq: &Cq, _room: i32, completion: &mut Wc) -> i32 {
     *completion = Wc {
         opcode,
         qp_num,
+        status: if opcode == INVALID { REMOTE_INVALID_REQUEST } else { 0 },
         byte_len: RECEIVED_BYTES,
         imm_data: RECEIVED_BYTES,
         ..Plain::zeroed()

@@ -61,6 +61,8 @@ pub enum Job {
         #[arg(long, default_value_t = 0)]
         heap: usize,
     },
+    /// Make transfers until standard input ends, and then one that fails
+    Fail,
     /// Do the same work without and with transfers, in turn, and print the nanoseconds of each every 100 ms
     Work,
 }
@@ -354,6 +356,15 @@ pub fn run(job: Job) {
                 std::thread::sleep(pause);
             }
             black_box(objects);
+        }
+        Job::Fail => {
+            let (link, goes_on) = ready();
+            while goes_on() {
+                link.transfer(1);
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            link.send(&link.buffer, u32::MAX, verbs::SEND_SIGNALED);
+            link.poll(1);
         }
         Job::Work => {
             let (link, goes_on) = ready();
