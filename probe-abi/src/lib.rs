@@ -36,6 +36,9 @@ pub mod nccl;
 #[cfg(not(target_arch = "bpf"))]
 pub mod launcher;
 
+#[cfg(not(target_arch = "bpf"))]
+pub mod chain;
+
 /// Spreads keys that differ little, such as addresses, over a table of `1 << bits` places.
 #[inline(always)]
 pub fn place_in_table(key: u64, bits: u32) -> usize {

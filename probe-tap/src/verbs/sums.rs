@@ -3,8 +3,9 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use commprobe_abi::chain::{self, MAX_GROUP};
 use commprobe_abi::segment::Sum;
-use commprobe_abi::verbs::{SEND_SIGNALED, SendWrHead, WR_RDMA_WRITE, WR_RDMA_WRITE_WITH_IMM};
+use commprobe_abi::verbs::{SEND_SIGNALED, SendWrHead, WR_RDMA_WRITE_WITH_IMM};
 
 use crate::clock::stamp;
 use crate::segment::Segment;
@@ -26,17 +27,16 @@ pub fn add_post(segment: &Segment, sum: &Sum, requests: impl Iterator<Item = (Se
     count(segment, &sum.sent, transfers);
 }
 
-/// As in the ledger, NCCL's unsignalled writes are one transfer with the write with immediate that
-/// ends them. After several, that one carries only their sizes.
+/// The transfers and the bytes of one call.
 #[inline(always)]
 fn transfers_of(requests: impl Iterator<Item = (SendWrHead, u32)>) -> (u64, u64) {
     let (mut transfers, mut bytes, mut writes) = (0, 0, 0);
     for (request, length) in requests {
-        let (length, ends_writes) = (u64::from(length), request.opcode == WR_RDMA_WRITE_WITH_IMM);
-        transfers = transfers + 1 - if ends_writes { writes } else { 0 };
-        bytes += if ends_writes && writes > 1 && length == 4 * writes { 0 } else { length };
-        let is_body = request.opcode == WR_RDMA_WRITE && request.send_flags & SEND_SIGNALED == 0;
-        writes = if is_body { writes + 1 } else { 0 };
+        let ended = if request.opcode == WR_RDMA_WRITE_WITH_IMM { writes } else { 0 };
+        transfers = transfers + 1 - ended as u64;
+        bytes += chain::data_in_last(length, ended);
+        let is_body = chain::may_be_body(request.opcode, request.send_flags & SEND_SIGNALED != 0);
+        writes = if is_body { writes % MAX_GROUP + 1 } else { 0 };
     }
     (transfers, bytes)
 }
@@ -44,7 +44,7 @@ fn transfers_of(requests: impl Iterator<Item = (SendWrHead, u32)>) -> (u64, u64)
 #[cfg(test)]
 mod tests {
     use commprobe_abi::Plain;
-    use commprobe_abi::verbs::WR_SEND;
+    use commprobe_abi::verbs::{WR_RDMA_WRITE, WR_SEND};
 
     use super::*;
 
@@ -59,5 +59,7 @@ mod tests {
         assert_eq!(of(&[(write, 100), (write, 200), (last, 8)]), (1, 300));
         assert_eq!(of(&[(write, 100), (write, 200)]), (2, 300));
         assert_eq!(of(&[(write, 100), (WR_SEND, 8), (last, 8)]), (3, 116));
+        let too_long = [&[(write, 100); MAX_GROUP + 1][..], &[(last, 0)]].concat();
+        assert_eq!(of(&too_long), (9, 900));
     }
 }

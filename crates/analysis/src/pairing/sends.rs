@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use commprobe_abi::chain::{self, MAX_GROUP};
 use commprobe_abi::verbs::{
     WR_ATOMIC_FETCH_AND_ADD, WR_RDMA_READ, WR_RDMA_WRITE, WR_RDMA_WRITE_WITH_IMM, WR_SEND,
     WR_SEND_WITH_IMM, WR_SEND_WITH_INV,
@@ -16,7 +17,6 @@ use super::{Label, Load, MAX_QUEUE, Pairing, Posted, Seen, Span, Transfer};
 
 /// NCCL's clear-to-send is one entry of this size for each of up to eight grouped receives.
 const CREDIT_BYTES: u32 = 64;
-pub const MAX_GROUP: usize = 8;
 /// A port sends this much in a fraction of a microsecond.
 const LIGHT_LOAD_BYTES: u64 = 4096;
 const LIGHT_LOAD_TRANSFERS: u64 = 32;
@@ -141,16 +141,11 @@ impl Pairing {
         let same_call = chain.first().is_none_or(|(first, _)| first.time == event.time);
         if same_call && opcode == WR_RDMA_WRITE_WITH_IMM {
             let body: u64 = chain.iter().map(|(_, write)| u64::from(write.bytes)).sum();
-            // After a grouped receive's writes, the last request carries only their sizes.
-            let is_trailer = chain.len() > 1 && post.bytes as usize == 4 * chain.len();
+            let bytes = body + chain::data_in_last(post.bytes, chain.len());
             chain.clear();
-            return self.request(
-                event,
-                post,
-                body + if is_trailer { 0 } else { post.bytes.into() },
-            );
+            return self.request(event, post, bytes);
         }
-        let may_be_body = opcode == WR_RDMA_WRITE && post.chained && !post.signalled;
+        let may_be_body = post.chained && chain::may_be_body(opcode, post.signalled);
         if !same_call || !may_be_body || chain.len() == MAX_GROUP {
             self.release_chain(post.qp);
         }

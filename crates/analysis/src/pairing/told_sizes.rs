@@ -4,10 +4,10 @@
 
 use std::collections::VecDeque;
 
+use commprobe_abi::chain::MAX_GROUP;
 use commprobe_trace::Tid;
 use rustc_hash::FxHashMap;
 
-use super::sends::MAX_GROUP;
 use super::{Label, Transfer};
 use crate::latest::Latest;
 
