@@ -9,7 +9,7 @@ pub trait EventSource {
     /// Takes up a process that was not born traced.
     fn cover(&mut self, _: &mut Sink, _pid: u32) {}
 
-    /// Hands over what has come since the last call. It runs every few milliseconds.
+    /// Hands over what has come since the last call. It runs at the recording's pace.
     fn drain(&mut self, _: &mut Sink) {}
 
     /// Hears of something that the kernel's programs saw.
