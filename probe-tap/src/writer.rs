@@ -13,6 +13,8 @@ use crate::sys;
 
 /// A thread that found no room looks again after dropping this many records.
 const RETRY_AFTER: u32 = 63;
+/// The recorder read a chunk last, perhaps from another die. Its lines are fetched this many records early.
+const PREFETCHED: usize = 8;
 
 pub struct Writer {
     ring: Cell<Option<(&'static Segment, &'static Cursor)>>,
@@ -98,6 +100,9 @@ impl Writer {
         if let (Some((segment, cursor)), [record, rest @ ..]) = (self.ring.get(), self.room.get()) {
             call.cpu = sys::current_cpu();
             record.store(&call);
+            if let Some(later) = rest.get(PREFETCHED - 1) {
+                sys::prefetch_for_write(later);
+            }
             self.room.set(rest);
             self.written.set(self.written.get() + 1);
             cursor.publish(self.written.get());
@@ -131,6 +136,7 @@ impl Writer {
         let (header, (index, chunk)) = (segment.header, segment.claim_chunk()?);
         header.pool.append(cursor, self.chunk.replace(Some(index)), index);
         self.room.set(&chunk.0);
+        chunk.0[..PREFETCHED].iter().for_each(sys::prefetch_for_write);
         let is_untouched = index >= header.chunks_touched.load(Relaxed) as usize;
         if is_untouched {
             header.chunks_touched.fetch_max(index as u32 + 1, Relaxed);

@@ -9,6 +9,7 @@ mod loader;
 mod memory;
 mod socket;
 
+use std::arch::asm;
 use std::ffi::{CStr, OsStr, c_char, c_int, c_long, c_uint};
 use std::fs::File;
 use std::hint::black_box;
@@ -77,8 +78,20 @@ pub fn cycles() -> u64 {
     // SAFETY: Linux lets user space read the virtual counter.
     unsafe {
         let count;
-        std::arch::asm!("isb", "mrs {}, cntvct_el0", out(reg) count, options(nostack));
+        asm!("isb", "mrs {}, cntvct_el0", out(reg) count, options(nostack));
         count
+    }
+}
+
+/// Asks for the cache line of `value` ahead of a store to it.
+#[inline(always)]
+pub fn prefetch_for_write<T>(value: &T) {
+    // SAFETY: it is only a hint. The intrinsic would fetch the line for reading.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("prefetchw [{}]", in(reg) value, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pstl1keep, [{}]", in(reg) value, options(nostack, readonly, preserves_flags));
     }
 }
 
