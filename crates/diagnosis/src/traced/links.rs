@@ -48,16 +48,17 @@ fn link(hop: &Hop) -> impl Ord {
     (hop.sender.pid, &hop.sender.device, hop.receiver.pid, &hop.receiver.address)
 }
 
-/// The share of the trace in which its steps could be seen.
-fn seen_share(case: &Case, hop: &Hop) -> f64 {
+/// The share of the trace in which its steps were counted.
+fn counted_share(case: &Case, hop: &Hop) -> f64 {
     let windows = case.report.capture.windows.as_ref().filter(|_| hop.perturbed_steps > 0);
-    let in_full = (hop.steps - hop.summed_steps).max(1) as f64 / hop.steps.max(1) as f64;
-    windows.map_or(in_full, |windows| windows.coverage_percent.max(0.01) / 100.0)
+    windows.map_or(1.0, |windows| windows.coverage_percent.max(0.01) / 100.0)
 }
 
-/// What windows saw stands for the whole trace.
+/// What was timed stands for the whole trace.
 fn over_whole_trace(case: &Case, hop: &Hop, ns: u64) -> Cost {
-    match seen_share(case, hop) {
+    // Around summing, some steps are recorded and yet not timed.
+    let timed = if hop.summed_steps > 0 { hop.timed_steps } else { hop.steps };
+    match counted_share(case, hop) * timed.max(1) as f64 / hop.steps.max(1) as f64 {
         1.0.. => Cost::between(0, ns.min(case.duration()), case.duration()),
         share => Cost::estimate((ns as f64 / share) as u64, case.duration()),
     }
@@ -106,7 +107,8 @@ fn low_rate<'a>(case: &Case, port: &PortLoad, all: &[&'a Hop]) -> Option<(&'a Ho
         None => {
             let others = case.evidence.ports.iter().filter(|other| other.device != port.device);
             let sent = others.filter_map(|other| {
-                Some(other.bytes as f64 / seen_share(case, sent_by(other).first()?))
+                let each = sent_by(other).into_iter();
+                each.map(|hop| hop.bytes as f64 / counted_share(case, hop)).reduce(|a, b| a + b)
             });
             (
                 sent.reduce(f64::max)? * 1e9 / case.duration().max(1) as f64,
