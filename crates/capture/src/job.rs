@@ -47,7 +47,7 @@ impl EventSource for JobNotes {
         new.into_iter().for_each(|pid| self.look_at(sink, pid));
     }
 
-    fn finish(mut self: Box<Self>, sink: &mut Sink) {
+    fn finish(mut self: Box<Self>, sink: &mut Sink, _end: u64) {
         let pids: Vec<_> = sink.catalogue.pids().collect();
         closing_notes(pids.iter().copied().map(Pid))
             .iter()

@@ -21,6 +21,6 @@ pub trait EventSource {
     /// Forgets what has ended, in a recording that outlasts its jobs, and adds what it had of that.
     fn release(&mut self, _: &Sink, _: &mut Released) {}
 
-    /// Returns once nothing of it is left in the job.
-    fn finish(self: Box<Self>, _: &mut Sink) {}
+    /// Returns once nothing of it is left in the job. What happens after the trace's `end` is no part of it.
+    fn finish(self: Box<Self>, _: &mut Sink, _end: u64) {}
 }

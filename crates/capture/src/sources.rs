@@ -225,13 +225,20 @@ impl Sources {
     }
 
     /// Reads every source once.
-    pub fn drain(&mut self) {
-        let began = clock::now();
+    fn read(&mut self) {
         let Self { sink, kernel, set, code, .. } = self;
         set.each().for_each(|source| source.drain(sink));
         // It comes last, so that a process's rings are read before it is known to have gone.
         if let Some(kernel) = kernel {
             kernel.drain(sink, |sink, kernel_event| react(sink, set, code, &kernel_event));
+        }
+    }
+
+    pub fn drain(&mut self) {
+        let began = clock::now();
+        self.read();
+        let Self { sink, kernel, set, .. } = self;
+        if let Some(kernel) = kernel {
             if set.uprobes.as_ref().is_some_and(|uprobes| uprobes.calls.has_found_any) {
                 set.sockets.watch(kernel, sink);
             }
@@ -331,10 +338,12 @@ impl Sources {
     /// Takes every probe away, and ends the trace.
     pub fn finish(mut self) -> std::io::Result<()> {
         self.drain();
+        // Nothing slow may come between the last reading and the end: whoever waited for a CPU then would seem to wait on.
+        self.read();
         self.kernel.iter_mut().for_each(|kernel| kernel.read_tallies(&mut self.sink));
         let end = clock::now();
         drop(self.kernel);
-        self.set.into_each().for_each(|source| source.finish(&mut self.sink));
+        self.set.into_each().for_each(|source| source.finish(&mut self.sink, end));
         self.sink.recorder.finish(end)
     }
 }

@@ -6,6 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use commprobe_host::process;
+use commprobe_trace::{Block, EventKind, Note, Reader, Timestamp};
 
 use super::verbs::server_and_client;
 use super::whole_job_verdicts::SoftwareNicAside;
@@ -98,6 +99,26 @@ fn assert_has_the_fault_and_both_hops(scratch: &Scratch) {
     assert!(first["cause"] == "narrow-binding" && first["rank"] == 1, "{}", scratch.text());
 }
 
+/// A thread that waits as the scheduler is last read would seem to wait for the rest of the trace.
+#[track_caller]
+fn assert_ends_with_the_last_switch(scratch: &Scratch) {
+    let mut reader = Reader::open(fs::File::open(scratch.path("job.trace")).unwrap()).unwrap();
+    let (mut block, [mut switch, mut end]) = (Block::default(), [Timestamp(0); 2]);
+    while reader.next_block(&mut block).unwrap() {
+        for event in &block.events {
+            end = end.max(event.time);
+            if matches!(event.kind, EventKind::Switch { .. }) {
+                switch = event.time;
+            }
+        }
+        if let Some(Note::End { time }) = block.notes.last() {
+            end = end.max(*time);
+        }
+    }
+    eprint!("ends {} ns after its last switch ", end.since(switch));
+    assert!(end.since(switch) < 100_000_000);
+}
+
 /// The launch takes minutes, so only `--thorough` has it.
 fn a_default_attach_has_every_hop_and_the_first_finding_of_a_launch() {
     let (_nic, scratch) = (SoftwareNicAside::new(), Scratch::new());
@@ -110,6 +131,7 @@ fn a_default_attach_has_every_hop_and_the_first_finding_of_a_launch() {
     job.begin(&scratch);
     let (report, _) = scratch.record(&mut scratch.tracer(&format!("-p {}", job.group.pid())));
     report.assert_whole();
+    assert_ends_with_the_last_switch(&scratch);
     assert_has_the_fault_and_both_hops(&scratch);
     let windows = report.capture.windows.unwrap();
     eprint!("in {} windows of {} ns ", windows.count, scratch.json()["capture"]["duration_ns"]);

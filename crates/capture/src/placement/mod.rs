@@ -116,7 +116,7 @@ impl EventSource for Placement {
         self.memory.release(&released.pids);
     }
 
-    fn finish(self: Box<Self>, sink: &mut Sink) {
+    fn finish(self: Box<Self>, sink: &mut Sink, _end: u64) {
         // That asks for the devices' last readings.
         drop((self.devices, self.memory));
         self.reports.remaining().for_each(|finding| record(sink, finding));

@@ -307,7 +307,7 @@ impl EventSource for Rings {
         }
     }
 
-    fn finish(mut self: Box<Self>, sink: &mut Sink) {
+    fn finish(mut self: Box<Self>, sink: &mut Sink, _end: u64) {
         for _ in 0..MAX_LAST_ROUNDS {
             if self.has_backlog {
                 self.drop_ended(sink);

@@ -203,7 +203,7 @@ impl EventSource for StackSource {
         }
     }
 
-    fn finish(mut self: Box<Self>, sink: &mut Sink) {
+    fn finish(mut self: Box<Self>, sink: &mut Sink, _end: u64) {
         if let Some(mut helper) = self.helper.take() {
             helper.requests = None;
             while let Ok(batches) = helper.batches.recv_timeout(LAST_BATCH) {

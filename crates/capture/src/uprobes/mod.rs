@@ -379,15 +379,26 @@ impl EventSource for Uprobes {
         }
     }
 
-    fn finish(mut self: Box<Self>, sink: &mut Sink) {
+    fn finish(mut self: Box<Self>, sink: &mut Sink, end: u64) {
         if self.is_attaching() {
             let why = "the recording ended before they were all in place";
             sink.recorder.note(&state(State::Failed, why));
         }
         self.end_injections(sink);
         self.requests = None;
-        while let Ok(reply) = self.replies.recv_timeout(ATTACH_TIMEOUT) {
-            self.take(sink, reply);
+        while let Ok(mut reply) = self.replies.recv_timeout(ATTACH_TIMEOUT) {
+            match &mut reply {
+                // The holder was still opening it, which can take seconds.
+                Reply::WindowOpened { time } if *time > end => self.windows = None,
+                Reply::CallsWatched { time, .. } | Reply::Lapsed { from: time, .. }
+                    if *time > end => {}
+                Reply::WindowClosing { time, open_ns } => {
+                    *open_ns = open_ns.saturating_sub(time.saturating_sub(end));
+                    *time = end.min(*time);
+                    self.take(sink, reply);
+                }
+                _ => self.take(sink, reply),
+            }
         }
         let _ = self.holder.wait();
     }
