@@ -18,6 +18,17 @@ use super::{Uprobes, peers, tables};
 use crate::clock;
 use crate::sink::{Caller, Sink};
 
+/// A probe cannot read a page that would fault, and NUMA balancing or swap leaves the cold one with the name so.
+fn fill_in_device(memory: &impl Memory, queue_pair: &mut QueuePair) {
+    let mut present = QueuePair::zeroed();
+    if queue_pair.device[0] == 0
+        && present.read_local(memory, queue_pair.address).is_some()
+        && present.context == queue_pair.context
+    {
+        queue_pair.device = present.device;
+    }
+}
+
 impl Uprobes {
     /// Finds the functions and queue pairs of a process that has libibverbs, once.
     pub fn discover(&mut self, pid: u32, code: &Code) {
@@ -94,6 +105,7 @@ impl Uprobes {
                 self.connecting.insert(pid, queue_pair.address);
             }
             was_covered = !self.request(sink, pid, sites);
+            fill_in_device(&memory, &mut queue_pair);
             if was_connected {
                 peers::fill_in_peer(pid, &memory, &mut queue_pair);
             }
@@ -172,6 +184,37 @@ impl Uprobes {
             let call = Call::new(kind::COMPLETION, key, 0, clock::now());
             let caller = Caller { pid, tid: pid, probe: Probe::Uprobe, from_start: false };
             sink.call(caller, &Call { flags: Completion::UNSEEN_FAILURE, ..call });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::mem::offset_of;
+
+    use commprobe_abi::verbs::{Context, Device};
+
+    use super::*;
+
+    struct Heap(Vec<u8>);
+
+    impl Memory for Heap {
+        fn read<T: Plain>(&self, address: u64) -> Option<T> {
+            T::from_bytes(self.0.get(address as usize..)?)
+        }
+    }
+
+    #[test]
+    fn a_name_that_the_probe_could_not_read_is_filled_in() {
+        let mut heap = Heap(vec![0; 4096]);
+        let mut put = |at: usize, bytes: &[u8]| heap.0[at..][..bytes.len()].copy_from_slice(bytes);
+        put(8 + offset_of!(Qp, context), &1024u64.to_ne_bytes());
+        put(1024 + offset_of!(Context, device), &2048u64.to_ne_bytes());
+        put(2048 + offset_of!(Device, name), b"rxe0");
+        for (context, name) in [(1024, b"rxe0"), (512, &[0; 4])] {
+            let mut queue_pair = QueuePair { address: 8, context, ..QueuePair::zeroed() };
+            fill_in_device(&heap, &mut queue_pair);
+            assert_eq!(&queue_pair.device[..4], name);
         }
     }
 }
