@@ -104,15 +104,18 @@ fn a_slow_port_is_found_and_priced_while_summing() {
         let job =
             Endless::start(driver::add_to(&mut command, &settings, &transport("2.27.5", flags)));
         let mut tracer = scratch.tracer(&format!("-p {} --probe tap -d 1.5", job.pid()));
-        driver::while_summing([job.pid()], || scratch.record(&mut tracer));
+        let period = std::time::Duration::from_millis(15);
+        driver::while_summing_every(period, [job.pid()], || scratch.record(&mut tracer));
         job.finish();
         let report = scratch.json();
-        assert!(summed_share(&report) > 0.2, "{}", scratch.text());
+        assert!(summed_share(&report) > 0.05, "{}", scratch.text());
         let slow = list(&report, "findings").iter().find(|it| it["cause"] == "slow-link")?;
-        Some(slow["cost_ns"].as_f64()? / report["capture"]["duration_ns"].as_f64()?)
+        Some((slow["cost_share"].as_f64()?, scratch.text()))
     };
-    assert_eq!(lost_share(20), None);
-    let share = lost_share(80).unwrap();
+    if let Some((_, report)) = lost_share(20) {
+        panic!("{report}");
+    }
+    let (share, _) = lost_share(80).unwrap();
     eprint!("{share:.2} of the time ");
     assert!((0.3..=1.0).contains(&share), "{share}");
 }

@@ -9,7 +9,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
-use commprobe_abi::segment::Header;
+use commprobe_abi::segment::{Header, SUMMING};
 
 use super::needs::built;
 use super::{Report, Scratch};
@@ -27,6 +27,11 @@ pub fn transport(version: &str, flags: &str) -> String {
 
 /// Appends the driver to a command that will run it. `settings` are further `NAME=VALUE` words.
 pub fn add_to<'a>(command: &'a mut Command, settings: &str, words: &str) -> &'a mut Command {
+    prepare(command, settings).arg(file("nccl-driver")).args(words.split_whitespace())
+}
+
+/// Gives a command the variables that the driver needs.
+pub fn prepare<'a>(command: &'a mut Command, settings: &str) -> &'a mut Command {
     command.env("NCCL_SOCKET_IFNAME", "lo").env("NCCL_IB_MERGE_NICS", "0");
     if std::env::var_os("COMMPROBE_LAB").is_some() {
         command.env("NCCL_IB_HCA", "rxe0").env("NCCL_IB_GID_INDEX", "1");
@@ -36,8 +41,7 @@ pub fn add_to<'a>(command: &'a mut Command, settings: &str, words: &str) -> &'a 
             .env("LD_LIBRARY_PATH", file("mock"))
             .env("SYSFS_PATH", file("mock/sys"));
     }
-    command.envs(settings.split_whitespace().map(|setting| setting.split_once('=').unwrap()));
-    command.arg(file("nccl-driver")).args(words.split_whitespace())
+    command.envs(settings.split_whitespace().map(|setting| setting.split_once('=').unwrap()))
 }
 
 /// Launches the driver under commprobe, and gives the report and what the driver printed.
@@ -60,15 +64,30 @@ pub fn rings_of(pid: u32) -> File {
 
 /// Moves a process's deadline into the past, so that it sums until its recorder is back.
 pub fn start_summing(rings: &File) {
-    rings.write_all_at(&2u64.to_ne_bytes(), offset_of!(Header, in_full_until) as u64).unwrap();
+    const PAST: u64 = 2;
+    let (mut word, place) = ([0; 8], offset_of!(Header, in_full_until) as u64);
+    rings.read_exact_at(&mut word, place).unwrap();
+    // The recorder learns of summing from that mark, which no deadline ever overwrites.
+    if ![SUMMING, PAST].contains(&u64::from_ne_bytes(word)) {
+        rings.write_all_at(&PAST.to_ne_bytes(), place).unwrap();
+    }
 }
 
 /// Has these processes sum about half of their steps while `work` runs.
 pub fn while_summing<T>(pids: impl IntoIterator<Item = u32>, work: impl FnOnce() -> T) -> T {
+    while_summing_every(Duration::from_millis(6), pids, work)
+}
+
+/// Steps are timed only between two looks of the recorder that no summing fell between.
+pub fn while_summing_every<T>(
+    period: Duration,
+    pids: impl IntoIterator<Item = u32>,
+    work: impl FnOnce() -> T,
+) -> T {
     let (rings, (working, done)) =
         (Vec::from_iter(pids.into_iter().map(rings_of)), channel::<()>());
     std::thread::spawn(move || {
-        while done.recv_timeout(Duration::from_millis(6)) == Err(RecvTimeoutError::Timeout) {
+        while done.recv_timeout(period) == Err(RecvTimeoutError::Timeout) {
             rings.iter().for_each(start_summing);
         }
     });
