@@ -59,11 +59,16 @@ fn pin_report(name: &str, path: &str) {
     let (report, with_steps) =
         (text(&format!("report {path}")), text(&format!("report {path} --steps")));
     let steps = abridged(with_steps.strip_prefix(&report).unwrap(), MAX_STEPS);
+    assert!(
+        report.lines().count() <= 30 && report.lines().all(|it| it.chars().count() <= 100),
+        "{report}"
+    );
     let json_steps = checksum(&output(&format!("report {path} --json --steps")));
     pin(
         name,
         &[
-            ("text", report),
+            ("text", text(&format!("report {path} --details"))),
+            ("brief", report),
             ("json", in_lines(&text(&format!("report {path} --json")))),
             ("steps", format!("{steps}\nas JSON: {json_steps}")),
         ],
@@ -123,6 +128,7 @@ fn a_real_gpu_with_and_without_a_late_rank() {
 #[test]
 fn a_real_gpus_untimed_graph_is_not_called_healthy() {
     let report = text("report v4-h100-untimed-graph.trace");
+    let report = report.replace('\n', " ");
     assert!(report.contains("leaves out when most of NCCL's collectives began"), "{report}");
 }
 

@@ -5,12 +5,14 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::python;
 use crate::shell::{Run, root};
+use crate::{python, web};
 
 pub const SCRIPTS: &str = "tests/export-readers";
 
 pub fn install() -> Result<PathBuf> {
+    // It brings Node.js, for Perfetto's trace processor.
+    web::install_unless_found("npm")?;
     python::install_pinned("export-readers")
 }
 

@@ -5,13 +5,13 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::setup;
 use crate::shell::{Run, find_program, root};
+use crate::{export_readers, setup};
 
 const FOLDER: &str = "crates/views/src/html";
 
 /// A browser or a Node.js from elsewhere serves as well as Debian's, and may conflict with it.
-fn install_unless_found(program: &str) -> Result<()> {
+pub fn install_unless_found(program: &str) -> Result<()> {
     if find_program(program).is_some() { Ok(()) } else { setup::packages(&[program]) }
 }
 
@@ -37,6 +37,11 @@ pub fn install_linters() -> Result<()> {
 pub fn lint() -> Result<()> {
     install_linters()?;
     npm("run --silent check")?;
+    let biome = root().join(FOLDER).join("node_modules/.bin/biome");
+    Command::new(biome)
+        .args(["ci", "--error-on-warnings"])
+        .current_dir(root().join(export_readers::SCRIPTS))
+        .run()?;
     let read = |path: &str| {
         fs::read(root().join(FOLDER).join(path))
             .with_context(|| format!("cannot read {FOLDER}/{path}"))

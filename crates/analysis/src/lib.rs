@@ -28,6 +28,7 @@ mod reading;
 pub mod replay;
 mod scheduler;
 pub mod series;
+pub mod spells;
 mod stacks;
 pub mod summary;
 mod threads;

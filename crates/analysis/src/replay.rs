@@ -1,16 +1,18 @@
-//! A trace as things that lasted: steps with their phases, and tasks' turns on CPUs. Times are
-//! nanoseconds since the trace began.
+//! A trace as things that lasted: steps with their phases, calls, tasks' turns on CPUs, and threads'
+//! states. Times are nanoseconds since the trace began.
 
 use std::io::{self, Read};
 use std::sync::mpsc::{Receiver, SyncSender, channel, sync_channel};
 use std::thread;
 
 use commprobe_report::{Phase, Report, StepEntry};
-use commprobe_trace::{Event, EventKind, Reader, Tid, Timestamp, UNKNOWN_CPU};
+use commprobe_trace::{Event, EventKind, Leave, Reader, Tid, Timestamp, UNKNOWN_CPU};
 use rustc_hash::FxHashMap;
 
+use super::calls::{Call, Caller, Kind};
 use super::ledger::Step;
 use super::pairing::Transfer;
+use super::spells::{Spell, Spells};
 use super::summary::StepNames;
 use super::{Analyser, Observer, analyse};
 
@@ -22,6 +24,17 @@ const BATCHES_AHEAD: usize = 32;
 pub enum Moment<'a> {
     Step(&'a mut TimedStep),
     Turn(Turn),
+    Call(TimedCall),
+    Spell(Spell),
+}
+
+/// A rank's part in a collective that no rank can leave early.
+pub struct TimedCall {
+    pub caller: Caller,
+    pub kind: Kind,
+    pub sequence: Option<u32>,
+    pub start_ns: u64,
+    pub end_ns: u64,
 }
 
 #[derive(Default)]
@@ -56,6 +69,15 @@ pub struct Turn {
     pub tid: Tid,
     pub name: Option<String>,
     pub kind: TurnKind,
+    /// Absent for an interrupt, and for a turn that outlasts the trace.
+    pub ending: Option<Ending>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Ending {
+    pub leave: Leave,
+    /// No task followed.
+    pub is_idle: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -75,7 +97,7 @@ struct Parties {
 
 enum Batch {
     Steps(Vec<TimedStep>),
-    Turns(Vec<Turn>),
+    Rest(Vec<Turn>, Vec<TimedCall>, Vec<Spell>),
 }
 
 struct Replay {
@@ -84,6 +106,8 @@ struct Replay {
     /// Those that have ended in the present block.
     steps: Vec<(Step, Parties)>,
     turns: Vec<Turn>,
+    calls: Vec<Call>,
+    spells: Spells,
     to_visit: SyncSender<Batch>,
     visited: Receiver<Vec<TimedStep>>,
 }
@@ -92,6 +116,11 @@ impl Observer for Replay {
     #[inline]
     fn event(&mut self, analyser: &Analyser, event: &Event) {
         self.follow_cpus(analyser, event);
+        self.spells.event(analyser, event);
+    }
+
+    fn call(&mut self, call: &Call) {
+        self.calls.push(*call);
     }
 
     fn step(&mut self, _: &Analyser, step: &Step, Transfer { posted, seen, .. }: &Transfer) {
@@ -118,15 +147,22 @@ impl Observer for Replay {
             send(Batch::Steps(batch))?;
         }
         self.steps.clear();
-        Ok(send(Batch::Turns(std::mem::take(&mut self.turns)))?)
+        let calls =
+            self.calls.drain(..).map(|Call { caller, kind, sequence, arrived, left, .. }| {
+                let [start_ns, end_ns] =
+                    [arrived, left.max(arrived)].map(|at| at.since(analyser.capture.start.time));
+                TimedCall { caller, kind, sequence, start_ns, end_ns }
+            });
+        Ok(send(Batch::Rest(std::mem::take(&mut self.turns), calls.collect(), self.spells.take()))?)
     }
 
     fn trace_end(&mut self, analyser: &Analyser) -> io::Result<()> {
         for (cpu, (tid, start)) in std::mem::take(&mut self.holders) {
             if analyser.names.is_traced(tid) {
-                self.add_turn(analyser, cpu, tid, start, analyser.capture.end());
+                self.add_turn(analyser, cpu, tid, [start, analyser.capture.end()], None);
             }
         }
+        self.spells.end_all(analyser, analyser.capture.end());
         self.block_end(analyser)
     }
 }
@@ -137,11 +173,17 @@ impl Replay {
         match kind {
             EventKind::SchedGap { .. } => self.holders.clear(),
             _ if cpu == UNKNOWN_CPU => {}
-            EventKind::Switch { next, .. } => {
+            EventKind::Switch { next, leave } => {
                 if let Some((holder, start)) = self.holders.insert(cpu, (next, time))
                     && holder == tid
                 {
-                    self.add_turn(analyser, cpu, tid, start, time);
+                    self.add_turn(
+                        analyser,
+                        cpu,
+                        tid,
+                        [start, time],
+                        Some(Ending { leave, is_idle: next == Tid::IDLE }),
+                    );
                 }
             }
             EventKind::Irq { irq, since } => {
@@ -157,6 +199,7 @@ impl Replay {
                     tid,
                     name,
                     kind: TurnKind::Interrupt,
+                    ending: None,
                 });
             }
             // A thread that spins from before the trace is never switched in.
@@ -178,15 +221,15 @@ impl Replay {
         analyser: &Analyser,
         cpu: u16,
         tid: Tid,
-        start: Timestamp,
-        end: Timestamp,
+        [start, end]: [Timestamp; 2],
+        ending: Option<Ending>,
     ) {
         let Analyser { names, capture, .. } = analyser;
         if tid != Tid::IDLE && start < end {
             let [start_ns, end_ns] = [start, end].map(|at| at.since(capture.start.time));
             let kind = if names.is_traced(tid) { TurnKind::Traced } else { TurnKind::Other };
             let name = names.task(tid).map(|task| task.name.clone());
-            self.turns.push(Turn { cpu, start_ns, end_ns, tid, name, kind });
+            self.turns.push(Turn { cpu, start_ns, end_ns, tid, name, kind, ending });
         }
     }
 }
@@ -231,15 +274,21 @@ pub fn each_moment(
 ) -> io::Result<Report> {
     let ((to_visit, batches), (to_reuse, visited)) = (sync_channel(BATCHES_AHEAD), channel());
     let replay = move || {
-        let (holders, steps, turns) = Default::default();
-        Ok(analyse(reader, &mut Replay { holders, steps, turns, to_visit, visited })?.0)
+        let (holders, steps, turns, calls, spells) = Default::default();
+        Ok(analyse(
+            reader,
+            &mut Replay { holders, steps, turns, calls, spells, to_visit, visited },
+        )?
+        .0)
     };
     thread::scope(|scope| {
         let analysis = thread::Builder::new().spawn_scoped(scope, replay)?;
         for batch in batches {
             match batch {
-                Batch::Turns(turns) => {
-                    turns.into_iter().map(Moment::Turn).try_for_each(&mut visit)?
+                Batch::Rest(turns, calls, spells) => {
+                    turns.into_iter().map(Moment::Turn).try_for_each(&mut visit)?;
+                    calls.into_iter().map(Moment::Call).try_for_each(&mut visit)?;
+                    spells.into_iter().map(Moment::Spell).try_for_each(&mut visit)?
                 }
                 Batch::Steps(mut steps) => {
                     steps.iter_mut().map(Moment::Step).try_for_each(&mut visit)?;

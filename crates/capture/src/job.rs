@@ -1,12 +1,16 @@
-//! Notes a job's launchers and CPU quotas, and where its threads stand when the recording ends.
+//! Notes a job's launchers and limits, how busy the CPUs were, and where its threads stand when the recording ends.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
 
 use commprobe_abi::launcher::{self, Family};
-use commprobe_host::cgroup::Cgroup;
+use commprobe_host::limits;
 use commprobe_host::process::{self, Environment};
 use commprobe_host::reasons::OrLog;
 use commprobe_host::sysfs::Folder;
-use commprobe_trace::{LaunchContext, Launcher, Note, Pid, Quota, ThreadState, Tid};
-use procfs::{CurrentSI, KernelStats};
+use commprobe_trace::{LaunchContext, Launcher, Note, Pid, ThreadState, Tid};
+use nix::time::{ClockId, clock_gettime};
+use procfs::{CpuTime, CurrentSI, KernelStats};
 use rustc_hash::FxHashMap;
 
 use super::sink::Sink;
@@ -20,12 +24,13 @@ const MAX_THREAD_STATES: usize = 8192;
 
 pub struct JobNotes {
     noted: FxHashMap<u32, LaunchContext>,
-    stolen_at_start: Vec<u64>,
+    times_at_start: BTreeMap<u16, CpuTime>,
+    own_ms_at_start: u64,
 }
 
 impl JobNotes {
     pub fn new() -> Self {
-        Self { noted: FxHashMap::default(), stolen_at_start: stolen_ms() }
+        Self { noted: FxHashMap::default(), times_at_start: cpu_times(), own_ms_at_start: own_ms() }
     }
 
     /// A process may have been started by a wrapper, or moved to another cgroup since.
@@ -53,11 +58,19 @@ impl EventSource for JobNotes {
             .iter()
             .for_each(|note| sink.recorder.note(note));
         pids.into_iter().for_each(|pid| self.look_at(sink, pid));
-        let stolen = stolen_ms()
-            .into_iter()
-            .zip(self.stolen_at_start)
-            .map(|(now, before)| now.saturating_sub(before));
+        let times = &cpu_times();
+        let gains = |ms: fn(&CpuTime) -> u64| {
+            let each = self.times_at_start.iter();
+            each.filter_map(move |(cpu, before)| {
+                Some((*cpu, ms(times.get(cpu)?).saturating_sub(ms(before))))
+            })
+        };
+        let stolen = gains(|it| it.steal_ms().unwrap_or(0)).map(|(_, ms)| ms);
         sink.recorder.note(&Note::Stolen { most_ms: stolen.max().unwrap_or(0) });
+        // Which CPU had the recorder is not known, and none must look busy because of it.
+        let own_ms = own_ms().saturating_sub(self.own_ms_at_start);
+        let others = gains(busy_ms).map(|(cpu, ms)| (cpu, ms.saturating_sub(own_ms)));
+        sink.recorder.note(&Note::CpuLoad { busy_ms: others.collect() });
     }
 }
 
@@ -79,9 +92,19 @@ pub fn thread_states(pids: impl IntoIterator<Item = Pid>) -> impl Iterator<Item 
     })
 }
 
-fn stolen_ms() -> Vec<u64> {
-    let cpus = KernelStats::current().map(|stats| stats.cpu_time).unwrap_or_default();
-    cpus.iter().map(|cpu| cpu.steal_ms().unwrap_or(0)).collect()
+fn cpu_times() -> BTreeMap<u16, CpuTime> {
+    let times = KernelStats::current().map(|stats| stats.cpu_time).unwrap_or_default();
+    limits::online_cpus().unwrap_or_default().iter().zip(times).collect()
+}
+
+fn own_ms() -> u64 {
+    let time = clock_gettime(ClockId::CLOCK_PROCESS_CPUTIME_ID);
+    time.map_or(0, |time| Duration::from(time).as_millis() as u64)
+}
+
+fn busy_ms(time: &CpuTime) -> u64 {
+    let in_interrupts = time.irq_ms().unwrap_or(0) + time.softirq_ms().unwrap_or(0);
+    time.user_ms() + time.nice_ms() + time.system_ms() + in_interrupts
 }
 
 fn launch_context(pid: u32) -> Option<LaunchContext> {
@@ -107,28 +130,9 @@ fn launch_context(pid: u32) -> Option<LaunchContext> {
             .chain(environment.get(KUBERNETES_VARIABLE).map(|_| Launcher::Kubernetes))
             .collect(),
         binds_openmp: OPENMP_VARIABLES.into_iter().any(binds),
-        quota: tightest_quota(pid),
+        quota: limits::quota(pid),
+        cpuset: limits::cpuset(pid)
+            .filter(|cpuset| Some(&cpuset.cpus) != limits::online_cpus().as_ref()),
+        memlock_bytes: limits::memlock(pid).and_then(|memlock| memlock.limit_bytes),
     })
-}
-
-fn tightest_quota(pid: u32) -> Option<Quota> {
-    let group = Cgroup::of(pid, "cpu")??;
-    let quotas = group.folders().map(Folder).filter_map(|folder| {
-        let (file, quota_us, period_us) = match folder.text("cpu.max") {
-            Some(both) => both.split_once(' ').and_then(|(quota, period)| {
-                Some(("cpu.max", quota.parse().ok()?, period.parse().ok()?))
-            })?,
-            None => (
-                "cpu.cfs_quota_us",
-                folder.number("cpu.cfs_quota_us")?,
-                folder.number("cpu.cfs_period_us")?,
-            ),
-        };
-        Some(Quota {
-            file: folder.0.join(file).to_string_lossy().into_owned(),
-            quota_us,
-            period_us,
-        })
-    });
-    quotas.min_by_key(|quota| quota.quota_us.saturating_mul(1000) / quota.period_us.max(1))
 }

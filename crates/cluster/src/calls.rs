@@ -9,6 +9,7 @@ use commprobe_trace::Timestamp;
 use rustc_hash::FxHashMap;
 
 use super::clock::hosts::ClockId;
+use super::timeline::{Chart, Layer};
 use super::traffic::Traced;
 
 /// Of each trace, the first so many are kept.
@@ -71,7 +72,7 @@ pub struct Joined {
     starts: Vec<Option<Timestamp>>,
 }
 
-pub fn join(traces: &[Traced], clocks: &[ClockId]) -> Option<Joined> {
+pub fn join(traces: &[Traced], clocks: &[ClockId], chart: &mut Chart) -> Option<Joined> {
     let richest = |clock: Option<ClockId>| {
         let on_it = traces.iter().zip(clocks).filter(|(_, own)| clock.is_none_or(|it| it == **own));
         on_it
@@ -96,13 +97,59 @@ pub fn join(traces: &[Traced], clocks: &[ClockId]) -> Option<Joined> {
     all.sort_by_key(|(left, ..)| *left);
     let spread = shifts.iter().flatten().map(|(_, spread)| *spread).max()?;
     let mut matcher = Matcher::with_leeway(2 * spread);
+    let starts = Vec::from_iter(
+        traces.iter().enumerate().map(|(at, trace)| moved(at, Timestamp(trace.start))),
+    );
+    let own_time = |trace: usize, time: Timestamp| {
+        traces[trace].start.saturating_add(time.since(starts[trace].unwrap_or(time)))
+    };
+    let wants_episodes = !chart.has_episodes();
+    let mut draw_matched = |matcher: &mut Matcher| {
+        for calls in matcher.matched.iter_mut().flat_map(|all| all.drain(..)) {
+            draw(chart, &calls, own_time, wants_episodes);
+        }
+    };
     for (left, trace, call) in all {
         let (caller, arrived) = (Caller { trace, ..call.caller }, left - call.inside_ns());
         matcher.add(Call { caller, arrived, left, ..*call });
+        draw_matched(&mut matcher);
     }
     matcher.close();
-    let starts = traces.iter().enumerate().map(|(at, trace)| moved(at, Timestamp(trace.start)));
-    Some(Joined { judged: matcher.judged(), starts: starts.collect() })
+    draw_matched(&mut matcher);
+    Some(Joined { judged: matcher.judged(), starts })
+}
+
+/// The calls are one collective's, in the order of arrival.
+fn draw(
+    chart: &mut Chart,
+    calls: &[Call],
+    own_time: impl Fn(usize, Timestamp) -> u64,
+    wants_episode: bool,
+) {
+    let [others @ .., last] = calls else { return };
+    let process = |call: &Call| (call.caller.trace, call.caller.pid);
+    let at = |call: &Call, time| own_time(call.caller.trace, time);
+    let waited_ns = |call: &Call| last.arrived.since(call.arrived).min(call.blocked_ns);
+    for call in others {
+        chart.add(Layer::WaitingByCalls, process(call), at(call, last.arrived), waited_ns(call));
+    }
+    // Ranks start up at their own pace, which leaves the first calls without an approach.
+    let Some(late_ns) = others.last().map(waited_ns).filter(|_| last.approach.ns > 0) else {
+        return;
+    };
+    chart.add(Layer::LateByCalls, process(last), at(last, last.arrived), late_ns);
+    if wants_episode && late_ns > 0 {
+        let number = last.sequence.map(|number| format!(" #{number}")).unwrap_or_default();
+        let visits = calls
+            .iter()
+            .map(|call| (process(call), [call.arrived, call.left].map(|time| at(call, time))));
+        chart.offer(
+            late_ns,
+            || format!("{}{number}", last.kind.operation),
+            Some(process(last)),
+            visits,
+        );
+    }
 }
 
 impl Joined {

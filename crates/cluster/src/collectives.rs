@@ -9,7 +9,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::holders::{Held, Holds};
 use super::path::{Graph, Hold, NodeId, Stage};
+use super::spans::Shape;
 use super::store::{Stamp, Store};
+use super::timeline::{Chart, Layer, Process};
 
 const MAX_COLLECTIVES: usize = 1 << 21;
 const LISTED: usize = 20;
@@ -44,8 +46,13 @@ pub struct Collectives {
 }
 
 /// Adds the ranks that came late to `holds`.
-pub fn explain(graph: &mut Graph, holds: &mut Holds, store: &Store) -> Collectives {
-    let mut found = Collectives::default();
+pub fn explain(
+    graph: &mut Graph,
+    holds: &mut Holds,
+    chart: &mut Chart,
+    store: &Store,
+) -> Collectives {
+    let (mut found, mut slow) = (Collectives::default(), FxHashMap::default());
     for ((communicator, function), wholes) in join(graph, store) {
         let usual = usual_durations(&wholes);
         found.joined += wholes.len() as u64;
@@ -63,8 +70,14 @@ pub fn explain(graph: &mut Graph, holds: &mut Holds, store: &Store) -> Collectiv
                 continue;
             }
             if let Some(late) = &holder {
-                late.unanswered().for_each(|hold| holds.nodes[hold.node].add_lateness(hold));
+                for hold in late.unanswered() {
+                    holds.nodes[hold.node].add_lateness(hold);
+                    let ns = hold.ns.saturating_sub(hold.stalled.ns);
+                    chart.add(Layer::LateByTransfers, graph.process(hold.node), hold.end, ns);
+                }
             }
+            let late = holder.as_ref().map(|late| graph.process(late.node));
+            slow.insert(((communicator, function), *sequence), (usual_ns, late));
             found.slow += 1;
             found.list(SlowCollective {
                 communicator: communicator.to_owned(),
@@ -78,7 +91,51 @@ pub fn explain(graph: &mut Graph, holds: &mut Holds, store: &Store) -> Collectiv
             });
         }
     }
+    draw(graph, &found.listed, &slow, chart, store);
     found
+}
+
+/// Each slow collective's usual duration, and its late rank.
+type Slow<'a> = FxHashMap<(Series<'a>, u32), (u64, Option<Process>)>;
+
+fn draw(graph: &Graph, listed: &[SlowCollective], slow: &Slow, chart: &mut Chart, store: &Store) {
+    let keys = Vec::from_iter(
+        listed.iter().map(|it| ((&*it.communicator, it.function.as_deref()), it.sequence)),
+    );
+    let mut visits = vec![Vec::new(); keys.len()];
+    each_span(graph, store, |series, node, _, Stamp { time, extras: [ns, sequence] }| {
+        let (key, process, ns) = ((series, sequence), graph.process(node), u64::from(ns));
+        let Some(&(usual_ns, late)) = slow.get(&key) else { return };
+        if late != Some(process) {
+            chart.add(Layer::WaitingByTransfers, process, time, ns.saturating_sub(usual_ns));
+        }
+        if let Some(at) = keys.iter().position(|listed| *listed == key) {
+            visits[at].push((process, [time.saturating_sub(ns), time]));
+        }
+    });
+    for ((it, key), visits) in listed.iter().zip(&keys).zip(visits) {
+        let name =
+            || format!("{} #{}", it.function.as_deref().unwrap_or("collective"), it.sequence);
+        let late = slow.get(key).and_then(|(_, late)| *late);
+        chart.offer(it.duration_ns - it.usual_ns, name, late, visits.into_iter());
+    }
+}
+
+/// Gives `visit` each rank's part in each collective.
+fn each_span<'a>(
+    graph: &Graph<'a>,
+    store: &Store,
+    mut visit: impl FnMut(Series<'a>, NodeId, &Shape, Stamp),
+) {
+    for (at, trace) in graph.traces.iter().enumerate() {
+        for (shape, list) in &trace.spans.ended {
+            let kind = trace.spans.kinds.get(shape.kind as usize);
+            let Some((node, kind)) = graph.node(at, shape.pid).zip(kind) else { continue };
+            let (series, mut cursor) =
+                ((&*kind.communicator, kind.function.as_deref()), list.cursor(store));
+            (0..list.len()).for_each(|at| visit(series, node, shape, cursor.get(at)));
+        }
+    }
 }
 
 impl Collectives {
@@ -93,31 +150,24 @@ impl Collectives {
 /// Those with two ranks or more, in the order of their numbers.
 fn join<'a>(graph: &Graph<'a>, store: &Store) -> BTreeMap<Series<'a>, Vec<(u32, Whole)>> {
     let (mut all, mut count) = (BTreeMap::<_, FxHashMap<u32, Whole>>::new(), 0);
-    for (at, trace) in graph.traces.iter().enumerate() {
-        for (shape, list) in &trace.spans.ended {
-            let kind = trace.spans.kinds.get(shape.kind as usize);
-            let Some((node, kind)) = graph.node(at, shape.pid).zip(kind) else { continue };
-            let series = all.entry((&*kind.communicator, kind.function.as_deref())).or_default();
-            let mut cursor = list.cursor(store);
-            for Stamp { time, extras: [ns, sequence] } in (0..list.len()).map(|at| cursor.get(at)) {
-                if count == MAX_COLLECTIVES && !series.contains_key(&sequence) {
-                    continue;
-                }
-                let whole = series.entry(sequence).or_insert_with(|| {
-                    count += 1;
-                    let (shortest_ns, longest_ns, slowest) = (ns, ns, (node, time));
-                    Whole { ranks: 0, size_class: 0, sum_ns: 0, shortest_ns, longest_ns, slowest }
-                });
-                whole.ranks += 1;
-                whole.size_class = whole.size_class.max(shape.size_class);
-                whole.sum_ns += u64::from(ns);
-                whole.shortest_ns = whole.shortest_ns.min(ns);
-                if ns > whole.longest_ns {
-                    (whole.longest_ns, whole.slowest) = (ns, (node, time));
-                }
-            }
+    each_span(graph, store, |series, node, shape, Stamp { time, extras: [ns, sequence] }| {
+        let series = all.entry(series).or_default();
+        if count == MAX_COLLECTIVES && !series.contains_key(&sequence) {
+            return;
         }
-    }
+        let whole = series.entry(sequence).or_insert_with(|| {
+            count += 1;
+            let (shortest_ns, longest_ns, slowest) = (ns, ns, (node, time));
+            Whole { ranks: 0, size_class: 0, sum_ns: 0, shortest_ns, longest_ns, slowest }
+        });
+        whole.ranks += 1;
+        whole.size_class = whole.size_class.max(shape.size_class);
+        whole.sum_ns += u64::from(ns);
+        whole.shortest_ns = whole.shortest_ns.min(ns);
+        if ns > whole.longest_ns {
+            (whole.longest_ns, whole.slowest) = (ns, (node, time));
+        }
+    });
     let in_order = all.into_iter().map(|(series, wholes)| {
         let mut wholes = Vec::from_iter(wholes.into_iter().filter(|(_, whole)| whole.ranks > 1));
         wholes.sort_by_key(|(sequence, _)| *sequence);

@@ -9,6 +9,7 @@ use rustc_hash::FxHashSet;
 
 use super::path::{Graph, Hold, NodeId, Stage};
 use super::stalls::InterferenceId;
+use super::timeline::{Chart, Layer};
 
 /// What one process did to the path. Times are on its own clock.
 #[derive(Clone, Default)]
@@ -78,18 +79,24 @@ pub struct Holds {
 
 impl Holds {
     /// Walks from the last receipt of each set of connected processes to the first.
-    pub fn on_whole_path(graph: &mut Graph) -> Self {
+    pub fn on_whole_path(graph: &mut Graph, chart: &mut Chart) -> Self {
         let mut holds = Self { nodes: vec![Held::default(); graph.nodes.len()], links: [].into() };
         let (mut counted, mut walked) = (FxHashSet::default(), FxHashSet::default());
         for (node, group) in graph.groups().into_iter().enumerate() {
             if graph.receipt_before(node, u64::MAX).is_some() && walked.insert(group) {
-                holds.walk(graph, node, &mut counted);
+                holds.walk(graph, node, &mut counted, chart);
             }
         }
         holds
     }
 
-    fn walk(&mut self, graph: &mut Graph, from: NodeId, counted: &mut FxHashSet<(NodeId, u64)>) {
+    fn walk(
+        &mut self,
+        graph: &mut Graph,
+        from: NodeId,
+        counted: &mut FxHashSet<(NodeId, u64)>,
+        chart: &mut Chart,
+    ) {
         // Transfers that were paired wrongly could lead in a circle.
         let mut reached = vec![u64::MAX; graph.nodes.len()];
         let mut next = graph.receipt_before(from, u64::MAX);
@@ -101,7 +108,10 @@ impl Holds {
                 if !counted.insert((hold.node, hold.end)) {
                     return;
                 }
+                let before = self.nodes[hold.node].total_ns();
                 self.add(graph, hold);
+                let held_ns = self.nodes[hold.node].total_ns() - before;
+                chart.add(Layer::LateByTransfers, graph.process(hold.node), hold.end, held_ns);
             }
             next = (leg.earlier.filter(|earlier| earlier.seen < reached[earlier.node]))
                 .or_else(|| graph.receipt_before(receipt.node, receipt.seen));

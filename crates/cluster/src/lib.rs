@@ -25,6 +25,7 @@ mod selection;
 mod spans;
 mod stalls;
 mod store;
+mod timeline;
 mod traffic;
 
 use commprobe_report::{Cluster, LeftOut, Placement, Report, Trace};
@@ -35,6 +36,7 @@ use self::lane::Lane;
 use self::path::Graph;
 pub use self::remote::{HopNames, name_step};
 pub use self::store::Store;
+use self::timeline::Chart;
 pub use self::traffic::{Traced, read};
 
 /// The reports and the names are in the order of the cluster's traces.
@@ -52,9 +54,14 @@ pub fn gather(traces: Vec<Traced>, mut left_out: Vec<LeftOut>, store: &Store) ->
     let (joined, pairs) = joining::all(&connections, &clocks, store);
     let offsets = clock::hosts::offsets(clocks.iter().max().map_or(0, |last| last + 1), &pairs);
 
+    let hosts = overview::hosts(&traces, &clocks, offsets.as_ref());
+    let starts = overview::starts(&traces, &clocks, &hosts);
+    let mut chart = Chart::new(&traces, &starts);
+
     let mut graph = Graph::new((&traces, &clocks), (&joined, &pairs), store);
-    let mut holds = Holds::on_whole_path(&mut graph);
-    let collectives = collectives::explain(&mut graph, &mut holds, store);
+    let mut holds = Holds::on_whole_path(&mut graph, &mut chart);
+    let collectives = collectives::explain(&mut graph, &mut holds, &mut chart, store);
+    let calls = calls::join(&traces, &clocks, &mut chart);
 
     let mut remote_info = remote::of_peers(&traces, &peers);
     for link in joined.iter().filter(|link| !link.connection.is_in_one_trace()) {
@@ -63,9 +70,7 @@ pub fn gather(traces: Vec<Traced>, mut left_out: Vec<LeftOut>, store: &Store) ->
     }
     remote::add_path(&mut remote_info, &mut graph, &holds);
 
-    let hosts = overview::hosts(&traces, &clocks, offsets.as_ref());
-    let starts = overview::starts(&traces, &clocks, &hosts);
-    let entries = traces.iter().zip(starts).map(|(trace, start_ns)| Trace {
+    let entries = traces.iter().zip(&starts).map(|(trace, &start_ns)| Trace {
         file: trace.file.clone(),
         start_ns,
         capture: trace.report.capture.clone(),
@@ -85,8 +90,9 @@ pub fn gather(traces: Vec<Traced>, mut left_out: Vec<LeftOut>, store: &Store) ->
         slow_collective_count: collectives.slow,
         slow_collectives: collectives.listed,
         outliers: Vec::new(),
+        timeline: chart.finish(),
     };
-    let (usual_flights, calls) = (remote::usual_flights(&traces), calls::join(&traces, &clocks));
+    let usual_flights = remote::usual_flights(&traces);
     let told = traces.into_iter().zip(remote_info).enumerate().map(
         |(at, (Traced { mut report, .. }, remote_info))| {
             calls.iter().for_each(|calls| calls.apply(at, &mut report));

@@ -81,6 +81,10 @@ pub struct Graph<'a> {
 }
 
 impl<'a> Graph<'a> {
+    pub fn process(&self, node: NodeId) -> (usize, Pid) {
+        (self.nodes[node].trace, self.nodes[node].pid)
+    }
+
     pub fn new(
         (traces, clocks): (&'a [Traced], &[ClockId]),
         (links, pairs): (&'a [Joined<'a>], &'a Pairs),

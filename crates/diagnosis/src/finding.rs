@@ -4,6 +4,7 @@ use commprobe_trace::{Pid, Tid};
 use serde::Serialize;
 use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 
+use crate::wording::capitalised;
 use crate::{Counts, Fix, StackGroup};
 
 #[derive(
@@ -57,7 +58,13 @@ pub enum FindingKind {
 impl FindingKind {
     /// Whether `doctor` can find it.
     pub fn is_configuration(self) -> bool {
-        self <= Self::RailMismatch
+        self <= Self::RailMismatch || matches!(self, Self::CpuThrottling | Self::RemoteNumaCpu)
+    }
+
+    /// Whether a trace can show it.
+    pub fn is_traceable(self) -> bool {
+        self > Self::RailMismatch
+            || matches!(self, Self::NarrowBinding | Self::NumaBalancing | Self::MemlockLimit)
     }
 
     pub fn is_standstill(self) -> bool {
@@ -116,6 +123,12 @@ pub struct Finding {
     pub cost_ns: Option<u64>,
     pub device: Option<String>,
     pub evidence: String,
+    /// The heart of the evidence, in sentences that need no manual.
+    #[serde(skip)]
+    pub gist: String,
+    /// The place of its trace among several.
+    #[serde(skip)]
+    pub trace: usize,
     pub fix: Fix,
     /// What the fix gives up.
     pub risk: Option<String>,
@@ -138,6 +151,8 @@ pub struct Finding {
 pub struct Price {
     pub cost_basis: Option<CostBasis>,
     pub cost_at_least_ns: Option<u64>,
+    /// Of the time in which it could have arisen, from 0 to 1.
+    pub cost_share: Option<f64>,
     /// The ranks that only waited.
     pub victims: Vec<u32>,
     pub steps: Vec<StepReference>,
@@ -203,6 +218,8 @@ impl Finding {
             reason: None,
             cost_ns: None,
             device: None,
+            gist: capitalised(&evidence),
+            trace: 0,
             evidence,
             fix: Fix::default(),
             risk: None,

@@ -38,12 +38,21 @@ impl Action {
         Self { command: Some(command.into()), ..Self::default() }
     }
 
+    /// The command and the words after it, if the action begins with its command.
+    pub fn as_command(&self) -> Option<(&str, String)> {
+        let command = self.command.as_deref().filter(|_| self.before.is_empty())?;
+        let host = self.host.as_ref().map(|host| format!("on {host}"));
+        let after = Some(self.after.trim_start_matches([' ', ',', '.']).to_owned());
+        let words = host.into_iter().chain(after.filter(|words| !words.is_empty()));
+        Some((command, Vec::from_iter(words).join(", ")))
+    }
+
     pub fn introduced_by(self, words: impl Into<String>) -> Self {
         Self { before: words.into(), ..self }
     }
 
     pub fn followed_by(self, words: impl Into<String>) -> Self {
-        Self { after: words.into(), ..self }
+        Self { after: self.after + &words.into(), ..self }
     }
 }
 

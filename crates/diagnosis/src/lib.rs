@@ -4,6 +4,7 @@ pub mod comparison;
 pub mod configuration;
 mod finding;
 mod fix;
+mod owners;
 mod stack;
 mod traced;
 mod wording;
@@ -11,4 +12,6 @@ mod wording;
 pub use self::finding::{Finding, FindingKind, Identity, Reason, Severity, Subject};
 pub use self::fix::{Action, Fix, FixStep, When};
 pub use self::stack::{Counts, StackFrame, StackGroup};
-pub use self::traced::{Diagnosed, Outcome, Verdict, diagnose, diagnose_cluster, stands_still};
+pub use self::traced::{
+    Diagnosed, Outcome, Problem, Verdict, diagnose, diagnose_cluster, stands_still,
+};

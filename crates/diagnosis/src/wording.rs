@@ -37,3 +37,8 @@ pub fn ranks(ranks: &[u32]) -> String {
         _ => format!("Ranks {}", listed(&names)),
     }
 }
+
+pub fn capitalised(sentence: &str) -> String {
+    let mut letters = sentence.chars();
+    letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect()
+}

@@ -1,38 +1,37 @@
-//! A row of text for each step.
+//! A table as text.
 
 use std::borrow::Cow;
 use std::io::{self, Write};
 
-use commprobe_analysis::replay::TimedStep;
 use commprobe_report::Report;
 use commprobe_text::escape::escape_control;
 use csv::ByteRecord;
 
-use super::columns::{self, Column, Value};
+use super::columns::{Column, Row, Value};
 use super::{Exporter, Source};
 
-pub struct Table<'a> {
+pub struct Table<'a, R> {
     writer: csv::Writer<&'a mut dyn Write>,
-    columns: Vec<Column>,
+    columns: Vec<Column<R>>,
     row: ByteRecord,
     rows: u64,
 }
 
-impl<'a> Table<'a> {
+impl<'a, R: Row> Table<'a, R> {
     pub fn new(out: &'a mut dyn Write) -> io::Result<Self> {
-        let (mut writer, columns) = (csv::Writer::from_writer(out), columns::all());
+        let (mut writer, columns) = (csv::Writer::from_writer(out), R::columns());
         writer.write_record(columns.iter().map(|column| &column.name)).map_err(unwrapped)?;
         Ok(Self { writer, columns, row: ByteRecord::new(), rows: 0 })
     }
 
-    fn add_row(&mut self, source: &Source, step: &TimedStep) -> csv::Result<()> {
+    fn add_row(&mut self, source: &Source, record: &R) -> csv::Result<()> {
         let (row, mut digits) = (&mut self.row, itoa::Buffer::new());
         row.clear();
         for column in &self.columns {
             let cell = match &column.value {
-                Value::Text(read) => read(source, step).map(inert),
-                Value::Number(read) => read(source, step).map(|it| digits.format(it).into()),
-                Value::Flag(read) => Some(if read(step) { "true" } else { "false" }.into()),
+                Value::Text(read) => read(source, record).map(inert),
+                Value::Number(read) => read(source, record).map(|it| digits.format(it).into()),
+                Value::Flag(read) => Some(if read(record) { "true" } else { "false" }.into()),
             };
             row.push_field(cell.as_deref().unwrap_or_default().as_bytes());
         }
@@ -41,9 +40,9 @@ impl<'a> Table<'a> {
     }
 }
 
-impl Exporter for Table<'_> {
+impl<R: Row> Exporter for Table<'_, R> {
     fn add(&mut self, source: &Source) -> io::Result<Report> {
-        source.each_step(|step| self.add_row(source, step).map_err(unwrapped))
+        R::each(source, |record| self.add_row(source, record).map_err(unwrapped))
     }
 
     fn finish(mut self) -> io::Result<u64> {

@@ -5,14 +5,18 @@ mod csv;
 mod hdr;
 mod parquet;
 mod perfetto;
+mod rows;
 mod source;
 
 use std::io::{self, BufWriter, Write};
 
 use anyhow::{Context, Result, ensure};
+use commprobe_analysis::replay::TimedStep;
 use commprobe_report::Report;
 use commprobe_text::units;
 
+use self::columns::Row;
+use self::rows::{CallRow, StateRow};
 pub use self::source::Source;
 
 const BUFFER_BYTES: usize = 1 << 18;
@@ -21,12 +25,34 @@ const BUFFER_BYTES: usize = 1 << 18;
 pub enum Format {
     /// A timeline for ui.perfetto.dev (.pftrace)
     Perfetto,
-    /// A row for each step (.parquet)
+    /// A table (.parquet)
     Parquet,
     /// The same rows as text (.csv)
     Csv,
     /// HdrHistogram's interval log of each hop's α (.hlog)
     Hdr,
+}
+
+/// What a table has a row for.
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+pub enum Rows {
+    /// Each transfer
+    #[default]
+    Steps,
+    /// Each rank's part in each collective
+    Calls,
+    /// Each time for which a thread ran, waited for a CPU or slept
+    States,
+}
+
+impl Rows {
+    pub fn noun(self) -> &'static str {
+        match self {
+            Self::Steps => "step",
+            Self::Calls => "call",
+            Self::States => "state",
+        }
+    }
 }
 
 impl Format {
@@ -48,27 +74,46 @@ impl Format {
 trait Exporter {
     /// Writes one trace, and gives its report.
     fn add(&mut self, source: &Source) -> io::Result<Report>;
-    /// Gives the number of steps that were written.
+    /// Gives the number of steps or rows that were written.
     fn finish(self) -> io::Result<u64>;
 }
 
 pub struct Written {
-    pub steps: u64,
+    pub count: u64,
     /// What the user must know before trusting the export.
     pub remarks: Vec<String>,
 }
 
-pub fn write(format: Format, sources: &[Source], out: impl Write + Send) -> Result<Written> {
+pub fn write(
+    format: Format,
+    rows: Rows,
+    sources: &[Source],
+    out: impl Write + Send,
+) -> Result<Written> {
     let mut buffered = BufWriter::with_capacity(BUFFER_BYTES, out);
     let out: &mut (dyn Write + Send) = &mut buffered;
     let written = match format {
         Format::Perfetto => add_all(perfetto::Timeline::new(out), sources),
-        Format::Parquet => add_all(parquet::Table::new(out)?, sources),
-        Format::Csv => add_all(csv::Table::new(out)?, sources),
+        Format::Parquet | Format::Csv => match rows {
+            Rows::Steps => table::<TimedStep>(format, sources, out),
+            Rows::Calls => table::<CallRow>(format, sources, out),
+            Rows::States => table::<StateRow>(format, sources, out),
+        },
         Format::Hdr => add_all(hdr::Log::new(out, sources)?, sources),
     }?;
     buffered.flush()?;
     Ok(written)
+}
+
+fn table<R: Row>(
+    format: Format,
+    sources: &[Source],
+    out: &mut (dyn Write + Send),
+) -> Result<Written> {
+    match format {
+        Format::Parquet => add_all(parquet::Table::<R>::new(out)?, sources),
+        _ => add_all(csv::Table::<R>::new(out)?, sources),
+    }
 }
 
 fn add_all(mut exporter: impl Exporter, sources: &[Source]) -> Result<Written> {
@@ -88,5 +133,5 @@ fn add_all(mut exporter: impl Exporter, sources: &[Source]) -> Result<Written> {
         "the recording ends after {}: give --from an earlier time, such as 500ms",
         units::time(end)
     );
-    Ok(Written { steps: exporter.finish()?, remarks })
+    Ok(Written { count: exporter.finish()?, remarks })
 }

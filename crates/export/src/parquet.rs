@@ -1,9 +1,8 @@
-//! A Parquet row for each step. Only one row group is in memory at a time.
+//! A table as Parquet. Only one row group is in memory at a time.
 
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use commprobe_analysis::replay::TimedStep;
 use commprobe_report::Report;
 use commprobe_text::escape::escape_control;
 use parquet::basic::{Compression, Encoding, LogicalType, Repetition, Type as Physical, ZstdLevel};
@@ -13,21 +12,21 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::{SerializedColumnWriter, SerializedFileWriter};
 use parquet::schema::types::{ColumnPath, Type};
 
-use super::columns::{self, Column, Value};
+use super::columns::{Column, Row, Value};
 use super::{Exporter, Source};
 
 /// About 30 MB of memory.
 const GROUP_ROWS: u64 = 1 << 16;
 
-pub struct Table<'a> {
+pub struct Table<'a, R> {
     writer: SerializedFileWriter<&'a mut (dyn Write + Send)>,
-    chunks: Vec<Chunk>,
+    chunks: Vec<Chunk<R>>,
     rows: u64,
 }
 
 /// One column of the present row group. Only the list for its kind of value is used.
-struct Chunk {
-    column: Column,
+struct Chunk<R> {
+    column: Column<R>,
     /// Parquet's definition levels: 1 for a row that has a value, and 0 for a null.
     levels: Vec<i16>,
     texts: Vec<ByteArray>,
@@ -35,9 +34,9 @@ struct Chunk {
     flags: Vec<bool>,
 }
 
-impl<'a> Table<'a> {
+impl<'a, R: Row> Table<'a, R> {
     pub fn new(out: &'a mut (dyn Write + Send)) -> io::Result<Self> {
-        let columns = columns::all();
+        let columns = R::columns();
         let numbers = columns.iter().filter(|column| matches!(column.value, Value::Number(_)));
         // A dictionary of times would be large, and slow to look up.
         let properties = numbers
@@ -66,10 +65,10 @@ impl<'a> Table<'a> {
     }
 }
 
-impl Exporter for Table<'_> {
+impl<R: Row> Exporter for Table<'_, R> {
     fn add(&mut self, source: &Source) -> io::Result<Report> {
-        source.each_step(|step| {
-            self.chunks.iter_mut().for_each(|chunk| chunk.push(source, step));
+        R::each(source, |record| {
+            self.chunks.iter_mut().for_each(|chunk| chunk.push(source, record));
             self.rows += 1;
             if self.rows.is_multiple_of(GROUP_ROWS) {
                 self.end_group().map_err(unwrapped)?;
@@ -87,23 +86,23 @@ impl Exporter for Table<'_> {
     }
 }
 
-impl Chunk {
-    fn new(column: Column) -> Self {
+impl<R> Chunk<R> {
+    fn new(column: Column<R>) -> Self {
         Self { column, levels: vec![], texts: vec![], numbers: vec![], flags: vec![] }
     }
 
-    fn push(&mut self, source: &Source, step: &TimedStep) {
+    fn push(&mut self, source: &Source, record: &R) {
         let pushed = match &self.column.value {
-            Value::Text(read) => read(source, step).map(|text| {
+            Value::Text(read) => read(source, record).map(|text| {
                 // Most rows repeat the one before, and can share its bytes.
                 let same = self.texts.last().filter(|last| last.data() == text.as_bytes()).cloned();
                 self.texts.push(same.unwrap_or_else(|| escape_control(text).into_bytes().into()));
             }),
-            Value::Number(read) => read(source, step)
+            Value::Number(read) => read(source, record)
                 .and_then(|number| i64::try_from(number).ok())
                 .map(|number| self.numbers.push(number)),
             Value::Flag(read) => {
-                self.flags.push(read(step));
+                self.flags.push(read(record));
                 Some(())
             }
         };
@@ -126,8 +125,8 @@ impl Chunk {
     }
 }
 
-fn schema(columns: &[Column]) -> Result<Type> {
-    let field = |column: &Column| {
+fn schema<R>(columns: &[Column<R>]) -> Result<Type> {
+    let field = |column: &Column<R>| {
         let (physical, logical) = match column.value {
             Value::Text(_) => (Physical::BYTE_ARRAY, Some(LogicalType::String)),
             Value::Number(_) => (Physical::INT64, None),

@@ -8,7 +8,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use commprobe_analysis::replay::{Moment, TimedStep};
+use commprobe_analysis::replay::{Moment, TimedStep, Turn};
+use commprobe_analysis::spells::Spell;
 use commprobe_analysis::{Analyser, replay};
 use commprobe_diagnosis::{Diagnosed, diagnose};
 use commprobe_report::{Capture, Report};
@@ -87,7 +88,7 @@ impl Source {
         Ok(diagnose(commprobe_analysis::report(self.reader("analysing")?)?))
     }
 
-    /// Gives `visit` the steps that start in the range and the parts of turns that lie in it, all
+    /// Gives `visit` the steps and calls that start in the range and the parts of turns and spells in it, all
     /// on the common timeline.
     pub fn each_moment(
         &self,
@@ -104,7 +105,7 @@ impl Source {
     ) -> io::Result<Report> {
         self.each_moment(|moment| match moment {
             Moment::Step(step) => visit(step),
-            Moment::Turn(_) => Ok(()),
+            _ => Ok(()),
         })
     }
 
@@ -121,10 +122,16 @@ impl Source {
                 let is_whole = self.range == (0..u64::MAX);
                 step.entry.start_ns.map_or(is_whole, |start| self.range.contains(&start))
             }
-            Moment::Turn(turn) => {
-                turn.start_ns = self.shifted(turn.start_ns).max(self.range.start);
-                turn.end_ns = self.shifted(turn.end_ns).min(self.range.end);
-                turn.start_ns < turn.end_ns
+            Moment::Turn(Turn { start_ns, end_ns, .. })
+            | Moment::Spell(Spell { start_ns, end_ns, .. }) => {
+                *start_ns = self.shifted(*start_ns).max(self.range.start);
+                *end_ns = self.shifted(*end_ns).min(self.range.end);
+                start_ns < end_ns
+            }
+            Moment::Call(call) => {
+                (call.start_ns, call.end_ns) =
+                    (self.shifted(call.start_ns), self.shifted(call.end_ns));
+                self.range.contains(&call.start_ns)
             }
         }
     }

@@ -10,6 +10,7 @@ pub mod heap;
 pub mod helper;
 pub mod job;
 pub mod launcher;
+pub mod limits;
 pub mod mapped_file;
 pub mod nvml;
 pub mod preload;

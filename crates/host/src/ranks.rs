@@ -1,23 +1,25 @@
 //! Finds the ranks among a job's processes, and what each was started with.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
 use std::path::Path;
 
 use commprobe_abi::launcher;
 use commprobe_topology::Topology;
-use commprobe_topology::rank::{Memlock, Rank};
-use procfs::process::{LimitValue, MMapPath, Process};
+use commprobe_topology::rank::Rank;
+use procfs::process::MMapPath;
 
 use super::job::Job;
-use super::untrusted;
+use super::sysfs::Folder;
+use super::{limits, untrusted};
 use crate::process::{self, COLLECTIVE_LIBRARIES, Environment};
 
-const CAP_IPC_LOCK: u32 = 14;
+const WITH_PROXIES: [&str; 2] = ["libnccl", "librccl"];
 
 /// A job that would be started from commprobe's own shell, on the host at `root`.
 pub fn from_this_shell(root: &Path, host: &Topology) -> Rank {
-    let own = Process::myself().ok().filter(|_| root == Path::new("/"));
-    Rank { memlock: own.as_ref().and_then(memlock), ..of_job(Job::from_this_shell(root), host) }
+    let memlock = limits::memlock(std::process::id()).filter(|_| root == Path::new("/"));
+    Rank { memlock, ..of_job(Job::from_this_shell(root), host) }
 }
 
 fn of_job(job: Job, host: &Topology) -> Rank {
@@ -29,7 +31,7 @@ fn of_job(job: Job, host: &Topology) -> Rank {
 }
 
 fn running(member: &Member, host: &Topology) -> Option<Rank> {
-    let (process, pid) = (Process::new(member.pid as i32).ok()?, member.pid);
+    let pid = member.pid;
     let mut rank = match Job::running(pid) {
         Ok(job) => of_job(job, host),
         Err(_) => {
@@ -45,18 +47,24 @@ fn running(member: &Member, host: &Topology) -> Option<Rank> {
         pid: Some(pid),
         rank: member.rank.map(|rank| rank.1),
         local_rank: member.local_rank,
-        memlock: memlock(&process),
+        memlock: limits::memlock(pid),
+        quota: limits::quota(pid),
+        cpuset: limits::cpuset(pid),
+        open_nics: open_nics(pid),
+        lacks_nccl: member.lacks_nccl,
         ..rank
     })
 }
 
-fn memlock(process: &Process) -> Option<Memlock> {
-    let status = untrusted::status(process.pid as u32)?;
-    let limit_bytes = match process.limits().ok()?.max_locked_memory.soft_limit {
-        LimitValue::Value(bytes) if status.capeff >> CAP_IPC_LOCK & 1 == 0 => Some(bytes),
-        _ => None,
-    };
-    Some(Memlock { limit_bytes, pinned_bytes: status.vmpin.unwrap_or(0).saturating_mul(1024) })
+/// The RDMA devices that a process has open.
+fn open_nics(pid: u32) -> BTreeSet<String> {
+    let files = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    let nics = files.filter_map(|file| {
+        let path = fs::read_link(file.path()).ok()?;
+        let device = path.strip_prefix("/dev/infiniband").ok()?;
+        Folder("/sys/class/infiniband_verbs".into()).join(device).text("ibdev")
+    });
+    nics.collect()
 }
 
 /// One of a job's processes: a rank, or a launcher, a shell or a data loader.
@@ -69,25 +77,30 @@ struct Member {
     local_rank: Option<u32>,
     command: Vec<String>,
     has_library: bool,
+    lacks_nccl: bool,
 }
 
 impl Member {
     fn read(pid: u32) -> Option<Self> {
         let environment = Environment::of(pid).unwrap_or_default();
         let number = |name: &str| environment.number(name);
-        let is_library = |path: &Path| {
-            let name = path.file_name().unwrap_or_default().to_string_lossy();
-            COLLECTIVE_LIBRARIES.iter().any(|library| name.starts_with(library))
+        let maps = untrusted::maps(pid);
+        let has_any = |libraries: &[&str]| {
+            maps.iter().flatten().any(|map| {
+                let MMapPath::Path(path) = &map.pathname else { return false };
+                let name = path.file_name().unwrap_or_default().to_string_lossy();
+                libraries.iter().any(|library| name.starts_with(library))
+            })
         };
-        let mut maps = untrusted::maps(pid).into_iter().flatten();
         Some(Self {
             pid,
             parent: process::parent_of(pid)?,
             rank: launcher::rank(number).map(|(launcher, rank)| (launcher.rank, rank)),
             local_rank: launcher::ALL.iter().find_map(|launcher| number(launcher.local_rank?)),
             command: untrusted::arguments(pid),
-            has_library: maps
-                .any(|map| matches!(&map.pathname, MMapPath::Path(path) if is_library(path))),
+            has_library: has_any(&COLLECTIVE_LIBRARIES),
+            // A program that uses CUDA may have NCCL linked into it.
+            lacks_nccl: maps.is_some() && !has_any(&WITH_PROXIES) && !has_any(&["libcuda.so"]),
         })
     }
 }

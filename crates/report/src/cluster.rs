@@ -24,6 +24,37 @@ pub struct Cluster {
     /// Those that lost most.
     pub slow_collectives: Vec<SlowCollective>,
     pub outliers: Vec<Outlier>,
+    #[serde(skip)]
+    pub timeline: Timeline,
+}
+
+/// The ranks against time, which counts from the earliest trace's start.
+#[derive(Debug, Default)]
+pub struct Timeline {
+    pub column_ns: u64,
+    /// By rank.
+    pub rows: Vec<TimelineRow>,
+    /// The collectives that lost most, the worst first.
+    pub episodes: Vec<Episode>,
+}
+
+#[derive(Debug)]
+pub struct TimelineRow {
+    pub party: Party,
+    /// For each column, how long it kept others waiting, and how long it waited.
+    pub late_ns: Vec<u64>,
+    pub waited_ns: Vec<u64>,
+}
+
+/// One slow collective.
+#[derive(Debug)]
+pub struct Episode {
+    pub name: String,
+    pub lost_ns: u64,
+    /// The row of the rank that the others waited for.
+    pub late: Option<usize>,
+    /// Each row, and when it arrived and left.
+    pub visits: Vec<(usize, [u64; 2])>,
 }
 
 #[derive(Debug, Serialize)]

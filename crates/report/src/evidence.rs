@@ -4,7 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use commprobe_topology::cpu_list::CpuSet;
-use commprobe_trace::{LaunchContext, Pid, Quota, ThreadState, Tid};
+use commprobe_topology::limits::Quota;
+use commprobe_trace::{LaunchContext, Pid, ThreadState, Tid};
 
 use super::{CallEvidence, End, Sampled, StepEntry};
 use crate::{Cause, Role, add};
@@ -23,6 +24,11 @@ pub struct Evidence {
     pub slow_steps: Vec<SlowStep>,
     /// Each node's CPUs, for those that have any.
     pub nodes: BTreeMap<u32, CpuSet>,
+    /// For how long each CPU ran anything but the job. Empty where that was not noted.
+    pub foreign_ns: BTreeMap<u16, u64>,
+    /// The node of each RDMA device that has one.
+    pub nic_nodes: BTreeMap<String, u32>,
+    pub is_virtual: bool,
     /// Soft-RoCE's flight is a kernel thread's work, and says nothing of a link.
     pub software_devices: BTreeSet<String>,
     pub ports: Vec<PortLoad>,
@@ -70,6 +76,7 @@ pub struct Worker {
     pub interferences: Vec<Interference>,
     /// The mask that held longest.
     pub allowed: Option<CpuSet>,
+    pub busiest_cpu: Option<u16>,
     pub on_cpu_by_node: BTreeMap<u32, u64>,
     pub sibling: Option<Sibling>,
     pub asleep_since: Option<u64>,
@@ -82,6 +89,8 @@ pub struct Interference {
     pub name: Option<String>,
     /// The one that took most first.
     pub pids: Vec<Pid>,
+    /// That one was traced too.
+    pub is_of_job: bool,
     pub count: u64,
     pub cost_ns: u64,
     pub at_least_ns: u64,

@@ -51,12 +51,14 @@ pub fn prose_columns() -> usize {
 
 /// A line that is not prose is broken only if the window is too narrow for it, between its parts.
 pub fn fitted(line: &str) -> String {
+    fitted_within(columns(), line)
+}
+
+pub fn fitted_within(columns: usize, line: &str) -> String {
     let mut lines: Vec<String> = Vec::new();
     for part in line.split_inclusive("· ") {
         match lines.last_mut() {
-            Some(line) if line.width() + part.trim_end().width() <= columns() => {
-                line.push_str(part)
-            }
+            Some(line) if line.width() + part.trim_end().width() <= columns => line.push_str(part),
             _ => lines.push(part.to_owned()),
         }
     }

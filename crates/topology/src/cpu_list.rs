@@ -75,6 +75,10 @@ impl CpuSet {
     pub fn intersection(&self, other: &Self) -> Self {
         Self(&self.0 & &other.0)
     }
+
+    pub fn without(&self, other: &Self) -> Self {
+        Self(&self.0 - &other.0)
+    }
 }
 
 impl FromIterator<u16> for CpuSet {

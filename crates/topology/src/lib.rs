@@ -6,6 +6,7 @@ pub mod cpu_list;
 pub mod description;
 mod devices;
 pub mod facts;
+pub mod limits;
 pub mod nccl;
 mod path;
 pub mod pci;

@@ -1,5 +1,8 @@
 //! One rank of a job, and what it was started with.
 
+use std::collections::BTreeSet;
+
+use crate::limits::{Cpuset, Quota};
 use crate::nccl::Settings;
 use crate::{Gpu, Topology};
 
@@ -13,6 +16,11 @@ pub struct Rank {
     /// The host as NCCL sees it, where a topology file changes that.
     pub view: Option<Topology>,
     pub memlock: Option<Memlock>,
+    pub quota: Option<Quota>,
+    pub cpuset: Option<Cpuset>,
+    pub open_nics: BTreeSet<String>,
+    /// It is known to run without NCCL, and so without a proxy.
+    pub lacks_nccl: bool,
     /// Why its settings or its view could not be read.
     pub unseen: Option<String>,
 }

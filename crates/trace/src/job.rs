@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use commprobe_topology::limits::{Cpuset, Quota};
 use serde::{Deserialize, Serialize};
 
 use crate::{ConnectionId, Pid, Tid, Timestamp};
@@ -47,16 +48,11 @@ pub struct LaunchContext {
     /// Its environment tells OpenMP to bind threads.
     pub binds_openmp: bool,
     pub quota: Option<Quota>,
-}
-
-/// The tightest CPU quota of a process's cgroup and those above it.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Quota {
-    /// `cpu.max`, or `cpu.cfs_quota_us` in version 1, with its whole path.
-    pub file: String,
-    pub quota_us: u64,
-    pub period_us: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpuset: Option<Cpuset>,
+    /// Its limit on locked memory, unless it has none or is exempt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memlock_bytes: Option<u64>,
 }
 
 /// The end of a process's main thread.

@@ -58,6 +58,10 @@ pub enum Note {
     Stolen {
         most_ms: u64,
     },
+    /// For how long each CPU ran any task or interrupt during the recording, less the recorder's own time.
+    CpuLoad {
+        busy_ms: Vec<(u16, u64)>,
+    },
     Windows(Windows),
     Cost {
         probe: Probe,

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use commprobe_diagnosis::Finding;
+use commprobe_diagnosis::{Finding, FixStep};
 use commprobe_text::escape::escape_control;
 use commprobe_text::terminal;
 use unicode_width::UnicodeWidthStr;
@@ -12,29 +12,55 @@ const LABEL_COLUMNS: usize = 12;
 const GROUPS_SHOWN: usize = 4;
 
 pub fn write(out: &mut dyn Write, findings: &[Finding]) -> io::Result<()> {
-    write_within(terminal::prose_columns(), out, findings)
-}
-
-pub fn write_within(columns: usize, out: &mut dyn Write, findings: &[Finding]) -> io::Result<()> {
-    let hanging = |margin: &str, text: &str| hanging_within(columns, margin, text);
-    let number_columns = findings.len().to_string().len() + ". ".len();
-    for (finding, number) in findings.iter().zip(1..) {
-        let head = format!("{} ({}): {}", finding.cause, finding.severity, finding.evidence);
-        writeln!(
-            out,
-            "\n{}",
-            terminal::bold(&hanging(&format!("{:number_columns$}", format!("{number}.")), &head))
-        )?;
-        for (label, text) in details(finding) {
-            let margin = format!("{:number_columns$}{:LABEL_COLUMNS$}", "", label + ":");
-            writeln!(out, "{}", hanging(&margin, &text))?;
-        }
+    for (head, rest) in each_within(terminal::prose_columns(), findings) {
+        writeln!(out, "\n{}", terminal::bold(&head))?;
+        rest.iter().try_for_each(|lines| writeln!(out, "{lines}"))?;
     }
     Ok(())
 }
 
-/// Its stacks and counts, each step of its fix, and its risk, with a label.
-pub fn details(finding: &Finding) -> impl Iterator<Item = (String, String)> {
+/// Each finding's numbered evidence, and what stands below that.
+pub fn each_within(
+    columns: usize,
+    findings: &[Finding],
+) -> impl Iterator<Item = (String, Vec<String>)> {
+    let indent = " ".repeat(findings.len().to_string().len() + ". ".len());
+    findings.iter().zip(1..).map(move |(finding, number)| {
+        let head = format!("{} ({}): {}", finding.cause, finding.severity, finding.evidence);
+        let margin = format!("{:1$}", format!("{number}."), indent.len());
+        let labelled = |(label, text): (String, String)| {
+            hanging_within(columns, &labelled(&indent, &label), &text)
+        };
+        let steps = finding.fix.0.iter().flat_map(|step| step_lines(columns, &indent, step));
+        let rest = seen(finding).map(labelled).chain(steps).chain(risk(finding).map(labelled));
+        (hanging_within(columns, &margin, &head), rest.collect())
+    })
+}
+
+fn labelled(indent: &str, label: &str) -> String {
+    format!("{indent}{:LABEL_COLUMNS$}", format!("{label}:"))
+}
+
+/// A command that begins a step has a line of its own, without backticks, so that it can be pasted whole.
+pub fn step_lines(columns: usize, indent: &str, step: &FixStep) -> Vec<String> {
+    let margin = labelled(indent, &step.when.to_string());
+    let text = match step.action.as_command() {
+        Some((command, words)) if words.is_empty() => margin + &escape_control(command),
+        Some((command, words)) => {
+            let below = hanging_within(columns, &" ".repeat(margin.width()), &format!("({words})"));
+            format!("{margin}{}\n{below}", escape_control(command))
+        }
+        None => hanging_within(columns, &margin, &step.action.to_string()),
+    };
+    text.lines().map(String::from).collect()
+}
+
+fn risk(finding: &Finding) -> Option<(String, String)> {
+    finding.risk.clone().map(|risk| ("Risk".to_owned(), risk))
+}
+
+/// Its stacks and counts.
+fn seen(finding: &Finding) -> impl Iterator<Item = (String, String)> {
     fn first(label: &str, all: &[impl ToString]) -> Vec<(String, String)> {
         let rest = all
             .len()
@@ -43,9 +69,13 @@ pub fn details(finding: &Finding) -> impl Iterator<Item = (String, String)> {
         let shown = all.iter().take(GROUPS_SHOWN).map(ToString::to_string);
         shown.chain(rest).map(|text| (label.to_owned(), text)).collect()
     }
-    let seen = [first("Stack", &finding.stacks), first("Enqueued", &finding.counts)].concat();
+    [first("Stack", &finding.stacks), first("Enqueued", &finding.counts)].concat().into_iter()
+}
+
+/// Its stacks and counts, each step of its fix, and its risk, with a label.
+pub fn details(finding: &Finding) -> impl Iterator<Item = (String, String)> {
     let steps = finding.fix.0.iter().map(|step| (step.when.to_string(), step.action.to_string()));
-    seen.into_iter().chain(steps).chain(finding.risk.clone().map(|risk| ("Risk".to_owned(), risk)))
+    seen(finding).chain(steps).chain(risk(finding))
 }
 
 /// The text, made inert and wrapped to the right of `margin`. What stands in backticks is meant
@@ -93,11 +123,8 @@ mod tests {
         let lines: Vec<_> = text.lines().skip(1).collect();
         assert!(lines[0].starts_with("1. far-nic (info): far \\u{1b}[2J") && lines[0].len() <= 100);
         assert!(lines[1].starts_with("   ") && !text.contains('\x1b'));
-        let steps = [
-            &format!("   Fix now:    `{command}`"),
-            "   Fix:        reboot",
-            "   Risk:       None.",
-        ];
+        let steps =
+            [&format!("   Fix now:    {command}"), "   Fix:        reboot", "   Risk:       None."];
         assert_eq!(lines[lines.len() - 3..], steps);
     }
 }

@@ -62,11 +62,7 @@ pub struct Roll {
 
 /// `increase` misses a counter's first value, so these begin at zero.
 fn new_job() -> JobMetrics {
-    let is_traced = |cause: &FindingKind| {
-        !cause.is_configuration()
-            || matches!(cause, FindingKind::NarrowBinding | FindingKind::NumaBalancing)
-    };
-    let causes = FindingKind::VARIANTS.iter().copied().filter(is_traced);
+    let causes = FindingKind::VARIANTS.iter().copied().filter(|cause| cause.is_traceable());
     let findings = causes
         .clone()
         .flat_map(|cause| Severity::VARIANTS.iter().map(move |severity| ((cause, *severity), 0)));

@@ -43,15 +43,15 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     let mut both = parallel::map(&[&arguments.before, &arguments.after], |path| read(path));
     let (before, after) = (both.remove(0)?, both.remove(0)?);
     let comparison = Comparison::of(&before, &after);
+    let diagnoses = [before, after].map(|series| diagnose(series.report));
     let code =
         super::conclude(io::stdout().lock(), comparison.shows_harm(), |out| {
             match arguments.json {
                 true => json::write(out, &comparison),
-                false => diff::write(out, &comparison),
+                false => diff::write(out, &comparison, &diff::findings(&diagnoses)),
             }
         })?;
     if let Some(path) = &arguments.html {
-        let diagnoses = [before, after].map(|series| diagnose(series.report));
         page::save(path, &html::diff::page(&comparison, &diagnoses)?)?;
     }
     Ok(code)

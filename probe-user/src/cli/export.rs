@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use commprobe_capture::Output;
-use commprobe_export::{Format, Source, Written};
+use commprobe_export::{Format, Rows, Source, Written};
 use commprobe_text::escape::say;
 use commprobe_text::units;
 
@@ -35,6 +35,9 @@ pub struct Arguments {
     /// By default, the one that OUT's extension stands for
     #[arg(long)]
     format: Option<Format>,
+    /// What a Parquet or CSV file has a row for [default: steps]
+    #[arg(long)]
+    rows: Option<Rows>,
     /// Leave out the steps that start before this time, such as 1.5s
     #[arg(long, value_name = "TIME", value_parser = values::duration)]
     from: Option<Duration>,
@@ -69,16 +72,27 @@ impl Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let (format, path) = (arguments.format()?, &arguments.output);
+    let is_table = matches!(format, Format::Parquet | Format::Csv);
+    ensure!(
+        is_table || arguments.rows.is_none(),
+        "--rows is for Parquet and CSV: leave it out, or choose one of those"
+    );
+    let rows = arguments.rows.unwrap_or_default();
+    let remark = |written: &Written| {
+        written.remarks.iter().for_each(|text| say(text));
+        if is_table && arguments.rows.is_none() && written.count == 0 {
+            say(
+                "there are no steps: `--rows calls` exports the ranks' collectives, and `--rows states` their threads",
+            );
+        }
+    };
     let sources = Source::open_all(&arguments.files, arguments.range()?)?;
     if path == Path::new("-") {
         ensure!(
             format.is_text() || !io::stdout().is_terminal(),
             "this format is binary, and would garble the terminal: give -o the name of a file"
         );
-        commprobe_export::write(format, &sources, io::stdout())?
-            .remarks
-            .iter()
-            .for_each(|text| say(text));
+        remark(&commprobe_export::write(format, rows, &sources, io::stdout())?);
         return Ok(());
     }
     ensure!(
@@ -87,20 +101,20 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         path.display()
     );
     let mut output = Output::create_with_folders(path, arguments.force)?;
-    let written = commprobe_export::write(format, &sources, &output.file)
+    let written = commprobe_export::write(format, rows, &sources, &output.file)
         .and_then(|written| Ok(output.commit().map(|()| written)?))
         .inspect_err(|_| output.discard())
         .with_context(|| format!("{} was not written", path.display()))?;
-    tell(&written, format, &output);
+    remark(&written);
+    tell(&written, (format, rows), &output);
     Ok(())
 }
 
-fn tell(written: &Written, format: Format, output: &Output) {
-    written.remarks.iter().for_each(|text| say(text));
+fn tell(written: &Written, (format, rows): (Format, Rows), output: &Output) {
     let size = units::or_absent(output.file.metadata().ok(), |file| units::bytes(file.len()));
-    let steps = units::counted(written.steps, "step");
-    say(&format!("wrote {steps} to {} ({size})", output.path.display()));
-    if format == Format::Perfetto && written.steps > MANY_FOR_PERFETTO {
+    let count = units::counted(written.count, rows.noun());
+    say(&format!("wrote {count} to {} ({size})", output.path.display()));
+    if format == Format::Perfetto && written.count > MANY_FOR_PERFETTO {
         say("a browser may not hold that many: --from and --to export a part");
     }
 }

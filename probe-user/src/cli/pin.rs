@@ -32,15 +32,18 @@ const VERIFYING_BUDGET: f64 = 0.05;
   sudo commprobe pin -p 4113 --verify
   commprobe pin -p 4113 --undo
 
-Exit codes: 0 done, 3 --verify undid a harmful change, 1 it failed, 2 wrong arguments"
+Exit codes: 0 done, 3 --verify undid the change, 1 it failed, 2 wrong arguments"
 )]
 pub struct Arguments {
     #[command(flatten)]
     targets: Targets,
+    /// Place these threads, as a finding names them, and do not look for the proxies of their processes
+    #[arg(long = "thread", value_name = "TID", value_delimiter = ',', conflicts_with = "undo")]
+    threads: Vec<u32>,
     /// Save the threads' masks, and change them as planned
     #[arg(long)]
     apply: bool,
-    /// Apply, trace before and after, and undo the change if it made things worse
+    /// Apply, trace before and after, and keep the change only if the job lost no speed
     #[arg(long)]
     verify: bool,
     /// Restore the saved masks
@@ -118,12 +121,10 @@ fn pin(arguments: &Arguments, roots: &[u32]) -> Result<Pinning> {
         record(&arguments.targets, verifying).context("cannot verify, so nothing was changed")
     });
     let before = before.transpose()?;
-    let situation = survey::situation(roots, search.as_ref().ok().map(|series| &series.report));
+    let recording = search.as_ref().ok().map(|series| &series.report);
+    let situation = survey::situation(roots, &arguments.threads, recording);
     go_on().context(UNCHANGED)?;
-    ensure!(
-        !situation.proxies.is_empty(),
-        "found no proxy: no thread of this job posts, polls or is busy. Try again while it communicates"
-    );
+    let situation = situation?;
 
     let changes = arguments.apply || arguments.verify;
     let threads = situation.proxies.iter().map(|proxy| &proxy.thread).chain(&situation.others);
@@ -146,7 +147,7 @@ fn pin(arguments: &Arguments, roots: &[u32]) -> Result<Pinning> {
         let Some(before) = before else { return Ok(pinning) };
         let compared = record(&arguments.targets, verifying).map(|it| Comparison::of(&before, &it));
         let compared = compared.and_then(|comparison| go_on().map(|()| comparison));
-        if compared.as_ref().map_or(true, Comparison::shows_harm) {
+        if !compared.as_ref().is_ok_and(Comparison::shows_no_loss) {
             pinning.restored = Stores::open(applied.pids(), true)?.take_back(&applied)?;
             pinning.outcome = Outcome::Reverted;
         }

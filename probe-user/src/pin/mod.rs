@@ -3,7 +3,6 @@
 //! `survey` watches the job and the host, `plan` is pure, and only `change` alters a mask.
 
 pub mod change;
-mod cpuset;
 mod load;
 pub mod plan;
 pub mod record;

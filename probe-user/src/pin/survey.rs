@@ -1,31 +1,49 @@
 //! Finds a job's proxies, and what each should be near.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 
-use commprobe_host::sysfs::Folder;
-use commprobe_host::{process, ranks};
+use anyhow::{Result, bail};
+use commprobe_host::{limits, process, ranks};
 use commprobe_report::{Report, Role};
+use commprobe_text::units::listed;
 use commprobe_topology::rank::Rank;
 use commprobe_topology::{Device, Topology};
 use commprobe_trace::Pid;
 
+use super::load;
 use super::plan::{FoundBy, Home, Proxy, Situation, Thread};
-use super::{cpuset, load};
 
 const NCCL_PROXY_NAMES: [&str; 4] = ["NCCL Progress", "NCCL GIN P", "NCCL RMA P", "RCCL Progress"];
 /// A thread that wants a CPU for less of the time is not polling.
 const LEAST_DEMAND: f64 = 0.2;
 
-/// `recording` is a short trace of the job, where one could be taken.
-pub fn situation(roots: &[u32], recording: Option<&Report>) -> Situation {
+/// `recording` is a short trace of the job, where one could be taken. `named` are the user's own choice.
+pub fn situation(roots: &[u32], named: &[u32], recording: Option<&Report>) -> Result<Situation> {
     let (family, topology) = (process::family(roots.iter().copied()), commprobe_host::topology());
     let ranks = ranks::read(roots, &family, &topology);
     let load = load::watch(&family);
     let traced = recording.iter().flat_map(|report| &report.threads);
     let posting = traced.filter(|it| it.role == Role::Proxy).map(|it| it.tid.0).collect();
-    let rank_pids = ranks.iter().filter_map(|rank| rank.pid).collect();
-    let found = find(&load.threads, &posting, &rank_pids);
+    if let Some(tid) = named.iter().find(|tid| load.threads.iter().all(|it| it.tid != **tid)) {
+        bail!("this job has no thread {tid}: it may have ended, so trace the job again");
+    }
+    let may_poll_itself =
+        ranks.iter().filter(|rank| rank.lacks_nccl).filter_map(|rank| rank.pid).collect();
+    let found = find(&load.threads, named, &posting, &may_poll_itself);
+    if found.is_empty() {
+        let names =
+            Vec::from_iter(busy(&load.threads).map(|it| format!("{} ({})", it.tid, it.name)));
+        match names[..] {
+            [] => bail!(
+                "found no proxy: no thread of this job posts, polls or is busy. Try again while it communicates"
+            ),
+            _ => bail!(
+                "found no proxy: no thread was seen to post or poll, and a busy one may be anything. Run this with \
+                 sudo while the job communicates, or name one with --thread: {}",
+                listed(&names)
+            ),
+        }
+    }
     let (mut proxies, mut others) = (Vec::new(), Vec::new());
     for thread in load.threads {
         let Some(found_by) = found.get(&thread.tid).copied() else {
@@ -36,54 +54,48 @@ pub fn situation(roots: &[u32], recording: Option<&Report>) -> Situation {
         proxies.push(Proxy {
             rank: process::rank(pid),
             found_by,
-            cpuset: cpuset::allowed(pid),
+            cpuset: limits::cpuset(pid).map(|cpuset| cpuset.cpus),
+            has_nccl: rank.is_none_or(|rank| !rank.lacks_nccl),
             home: home(pid, rank, recording, &topology),
             memory_node: recording.and_then(|report| memory_node(pid, report)),
             thread,
         });
     }
-    Situation { topology, cpus: load.cpus, proxies, others }
+    Ok(Situation { topology, cpus: load.cpus, proxies, others })
 }
 
 /// Each process gets the surest way that finds anything in it.
 fn find(
     threads: &[Thread],
+    named: &[u32],
     posting: &BTreeSet<u32>,
-    ranks: &BTreeSet<u32>,
+    may_poll_itself: &BTreeSet<u32>,
 ) -> BTreeMap<u32, FoundBy> {
     let mut found = BTreeMap::new();
     for process in threads.chunk_by(|one, next| one.pid == next.pid) {
         let tids = |is_proxy: &dyn Fn(&Thread) -> bool| -> Vec<_> {
             process.iter().filter(|it| is_proxy(it)).map(|it| it.tid).collect()
         };
+        // A rank with no proxy of NCCL's, and with one busy thread, leaves no choice.
+        let is_plain = may_poll_itself.contains(&process[0].pid) && busy(process).count() == 1;
         let ways = [
+            (FoundBy::User, tids(&|it| named.contains(&it.tid))),
             (FoundBy::Recording, tids(&|it| posting.contains(&it.tid))),
             (
                 FoundBy::Name,
                 tids(&|it| NCCL_PROXY_NAMES.iter().any(|name| it.name.starts_with(name))),
             ),
-            (
-                FoundBy::Load,
-                Vec::from_iter(likeliest(process).filter(|_| ranks.contains(&process[0].pid))),
-            ),
+            (FoundBy::Load, Vec::from_iter(busy(process).filter(|_| is_plain).map(|it| it.tid))),
         ];
         if let Some((way, tids)) = ways.into_iter().find(|way| !way.1.is_empty()) {
             found.extend(tids.into_iter().map(|tid| (tid, way)));
         }
     }
-    if found.is_empty() {
-        found.extend(likeliest(threads).map(|tid| (tid, FoundBy::Load)));
-    }
     found
 }
 
-/// A proxy is always runnable, is seldom the main thread, and spends its yields in the kernel.
-fn likeliest(threads: &[Thread]) -> Option<u32> {
-    let busy = threads.iter().filter(|thread| thread.demand() >= LEAST_DEMAND);
-    let likelihood = |it: &&Thread| {
-        (it.tid != it.pid, it.in_kernel > it.run_share() / 4.0, (it.demand() * 100.0) as u32)
-    };
-    busy.max_by_key(likelihood).map(|thread| thread.tid)
+fn busy(threads: &[Thread]) -> impl Iterator<Item = &Thread> {
+    threads.iter().filter(|thread| thread.demand() >= LEAST_DEMAND)
 }
 
 fn home(
@@ -102,7 +114,7 @@ fn home(
     recording
         .and_then(|report| nic(busiest_nic(pid, report)?))
         .or_else(|| on_one_node(process?.nics.iter().map(|it| nic(&it.name))))
-        .or_else(|| on_one_node(open_nics(pid).iter().map(|name| nic(name))))
+        .or_else(|| on_one_node(rank?.open_nics.iter().map(|name| nic(name))))
         .or_else(traced_gpu)
         .or_else(assigned_gpu)
 }
@@ -126,16 +138,6 @@ fn busiest_nic(pid: u32, report: &Report) -> Option<&str> {
     steps.into_iter().max_by_key(|entry| entry.1).map(|entry| entry.0)
 }
 
-fn open_nics(pid: u32) -> BTreeSet<String> {
-    let files = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-    let nics = files.filter_map(|file| {
-        let path = fs::read_link(file.path()).ok()?;
-        let device = path.strip_prefix("/dev/infiniband").ok()?;
-        Folder("/sys/class/infiniband_verbs".into()).join(device).text("ibdev")
-    });
-    nics.collect()
-}
-
 fn memory_node(pid: u32, report: &Report) -> Option<u32> {
     let process = report.placement.processes.iter().find(|it| it.pid == Pid(pid))?;
     let memory = process.buffers.iter().chain(&process.queues).flat_map(|it| &it.bytes_by_node);
@@ -147,7 +149,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_rank_gets_the_surest_way_and_a_data_loader_gets_none() {
+    fn each_rank_gets_the_surest_way_and_none_is_guessed() {
         let thread = |(pid, tid, name, waiting): (u32, u32, &str, f64)| Thread {
             pid,
             tid,
@@ -164,11 +166,19 @@ mod tests {
             (30, 31, "python", 0.9),
             (30, 32, "python", 0.0),
             (40, 40, "pt_data_worker", 1.0),
+            (50, 50, "ib_write_lat", 1.0),
+            (60, 60, "python", 0.0),
+            (60, 61, "spinner", 1.0),
+            (70, 70, "python", 1.0),
+            (70, 71, "python", 1.0),
         ];
-        let found = find(&threads.map(thread), &[11].into(), &[10, 20, 30].into());
-        assert_eq!(
-            found,
-            [(11, FoundBy::Recording), (21, FoundBy::Name), (31, FoundBy::Load)].into()
-        );
+        let found = find(&threads.map(thread), &[70], &[11, 71].into(), &[10, 30, 50].into());
+        let expected = [
+            (11, FoundBy::Recording),
+            (21, FoundBy::Name),
+            (50, FoundBy::Load),
+            (70, FoundBy::User),
+        ];
+        assert_eq!(found, expected.into());
     }
 }

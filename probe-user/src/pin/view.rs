@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::io::{self, Write};
 
-use commprobe_diagnosis::comparison::{Comparison, Verdict};
+use commprobe_diagnosis::comparison::Comparison;
 use commprobe_text::escape::escape_control;
 use commprobe_text::table::Table;
 use commprobe_text::units;
@@ -66,7 +66,7 @@ impl Pinning {
             self.write_launch(out)?;
         }
         if let Some(comparison) = &self.verification {
-            diff::write(out, comparison)?;
+            diff::write(out, comparison, &[])?;
             writeln!(out)?;
         }
         write_moves(out, "Restored:", self.restored.iter())?;
@@ -78,14 +78,21 @@ impl Pinning {
                 "Nothing was changed. Add --apply, or --verify to keep the change only if it does no harm."
             ),
             Outcome::Unchanged => writeln!(out, "There is nothing to change."),
+            Outcome::Reverted
+                if self
+                    .verification
+                    .as_ref()
+                    .is_some_and(|it| it.progress.is_none() && !it.shows_harm()) =>
+            {
+                writeln!(
+                    out,
+                    "Neither the job's speed nor any gain was seen, so the change was undone."
+                )
+            }
             Outcome::Reverted => writeln!(out, "The change made things worse, and was undone."),
             Outcome::Undone => writeln!(out, "Every mask is as it was before."),
             Outcome::Applied => {
-                let done = match self.verification.as_ref().map(|it| it.verdict) {
-                    None => "Applied",
-                    Some(Verdict::TooLittleData) => "Applied, but not verified",
-                    Some(_) => "Applied and kept",
-                };
+                let done = if self.verification.is_some() { "Applied and kept" } else { "Applied" };
                 writeln!(out, "{done}. To restore the masks: commprobe pin -p {pids} --undo")
             }
         }
@@ -104,9 +111,10 @@ impl Pinning {
         ]);
         for proxy in &self.plan.proxies {
             let found_by = match proxy.found_by {
+                FoundBy::User => "--thread",
                 FoundBy::Recording => "its calls",
                 FoundBy::Name => "its name",
-                FoundBy::Load => "its load (a guess)",
+                FoundBy::Load => "being alone busy",
             };
             table.row([
                 units::or_absent(proxy.rank, |rank| rank.to_string()),
@@ -138,7 +146,7 @@ impl Pinning {
 
     fn write_launch(&self, out: &mut dyn Write) -> io::Result<()> {
         let mut table = Table::new(["<At launch", "<NCCL 2.28 or later", "<older"]);
-        for launch in &self.plan.launch {
+        for launch in self.plan.launch.iter().filter(|launch| launch.has_nccl) {
             table.row([
                 launch.rank.map_or(format!("pid {}", launch.pid), |rank| format!("rank {rank}")),
                 format!("NCCL_PROXY_CPUSET={}", launch.nccl_proxy_cpuset),

@@ -7,6 +7,7 @@ mod bench_two_guests;
 mod cluster_two_guests;
 mod doctor;
 mod doctor_iommu;
+mod fixes;
 mod kernel_events;
 mod limits;
 mod nccl;
@@ -38,6 +39,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         topology::all,
         placement::all,
         pin::all,
+        fixes::all,
         kernel_events::all,
         doctor::all,
         doctor_iommu::all,

@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::native::pin::{json, main_mask, masks};
 use crate::support::driver::{Endless, transport};
-use crate::support::{Scratch, pin};
+use crate::support::{Scratch, needs, pin};
 
 trials! {
     a_far_proxy_goes_to_the_nics_node_as_far_as_its_cpuset_allows [lab, workloads],
@@ -17,7 +17,9 @@ fn a_far_proxy_goes_to_the_nics_node_as_far_as_its_cpuset_allows() {
     fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+cpuset").unwrap();
     fs::create_dir(group).unwrap();
     fs::write(format!("{group}/cgroup.procs"), pid.to_string()).unwrap();
-    for (cpuset, expected) in [("0-3", &["0", "1"][..]), ("1-3", &["1"]), ("2-3", &["2", "3"])] {
+    let all = [("2-3", &["2", "3"][..]), ("1-3", &["1"]), ("0-3", &["0", "1"])];
+    // `lab::fixes` moves a proxy within a cpuset too.
+    for (cpuset, expected) in all.into_iter().take(if needs::is_thorough() { 3 } else { 1 }) {
         fs::write(format!("{group}/cpuset.cpus"), cpuset).unwrap();
         pin(pid, 3);
         let original = masks(pid);

@@ -18,7 +18,12 @@ impl SoftwareNicAside {
     const WORKERS_CPUS: &str = "/sys/devices/virtual/workqueue/cpumask";
 
     pub fn new() -> Self {
-        fs::write(Self::WORKERS_CPUS, "c").unwrap();
+        Self::on("c")
+    }
+
+    /// On the CPUs of this hexadecimal mask.
+    pub fn on(mask: &str) -> Self {
+        fs::write(Self::WORKERS_CPUS, mask).unwrap();
         Self
     }
 }

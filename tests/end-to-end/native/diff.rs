@@ -35,7 +35,7 @@ fn a_trace_has_no_clear_change_from_itself() {
     let scratch = Scratch::new();
     record_ring(&scratch, "one", "");
     let (code, text, _) = outcome(&mut scratch.command("diff one one"));
-    assert!(code == 0 && text.ends_with("Verdict: no clear change.\n"), "{text}");
+    assert!(code == 0 && text.starts_with("Verdict: no clear change."), "{text}");
 }
 
 fn unlike_traces_have_nothing_in_common_and_say_so() {

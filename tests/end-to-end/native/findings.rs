@@ -97,7 +97,10 @@ fn a_findings_steps_can_be_looked_up_and_it_sets_the_exit_code() {
     let _task = workloads::bursts(&scratch, "bursts", allowed_cpus()[1], "3000 20000 1000000");
     let mut tracer = scratch.tracer(&format!("-p {} -d 0.5 --fail-on warning", ring.pid()));
     let (code, text, _) = outcome(&mut tracer);
-    assert!(code == 3 && text.contains("1. cpu-contention (warning): rank 1's proxy"), "{text}");
+    assert!(
+        code == 3 && text.starts_with("Rank 1 ") && text.contains("[cpu-contention, warning]"),
+        "{text}"
+    );
     let code_with =
         |flags: &str| outcome(&mut scratch.command(&format!("report job.trace {flags}"))).0;
     assert_eq!(["", "--fail-on critical", "--fail-on info --json"].map(code_with), [0, 0, 3]);

@@ -12,6 +12,7 @@ mod doctor_samples;
 mod export;
 mod files;
 mod findings;
+pub mod fixes;
 pub mod hangs;
 mod harmless;
 mod hostile;
@@ -71,6 +72,7 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         injection::all,
         containers::all,
         findings::all,
+        fixes::all,
         harmless::all,
         hostile::all,
         privileges::all,

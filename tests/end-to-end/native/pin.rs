@@ -11,6 +11,7 @@ use serde_json::Value;
 use super::command_line::outcome;
 use crate::support::driver::{Endless, transport};
 use crate::support::needs::allowed_cpus;
+use crate::support::whole_job::Waiting;
 use crate::support::{Background, NOBODY, Scratch, pin, succeeded, wait_for};
 use crate::workloads;
 
@@ -22,6 +23,7 @@ trials! {
     a_user_needs_no_root_and_can_undo_what_root_applied [root, two_cpus],
     a_child_that_inherited_a_pinned_mask_is_restored [two_cpus],
     another_users_job_is_refused [root],
+    a_busy_thread_is_not_taken_for_the_proxy [workloads, root, two_cpus],
     mistakes_are_explained,
 }
 
@@ -163,7 +165,7 @@ fn another_users_job_is_refused() {
     let scratch = Scratch::new();
     let job = Background::start(workloads::command(&scratch, "spin").arg("job"));
     let original = masks(job.pid());
-    for flag in ["--apply", "--undo"] {
+    for flag in [&format!("--thread {} --apply", job.pid()), "--undo"] {
         let (code, _, stderr) =
             outcome(&mut scratch.unprivileged(&format!("pin -p {} {flag}", job.pid())));
         assert!(
@@ -172,6 +174,19 @@ fn another_users_job_is_refused() {
         );
     }
     assert_eq!(masks(job.pid()), original);
+}
+
+/// Without root and without the tap, nothing shows which of a rank's busy threads is NCCL's proxy.
+fn a_busy_thread_is_not_taken_for_the_proxy() {
+    let scratch = Scratch::new();
+    let job = Waiting::start_by(&mut scratch.program("env", ""), "--rounds 0");
+    job.begin(&scratch);
+    let (pid, original) = (job.pids[&0], masks(job.pids[&0]));
+    let (code, _, stderr) = outcome(&mut scratch.unprivileged(&format!("pin -p {pid}")));
+    assert!(code == 1 && stderr.contains("--thread"), "{stderr}");
+    let plan = json(&mut scratch.unprivileged(&format!("pin -p {pid} --thread {pid}")));
+    assert!(plan["proxies"][0]["tid"] == pid && plan["proxies"][0]["found_by"] == "user", "{plan}");
+    assert_eq!(masks(pid), original);
 }
 
 fn mistakes_are_explained() {
@@ -183,6 +198,7 @@ fn mistakes_are_explained() {
         ("pin -p 99999999".to_owned(), 1, "no such process"),
         (format!("pin -p {} --undo", idle.pid()), 1, "nothing to undo"),
         (format!("pin -p {} --apply", idle.pid()), 1, "found no proxy"),
+        (format!("pin -p {} --thread 1", idle.pid()), 1, "has no thread 1"),
     ] {
         let (code, _, stderr) = outcome(&mut scratch.command(&words));
         assert!(code == expected && stderr.contains(cause), "{words}: {stderr}");

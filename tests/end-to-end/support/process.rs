@@ -95,11 +95,16 @@ impl Scratch {
     /// The command of a finding's "Fix now", as a shell with commprobe on its path would run it.
     pub fn fix_now(&self, finding: &serde_json::Value) -> Command {
         let printed = finding["fix"].as_str().unwrap().strip_prefix("Fix now: `").unwrap();
-        let folder = std::path::Path::new(commprobe()).parent().unwrap().display();
+        self.shell(printed.split('`').next().unwrap())
+    }
+
+    /// Runs a line with commprobe and the test jobs on the path.
+    pub fn shell(&self, line: &str) -> Command {
+        let folders =
+            [std::path::Path::new(commprobe()).with_file_name(""), super::driver::file("")];
+        let [own, jobs] = folders.each_ref().map(|folder| folder.display());
         let mut shell = self.program("sh", "-c");
-        shell
-            .arg(printed.split('`').next().unwrap())
-            .env("PATH", format!("{folder}:{}", std::env::var("PATH").unwrap()));
+        shell.arg(line).env("PATH", format!("{own}:{}:{jobs}", std::env::var("PATH").unwrap()));
         shell
     }
 
@@ -144,7 +149,18 @@ impl Scratch {
 
     #[track_caller]
     pub fn text(&self) -> String {
-        succeeded(self.command(&format!("report {}", Self::TRACE)).output().unwrap())
+        succeeded(self.command(&format!("report {} --details", Self::TRACE)).output().unwrap())
+    }
+
+    /// The default report, which must fit one screen.
+    #[track_caller]
+    pub fn brief(&self) -> String {
+        let text = succeeded(self.command(&format!("report {}", Self::TRACE)).output().unwrap());
+        assert!(
+            text.lines().count() <= 30 && text.lines().all(|line| line.chars().count() <= 100),
+            "{text}"
+        );
+        text
     }
 
     /// The report, for keys that few tests read.

@@ -92,6 +92,7 @@ impl Rig {
         let report: Report =
             serde_json::from_str(&fs::read_to_string(self.scratch.join("report"))?)?;
         let (is_right, found) = judge(self.site, plan, &report.findings, &waited_ns);
+        self.check_screen(&trace, &report.findings)?;
         let faults: Vec<_> = plan.injected.iter().map(|injected| injected.fault).collect();
         let Plan { seed, probe, workload, .. } = *plan;
         println!(
@@ -120,6 +121,22 @@ impl Rig {
             "{}",
             serde_json::to_string(&outcome)?
         )?)
+    }
+
+    /// The default report fits one screen, and begins with the rank and the cause of the gravest finding.
+    fn check_screen(&self, trace: &std::path::Path, findings: &[Finding]) -> Result<()> {
+        let text = Command::new(&self.commprobe).arg("report").arg(trace).text()?;
+        let fits =
+            text.lines().count() <= 30 && text.lines().all(|line| line.chars().count() <= 100);
+        let opening = Vec::from_iter(text.lines().take(3)).join(" ");
+        let mut by_severity = ["critical", "warning", "info"].into_iter();
+        let gravest = by_severity.find_map(|level| findings.iter().find(|it| it.severity == level));
+        let is_named = gravest.is_none_or(|it| {
+            opening.contains(&it.cause)
+                && it.rank.is_none_or(|rank| opening.starts_with(&format!("Rank {rank} ")))
+        });
+        ensure!(fits && is_named, "this report does not read at a glance:\n{text}");
+        Ok(())
     }
 
     /// Gives how long each proxy waited for a CPU meanwhile, by the scheduler's own count.

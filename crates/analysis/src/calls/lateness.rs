@@ -143,12 +143,12 @@ fn was_enqueued_in_time(last: &Call, others: &[Call], late_ns: u64) -> bool {
 }
 
 impl Lateness {
-    /// Takes the calls of one collective.
-    pub fn add(&mut self, calls: &mut [Call]) {
+    /// Takes the calls of one collective, and tells whether they could be judged.
+    pub fn add(&mut self, calls: &mut [Call]) -> bool {
         calls.sort_by_key(|call| call.arrived);
-        let [.., before, last] = *calls else { return };
+        let [.., before, last] = *calls else { return false };
         if enqueues::may_be_misplaced(&calls[0], calls) {
-            return;
+            return false;
         }
         let (others, ranks) = (&calls[..calls.len() - 1], calls.len() as u32);
         let is_whole = calls.iter().filter_map(|call| call.ranks).max() == Some(ranks);
@@ -187,6 +187,7 @@ impl Lateness {
             }
             (record.last_left, record.lag_ns) = (left.max(call.left), call.left.since(first_exit));
         }
+        true
     }
 
     /// The count and the sum of the delays that stand out, and how.

@@ -36,11 +36,14 @@ pub struct Matcher {
     /// One more than the number of the collective that has each caller's latest call of a kind.
     joined: FxHashMap<(Caller, Kind), usize>,
     lateness: Lateness,
+    /// The calls of each collective that has been judged, in the order of arrival. Only kept if it is there.
+    pub matched: Option<Vec<Vec<Call>>>,
 }
 
 impl Matcher {
+    /// For several clocks. Its caller must take what is `matched`.
     pub fn with_leeway(leeway_ns: u64) -> Self {
-        Self { leeway_ns, ..Self::default() }
+        Self { leeway_ns, matched: Some(Vec::new()), ..Self::default() }
     }
 
     /// Each caller's calls come in the order in which they ended.
@@ -80,7 +83,11 @@ impl Matcher {
     fn judge_oldest(&mut self) {
         if let Some(mut oldest) = self.open.pop_front() {
             (self.first, self.open_calls) = (self.first + 1, self.open_calls - oldest.calls.len());
-            self.lateness.add(&mut oldest.calls);
+            if self.lateness.add(&mut oldest.calls)
+                && let Some(matched) = &mut self.matched
+            {
+                matched.push(oldest.calls);
+            }
         }
     }
 

@@ -1,6 +1,7 @@
 //! What pictures need beyond the report. It takes a second pass, since only the report can tell
 //! which hops and steps deserve a close look. Its size does not depend on the trace's.
 
+mod gaps;
 mod scene;
 mod spread;
 
@@ -11,6 +12,7 @@ use commprobe_report::{Basis, Report, StepEntry};
 use commprobe_topology::Topology;
 use commprobe_trace::Reader;
 
+pub use self::gaps::{Filling, Gap};
 use self::scene::Watch;
 pub use self::scene::{Scene, Spotlight};
 pub use self::spread::{Curve, TimeMap};
@@ -59,6 +61,7 @@ pub fn gather(
     each_moment(reader, |moment| {
         match moment {
             Moment::Turn(turn) => watches.iter_mut().for_each(|watch| watch.see_turn(&turn)),
+            Moment::Call(_) | Moment::Spell(_) => {}
             Moment::Step(step) => {
                 let Some(&place) = layout.places.get(step.hop_number) else { return Ok(()) };
                 let entry = &step.entry;

@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use commprobe_report::{Hop, Report, StepEntry};
 use commprobe_trace::Tid;
 
+use super::gaps::{self, Gap};
 use crate::replay::{Stage, TimedStep, Turn, TurnKind};
 
 const MAX_HOPS: usize = 10;
@@ -30,6 +31,7 @@ pub struct Scene {
     pub hops: Vec<usize>,
     pub steps: Vec<SceneStep>,
     pub turns: Vec<Turn>,
+    pub gaps: Vec<Gap>,
     /// Those of the step in the spotlight.
     pub threads: BTreeSet<Tid>,
     /// Some of the shortest steps or turns in this time did not fit.
@@ -153,10 +155,14 @@ impl<'a> Watch<'a> {
         let (mut turns, dropped_turn) = self.turns.finish();
         let cpus = cpus_of([&threads, &all_threads], &turns);
         turns.retain(|it| cpus.contains(&it.cpu) && it.end_ns > from_ns && it.start_ns < to_ns);
-        let is_thinned = margin == 0 || dropped_turn.is_some() || turns.len() > MAX_TURNS;
-        turns.truncate(MAX_TURNS);
+        let is_thinned = margin == 0 || dropped_turn.is_some();
+        let short = turns.split_off(turns.len().min(MAX_TURNS));
+        let gaps = cpus
+            .iter()
+            .flat_map(|cpu| gaps::between(*cpu, [from_ns, to_ns], &turns, &short))
+            .collect();
         self.hops.sort_unstable();
-        Scene { from_ns, to_ns, hops: self.hops, steps, turns, threads, is_thinned }
+        Scene { from_ns, to_ns, hops: self.hops, steps, turns, gaps, threads, is_thinned }
     }
 }
 

@@ -78,6 +78,7 @@ pub struct Impact {
     pub endings: FxHashMap<Pid, ExitStatus>,
     pub thread_states: Vec<ThreadState>,
     pub stolen_ns: u64,
+    pub busy_ms: Vec<(u16, u64)>,
 }
 
 impl Impact {
@@ -112,6 +113,7 @@ impl Impact {
             Note::ThreadState(thread_state) if self.thread_states.len() < MAX_NOTES => {
                 self.thread_states.push(thread_state.clone())
             }
+            Note::CpuLoad { busy_ms } => self.busy_ms.clone_from(busy_ms),
             Note::Stolen { most_ms } => self.stolen_ns = most_ms.saturating_mul(1_000_000),
             _ => {}
         }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use commprobe_report::{Delays, Evidence, Failure, Member, PortLoad, Sampled, SlowStep};
+use commprobe_topology::Port;
 use commprobe_topology::cpu_list::CpuSet;
 use commprobe_trace::{Pid, Timestamp};
 
@@ -22,6 +23,10 @@ const MAX_FAILURES: usize = 256;
 pub fn gather(analyser: &Analyser, judged: &Judged) -> Evidence {
     let picked = workers::pick(analyser);
     let topology = analyser.placement.topology.iter();
+    let nics = topology.clone().flat_map(|host| &host.nics);
+    let usable = nics
+        .clone()
+        .filter(|nic| nic.is_rdma != Some(false) && nic.ports.iter().any(Port::is_usable));
     let nodes = analyser
         .capture
         .start
@@ -37,8 +42,12 @@ pub fn gather(analyser: &Analyser, judged: &Judged) -> Evidence {
         failures: failures(analyser),
         slow_steps: slow_steps(analyser),
         nodes: nodes.filter(|node| !node.1.is_empty()).take(1024).collect(),
-        software_devices: topology
-            .flat_map(|host| &host.nics)
+        foreign_ns: foreign_ns(analyser),
+        nic_nodes: usable
+            .filter_map(|nic| Some((nic.device.name.clone(), nic.device.numa_node?)))
+            .collect(),
+        is_virtual: topology.into_iter().any(|host| host.processor.is_virtual == Some(true)),
+        software_devices: nics
             .filter(|nic| nic.is_software)
             .map(|nic| nic.device.name.clone())
             .collect(),
@@ -48,6 +57,15 @@ pub fn gather(analyser: &Analyser, judged: &Judged) -> Evidence {
         is_unsteady: analyser.scheduler.frozen_ticks
             >= UNSTEADY_TICKS.max(analyser.capture.duration() / 1_000_000_000),
     }
+}
+
+fn foreign_ns(analyser: &Analyser) -> BTreeMap<u16, u64> {
+    let busy = analyser.impact.busy_ms.iter().filter(|_| analyser.capture.sees_scheduler);
+    let mut left = BTreeMap::from_iter(busy.map(|(cpu, ms)| (*cpu, ms.saturating_mul(1_000_000))));
+    for (cpu, ns) in analyser.threads.iter().flat_map(|thread| &thread.on_cpu_by_cpu) {
+        left.entry(*cpu).and_modify(|left| *left = left.saturating_sub(*ns));
+    }
+    left
 }
 
 fn sampled(analyser: &Analyser) -> BTreeMap<Pid, Sampled> {

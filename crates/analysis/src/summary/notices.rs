@@ -101,8 +101,9 @@ fn of_windows(windows: &Windows, analyser: &Analyser) -> String {
             counted(timed.len() as u64, "hop"),
         ),
     };
+    let kept = if coverage_percent <= budget_percent { "within" } else { "over" };
     format!(
-        "To stay within their budget of {budget_percent} %, uprobes saw {coverage_percent} % of the time, in {}. \
+        "Uprobes saw {coverage_percent} % of the time, in {}, {kept} their budget of {budget_percent} %. \
          Steps and bytes are those of the windows. {sureness}",
         counted(count, "window"),
     )

@@ -105,6 +105,9 @@ fn interferences(analyser: &Analyser, thread: &Thread, calls_are_seen: bool) -> 
             cause,
             name,
             pids: Vec::new(),
+            is_of_job: culprit
+                .and_then(|it| it.pid)
+                .is_some_and(|pid| analyser.names.process(pid).is_some()),
             count: 0,
             cost_ns: 0,
             at_least_ns: 0,
@@ -131,9 +134,13 @@ fn interferences(analyser: &Analyser, thread: &Thread, calls_are_seen: bool) -> 
     interferences
 }
 
+fn busiest_cpu(thread: &Thread) -> Option<(u16, u64)> {
+    thread.on_cpu_by_cpu.iter().map(|(cpu, ns)| (*cpu, *ns)).max_by_key(|(cpu, ns)| (*ns, *cpu))
+}
+
 /// Two times that add up to more than the trace must have overlapped by the excess.
 fn sibling(analyser: &Analyser, thread: &Thread) -> Option<Sibling> {
-    let (&own_cpu, &own_ns) = thread.on_cpu_by_cpu.iter().max_by_key(|(cpu, ns)| (**ns, **cpu))?;
+    let (own_cpu, own_ns) = busiest_cpu(thread)?;
     let core = analyser
         .placement
         .topology
@@ -186,6 +193,7 @@ pub fn all(analyser: &Analyser, picked: &[&Thread]) -> Vec<Worker> {
             calls_are_seen,
             interferences: interferences(analyser, thread, calls_are_seen),
             allowed: longest_mask(analyser, thread),
+            busiest_cpu: busiest_cpu(thread).map(|(cpu, _)| cpu),
             on_cpu_by_node,
             sibling: sibling(analyser, thread),
             asleep_since: asleep_since(analyser, thread),

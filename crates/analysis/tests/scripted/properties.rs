@@ -38,6 +38,7 @@ fn check_sums(script: &Script) -> Result<usize, TestCaseError> {
     prop_assert_eq!(recorded.sum::<u64>(), steps.len() as u64);
     let diagnosed = commprobe_diagnosis::diagnose(report);
     prop_assert!(diagnosed.findings.is_sorted_by(|a, b| a.cost_ns >= b.cost_ns));
+    commprobe_views::text::brief::write(&mut Vec::new(), &diagnosed).unwrap();
     commprobe_views::text::write_diagnosed(&mut Vec::new(), &diagnosed).unwrap();
     Ok(steps.len())
 }

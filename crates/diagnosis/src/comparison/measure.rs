@@ -6,10 +6,10 @@ use super::estimate::Estimate;
 
 /// Two runs of one job differ by more than the steps of either show, so a change is clear only if
 /// its whole interval lies beyond these.
-const LEAST_RATIO: f64 = 0.2;
-const LEAST_RATIO_OF_PROGRESS: f64 = 0.1;
-const LEAST_NS: f64 = 200.0;
-const LEAST_SHARE: f64 = 0.03;
+pub const LEAST_RATIO: f64 = 0.2;
+pub const LEAST_RATIO_OF_PROGRESS: f64 = 0.1;
+pub const LEAST_NS: f64 = 200.0;
+pub const LEAST_SHARE: f64 = 0.03;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -67,6 +67,12 @@ impl Measure {
     pub fn part_of(mut self, whole: Option<&Self>, margin: f64) -> Self {
         self.least_change = whole.map_or(self.least_change, |whole| whole.least_change) + margin;
         self
+    }
+
+    /// Its interval leaves out zero, and yet lies too near it for a verdict.
+    pub fn is_small_change(&self) -> bool {
+        self.verdict == Verdict::NoClearChange
+            && self.interval.is_some_and(|[low, high]| low > 0.0 || high < 0.0)
     }
 
     pub fn judge_as_progress(&mut self, risk: f64) {

@@ -13,11 +13,15 @@ use serde::Serialize;
 
 use self::estimate::{Batch, Estimate};
 pub use self::hops::HopChange;
-pub use self::measure::{Measure, Unit, Verdict};
-pub use self::threads::ThreadChange;
+pub use self::measure::{
+    LEAST_NS, LEAST_RATIO, LEAST_RATIO_OF_PROGRESS, LEAST_SHARE, Measure, Unit, Verdict,
+};
+pub use self::threads::{Place, ThreadChange};
 
 /// That the interval of the job's progress holds, and that all the others hold at once.
 const CONFIDENCE: f64 = 0.95;
+/// A job that keeps this much of its speed has lost nothing that two traces could tell.
+const UNHURT_RATIO: f64 = 0.98;
 
 #[derive(Serialize)]
 pub struct Comparison {
@@ -191,15 +195,26 @@ impl Comparison {
         }
     }
 
-    /// The job got slower, or where its progress says nothing, a hop or a thread got worse.
-    pub fn shows_harm(&self) -> bool {
+    /// Those that explain the verdict.
+    fn parts(&self) -> impl Iterator<Item = &Measure> {
         let of_hops =
             self.hops.iter().flat_map(|hop| hop.mean_alpha_ns.iter().chain(&hop.steps_per_second));
-        let of_threads =
-            self.threads.iter().flat_map(|it| it.stalled_share.iter().chain(&it.calls_per_second));
+        of_hops.chain(
+            self.threads.iter().flat_map(|it| it.stalled_share.iter().chain(&it.calls_per_second)),
+        )
+    }
+
+    /// The job got slower, or where its progress says nothing, a hop or a thread got worse.
+    pub fn shows_harm(&self) -> bool {
         match self.verdict {
             Verdict::Better | Verdict::Worse => self.verdict == Verdict::Worse,
-            _ => of_hops.chain(of_threads).any(|measure| measure.verdict == Verdict::Worse),
+            _ => self.parts().any(|measure| measure.verdict == Verdict::Worse),
         }
+    }
+
+    /// The job is as fast as before. Where its progress is unseen, something must have got better.
+    pub fn shows_no_loss(&self) -> bool {
+        let has_gain = || self.parts().any(|measure| measure.verdict == Verdict::Better);
+        !self.shows_harm() && self.progress.map_or_else(has_gain, |it| it.ratio >= UNHURT_RATIO)
     }
 }

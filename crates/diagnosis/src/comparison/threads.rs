@@ -15,6 +15,24 @@ pub struct ThreadChange {
     pub name: String,
     pub stalled_share: Option<Measure>,
     pub calls_per_second: Option<Measure>,
+    /// Before and after. Absent for pooled threads.
+    pub placement: Option<[Place; 2]>,
+}
+
+#[derive(PartialEq, Serialize)]
+pub struct Place {
+    /// Those that it ran on.
+    pub cpus: Option<String>,
+    /// Of its doorbells, those from another node than the NIC's.
+    pub remote_share: Option<f64>,
+}
+
+fn place(series: &Series, threads: &[Subject]) -> Option<Place> {
+    let [only] = threads else { return None };
+    let thread = series.report.threads.iter().find(|thread| thread.tid.0 as usize == only.id)?;
+    let doorbells = thread.locality.doorbells.nic.filter(|share| share.of > 0);
+    let remote_share = doorbells.map(|share| share.remote as f64 / share.of as f64);
+    Some(Place { cpus: thread.cpus.clone(), remote_share })
 }
 
 fn is_proxy(thread: &Thread) -> bool {
@@ -68,5 +86,6 @@ pub fn compare(traces: [&Series; 2], sides: &Sides) -> ThreadChange {
         name: matching::name(sides),
         stalled_share: Measure::new(Unit::Share, shares),
         calls_per_second: Measure::new(Unit::PerSecond, rates),
+        placement: place(traces[0], &sides[0]).zip(place(traces[1], &sides[1])).map(Into::into),
     }
 }

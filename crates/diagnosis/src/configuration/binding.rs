@@ -7,6 +7,7 @@ use commprobe_topology::cpu_list::CpuSet;
 use commprobe_topology::nccl::Settings;
 use commprobe_topology::rank::Rank;
 
+use super::limits::beyond_its_cpuset;
 use super::symptom::Symptom;
 use super::{Checkup, Machine};
 use crate::wording::{cpus as shown, plain};
@@ -28,13 +29,16 @@ pub struct Binding {
     pub is_dedicated: bool,
     /// More CPUs that the running process could be given.
     pub wider: Option<CpuSet>,
+    /// Who can give it more, where its cpuset has none.
+    pub held_by: Option<String>,
 }
 
-fn moving(symptom: Symptom, cpus: &CpuSet) -> Symptom {
+pub fn moving(symptom: Symptom, cpus: &CpuSet) -> Symptom {
     let Some(pid) = symptom.subject.pid else { return symptom };
-    symptom.operand(format!("taskset -acp {cpus} {pid};")).fix_for_all(When::Now, |all| Action::run(all)).risk(
-        "It may take CPUs that were meant for another rank or job. It cannot leave the job's cpuset.",
-    )
+    symptom
+        .operand(format!("taskset -acp {cpus} {pid};"))
+        .fix_for_all(When::Now, |all| Action::run(all))
+        .risk("It may take CPUs that were meant for another rank or job.")
 }
 
 /// Judges the bindings of one host.
@@ -74,6 +78,10 @@ pub fn check_width(checkup: &mut Checkup, bindings: &[Binding]) {
                 "{have}. A rank's main thread and its proxy both spin, so any other thread takes \
                  the CPU from one of them."
             );
+            if let Some(holder) = &one.held_by {
+                checkup.raise(symptom(evidence).fix(When::Repair, holder.as_str()));
+                continue;
+            }
             let symptom = one.wider.iter().fold(symptom(evidence), moving);
             let launch = format!(
                 "ask for 4 or more CPUs a rank on its GPU's NUMA node (`srun --cpus-per-task`), or \
@@ -161,7 +169,9 @@ pub fn check_ranks(checkup: &mut Checkup, machine: &Machine, has_log: bool) {
             checkup.skip(&causes, why, None);
         }
         check_cpuset(checkup, machine.subject_of(rank), &rank.settings, host.as_ref());
-        if rank.pid.is_some() {
+        if rank.pid.is_some() && rank.lacks_nccl {
+            crowding(machine, rank, host.as_ref()).into_iter().for_each(|it| checkup.raise(it));
+        } else if rank.pid.is_some() {
             bindings.extend(binding(checkup, machine, rank, host.as_ref()));
         } else if !has_log {
             let how = "give a running one with -p, or its log with --log";
@@ -169,6 +179,32 @@ pub fn check_ranks(checkup: &mut Checkup, machine: &Machine, has_log: bool) {
         }
     }
     check_width(checkup, &bindings);
+}
+
+/// Without a proxy a core is enough for a rank, but not for two.
+fn crowding(machine: &Machine, rank: &Rank, host: Option<&CpuSet>) -> Option<Symptom> {
+    let cpus = rank.settings.allowed_cpus.as_ref().filter(|cpus| Some(*cpus) != host)?;
+    let inside = machine
+        .settings()
+        .filter_map(|it| it.allowed_cpus.as_ref())
+        .filter(|it| it.is_subset(cpus));
+    let ranks = Some(inside.count()).filter(|ranks| *ranks > cpus.len())?;
+    let evidence = format!(
+        "{ranks} ranks share {}, so one that polls keeps another from its work.",
+        shown(cpus)
+    );
+    let symptom = Symptom::new(
+        FindingKind::NarrowBinding,
+        Severity::Warning,
+        machine.subject_of(rank),
+        evidence,
+    );
+    let all = rank.cpuset.as_ref().map(|cpuset| &cpuset.cpus).or(host)?;
+    Some(match all.is_subset(cpus) {
+        true => symptom.fix(When::Repair, beyond_its_cpuset(rank, "more CPUs")),
+        false => moving(symptom, all)
+            .fix(When::AtLaunch, format!("give each rank a core, or unbind them with {UNBIND}")),
+    })
 }
 
 fn binding(
@@ -180,19 +216,39 @@ fn binding(
     let (settings, subject) = (&rank.settings, machine.subject_of(rank));
     let owner = rank.pid?.to_string();
     if let Some(cpus) = settings.proxy_cpuset() {
-        return Some(Binding { subject, owner, cpus, is_dedicated: true, wider: None });
+        return Some(Binding {
+            subject,
+            owner,
+            cpus,
+            is_dedicated: true,
+            wider: None,
+            held_by: None,
+        });
     }
     let allowed =
         settings.allowed_cpus.as_ref().filter(|_| !settings.is_on("NCCL_IGNORE_CPU_AFFINITY"))?;
     let gpus = rank.gpus(machine.view_of(rank));
     let near: Option<Vec<_>> = gpus.iter().map(|gpu| gpu.device.cpus.as_ref()).collect();
     let near: CpuSet = near.into_iter().flatten().flat_map(CpuSet::iter).collect();
+    let reachable = |cpus: &CpuSet| {
+        rank.cpuset.as_ref().map_or_else(|| cpus.clone(), |it| it.cpus.intersection(cpus))
+    };
     let mut cpus = near.intersection(allowed);
     if cpus.is_empty() {
         if !near.is_empty() {
             let names: Vec<_> = gpus.iter().map(|gpu| gpu.device.name.as_str()).collect();
             let detail = format!("on {}, with {} near {near}", shown(allowed), names.join(", "));
-            let symptom = empty_affinity(subject.clone(), ALL_FAR, Some(&near)).detail(detail);
+            let symptom = match Some(reachable(&near)).filter(|cpus| !cpus.is_empty()) {
+                Some(cpus) => empty_affinity(subject.clone(), ALL_FAR, Some(&cpus)),
+                None => Symptom::new(
+                    FindingKind::EmptyAffinity,
+                    Severity::Warning,
+                    subject.clone(),
+                    ALL_FAR,
+                )
+                .fix(When::Repair, beyond_its_cpuset(rank, "CPUs of its GPU's node")),
+            };
+            let symptom = symptom.detail(detail);
             checkup.raise(gpus.iter().fold(symptom, |symptom, gpu| symptom.involving(&gpu.device)));
         }
         cpus = allowed.clone();
@@ -200,5 +256,8 @@ fn binding(
     // A small host is no binding.
     let wider = Some(near).filter(|near| !near.is_empty()).or(host.cloned());
     let is_bound = wider.as_ref().is_none_or(|wider| !wider.is_subset(&cpus));
-    is_bound.then_some(Binding { subject, owner, cpus, is_dedicated: false, wider })
+    let wider = wider.as_ref().map(reachable);
+    let is_held = wider.as_ref().is_some_and(|wider| wider.is_subset(&cpus));
+    let held_by = is_held.then(|| beyond_its_cpuset(rank, "more CPUs"));
+    is_bound.then_some(Binding { subject, owner, cpus, is_dedicated: false, wider, held_by })
 }

@@ -71,7 +71,14 @@ fn check_affinities(checkup: &mut Checkup, host: &LoggedHost) {
         let owner = gpu.identity();
         let mut bind = |cpus, is_dedicated| {
             let (subject, owner) = (subject.clone(), owner.clone());
-            bindings.push(Binding { subject, owner, cpus, is_dedicated, wider: None });
+            bindings.push(Binding {
+                subject,
+                owner,
+                cpus,
+                is_dedicated,
+                wider: None,
+                held_by: None,
+            });
         };
         match (gpu.settings().proxy_cpuset(), gpu.affinity.as_deref()) {
             (Some(cpus), _) => bind(cpus, true),

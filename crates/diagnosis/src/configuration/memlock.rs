@@ -5,17 +5,20 @@ use super::{Checkup, Machine, rdma_nics};
 use crate::{Action, FindingKind, Severity, Subject, When};
 
 /// A limit of this size was set on purpose.
-const AMPLE_BYTES: u64 = 1 << 30;
+pub const AMPLE_BYTES: u64 = 1 << 30;
+pub const AT_LAUNCH: &str = "`ulimit -l unlimited`, `docker run --ulimit memlock=-1`, or `LimitMEMLOCK=infinity` in the \
+    unit of slurmd or containerd. With Slurm, also `PropagateResourceLimitsExcept=MEMLOCK`";
 
-pub fn symptom(severity: Severity, subject: Subject, evidence: impl Into<String>) -> Symptom {
-    Symptom::new(FindingKind::MemlockLimit, severity, subject, evidence).fix(
-        When::AtLaunch,
-        "`ulimit -l unlimited`, `docker run --ulimit memlock=-1`, or `LimitMEMLOCK=infinity` in the \
-         unit of slurmd or containerd. With Slurm, also `PropagateResourceLimitsExcept=MEMLOCK`",
-    )
+pub(super) fn symptom(
+    severity: Severity,
+    subject: Subject,
+    evidence: impl Into<String>,
+) -> Symptom {
+    Symptom::new(FindingKind::MemlockLimit, severity, subject, evidence)
+        .fix(When::AtLaunch, AT_LAUNCH)
 }
 
-pub fn check(checkup: &mut Checkup, machine: &Machine) {
+pub(super) fn check(checkup: &mut Checkup, machine: &Machine) {
     if rdma_nics(&machine.topology).next().is_none() {
         return;
     }

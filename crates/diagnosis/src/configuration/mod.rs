@@ -5,9 +5,10 @@ mod binding;
 mod gdr;
 mod grouping;
 mod isolation;
+mod limits;
 mod links;
 mod log;
-mod memlock;
+pub(crate) mod memlock;
 mod numa;
 mod nvlink;
 mod ports;
@@ -124,6 +125,7 @@ fn check_machine(checkup: &mut Checkup, machine: &Machine, log: Option<&Log>) {
     nvlink::check(checkup, machine);
     routes::check(checkup, machine, log);
     memlock::check(checkup, machine);
+    limits::check(checkup, machine);
     binding::check_ranks(checkup, machine, log.is_some());
 }
 

@@ -2,7 +2,7 @@
 
 use commprobe_report::{End, Evidence, Member, Report, Role, SlowStep, StepEntry, Thread, Worker};
 use commprobe_text::units::{percent, time};
-use commprobe_trace::{Backend, Pid, Tid};
+use commprobe_trace::{Backend, PathKind, Pid, Tid};
 
 use crate::finding::{CostBasis, Price, StepReference};
 use crate::wording::plain;
@@ -100,6 +100,16 @@ pub fn role_name(role: Role) -> &'static str {
     }
 }
 
+/// The subject of a plain sentence about a rank's thread.
+pub fn its(worker: &Worker) -> &'static str {
+    match worker.role {
+        Role::Proxy => "Its network thread",
+        Role::Compute => "Its compute thread",
+        Role::Other if worker.tid == worker.pid.main_thread() => "Its main thread",
+        Role::Other => "One of its threads",
+    }
+}
+
 pub fn step_name(step: &StepEntry) -> String {
     let [from, to] = [&step.from, &step.to].map(|end| plain(end.as_deref().unwrap_or("?")));
     format!(
@@ -114,6 +124,12 @@ impl Finding {
         self
     }
 
+    /// For a sentence that belongs in the gist too.
+    pub(super) fn stress(mut self, sentence: impl AsRef<str>) -> Self {
+        self.gist.extend([" ", sentence.as_ref()]);
+        self.say(sentence)
+    }
+
     pub(super) fn say_if(self, sentence: Option<String>) -> Self {
         sentence.into_iter().fold(self, Self::say)
     }
@@ -122,7 +138,20 @@ impl Finding {
         self.cost_ns = Some(cost.ns);
         let price = self.price.get_or_insert_default();
         (price.cost_basis, price.cost_at_least_ns) = (Some(cost.basis), cost.at_least_ns);
+        price.cost_share = Some((cost.share().min(1.0) * 1e4).round() / 1e4);
         self.say(cost.sentence())
+    }
+
+    pub(super) fn in_short(self, gist: impl Into<String>) -> Self {
+        Self { gist: gist.into(), ..self }
+    }
+
+    /// For a fix that acts on the process itself.
+    pub(super) fn only_at_launch_if_ended(mut self, case: &Case) -> Self {
+        if self.pid.is_some_and(|pid| case.has_ended(pid)) {
+            self.fix.0.retain(|step| step.when != When::Now);
+        }
+        self
     }
 
     pub(super) fn fixed(mut self, now: impl Into<Action>, at_launch: impl Into<Action>) -> Self {
@@ -132,7 +161,19 @@ impl Finding {
     }
 
     pub(super) fn citing<'a>(mut self, steps: impl Iterator<Item = &'a StepEntry>) -> Self {
-        let steps: Vec<_> = steps.take(STEPS_CITED).collect();
+        let end = |step: &StepEntry| {
+            step.start_ns.zip(step.alpha_ns).map(|(at, ns)| at.saturating_add(ns))
+        };
+        let overlap = |one: &StepEntry, other: &StepEntry| {
+            one.start_ns < end(other) && other.start_ns < end(one)
+        };
+        // Steps that one stall held up together tell the same story.
+        let steps = steps.fold(Vec::new(), |mut kept: Vec<&StepEntry>, step| {
+            if kept.len() < STEPS_CITED && !kept.iter().any(|other| overlap(step, other)) {
+                kept.push(step);
+            }
+            kept
+        });
         let cited = |step: &&StepEntry| StepReference {
             hop: step.hop.clone(),
             start_ns: step.start_ns,
@@ -177,6 +218,21 @@ impl<'a> Case<'a> {
 
     pub fn member(&self, pid: Pid) -> &Member {
         self.evidence.members.get(&pid).unwrap_or(&self.nobody)
+    }
+
+    /// Without the scheduler no exit is seen, but a process that lives has its threads' states noted.
+    pub fn has_ended(&self, pid: Pid) -> bool {
+        let member = self.member(pid);
+        let is_missing = !self.report.capture.truncated && member.thread_states.is_empty();
+        member.ending.is_some() || !self.sees_scheduler && is_missing
+    }
+
+    pub fn uses(&self, backend: Backend) -> bool {
+        let Report { calls, collectives, hops, .. } = self.report;
+        let has_plugin =
+            !collectives.is_empty() || hops.iter().any(|hop| hop.path == PathKind::NcclNet);
+        calls.iter().any(|totals| totals.backend == backend)
+            || backend == Backend::Nccl && has_plugin
     }
 
     pub fn thread(&self, tid: Tid) -> Option<&Thread> {

@@ -9,7 +9,7 @@ use commprobe_text::units::time;
 use super::case::Case;
 use super::{Diagnosed, Verdict, by_cost, find, standstill, victims};
 use crate::wording::{plain, ranks};
-use crate::{Finding, FindingKind};
+use crate::{Finding, FindingKind, When};
 
 pub fn diagnose_cluster(reports: Vec<Report>, cluster: Cluster) -> Diagnosed {
     let each = (0..reports.len()).flat_map(|trace| {
@@ -26,7 +26,9 @@ pub fn diagnose_cluster(reports: Vec<Report>, cluster: Cluster) -> Diagnosed {
     });
     found.iter_mut().for_each(|(_, finding)| tell_of_path(finding, &cluster.critical_path));
     victims::name(&reports, &mut found);
-    let findings = Vec::from_iter(found.into_iter().map(|(_, finding)| say_where(finding)));
+    let findings = Vec::from_iter(
+        found.into_iter().map(|(trace, finding)| say_where(Finding { trace, ..finding })),
+    );
     let report = combine(reports, cluster);
     let mut verdict = Verdict::of(&Case::new(&report), &findings);
     verdict.remarks.extend(remark);
@@ -35,7 +37,12 @@ pub fn diagnose_cluster(reports: Vec<Report>, cluster: Cluster) -> Diagnosed {
 
 /// A command names a pid, and the reader may be on any host.
 fn say_where(mut finding: Finding) -> Finding {
-    if let Some(step) = finding.fix.0.first_mut().filter(|step| step.action.command.is_some()) {
+    if let Some(step) = finding
+        .fix
+        .0
+        .first_mut()
+        .filter(|step| step.when == When::Now && step.action.command.is_some())
+    {
         step.action.host = finding.host.as_deref().map(plain);
     }
     finding
@@ -73,7 +80,9 @@ fn tell_of_path(finding: &mut Finding, holders: &[Holder]) {
     };
     if finding.cause == FindingKind::LateRank && !holder.or_ranks.is_empty() {
         let others = ranks(&holder.or_ranks).to_lowercase();
-        finding.evidence += &format!(" It may itself have waited over NVLink, for {others}.");
+        let doubt = format!(" It may itself have waited over NVLink, for {others}.");
+        finding.evidence += &doubt;
+        finding.gist += &doubt;
     } else if finding.cause != FindingKind::LateRank && finding.cost_ns.is_some() {
         let held = time(holder.held_ns);
         finding.evidence += &format!(" The critical path across hosts stood at it for {held}.");

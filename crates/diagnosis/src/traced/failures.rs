@@ -1,10 +1,12 @@
-//! Completions that failed, and errors on PCIe.
+//! Completions and registrations that failed, and errors on PCIe.
 
 use commprobe_report::{DeviceEventKind, DeviceEvents, Failure, PcieSeverity};
 use commprobe_text::names::status_name;
 use commprobe_text::units::counted;
+use commprobe_trace::Pid;
 
 use super::case::{Case, Cost, moment, times};
+use crate::configuration::memlock;
 use crate::wording::{listed, plain, word};
 use crate::{Action, Finding, FindingKind, Severity};
 
@@ -26,7 +28,37 @@ pub fn find(case: &Case) -> Vec<Finding> {
         .iter()
         .filter(|events| events.kind == DeviceEventKind::PcieError);
     let completions = causes.into_iter().take(MAX_LISTED).map(|failure| completion(case, failure));
-    completions.chain(pcie.take(MAX_LISTED).map(|events| pcie_errors(case, events))).collect()
+    let limits = case.evidence.members.keys().filter_map(|pid| memlock(case, *pid));
+    completions
+        .chain(limits)
+        .chain(pcie.take(MAX_LISTED).map(|events| pcie_errors(case, events)))
+        .collect()
+}
+
+fn memlock(case: &Case, pid: Pid) -> Option<Finding> {
+    let limit = case
+        .member(pid)
+        .launch_context
+        .memlock_bytes
+        .filter(|limit| *limit < memlock::AMPLE_BYTES)?;
+    let threads = case.report.threads.iter().filter(|thread| thread.pid == Some(pid));
+    let failed = threads
+        .filter_map(|thread| Some(thread.activity.registrations?.failed))
+        .fold(0, u64::saturating_add);
+    let what = format!(
+        "had {}, and may lock only {} KiB of memory.",
+        counted(failed, "failed registration"),
+        limit / 1024
+    );
+    let evidence = format!("{} {what}", case.process_name(pid));
+    let finding = case.finding(FindingKind::MemlockLimit, Severity::Warning, Some(pid), evidence);
+    let now = Action::run(format!("sudo prlimit --memlock=unlimited --pid {pid}"));
+    (failed > 0).then(|| {
+        finding
+            .in_short(format!("It {what}"))
+            .fixed(now, memlock::AT_LAUNCH)
+            .only_at_launch_if_ended(case)
+    })
 }
 
 /// What it means, and what to do at the next launch.

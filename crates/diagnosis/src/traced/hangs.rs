@@ -6,6 +6,7 @@ use commprobe_trace::{Pid, ThreadState};
 use nix::sys::signal::Signal;
 
 use super::case::{Case, Cost, moment, role_name, step_name};
+use super::launch::time_out;
 use crate::wording::{listed, plain};
 use crate::{Action, Finding, FindingKind, Severity};
 
@@ -13,7 +14,6 @@ use crate::{Action, Finding, FindingKind, Severity};
 const STOPPED_NS: u64 = 100_000_000;
 /// Without a stop or a death, it takes this much silence to call a job hung.
 const SILENT_NS: u64 = 500_000_000;
-pub const RELAUNCH: &str = "make a hang end the job, so that it restarts: give the collectives a time-out, and set `TORCH_NCCL_ASYNC_ERROR_HANDLING=1`";
 
 pub fn find(case: &Case) -> Vec<Finding> {
     let members = || case.evidence.members.iter().map(|(pid, member)| (*pid, member));
@@ -115,7 +115,7 @@ fn died(case: &Case, pid: Pid, member: &Member) -> Option<Finding> {
     };
     is_fault.then(|| {
         described(case, pid, Severity::Critical, at, format!("{how} at {}.", moment(at)))
-            .fixed(now, RELAUNCH)
+            .fixed(now, time_out(case))
     })
 }
 
@@ -138,7 +138,7 @@ fn stopped(case: &Case, pid: Pid, member: &Member) -> Option<Finding> {
     };
     let what = format!("is stopped by {by}, and has not run {}.", since_words(member, since));
     (left_since(case, since) >= STOPPED_NS)
-        .then(|| described(case, pid, Severity::Critical, since, what).fixed(now, RELAUNCH))
+        .then(|| described(case, pid, Severity::Critical, since, what).fixed(now, time_out(case)))
 }
 
 fn since_words(member: &Member, since: u64) -> String {
@@ -213,7 +213,7 @@ fn unresponsive(case: &Case, pid: Pid, member: &Member) -> Option<Finding> {
     (member.ending.is_none() && is_long(&since)).then(|| {
         described(case, pid, severity, since, what)
             .say_if(threads_doing(case, pid))
-            .fixed(now, RELAUNCH)
+            .fixed(now, time_out(case))
     })
 }
 
@@ -241,7 +241,7 @@ fn waiting_on_another_host(case: &Case, pid: Pid, member: &Member) -> Option<Fin
     );
     let finding = described(case, pid, severity, since, what).fixed(
         "trace the job's other hosts, where `commprobe trace collective --all` names the rank",
-        RELAUNCH,
+        time_out(case),
     );
     Some(Finding { rank: None, pid: None, tid: None, ..finding })
 }

@@ -65,6 +65,13 @@ fn by_calls(case: &Case) -> Option<Finding> {
         time(delays.longest_ns),
         moment(delays.longest_at),
     );
+    let gist = format!(
+        "It comes {} to {} of {} collectives, by {} on average.",
+        if pattern == Pattern::Steady { "last" } else { "late" },
+        count(delays.count),
+        count(collectives),
+        time(delays.total_ns / delays.count.max(1)),
+    );
     let explanation = lateness_reason::explain(case, &all);
     let is_sampled = explanation.is_some();
     let Explanation { reason, place, sentences, stacks, profiles } =
@@ -84,24 +91,19 @@ fn by_calls(case: &Case) -> Option<Finding> {
     finding.price.get_or_insert_default().victims = victims;
     let on_gpu =
         is_gpu.then(|| "Its host had enqueued them in time, so its GPU was late.".to_owned());
-    let finding = sentences.into_iter().chain(on_gpu).fold(finding, Finding::say);
-    let mut finding = advised(finding.say_if(throttled_gpu(case, pid)), pid);
+    let sentences = sentences.into_iter().chain(on_gpu).chain(throttled_gpu(case, pid));
+    let mut finding = advised(case, sentences.fold(finding.in_short(gist), Finding::stress), pid);
     if let Some(advice) = reason.and_then(|it| lateness_reason::advice(it, place.as_ref())) {
         finding.fix = Fix(vec![FixStep { when: When::Repair, action: advice.into() }]);
-    } else if let Some(look) = finding.fix.0.first_mut().filter(|_| is_sampled && !is_gpu) {
+    } else if let Some(look) =
+        finding.fix.0.first_mut().filter(|it| it.when == When::Now && is_sampled && !is_gpu)
+    {
         look.action =
             "trace all its ranks for longer, since nothing stands out in their stacks yet".into();
     }
-    Some(
-        finding
-            .say_if(waited)
-            .say_if(
-                may_be_stolen.then(|| {
-                    "A hypervisor took as much from a CPU, so that may be why.".to_owned()
-                }),
-            )
-            .priced(cost),
-    )
+    let doubt =
+        may_be_stolen.then_some("A hypervisor took as much from a CPU, so that may be why.");
+    Some(doubt.into_iter().fold(finding.say_if(waited), Finding::stress).priced(cost))
 }
 
 fn by_steps(case: &Case) -> Option<Finding> {
@@ -152,9 +154,13 @@ fn by_steps(case: &Case) -> Option<Finding> {
         matches!(step.cause, Cause::Running | Cause::Wakeup)
             && step.entry.alpha_ns >= Some(longest_ns / 4)
     });
-    let finding = advised(finding, pid)
-        .say_if(throttled_gpu(case, pid).or(stalled))
-        .say_if((!is_confirmed).then(|| candidates(case, pid)));
+    let gist =
+        format!("It kept the job waiting {}, for up to {}. {how}.", times(count), time(longest_ns));
+    let more = throttled_gpu(case, pid)
+        .or(stalled)
+        .into_iter()
+        .chain((!is_confirmed).then(|| candidates(case, pid)));
+    let finding = more.fold(advised(case, finding.in_short(gist), pid), Finding::stress);
     Some(finding.priced(cost).citing(steps))
 }
 
@@ -163,16 +169,16 @@ fn subject(case: &Case, pid: Pid, rank: Option<u32>, delays: Delays) -> Subject 
     Subject { host, rank, pid: Some(pid), device: None, detail }
 }
 
-fn advised(finding: Finding, pid: Pid) -> Finding {
+fn advised(case: &Case, finding: Finding, pid: Pid) -> Finding {
     let in_turn =
         Vec::from_iter(BTreeSet::from_iter(finding.affected.iter().filter_map(|one| one.rank)));
     let look = Action::run(format!("py-spy record --idle --nonblocking -d 10 -p {pid}"))
         .introduced_by("if it runs Python, see what it does meanwhile: ");
     if in_turn.len() > 1 {
-        finding.say(format!("{} pause in turn.", ranks(&in_turn))).fixed(
+        finding.stress(format!("{} pause in turn.", ranks(&in_turn))).fixed(
             look,
             "make the ranks pause at the same step. For garbage collection, call `gc.disable()`, and `gc.collect()` every so many steps",
-        )
+        ).only_at_launch_if_ended(case)
     } else if finding.reason == Some(Reason::Gpu) {
         finding.fixed(
             Action::run("nvidia-smi -q -d PERFORMANCE")
@@ -180,7 +186,9 @@ fn advised(finding: Finding, pid: Pid) -> Finding {
             "even out the GPUs' work, or leave out one that is slower than the rest",
         )
     } else {
-        finding.fixed(look, "even out the ranks' work and data loading")
+        finding
+            .fixed(look, "even out the ranks' work and data loading")
+            .only_at_launch_if_ended(case)
     }
 }
 

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use commprobe_report::{Basis, Cause, CounterKind, Hop, Phase, PortLoad};
 use commprobe_text::units::{count, rate, time};
+use commprobe_trace::Backend;
 
 use super::case::{Case, Cost};
-use crate::wording::{listed, plain};
+use crate::wording::{listed, plain, word};
 use crate::{Action, Finding, FindingKind};
 
 const MAX_HOPS: usize = 512;
@@ -166,5 +167,15 @@ fn finding(case: &Case, hop: &Hop, cost: Cost, what: &str) -> Option<Finding> {
     let now = Action::run("commprobe doctor")
         .introduced_by("check both ends' links and counters with ")
         .followed_by(", and look for other traffic on that port");
-    Some(finding.priced(cost).citing(steps.map(|step| &step.entry)).fixed(now, "leave that port out with `NCCL_IB_HCA=^NAME`, or that host, until its cable or switch port is mended"))
+    let at_launch = match hop.sender.device.as_deref().filter(|_| case.uses(Backend::Nccl)) {
+        Some(device) => {
+            Action::run(format!("NCCL_IB_HCA={} COMMAND", word(&format!("^={device}"))))
+                .followed_by(", which leaves that port out until it is mended")
+        }
+        None => {
+            "use another port or host, until the fabric's administrator has mended this one".into()
+        }
+    };
+    let finding = finding.in_short(format!("Its link is slow: {what}."));
+    Some(finding.priced(cost).citing(steps.map(|step| &step.entry)).fixed(now, at_launch))
 }

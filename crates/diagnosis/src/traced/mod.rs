@@ -1,5 +1,6 @@
 //! Findings from a trace. `docs/reference/findings.md` gives the rules.
 
+mod answer;
 mod case;
 mod cluster;
 mod failures;
@@ -10,6 +11,8 @@ mod lateness_reason;
 mod launch;
 mod links;
 mod numa;
+mod placement_fixes;
+mod room;
 mod stalls;
 mod standstill;
 #[cfg(test)]
@@ -22,6 +25,7 @@ use std::cmp::Reverse;
 
 use commprobe_report::Report;
 
+pub use self::answer::Problem;
 use self::case::Case;
 pub use self::cluster::diagnose_cluster;
 pub use self::standstill::stands_still;
@@ -53,7 +57,7 @@ fn find(case: &Case) -> Vec<Finding> {
     let hangs = hangs::find(case);
     // The wait for a rank that never comes back is no lateness.
     let late = if hangs.is_empty() { lateness::find(case) } else { None };
-    [
+    let all = [
         hangs,
         late.into_iter().collect(),
         failures::find(case),
@@ -61,8 +65,8 @@ fn find(case: &Case) -> Vec<Finding> {
         throttling::find(case),
         numa::find(case),
         links::find(case),
-    ]
-    .concat()
+    ];
+    placement_fixes::add(case, all.concat())
 }
 
 fn by_cost(finding: &Finding) -> impl Ord + use<> {

@@ -6,8 +6,9 @@ use commprobe_report::{PlacedDevice, ProcessPlacement, Role, Worker};
 use commprobe_text::units::{bytes, count, percent, time};
 use commprobe_topology::cpu_list::CpuSet;
 
-use super::case::{Case, Cost, times};
-use super::launch::{self, pin_command};
+use super::case::{Case, Cost, its, times};
+use super::placement_fixes::launch_near;
+use super::room::Room;
 use crate::wording::{cpus, plain};
 use crate::{Action, Finding, FindingKind, Severity};
 
@@ -106,15 +107,11 @@ fn far_thread(case: &Case, process: &ProcessPlacement, worker: &Worker) -> Optio
         Some(cost) => finding.priced(cost),
         None => finding.say("There were too few local steps to measure the cost against."),
     };
-    let gpu_node = process.gpu.as_ref().and_then(|gpu| gpu.numa_node);
-    let at_launch = match gpu_node.filter(|gpu_node| *gpu_node != node) {
-        Some(other) => format!(
-            "its GPU is on node {other}, so choose a NIC there with NCCL_IB_HCA. `commprobe doctor -p {}` names it",
-            worker.pid
-        ),
-        None => launch::near_node(&case.member(worker.pid).launch_context, node),
-    };
-    Some(finding.fixed(pin_command(worker.pid), at_launch))
+    let far = percent(remote, all);
+    Some(finding.in_short(format!(
+        "{} runs away from {name}'s NUMA node, {node}, for {far} of its work.",
+        its(worker)
+    )))
 }
 
 fn why_far(case: &Case, worker: &Worker, near: u32) -> Option<String> {
@@ -158,11 +155,16 @@ fn far_memory(case: &Case, process: &ProcessPlacement) -> Option<Finding> {
     );
     let finding =
         case.finding(FindingKind::RemoteNumaMemory, Severity::Warning, Some(process.pid), evidence);
-    let at_launch = launch::near_node(&case.member(process.pid).launch_context, node)
-        + ". Bind before anything is allocated";
+    let gist = format!(
+        "Most of its buffers are on NUMA node {there}, and {} is on node {node}.",
+        plain(&device.name)
+    );
+    let at_launch = launch_near(&Room::of(case, process.pid), node, true);
+    let finding = Finding { device: Some(device.name.clone()), ..finding }.in_short(gist);
     Some(
-        Finding { device: Some(device.name.clone()), ..finding }
-            .fixed("none, because registered pages are pinned", at_launch),
+        finding
+            .fixed("none, because registered pages are pinned", at_launch)
+            .only_at_launch_if_ended(case),
     )
 }
 
@@ -191,8 +193,13 @@ fn balancing(case: &Case, worker: &Worker) -> Option<Finding> {
     let risk = Some("Pages of every process on the host then stay where they are.".to_owned());
     let finding =
         Finding { risk, ..case.on_worker(FindingKind::NumaBalancing, severity, worker, &what) };
-    Some(finding.say_if(faults).priced(cost).fixed(
+    let gist = format!(
+        "{} was stopped {}, for NUMA balancing to scan its memory.",
+        its(worker),
+        times(scans.count)
+    );
+    Some(finding.in_short(gist).say_if(faults).priced(cost).fixed(
         Action::run("sudo sysctl kernel.numa_balancing=0"),
-        "put that setting in /etc/sysctl.d, or boot with `numa_balancing=disable`",
+        "root can put that setting in /etc/sysctl.d, or boot with `numa_balancing=disable`",
     ))
 }

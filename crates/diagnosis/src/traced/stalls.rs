@@ -7,8 +7,7 @@ use commprobe_report::{Cause, Hop, Interference, Role, Worker};
 use commprobe_text::units::{count, percent, time};
 use commprobe_trace::SOFT_IRQ_PREFIX;
 
-use super::case::{Case, Cost, WARNING_SHARE, moment, times};
-use super::launch::{self, pin_command};
+use super::case::{Case, Cost, WARNING_SHARE, its, moment, times};
 use crate::wording::{cpus, listed, plain};
 use crate::{Action, Finding, FindingKind, Severity};
 
@@ -147,34 +146,49 @@ fn finding(
     let is_restless = cause == FindingKind::Migration
         && moves >= (worker.span_ns / RESTLESS_NS).max(RESTLESS_MOVES);
     let severity = cost.severity().or(is_restless.then_some(Severity::Info))?;
-    let (around, pin) = (&case.member(worker.pid).launch_context, pin_command(worker.pid));
     let cpu = first.cpu.map_or("its CPU".to_owned(), |cpu| format!("CPU {cpu}"));
     let longest = format!("for up to {} (at {})", time(first.longest_ns), moment(first.longest_at));
     let (who, how_often) = (culprit_name(first), times(first.count));
-    let (what, now, at_launch) = match cause {
+    let (what, gist) = match cause {
         FindingKind::NarrowBinding => {
             let cpus = cpus(worker.allowed.as_ref()?);
             let name = first.name.as_deref().map_or("another".to_owned(), plain);
-            let what = format!("may run only on {cpus}, and had to make way for its process's own thread {name} {how_often}, {longest}.");
-            (what, pin, launch::more_cpus(around))
+            let what = format!(
+                "may run only on {cpus}, and had to make way for its process's own thread {name} {how_often}, {longest}."
+            );
+            (
+                what,
+                format!(
+                    "is bound to {cpus}, where it takes turns with the process's own thread {name}."
+                ),
+            )
         }
-        FindingKind::IrqInterference => {
-            let (now, at_launch) = irq_fix(first, pin);
-            (format!("was interrupted on {cpu} by {who} {how_often}, {longest}."), now, at_launch)
-        }
-        FindingKind::WakeupLatency => (
-            format!("was woken {how_often}, and took {} on average to run, {longest}.", time(first.cost_ns / first.count.max(1))),
-            Action::run("sudo cpupower idle-set -D 2").introduced_by("keep the CPUs out of deep idle states, at a cost in power: "),
-            "boot with `intel_idle.max_cstate=1 processor.max_cstate=1`, or in a virtual machine with `cpuidle_haltpoll.force=Y`".to_owned(),
+        FindingKind::IrqInterference => (
+            format!("was interrupted on {cpu} by {who} {how_often}, {longest}."),
+            format!("was interrupted on {cpu} by {who} {how_often}."),
         ),
+        FindingKind::WakeupLatency => {
+            let mean = time(first.cost_ns / first.count.max(1));
+            (
+                format!("was woken {how_often}, and took {mean} on average to run, {longest}."),
+                format!("sleeps, and its idle CPU took {mean} to wake it, {how_often}."),
+            )
+        }
         FindingKind::Migration => {
             let thread = case.thread(worker.tid);
-            let crossings = thread.and_then(|thread| thread.cross_node_migrations).filter(|crossings| *crossings > 0);
-            let crossings = crossings.map(|crossings| format!(" ({} between nodes)", count(crossings))).unwrap_or_default();
-            let moves = times(moves);
-            (format!("was moved to another CPU {moves}{crossings}, and waited {longest}."), pin, launch::own_core(around, worker.pid))
+            let crossings = thread
+                .and_then(|thread| thread.cross_node_migrations)
+                .filter(|crossings| *crossings > 0);
+            let crossings = crossings
+                .map(|crossings| format!(" ({} between nodes)", count(crossings)))
+                .unwrap_or_default();
+            let moved = format!("was moved to another CPU {}{crossings}", times(moves));
+            (format!("{moved}, and waited {longest}."), moved + ".")
         }
-        _ => (format!("lost {cpu} to {who} {how_often}, {longest}."), pin, launch::own_core(around, worker.pid)),
+        _ => (
+            format!("lost {cpu} to {who} {how_often}, {longest}."),
+            format!("lost {cpu} to {who} {how_often}, for up to {}.", time(first.longest_ns)),
+        ),
     };
     let has_culprit = !matches!(cause, FindingKind::WakeupLatency | FindingKind::Migration);
     let notable = others.iter().filter(|other| has_culprit && other.cost_ns >= cost.ns / 10);
@@ -190,18 +204,42 @@ fn finding(
     };
     let finding =
         finding.say_if((!notable.is_empty()).then(|| format!("Besides, {}.", listed(&notable))));
-    Some(finding.priced(cost).citing(steps).fixed(now, at_launch))
+    let finding = finding.in_short(format!("{} {gist}", its(worker))).priced(cost).citing(steps);
+    Some(match cause {
+        FindingKind::WakeupLatency => awake(case, finding),
+        FindingKind::IrqInterference if first.cause == Cause::Irq && !is_devices_irq(first) => {
+            quieter(case, finding, first)
+        }
+        _ => finding,
+    })
 }
 
-/// A device's interrupt is named by its number first.
-fn irq_fix(interference: &Interference, pin: Action) -> (Action, String) {
-    let number = interference.name.as_deref().and_then(|name| {
-        name.trim_start_matches("irq/").split([' ', '-']).next()?.parse::<u32>().ok()
-    });
-    let steer = number
-        .map(|number| format!(", or write other CPUs to /proc/irq/{number}/smp_affinity_list"));
-    let at_launch = "keep interrupts off the proxies' CPUs with `IRQBALANCE_BANNED_CPULIST` or the kernel's `irqaffinity=`, and leave them out of each `rps_cpus`";
-    (pin.followed_by(steer.unwrap_or_default()), at_launch.to_owned())
+/// The others are the timer's and other CPUs', which follow a thread wherever it goes.
+pub fn is_devices_irq(interference: &Interference) -> bool {
+    let name = interference.name.as_deref().unwrap_or_default();
+    let is_numbered = name.starts_with(|c: char| c.is_ascii_digit());
+    interference.cause == Cause::Irq && (is_numbered || name.starts_with(SOFT_IRQ_PREFIX))
+}
+
+fn quieter(case: &Case, finding: Finding, irq: &Interference) -> Finding {
+    let at_launch = match (irq.name.as_deref(), irq.cpu) {
+        (Some(TICK), _) if case.evidence.is_virtual => "the timer's tick is slow in this virtual machine. Its hypervisor's owner can give it CPUs of its own".to_owned(),
+        (Some(TICK), Some(cpu)) => format!("the host's administrator can stop the timer's tick on that CPU, by booting with `nohz_full={cpu}`"),
+        _ => "have the process's other threads map and free memory less often, which is what mostly sends these".to_owned(),
+    };
+    finding.fixed("none: this interrupt follows the thread to any CPU", at_launch)
+}
+
+fn awake(case: &Case, finding: Finding) -> Finding {
+    if case.evidence.is_virtual {
+        let now = "none in this virtual machine, whose hypervisor wakes its CPUs";
+        return finding.fixed(now, "its administrator can boot it with `cpuidle_haltpoll.force=Y`");
+    }
+    let risk = Some("Idle CPUs then use more power.".to_owned());
+    Finding { risk, ..finding }.fixed(
+        Action::run("sudo cpupower idle-set -D 2"),
+        "the host's administrator can boot it with `intel_idle.max_cstate=1 processor.max_cstate=1`",
+    )
 }
 
 /// Two threads on one core slow each other without any stall, so there is no price.
@@ -219,8 +257,8 @@ fn shared_core(case: &Case, worker: &Worker) -> Option<Finding> {
         culprit: sibling.name.clone(),
         ..case.on_worker(FindingKind::CpuContention, Severity::Info, worker, &what)
     };
-    Some(finding.fixed(
-        pin_command(worker.pid),
-        launch::own_core(&case.member(worker.pid).launch_context, worker.pid),
-    ))
+    Some(finding.in_short(format!(
+        "{} shares its core with {name}{pid}, on CPUs {own} and {other}.",
+        its(worker)
+    )))
 }

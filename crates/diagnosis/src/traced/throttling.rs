@@ -4,13 +4,12 @@ use std::collections::BTreeSet;
 
 use commprobe_report::{Cause, Interference, Throttling, Worker};
 use commprobe_text::units::time;
-use commprobe_trace::{Pid, Quota};
+use commprobe_trace::Pid;
 
 use super::case::{Case, Cost, times};
-use super::launch;
-use crate::wording::ranks;
-use crate::wording::{plain, word};
-use crate::{Action, Finding, FindingKind, Subject};
+use crate::owners::{Owner, RISK_OF_LIFTING, lift};
+use crate::wording::{plain, ranks};
+use crate::{Finding, FindingKind, Subject};
 
 pub fn find(case: &Case) -> Vec<Finding> {
     case.evidence.throttlings.iter().filter_map(|throttling| finding(case, throttling)).collect()
@@ -52,9 +51,17 @@ fn finding(case: &Case, throttling: &Throttling) -> Option<Finding> {
     finding.affected = pids.iter().map(subject).collect();
     let sharing =
         Vec::from_iter(finding.affected.iter().filter_map(|one| one.rank).collect::<BTreeSet<_>>());
-    finding.risk = Some("The job may then take CPU time that was meant for others.".to_owned());
+    finding.risk = Some(RISK_OF_LIFTING.to_owned()).filter(|_| !case.has_ended(worst.pid));
+    let sharing = (sharing.len() > 1).then(|| format!("{} share that quota.", ranks(&sharing)));
+    let size = throttling.quota.as_ref().map(|quota| format!(" of {:.2} CPUs", quota.cpus()));
+    let gist = format!(
+        "Its cgroup's CPU quota{} stopped it {}.",
+        size.unwrap_or_default(),
+        times(interference.count)
+    );
     let finding = finding
-        .say_if((sharing.len() > 1).then(|| format!("{} share that quota.", ranks(&sharing))));
+        .in_short(sharing.iter().fold(gist, |all, more| format!("{all} {more}")))
+        .say_if(sharing);
     let steps = case.steps_of(worst.pid, |step| step.cause == Cause::Throttled);
     let now = throttling.quota.as_ref().map_or_else(
         || {
@@ -63,15 +70,13 @@ fn finding(case: &Case, throttling: &Throttling) -> Option<Finding> {
         },
         lift,
     );
+    let file = throttling.quota.as_ref().map(|quota| quota.file.as_str());
+    let owner = Owner::of(file, &case.member(worst.pid).launch_context.launchers);
     Some(
         finding
             .priced(cost)
             .citing(steps)
-            .fixed(now, launch::no_quota(&case.member(worst.pid).launch_context)),
+            .fixed(now, owner.without_quota())
+            .only_at_launch_if_ended(case),
     )
-}
-
-fn lift(quota: &Quota) -> Action {
-    let unlimited = if quota.file.ends_with("cpu.max") { "max" } else { "-1" };
-    Action::run(format!("echo {unlimited} | sudo tee {}", word(&quota.file)))
 }

@@ -17,6 +17,8 @@ pub struct Verdict {
     pub outcome: Outcome,
     /// The most that commprobe itself took from one thread.
     pub tracer_interference_ns: Option<u64>,
+    /// What the trace leaves out, and could have shown another cause.
+    pub unseen: Vec<&'static str>,
     /// What took time, and is no fault of the job's.
     pub remarks: Vec<String>,
 }
@@ -53,7 +55,7 @@ impl fmt::Display for Outcome {
             Self::CannotTell { unseen } => {
                 write!(
                     out,
-                    "No finding in what was seen, which leaves out {}.",
+                    "Cannot tell: there is no finding, but the trace leaves out {}.",
                     unseen.join(" and ")
                 )
             }
@@ -97,7 +99,7 @@ impl Verdict {
         };
         let shown = |(ns, span)| format!("{} ({})", time(ns), percent(ns, span));
         let tracer = at_least(Cause::Tracer, LISTED_SHARE).map(|lost| {
-        format!("commprobe itself kept a thread off its CPU for {}. To avoid that, run it on a CPU that the job does not use, with taskset.", shown(lost))
+        format!("commprobe itself kept a thread off its CPU for {}, on top of the tracer cost. To avoid that, run it on a CPU that the job does not use, with taskset.", shown(lost))
     });
         let unexplained = at_least(Cause::Unexplained, WARNING_SHARE).map(|lost| {
         format!("A thread stood still for {} with no cause in sight, as under a hypervisor or firmware.", shown(lost))
@@ -134,22 +136,25 @@ impl Verdict {
         ];
         let unseen: Vec<_> = unseen.into_iter().flatten().collect();
         let outcome = match (findings.len(), unseen.is_empty()) {
-            (0, true) if has_no_steps => Outcome::Healthy {
-                why: format!(
-                    "no rank stands out as late, and no cause took {:.0} % of a thread's time.",
-                    LISTED_SHARE * 100.0
-                ),
-            },
-            (0, true) => Outcome::Healthy {
-                why: format!("no cause took {:.0} % of a proxy's time.", LISTED_SHARE * 100.0),
-            },
-            (0, false) => Outcome::CannotTell { unseen },
+            (0, true) => {
+                let late = if has_no_steps { "no rank stands out as late, and " } else { "" };
+                let but = if tracer.is_some() { " but commprobe itself" } else { "" };
+                let known = if unexplained.is_some() { " in sight" } else { "" };
+                let share = LISTED_SHARE * 100.0;
+                Outcome::Healthy {
+                    why: format!(
+                        "{late}no cause{known}{but} held the job up for {share:.0} % of its time."
+                    ),
+                }
+            }
+            (0, false) => Outcome::CannotTell { unseen: unseen.clone() },
             (count, _) => Outcome::Findings { count, is_by_severity: false },
         };
         let tracer_interference_ns = worst(case, Cause::Tracer).map(|lost| lost.0);
         Self {
             outcome,
             tracer_interference_ns,
+            unseen,
             remarks: tracer.into_iter().chain(unexplained).collect(),
         }
     }

@@ -7,11 +7,12 @@ mod lanes;
 mod packets;
 mod proto;
 mod rows;
+mod scheduler;
 mod stacks;
 
 use std::io::{self, Write};
 
-use commprobe_analysis::replay::{Moment, TimedStep, Turn, TurnKind};
+use commprobe_analysis::replay::{Moment, TimedCall, TimedStep, Turn, TurnKind};
 use commprobe_report::{Basis, CauseTimes, Phase, Report};
 
 use self::collectives::{Collective, Collectives};
@@ -19,11 +20,13 @@ use self::findings::Findings;
 use self::packets::Packets;
 use self::proto::Event;
 use self::rows::{Row, Rows};
+use self::scheduler::Scheduler;
 use super::{Exporter, Source};
 
 pub struct Timeline<'a> {
     packets: Packets<'a>,
     steps: u64,
+    traces: u32,
 }
 
 /// What is being drawn of one trace.
@@ -35,7 +38,7 @@ struct Host<'a> {
 
 impl<'a> Timeline<'a> {
     pub fn new(out: &'a mut dyn Write) -> Self {
-        Self { packets: Packets::new(out), steps: 0 }
+        Self { packets: Packets::new(out), steps: 0, traces: 0 }
     }
 }
 
@@ -49,8 +52,14 @@ impl Exporter for Timeline<'_> {
             rows: Rows::new(packets, &diagnosed.report, &name)?,
             collectives: Collectives::default(),
         };
+        let mut scheduler = Scheduler::new(packets, &diagnosed.report, self.traces)?;
+        self.traces += 1;
         let report = source.each_moment(|moment| match moment {
-            Moment::Turn(turn) => host.draw_turn(packets, &turn),
+            Moment::Turn(turn) => {
+                host.draw_turn(packets, &turn).and_then(|()| scheduler.turn(packets, turn))
+            }
+            Moment::Spell(spell) => scheduler.spell(packets, &spell),
+            Moment::Call(call) => host.draw_arrival(packets, &call),
             Moment::Step(step) => {
                 let Some((first, last)) = step.stages.first().zip(step.stages.last()) else {
                     return Ok(());
@@ -60,6 +69,7 @@ impl Exporter for Timeline<'_> {
                 host.draw_calls(packets, step)
             }
         })?;
+        scheduler.close(packets)?;
         host.collectives.write_all(packets, &mut host.rows)?;
         stacks::draw(packets, &mut host.rows, &report, source)?;
         host.rows.close(packets)?;
@@ -117,6 +127,21 @@ impl Host<'_> {
             self.rows.get(packets, Row::Calls(tid))?.instant(packets, stage.end_ns, event)?;
         }
         Ok(())
+    }
+
+    fn draw_arrival(&mut self, packets: &mut Packets, call: &TimedCall) -> io::Result<()> {
+        let event = Event::new(
+            "collective-call",
+            &format!("{} {}", call.kind.backend, call.kind.operation),
+        )
+        .with_number("rank", call.caller.rank)
+        .with_number("bytes", call.kind.bytes)
+        .with_number("sequence", call.sequence);
+        self.rows.get(packets, Row::Arrivals(call.caller.pid))?.slice(
+            packets,
+            [call.start_ns, call.end_ns],
+            event,
+        )
     }
 
     fn draw_turn(&mut self, packets: &mut Packets, turn: &Turn) -> io::Result<()> {

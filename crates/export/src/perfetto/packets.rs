@@ -73,7 +73,7 @@ impl<'a> Packets<'a> {
         self.write(Packet { timestamp: Some(time), event, ..Packet::default() })
     }
 
-    fn write(&mut self, packet: Packet) -> io::Result<()> {
+    pub fn write(&mut self, packet: Packet) -> io::Result<()> {
         let sequence_flags = if self.has_begun { 0 } else { proto::STATE_CLEARED };
         self.has_begun = true;
         self.encoded.clear();

@@ -11,6 +11,10 @@ pub struct Trace {
 
 #[derive(Message)]
 pub struct Packet {
+    #[prost(message, optional, tag = 1)]
+    pub kernel_events: Option<KernelEvents>,
+    #[prost(message, optional, tag = 2)]
+    pub tasks: Option<Tasks>,
     #[prost(uint64, optional, tag = 8)]
     pub timestamp: Option<u64>,
     #[prost(uint32, tag = 10)]
@@ -21,6 +25,9 @@ pub struct Packet {
     pub sequence_flags: u32,
     #[prost(message, optional, tag = 60)]
     pub track: Option<Track>,
+    /// Keeps the CPUs and ids of hosts apart. The first has none.
+    #[prost(uint32, tag = 98)]
+    pub machine: u32,
 }
 
 /// In `sequence_flags`: nothing before this packet is needed to read those after it.
@@ -91,4 +98,76 @@ pub enum Value {
     Number(u64),
     #[prost(string, tag = 6)]
     Text(String),
+}
+
+#[derive(Message)]
+pub struct KernelEvents {
+    #[prost(uint32, required, tag = 1)]
+    pub cpu: u32,
+    #[prost(message, repeated, tag = 2)]
+    pub events: Vec<KernelEvent>,
+}
+
+#[derive(Message)]
+pub struct KernelEvent {
+    #[prost(uint64, required, tag = 1)]
+    pub timestamp: u64,
+    #[prost(uint32, required, tag = 2)]
+    pub tid: u32,
+    #[prost(message, optional, tag = 4)]
+    pub switch: Option<Switch>,
+    #[prost(message, optional, tag = 20)]
+    pub waking: Option<Waking>,
+}
+
+#[derive(Message)]
+pub struct Switch {
+    #[prost(string, tag = 1)]
+    pub previous_name: String,
+    #[prost(uint32, required, tag = 2)]
+    pub previous_tid: u32,
+    /// As the kernel has it: 0 is runnable, and 1 asleep.
+    #[prost(uint64, required, tag = 4)]
+    pub previous_state: u64,
+    #[prost(string, tag = 5)]
+    pub next_name: String,
+    #[prost(uint32, required, tag = 6)]
+    pub next_tid: u32,
+}
+
+#[derive(Message)]
+pub struct Waking {
+    #[prost(string, tag = 1)]
+    pub name: String,
+    #[prost(uint32, tag = 2)]
+    pub tid: u32,
+    #[prost(uint32, required, tag = 5)]
+    pub cpu: u32,
+}
+
+#[derive(Message)]
+pub struct Tasks {
+    #[prost(message, repeated, tag = 1)]
+    pub processes: Vec<Process>,
+    #[prost(message, repeated, tag = 2)]
+    pub threads: Vec<Thread>,
+}
+
+#[derive(Message)]
+pub struct Process {
+    #[prost(uint32, tag = 1)]
+    pub pid: u32,
+    /// Its first word is shown as the name.
+    #[prost(string, repeated, tag = 3)]
+    pub command: Vec<String>,
+}
+
+#[derive(Message)]
+pub struct Thread {
+    #[prost(uint32, tag = 1)]
+    pub tid: u32,
+    #[prost(string, tag = 2)]
+    pub name: String,
+    #[prost(uint32, tag = 3)]
+    pub pid: u32,
 }

@@ -24,6 +24,8 @@ pub type Owner = Option<Pid>;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Row {
     Collectives(Owner),
+    /// A process's calls to its collective library.
+    Arrivals(Pid),
     /// A thread's posts and completions.
     Calls(Tid),
     /// Where a thread ran.
@@ -75,7 +77,9 @@ impl<'a> Rows<'a> {
     pub fn get(&mut self, packets: &mut Packets, row: Row) -> io::Result<&mut Lanes> {
         let parent = match row {
             Row::Collectives(pid) => self.rank(packets, pid)?,
-            Row::Stacks(pid, _) | Row::Garbage(pid) => self.rank(packets, Some(pid))?,
+            Row::Stacks(pid, _) | Row::Garbage(pid) | Row::Arrivals(pid) => {
+                self.rank(packets, Some(pid))?
+            }
             Row::Calls(tid) | Row::Turns(tid) => {
                 self.rank(packets, self.thread(tid).and_then(|thread| thread.pid))?
             }
@@ -99,6 +103,7 @@ impl<'a> Rows<'a> {
                 Row::Stacks(_, tid) => {
                     (title(tid).0 + 1, format!("{}: sampled stack", title(tid).1))
                 }
+                Row::Arrivals(_) => (0, "calls".to_owned()),
                 Row::Garbage(_) => (0, "garbage collection".to_owned()),
                 Row::Cpu(cpu) => (2 * u32::from(cpu), format!("CPU {cpu}")),
                 Row::Interrupts(cpu) => (2 * u32::from(cpu) + 1, format!("CPU {cpu} interrupts")),

@@ -82,8 +82,8 @@ impl Excerpt {
     fn own_note(&self, note: &Note) -> Option<Note> {
         match note {
             Note::End { .. } => None,
-            // It covers the whole recording, and cannot be divided.
-            Note::Stolen { .. } if self.opening.is_some() => None,
+            // These cover the whole recording, and cannot be divided.
+            Note::Stolen { .. } | Note::CpuLoad { .. } if self.opening.is_some() => None,
             _ => Some(self.totals.taken_from(note)),
         }
     }

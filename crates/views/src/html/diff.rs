@@ -30,6 +30,7 @@ pub fn page(comparison: &Comparison, diagnoses: &[Diagnosed; 2]) -> Result<Strin
         "traces": traces,
         "verdict": comparison.verdict,
         "verdict_text": text::verdict(comparison),
+        "changes": text::findings(diagnoses),
         "warnings": comparison.warnings,
         "steps_per_second": comparison.steps_per_second,
         "hops": text::shown_hops(comparison),

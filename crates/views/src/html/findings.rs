@@ -17,6 +17,7 @@ pub fn diagnosis(diagnosed: &Diagnosed, scenes: impl Fn(&Finding) -> Vec<usize>)
     let findings = shown(diagnosed).map(|finding| {
         json!({
             "cause": finding.cause,
+            "rank": finding.rank,
             "severity": finding.severity,
             "cost_ns": finding.cost_ns,
             "cost_basis": finding.price.as_ref().and_then(|price| price.cost_basis),
@@ -25,11 +26,14 @@ pub fn diagnosis(diagnosed: &Diagnosed, scenes: impl Fn(&Finding) -> Vec<usize>)
             "scenes": scenes(finding),
         })
     });
+    let answer =
+        diagnosed.problems().into_iter().next().map(|it| [it.headline(), it.explanation()]);
     let all = diagnosed.findings.len();
     let cut = (all > FINDINGS_SHOWN)
         .then(|| format!("These are the first {FINDINGS_SHOWN} of {all}. --json has all."));
     json!({
         "healthy": diagnosed.verdict.outcome.is_healthy(),
+        "answer": answer,
         "text": diagnosed.verdict.outcome.to_string(),
         "remarks": diagnosed.verdict.remarks.iter().chain(&cut).collect::<Vec<_>>(),
         "flames": shown(diagnosed).find_map(flames::of).unwrap_or_default(),

@@ -1,29 +1,24 @@
 //! The hops' figures, and the matrix of senders against receivers.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use commprobe_analysis::detail::Detail;
+use commprobe_diagnosis::Diagnosed;
 use commprobe_report::{Hop, Report};
 use commprobe_text::units::count;
 use serde_json::{Value, json};
 
+use crate::hop_order::worst_first;
 use crate::text::{hops as text, placement};
 
 const HOPS_SHOWN: usize = 32;
 const MATRIX_ENDS: usize = 64;
 
-fn worst_first(report: &Report) -> Vec<(usize, &Hop)> {
-    let mut hops: Vec<_> = report.hops.iter().enumerate().collect();
-    hops.sort_by_key(|(_, hop)| Reverse(hop.alpha_ns.p99));
-    hops
-}
-
-/// The places of all hops, or of those with the worst tails.
-pub fn chosen(report: &Report) -> Vec<usize> {
-    match report.hops.len() {
+/// The places of all hops, or of the worst.
+pub fn chosen(diagnosed: &Diagnosed) -> Vec<usize> {
+    match diagnosed.report.hops.len() {
         all @ ..=HOPS_SHOWN => (0..all).collect(),
-        _ => worst_first(report).iter().take(HOPS_SHOWN).map(|(place, _)| *place).collect(),
+        _ => worst_first(diagnosed).into_iter().take(HOPS_SHOWN).collect(),
     }
 }
 
@@ -33,7 +28,8 @@ pub fn named<'a>(report: &'a Report, places: &[usize]) -> Vec<(String, &'a Hop)>
     ))
 }
 
-pub fn figures(report: &Report, places: &[usize], detail: &Detail) -> Value {
+pub fn figures(diagnosed: &Diagnosed, places: &[usize], detail: &Detail) -> Value {
+    let report = &diagnosed.report;
     let named = named(report, places);
     let each = named.iter().zip(places).map(|((name, hop), place)| {
         json!({
@@ -45,7 +41,7 @@ pub fn figures(report: &Report, places: &[usize], detail: &Detail) -> Value {
     });
     let cut = (places.len() < report.hops.len()).then(|| {
         let all = count(report.hops.len() as u64);
-        format!("These are the {HOPS_SHOWN} of {all} hops with the highest p99. --json has all.")
+        format!("These are {HOPS_SHOWN} of {all} hops: the blamed ranks', and then those with the highest p99. --json has all.")
     });
     json!({
         "each": each.collect::<Vec<_>>(),
@@ -54,15 +50,15 @@ pub fn figures(report: &Report, places: &[usize], detail: &Detail) -> Value {
         "phases": text::phases(&named),
         "causes": text::causes(&named),
         "sides": placement::local_against_remote(&named),
-        "matrix": matrix(report),
+        "matrix": matrix(diagnosed),
     })
 }
 
-/// Each cell has the highest p99 among the hops from one end to another.
-fn matrix(report: &Report) -> Value {
+/// Each cell has the highest p99 and the slowest step among the hops from one end to another.
+fn matrix(diagnosed: &Diagnosed) -> Value {
     let (mut ends, mut cells, mut is_cut) = (Vec::new(), BTreeMap::new(), false);
-    for (_, hop) in worst_first(report) {
-        let Some(p99) = hop.alpha_ns.p99 else { continue };
+    for hop in worst_first(diagnosed).into_iter().map(|place| &diagnosed.report.hops[place]) {
+        let Some((p99, max)) = hop.alpha_ns.p99.zip(hop.alpha_ns.max) else { continue };
         let pair = [&hop.from, &hop.to].map(|end| end.as_deref().unwrap_or("?"));
         for end in pair {
             if ends.len() < MATRIX_ENDS && !ends.contains(&end) {
@@ -70,12 +66,17 @@ fn matrix(report: &Report) -> Value {
             }
         }
         match pair.iter().all(|end| ends.contains(end)) {
-            true => cells.entry(pair).or_insert((p99, 0)).1 += 1,
+            true => {
+                let cell: &mut (u64, u64, u64) = cells.entry(pair).or_default();
+                *cell = (cell.0.max(p99), cell.1.max(max), cell.2 + 1);
+            }
             false => is_cut = true,
         }
     }
     ends.sort_by_key(|end| (end.parse().unwrap_or(u64::MAX), *end));
     let place = |end| ends.iter().position(|other| *other == end);
-    let cells = cells.iter().map(|(&[from, to], &(p99, hops))| (place(from), place(to), p99, hops));
+    let cells = cells
+        .iter()
+        .map(|(&[from, to], &(p99, max, hops))| (place(from), place(to), p99, max, hops));
     json!({ "ends": ends, "cells": cells.collect::<Vec<_>>(), "is_cut": is_cut })
 }

@@ -9,6 +9,7 @@ mod findings;
 mod flames;
 mod hops;
 mod places;
+mod ranks;
 pub mod report;
 mod scenes;
 
@@ -31,9 +32,10 @@ const STYLE: &str = concat!(
     include_str!("page/topology.css")
 );
 /// Each comes after those that it imports.
-const MODULES: [&str; 15] = [
+const MODULES: [&str; 18] = [
     include_str!("page/units.js"),
     include_str!("page/elements.js"),
+    include_str!("page/terms.js"),
     include_str!("page/theme.js"),
     include_str!("page/chart.js"),
     include_str!("page/findings.js"),
@@ -45,6 +47,8 @@ const MODULES: [&str; 15] = [
     include_str!("page/sizes.js"),
     include_str!("page/report.js"),
     include_str!("page/diff.js"),
+    include_str!("page/timeline.js"),
+    include_str!("page/ranks.js"),
     include_str!("page/cluster.js"),
     include_str!("page/main.js"),
 ];

@@ -28,7 +28,7 @@ pub fn page(
     reader: Reader<impl Read + Send>,
 ) -> Result<String> {
     let report = &diagnosed.report;
-    let (chosen, spotlights) = (hops::chosen(report), scenes::spotlights(diagnosed));
+    let (chosen, spotlights) = (hops::chosen(diagnosed), scenes::spotlights(diagnosed));
     let mut sizes = StepsBySize::default();
     let detail =
         detail::gather(reader, (report, layout), &chosen, &spotlights, |step| sizes.add(step))?;
@@ -48,7 +48,7 @@ pub fn page(
         "diagnosis": findings::diagnosis(diagnosed, |it| scenes::numbers_for(report, it, &spotlights)),
         "scenes": waterfalls.collect::<Vec<_>>(),
         "over_time": detail.basis_maps.iter().collect::<Vec<_>>(),
-        "hops": hops::figures(report, &chosen, &detail),
+        "hops": hops::figures(diagnosed, &chosen, &detail),
         "threads": threads,
         "threads_cut": threads_cut.flatten(),
         "places": places::of(report, layout.topology.as_deref()),

@@ -1,21 +1,22 @@
 //! The waterfalls: which steps get one, and their lanes.
 
-use commprobe_analysis::detail::{Scene, Spotlight};
+use commprobe_analysis::detail::{Filling, Gap, Scene, Spotlight};
 use commprobe_analysis::replay::{Turn, TurnKind};
 use commprobe_diagnosis::{Diagnosed, Finding, FindingKind};
 use commprobe_report::{Report, StepEntry};
 use commprobe_text::names::hop_name;
+use commprobe_text::units::counted;
 use serde_json::{Value, json};
 
 use super::{findings, hops};
 use crate::text::threads;
 
-const MAX_CITED: usize = 18;
+pub const MAX_CITED: usize = 18;
 /// Enough to see steps come, and then cease.
 const AROUND_A_HANG_NS: u64 = 1_000_000;
 
 /// The steps that a finding cites, or the last one of a rank that stopped.
-fn cited<'a>(report: &'a Report, finding: &Finding) -> Vec<Spotlight<'a>> {
+pub fn cited<'a>(report: &'a Report, finding: &Finding) -> Vec<Spotlight<'a>> {
     if finding.cause == FindingKind::StalledRank {
         let member = finding.pid.and_then(|pid| report.evidence.members.get(&pid));
         let last = member.and_then(|member| member.last_step.as_ref());
@@ -71,6 +72,22 @@ fn turn(report: &Report, scene: &Scene, turn: &Turn) -> Value {
     json!({ "cpu": turn.cpu, "kind": kind, "name": name, "span": [turn.start_ns, turn.end_ns] })
 }
 
+fn gap(Gap { cpu, span, filling }: &Gap) -> Value {
+    let (kind, name) = match filling {
+        Filling::ShortTurns { count, mostly } => (
+            "short",
+            format!(
+                "{}, mostly {}",
+                counted(*count, "short turn"),
+                mostly.as_deref().unwrap_or("?")
+            ),
+        ),
+        Filling::Idle => ("idle", "idle when last seen".to_owned()),
+        Filling::Unrecorded => ("unrecorded", "not recorded".to_owned()),
+    };
+    json!({ "cpu": cpu, "kind": kind, "name": name, "span": span })
+}
+
 pub fn waterfall(report: &Report, spotlit: &StepEntry, scene: &Scene) -> Value {
     let lanes =
         hops::named(report, &scene.hops).into_iter().zip(&scene.hops).map(|(hop, place)| {
@@ -86,7 +103,7 @@ pub fn waterfall(report: &Report, spotlit: &StepEntry, scene: &Scene) -> Value {
         "step": spotlit,
         "span": [scene.from_ns, scene.to_ns],
         "lanes": lanes.collect::<Vec<_>>(),
-        "turns": scene.turns.iter().map(|it| turn(report, scene, it)).collect::<Vec<_>>(),
+        "turns": scene.turns.iter().map(|it| turn(report, scene, it)).chain(scene.gaps.iter().map(gap)).collect::<Vec<_>>(),
         "is_thinned": scene.is_thinned,
     })
 }

@@ -155,11 +155,14 @@ fn outliers(Cluster { outliers, .. }: &Cluster) -> (Table, String) {
 fn reason(holder: &Holder) -> String {
     let others = match holder.or_ranks[..] {
         [] => String::new(),
-        _ => format!(", or waiting on its host for {}", cpu_list::format(holder.or_ranks.clone())),
+        _ => format!(
+            ", or itself waiting over NVLink for one of ranks {}",
+            cpu_list::format(holder.or_ranks.clone())
+        ),
     };
     match (holder.cause, &holder.culprit) {
         (None, _) => format!("late{others}"),
-        (Some(Cause::Running), _) => format!("late, with its CPU{others}"),
+        (Some(Cause::Running), _) => format!("late though it had a CPU{others}"),
         (Some(cause), None) => cause.name().to_owned(),
         (Some(cause), Some(culprit)) => format!("{} by {culprit}", cause.name()),
     }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
-use commprobe_report::{BUCKETS_PER_DECADE, Cause, Hop, Phase, Report};
+use commprobe_report::{Cause, Hop, Phase, Report};
 use commprobe_text::names::hop_name;
 use commprobe_text::table::Table;
 use commprobe_text::units::{ABSENT, bytes, count, counted, or_absent, percent, rate, time};
@@ -152,32 +152,10 @@ pub fn causes(hops: &[(String, &Hop)]) -> Option<Table> {
     (!seen.is_empty()).then_some(table)
 }
 
-/// A line for each hop. Both axes are logarithmic, so that one slow step in a million shows.
 fn histograms(hops: &[(String, &Hop)]) -> Option<Table> {
-    const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
-    let per_decade = BUCKETS_PER_DECADE as usize;
-    let column = |ns: u64| ((ns.max(1) as f64).log10() * per_decade as f64) as usize;
-    let buckets = || hops.iter().flat_map(|(_, hop)| &hop.alpha_ns.histogram);
-    let first = buckets().map(|bucket| column(bucket.from_ns)).min()? / per_decade;
-    let last = buckets().map(|bucket| column(bucket.from_ns)).max()? / per_decade;
-    let label = |decade: usize| {
-        let unit = (decade / 3).min(3);
-        let text =
-            format!("{}{}", 10u64.pow((decade - unit * 3) as u32), ["ns", "µs", "ms", "s"][unit]);
-        format!("|{text:<0$}", per_decade - 1)
-    };
-    let axis: String = (first..=last).map(label).collect();
+    let (axis, lines) = super::histograms::lines(hops.iter().map(|(_, hop)| *hop), usize::MAX)?;
     let mut table = Table::new(["<α histogram, log scales".to_owned(), format!("<{axis}")]);
-    for (name, hop) in hops {
-        let histogram = &hop.alpha_ns.histogram;
-        let tallest = histogram.iter().map(|bucket| bucket.steps).max().unwrap_or(1).max(2) as f64;
-        let mut line = vec![' '; (last + 1 - first) * per_decade];
-        for bucket in histogram {
-            let height = (bucket.steps as f64).ln() / tallest.ln() * (BARS.len() - 1) as f64;
-            line[column(bucket.from_ns) - first * per_decade] = BARS[height.round() as usize];
-        }
-        table.row([name.clone(), line.into_iter().collect()]);
-    }
+    hops.iter().zip(lines).for_each(|((name, _), line)| table.row([name.clone(), line]));
     Some(table)
 }
 

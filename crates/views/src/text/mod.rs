@@ -1,10 +1,12 @@
-//! The terminal report: the big picture first, then hops, threads, placement, steps, sources
+//! The terminal report. In full, the answer is followed by hops, threads, placement, steps, sources
 //! and findings.
 
+pub mod brief;
 pub(super) mod calls;
 pub(super) mod cluster;
 pub(super) mod collectives;
 pub(super) mod devices;
+mod histograms;
 pub(super) mod hops;
 pub(super) mod placement;
 pub(super) mod threads;
@@ -42,13 +44,16 @@ pub fn write(out: &mut dyn Write, report: &Report) -> io::Result<()> {
     report.cluster.as_ref().map_or(Ok(()), |cluster| cluster::write(out, cluster))
 }
 
-/// The report, and then its findings.
+/// The answer, every table, and then each finding with its evidence.
 pub fn write_diagnosed(out: &mut dyn Write, diagnosed: &Diagnosed) -> io::Result<()> {
+    writeln!(out, "{}\n", super::answer::lines(diagnosed, usize::MAX).join("\n"))?;
     write(out, &diagnosed.report)?;
     for remark in &diagnosed.verdict.remarks {
         writeln!(out, "\n{}", wrapped(remark))?;
     }
-    writeln!(out, "\n{}", wrapped(&diagnosed.verdict.outcome.to_string()))?;
+    if !diagnosed.findings.is_empty() {
+        writeln!(out, "\n{}", wrapped(&diagnosed.verdict.outcome.to_string()))?;
+    }
     let (shown, others) = diagnosed.findings.split_at(diagnosed.findings.len().min(FINDINGS_SHOWN));
     super::findings::write(out, shown)?;
     if !others.is_empty() {
@@ -61,18 +66,7 @@ pub fn write_diagnosed(out: &mut dyn Write, diagnosed: &Diagnosed) -> io::Result
 }
 
 fn wrapped(text: &str) -> String {
-    let mut lines: Vec<String> = Vec::new();
-    for word in escape_control(text).split(' ') {
-        match lines.last_mut() {
-            Some(line)
-                if line.chars().count() + word.chars().count() < terminal::prose_columns() =>
-            {
-                line.extend([" ", word]);
-            }
-            _ => lines.push(word.to_owned()),
-        }
-    }
-    lines.join("\n")
+    super::findings::hanging("", text)
 }
 
 /// All that the trace lacks, whether it could be counted or not.
@@ -91,6 +85,10 @@ pub(super) fn losses(capture: &Capture) -> String {
 }
 
 pub(super) fn headline(report: &Report) -> String {
+    facts(report, true)
+}
+
+fn facts(report: &Report, is_in_full: bool) -> String {
     let capture = &report.capture;
     let ranks: BTreeSet<_> = report.threads.iter().filter_map(|thread| thread.rank).collect();
     let sources = capture
@@ -102,8 +100,9 @@ pub(super) fn headline(report: &Report) -> String {
         report.cluster.as_ref().map(|cluster| counted(cluster.hosts.len() as u64, "host")),
         (!ranks.is_empty()).then(|| counted(ranks.len() as u64, "rank")),
         Some(time(capture.duration_ns)),
-        Some(counted(report.steps(), "step")),
-        Some(sources.map(|source| source.name.as_str()).collect::<Vec<_>>().join(" + ")),
+        is_in_full.then(|| counted(report.steps(), "step")),
+        is_in_full
+            .then(|| sources.map(|source| source.name.as_str()).collect::<Vec<_>>().join(" + ")),
         capture.overhead_percent.map(|cost| format!("tracer cost {cost:.1} %")),
         Some(losses(capture)),
     ];
@@ -117,7 +116,7 @@ pub(super) fn time_division(report: &Report) -> Option<String> {
         [proxy.waiting_ns, proxy.bytes_ns, proxy.alpha_ns].map(|ns| percent(ns, whole));
     let mut line = format!("proxy time: {waiting} waiting, {bytes} moving bytes, {alpha} α");
     if let Some(stalled) = threads::stalled_share(report) {
-        line += &format!(" · stalled for {stalled}");
+        line += &format!(" · without a CPU for {stalled}, with or without work");
     }
     for port in report.ports.iter().take(PORTS_SHOWN) {
         let Some(sent) = port.sent_bytes_per_second else { continue };

@@ -1,10 +1,10 @@
 //! The verdict at the top of the screen, and the page of all findings.
 
-use commprobe_diagnosis::{Finding, Outcome, Severity};
+use commprobe_diagnosis::{Finding, Outcome, Problem, Severity};
 use commprobe_report::{NoticeKind, Report};
 use commprobe_text::units::{counted, time};
 use commprobe_trace::State;
-use ratatui::style::{Color, Style};
+use ratatui::style::Color;
 use ratatui::text::{Line, Span};
 
 use super::layout::{BOLD, Lines, ORANGE, SKY, VERMILION, at_most, clipped, folded, wrapped};
@@ -46,19 +46,13 @@ fn headed(label: &str, colour: Color, text: &str, width: usize) -> Line<'static>
     vec![label, Span::styled(text, BOLD)].into()
 }
 
-fn headline(finding: &Finding, width: usize) -> Line<'static> {
-    let parts = [
-        Some(finding.cause.to_string()),
-        finding.rank.map(|rank| format!("rank {rank}")),
-        finding.culprit.clone().or(finding.device.clone()),
-    ];
-    let colour = match finding.severity {
+fn headline(problem: &Problem, width: usize) -> Line<'static> {
+    let colour = match problem.worst.severity {
         Severity::Critical => VERMILION,
         Severity::Warning => ORANGE,
         Severity::Info => SKY,
     };
-    let text = parts.into_iter().flatten().collect::<Vec<_>>().join(" · ");
-    headed(&finding.severity.to_string().to_uppercase(), colour, &text, width)
+    headed(&problem.worst.cause.to_string(), colour, &problem.headline(), width)
 }
 
 /// For how long no transfer has been seen. Between uprobe windows, none can be.
@@ -79,10 +73,10 @@ pub fn limits(report: &Report) -> impl Iterator<Item = String> {
         .chain(failed.map(|source| format!("{} failed: {}", source.name, source.detail)))
 }
 
-fn others_line(others: &[Finding], width: usize) -> Option<Line<'static>> {
-    let names = others.iter().map(|finding| match finding.rank {
-        Some(rank) => format!("{} (rank {rank})", finding.cause),
-        None => finding.cause.to_string(),
+fn others_line(others: &[Problem], width: usize) -> Option<Line<'static>> {
+    let names = others.iter().map(|Problem { worst, .. }| match worst.rank {
+        Some(rank) => format!("{} (rank {rank})", worst.cause),
+        None => worst.cause.to_string(),
     });
     let text = format!("Also: {}", names.reduce(|all, one| all + ", " + &one)?);
     Some(Line::styled(clipped(&text, width), BOLD))
@@ -95,14 +89,15 @@ pub fn banner(snapshot: &Snapshot, history: &History, width: usize, height: usiz
     let is_explained = diagnosed.findings.iter().any(|it| it.cause.is_standstill());
     let unexplained = silence.take_if(|_| !is_explained);
     let mut lines = Vec::from_iter(unexplained.map(|text| headed("SILENT", ORANGE, &text, width)));
-    match (diagnosed.findings.split_first(), &diagnosed.verdict.outcome) {
-        (Some((worst, others)), _) => {
-            let first_step = worst.fix.0.first().map(ToString::to_string).unwrap_or_default();
-            let fix = at_most(2, wrapped(&first_step, width), width);
+    match (diagnosed.problems().split_first(), &diagnosed.verdict.outcome) {
+        (Some((first, others)), _) => {
+            let steps = first.worst.fix.0.iter().take(1);
+            let fix = Vec::from_iter(steps.flat_map(|step| findings::step_lines(width, "", step)));
+            let fix = at_most(2, folded(&fix.join("\n"), width), width);
             let others = Vec::from_iter(others_line(others, width));
             let room = height.saturating_sub(lines.len() + 2 + fix.len() + others.len()).max(1);
-            let evidence = at_most(room, wrapped(&worst.evidence, width), width);
-            lines.extend([vec![headline(worst, width)], evidence, fix, others].concat());
+            let evidence = at_most(room, wrapped(&first.explanation(), width), width);
+            lines.extend([vec![headline(first, width)], evidence, fix, others].concat());
         }
         _ if !lines.is_empty() => {}
         (None, Outcome::Healthy { why }) => lines.push(headed("HEALTHY", SKY, why, width)),
@@ -123,15 +118,11 @@ pub fn banner(snapshot: &Snapshot, history: &History, width: usize, height: usiz
 }
 
 fn in_full(all: &[Finding], width: usize) -> Lines {
-    let mut text = Vec::new();
-    let _ = findings::write_within(width, &mut text, all);
-    let mut lines = folded(&String::from_utf8_lossy(&text), width);
-    let mut is_first = false;
-    for line in &mut lines {
-        line.style = if is_first { BOLD } else { Style::new() };
-        is_first = line.width() == 0;
-    }
-    lines
+    let each = findings::each_within(width, all).flat_map(|(head, rest)| {
+        let head = folded(&head, width).into_iter().map(|line| line.style(BOLD));
+        [Line::default()].into_iter().chain(head).chain(folded(&rest.join("\n"), width))
+    });
+    each.collect()
 }
 
 pub fn page(snapshot: &Snapshot, history: &History, width: usize) -> Lines {

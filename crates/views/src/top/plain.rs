@@ -7,7 +7,7 @@ use commprobe_text::escape::escape_control;
 use super::snapshot::{Order, Snapshot};
 use super::{findings, hops, threads};
 use crate::findings::hanging;
-use crate::text;
+use crate::{answer, text};
 
 /// Enough for every column.
 const COLUMNS: usize = 200;
@@ -17,11 +17,7 @@ pub fn write(out: &mut dyn Write, snapshot: &Snapshot) -> io::Result<()> {
     let (diagnosed, report) = (&snapshot.diagnosed, snapshot.report());
     let seconds = snapshot.elapsed_ns as f64 / 1e9;
     writeln!(out, "[{seconds:.1} s] {}", escape_control(&text::headline(report)))?;
-    write!(out, "{}", diagnosed.verdict.outcome)?;
-    crate::findings::write(out, &diagnosed.findings)?;
-    if diagnosed.findings.is_empty() {
-        writeln!(out)?;
-    }
+    writeln!(out, "{}", answer::lines(diagnosed, usize::MAX).join("\n"))?;
     let notes = findings::silence(report).into_iter().chain(findings::limits(report));
     for note in notes.chain(diagnosed.verdict.remarks.iter().cloned()) {
         writeln!(out, "{}", hanging("", &note))?;

@@ -22,8 +22,9 @@ pub fn run(paths: &[PathBuf], format: &Format) -> Result<u8> {
         files.extend(found?);
     }
     ensure!(
-        !format.steps || files.iter().all(|file| file.is_file()),
-        "--steps reads each trace twice, so it needs files and not pipes"
+        !format.steps && format.html.is_none()
+            || files.iter().all(|file| file.is_file() || !file.exists()),
+        "--steps and --html read traces twice, so they need files and not pipes"
     );
     let Gathered { reports, hop_names, cluster } = gather(&files)?;
     let sources = cluster.traces.iter().map(|trace| {
@@ -31,22 +32,23 @@ pub fn run(paths: &[PathBuf], format: &Format) -> Result<u8> {
         (path, trace.capture.host.clone())
     });
     let sources = Vec::from_iter(sources.zip(hop_names));
+    let open = |trace: usize| {
+        let path =
+            sources.get(trace).and_then(|((path, _), _)| *path).ok_or(io::ErrorKind::NotFound)?;
+        Reader::open(File::open(path)?).map_err(io::Error::other)
+    };
     let each_step = |visit: &mut StepVisitor| {
-        sources.iter().try_for_each(|((path, host), names)| {
-            let file = File::open(path.ok_or(io::ErrorKind::NotFound)?)?;
-            commprobe_analysis::each_step(
-                Reader::open(file).map_err(io::Error::other)?,
-                |mut step| {
-                    commprobe_cluster::name_step(&mut step, host, names);
-                    visit(step)
-                },
-            )
+        sources.iter().enumerate().try_for_each(|(trace, ((_, host), names))| {
+            commprobe_analysis::each_step(open(trace)?, |mut step| {
+                commprobe_cluster::name_step(&mut step, host, names);
+                visit(step)
+            })
         })
     };
     let report = diagnose_cluster(reports, cluster);
     let code = format.write(&mut io::stdout().lock(), &report, each_step)?;
     if let Some(path) = &format.html {
-        page::save(path, &html::cluster::page(&report.gravest_first())?)?;
+        page::save(path, &html::cluster::page(&report.gravest_first(), open)?)?;
     }
     Ok(code)
 }

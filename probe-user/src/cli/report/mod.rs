@@ -39,6 +39,9 @@ pub struct Format {
     /// Also write the report as one web page, which opens offline
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+    /// Print every table and finding, and not only the answer
+    #[arg(long)]
+    details: bool,
     /// Also list every step
     #[arg(long)]
     steps: bool,
@@ -50,7 +53,7 @@ pub struct Format {
 impl Format {
     /// Whether nothing but the text report was asked for.
     pub fn is_plain(&self) -> bool {
-        !self.json && !self.steps && self.html.is_none() && self.fail_on.is_none()
+        !self.json && !self.details && !self.steps && self.html.is_none() && self.fail_on.is_none()
     }
 
     /// Fails before any work is done if the page could not be saved beside this trace.
@@ -72,11 +75,12 @@ impl Format {
         each_step: impl FnOnce(&mut StepVisitor) -> io::Result<()>,
     ) -> Result<u8> {
         let fails = self.fail_on.is_some_and(|severity| report.reaches(severity));
+        let write_text = if self.details { text::write_diagnosed } else { text::brief::write };
         super::conclude(out, fails, |out| match (self.json, self.steps) {
             (true, true) => json::write_with_steps(out, report, each_step),
             (true, false) => json::write(out, &json::Document::from(report)),
-            (false, false) => text::write_diagnosed(out, report),
-            (false, true) => text::write_diagnosed(out, report)
+            (false, false) => write_text(out, report),
+            (false, true) => write_text(out, report)
                 .and_then(|()| steps::write_heading(out))
                 .and_then(|()| each_step(&mut |step| steps::write(out, &step))),
         })

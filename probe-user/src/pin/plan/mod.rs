@@ -36,6 +36,8 @@ pub struct Placement {
     pub tid: u32,
     pub name: String,
     pub found_by: FoundBy,
+    #[serde(skip)]
+    pub has_nccl: bool,
     pub near: Option<Home>,
     pub cpuset: Option<CpuSet>,
     pub mask: CpuSet,
@@ -63,6 +65,7 @@ pub struct Move {
 pub struct Launch {
     pub rank: Option<u32>,
     pub pid: u32,
+    pub has_nccl: bool,
     pub nccl_proxy_cpuset: String,
     /// For the whole rank, where NCCL has no such variable.
     pub taskset: CpuSet,
@@ -111,9 +114,14 @@ fn place(rater: &Rater, proxy: &Proxy) -> Placement {
         None => {
             notes.push("Its cpuset cannot be read, so the plan stays inside its mask.".to_owned())
         }
-        Some(cpuset) if action == Action::NoBetterCpu => notes.push(format!(
-            "Its cpuset ({cpuset}) has no better CPU: give the job more CPUs, or run less on them."
-        )),
+        Some(cpuset) if action == Action::NoBetterCpu => {
+            let near = proxy
+                .home
+                .as_ref()
+                .map(|home| format!(" on node {}", home.node))
+                .unwrap_or_default();
+            notes.push(format!("Its cpuset ({cpuset}) has no better CPU{near}: give the job more CPUs, or run less on them."));
+        }
         Some(_) => {}
     }
     Placement {
@@ -122,6 +130,7 @@ fn place(rater: &Rater, proxy: &Proxy) -> Placement {
         tid: thread.tid,
         name: thread.name.clone(),
         found_by: proxy.found_by,
+        has_nccl: proxy.has_nccl,
         near: proxy.home.clone(),
         cpuset: proxy.cpuset.clone(),
         mask: thread.mask.clone(),
@@ -159,6 +168,7 @@ fn launch(topology: &commprobe_topology::Topology, process: &[&Placement]) -> Op
     Some(Launch {
         rank: first.rank,
         pid: first.pid,
+        has_nccl: first.has_nccl,
         // NCCL reads a range as its first CPU.
         nccl_proxy_cpuset: cpus.iter().map(|cpu| cpu.to_string()).collect::<Vec<_>>().join(","),
         taskset: allowed.iter().filter(|cpu| nodes.contains(&topology.node_of_cpu(*cpu))).collect(),

@@ -91,6 +91,9 @@ impl Rater<'_> {
             .unwrap_or(&thread.mask)
             .iter()
             .map(|cpu| (cpu, self.flaws(proxy, cpu)));
+        // A move that trades one fault for another is no fix, and a pin outlasts a near CPU's load.
+        let is_near_now = !self.flaws(proxy, thread.cpu).far_from_home;
+        let rated = rated.filter(|(_, flaws)| !(is_near_now && flaws.far_from_home));
         rated.min_by_key(|(cpu, flaws)| {
             let tenths = ((self.lasting_load(*cpu) + self.movable_load(*cpu)) * 10.0) as u32;
             (*flaws, !thread.mask.contains(*cpu), *cpu != thread.cpu, tenths, *cpu == 0)

@@ -58,6 +58,7 @@ pub struct Proxy {
     pub found_by: FoundBy,
     /// Absent where it could not be read.
     pub cpuset: Option<CpuSet>,
+    pub has_nccl: bool,
     pub home: Option<Home>,
     pub memory_node: Option<u32>,
 }
@@ -65,6 +66,7 @@ pub struct Proxy {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum FoundBy {
+    User,
     Recording,
     Name,
     Load,

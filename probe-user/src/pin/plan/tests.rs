@@ -45,6 +45,7 @@ impl Host {
             rank: None,
             found_by: FoundBy::Recording,
             cpuset: Some(set(cpuset)),
+            has_nccl: true,
             home: Some(Home { device: "mlx5_0".to_owned(), node: 0 }),
             memory_node: None,
         });
@@ -129,4 +130,14 @@ fn a_main_thread_with_one_cpu_is_left_behind_or_named() {
     assert_eq!(Host::new().proxy("1", 1, "1-2").other("1", 1).choices(), [(Action::Pin, Some(2))]);
     let plan = Host::new().proxy("1", 1, "1").other("1", 1).plan();
     assert!(plan.proxies[0].notes.iter().any(|note| note.contains("(tid 101) has no other core")));
+}
+
+#[test]
+fn a_proxy_never_leaves_its_nics_node() {
+    let beside_its_main_thread = || Host::new().proxy("0", 0, "0-15").other("0", 0);
+    assert_eq!(beside_its_main_thread().busy("1-2,8-11").choices(), [(Action::Pin, Some(3))]);
+    assert_eq!(
+        beside_its_main_thread().busy("1-3,8-11").choices(),
+        [(Action::NoBetterCpu, Some(0))]
+    );
 }

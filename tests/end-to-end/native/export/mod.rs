@@ -3,6 +3,7 @@
 mod files;
 mod histograms;
 mod names;
+mod ranks;
 mod tables;
 pub mod timeline;
 
@@ -23,7 +24,7 @@ const NCCL: &[u8] = include_bytes!("../../../fixtures/v1-nccl.trace");
 const FAR_RANK: &[u8] = include_bytes!("../../../fixtures/v2-far-rank.trace");
 
 pub fn all() -> Vec<libtest_mimic::Trial> {
-    let modules = [files::all, tables::all, histograms::all, timeline::all, names::all];
+    let modules = [files::all, tables::all, histograms::all, timeline::all, ranks::all, names::all];
     modules.into_iter().flat_map(|all| all()).collect()
 }
 

@@ -130,6 +130,13 @@ impl Browser {
         self.settle();
     }
 
+    #[track_caller]
+    pub fn reload(&mut self) {
+        self.value("document.querySelector('main').remove()");
+        self.call("Page.reload", json!({}));
+        self.settle();
+    }
+
     /// Gives an element the focus, and presses a key.
     #[track_caller]
     pub fn press(&mut self, selector: &str, key: &str) {

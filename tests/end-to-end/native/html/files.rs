@@ -36,7 +36,7 @@ fn a_page_replaces_only_another_page() {
     succeeded(scratch.command("diff job.trace twin --html page").output().unwrap());
     let (code, stdout, _) =
         outcome(&mut scratch.command("report job.trace --html page --fail-on info"));
-    assert_eq!((code, stdout), (3, scratch.text()));
+    assert_eq!((code, stdout), (3, scratch.brief()));
     assert!(fs::read_to_string(scratch.path("page")).unwrap().contains(r#""kind":"report""#));
     assert_eq!(names_in(&scratch).len(), 3);
 }

@@ -3,6 +3,7 @@
 pub mod browser;
 mod files;
 mod pages;
+mod reading;
 
 use std::fs;
 
@@ -12,7 +13,7 @@ use crate::support::Scratch;
 const FAR_RANK: &[u8] = include_bytes!("../../../fixtures/v2-far-rank.trace");
 
 pub fn all() -> Vec<libtest_mimic::Trial> {
-    files::all().into_iter().chain(pages::all()).collect()
+    files::all().into_iter().chain(pages::all()).chain(reading::all()).collect()
 }
 
 fn holding(trace: &[u8]) -> Scratch {

@@ -19,7 +19,7 @@ trials! {
 
 /// Writes the page, opens it, and gives the JSON of the same run.
 #[track_caller]
-fn show(browser: &mut Browser, scratch: &Scratch, words: &str, page: &str) -> Value {
+pub fn show(browser: &mut Browser, scratch: &Scratch, words: &str, page: &str) -> Value {
     let json =
         succeeded(scratch.command(&format!("{words} --json --html {page}")).output().unwrap());
     browser.open(&scratch.path(page));
@@ -45,7 +45,7 @@ fn a_clusters_page_leads_with_its_finding_and_path() {
     scratch.simulate("run", "--starved 5 --plugin");
     let report = show(&mut browser, &scratch, "report run", "page.html");
     assert!(browser.texts(".finding")[0].contains("rank 5's proxy (node002"));
-    assert_eq!(browser.texts("nav a")[..3], ["Verdict", "Critical path", "Slow collectives"]);
+    assert_eq!(browser.texts("nav a")[..3], ["Verdict", "Ranks", "How the wait spread"]);
     let held = report["cluster"]["critical_path"][0]["held_ns"].as_f64().unwrap();
     assert_time(&browser.texts("#path td")[1], held);
 }
@@ -105,7 +105,10 @@ fn figures_equal_the_json(browser: &mut Browser, report: &Value) {
         for tip in [format!("p50: {}", row[6]), format!("p99: {}", row[7])] {
             assert!(curves[at].iter().any(|it| it[1] == tip), "{tip}: {curves:?}");
         }
-        assert_eq!(matrix[at], [row[0].clone(), format!("α p99 {}", row[7])]);
+        assert_eq!(
+            matrix[at],
+            [row[0].clone(), format!("α p99 {}", row[7]), format!("α max {}", row[8])]
+        );
         for (phase, total) in alpha["phases"].as_object().unwrap() {
             let tip = phases.iter().find(|tip| tip[0] == row[0] && tip[1].starts_with(phase));
             assert_time(
@@ -122,7 +125,7 @@ fn figures_equal_the_json(browser: &mut Browser, report: &Value) {
 fn a_finding_leads_to_its_steps(browser: &mut Browser, report: &Value) {
     let finding = &report["findings"][0];
     assert_eq!(finding["cause"], "cpu-contention");
-    assert_eq!(browser.texts(".finding:nth-of-type(2) code")[0], "commprobe pin -p 241 --apply");
+    assert_eq!(browser.texts(".finding:nth-of-type(2) code")[0], "taskset -c 0-1 COMMAND");
     assert_eq!(items(&finding["steps"]).len(), 3);
     for (at, step) in items(&finding["steps"]).iter().enumerate().rev() {
         browser.press(&format!(".finding:nth-of-type(2) a:nth-child({})", at + 1), "Enter");
@@ -202,7 +205,8 @@ fn a_thousand_hops_of_several_sizes_stay_small() {
     let pairs = HashSet::<_>::from_iter(pairs).len();
     assert!(pairs >= 1000 && browser.tips("hops", 2)[0].len() == pairs, "{pairs}");
     let worst = tails.map(|(_, p99)| p99).max().unwrap();
-    assert_time(&browser.texts("#hops > div tbody td")[7], worst as f64);
+    let tails = browser.texts("#hops > div tbody td:nth-child(8)");
+    assert!(tails.contains(&commprobe_text::units::time(worst)), "{worst} ns: {tails:?}");
     let cut = browser.texts("#hops .note").concat().replace(',', "");
     assert!(cut.contains(&format!("32 of {} hops", hops.len())), "{cut}");
 

@@ -1,3 +1,4 @@
+use commprobe_topology::limits::{Cpuset, Quota};
 use commprobe_topology::rank::Memlock;
 use commprobe_trace::Pid;
 
@@ -122,4 +123,65 @@ fn a_memlock_limit_is_critical_once_it_is_spent() {
         [with(&root, None, 9), with(&root, Some(1024), 9), with(&without_rdma, Some(8), 0)],
         [[]; 3]
     );
+}
+
+fn in_cpuset(rank: Rank, cpus: &str) -> Rank {
+    let file = Some("/sys/fs/cgroup/job/cpuset.cpus".to_owned());
+    Rank { cpuset: Some(Cpuset { cpus: CpuSet::from_list(cpus).unwrap(), file }), ..rank }
+}
+
+fn without_nccl(number: u32, cpus: &str) -> Rank {
+    Rank { lacks_nccl: true, ..running(number, cpus, &[]) }
+}
+
+#[test]
+fn no_fix_leaves_a_cpuset() {
+    let fix = |cause, mask, cpuset| {
+        let rank = in_cpuset(running(0, mask, &[]), cpuset);
+        examine(&machine(&Sysroot::two_sockets(), vec![rank])).only(cause, Warning).fix.to_string()
+    };
+    assert!(fix(NarrowBinding, "0", "0-5").contains("taskset -acp 0-5 100;"));
+    for held in [fix(NarrowBinding, "0", "0"), fix(EmptyAffinity, "24-35", "24-47")] {
+        assert!(held.contains("Root can give it") && !held.contains("taskset"), "{held}");
+    }
+}
+
+#[test]
+fn a_job_without_a_proxy_needs_one_core_a_rank() {
+    let with = |masks: [&str; 2]| {
+        examine(&machine(
+            &Sysroot::two_sockets(),
+            vec![without_nccl(0, masks[0]), without_nccl(1, masks[1])],
+        ))
+    };
+    with(["0", "1"]).lacks(NarrowBinding);
+    assert!(!with(["0", "0"]).only(NarrowBinding, Warning).evidence.contains("proxy"));
+}
+
+#[test]
+fn a_quota_must_cover_the_threads_that_poll() {
+    let with = |quota_us, rank: fn(u32) -> Rank| {
+        let quota =
+            Quota { file: "/sys/fs/cgroup/job/cpu.max".to_owned(), quota_us, period_us: 100 };
+        let ranks = (0..2).map(|number| Rank { quota: Some(quota.clone()), ..rank(number) });
+        examine(&machine(&Sysroot::new(&["0-23"]), ranks.collect())).severities(CpuThrottling)
+    };
+    let (nccl, mpi) =
+        (|number| running(number, "0-23", &[]), |number| without_nccl(number, "0-23"));
+    assert_eq!([with(399, nccl), with(199, mpi)], [[Warning]; 2]);
+    assert_eq!([with(400, nccl), with(200, mpi)], [[]; 2]);
+}
+
+#[test]
+fn a_rank_far_from_its_open_nic_is_found_without_a_gpu() {
+    let root = Sysroot::new(&["0-7", "8-15"]);
+    root.nic("mlx5_0", "0000:80:01.0/0000:81:00.0", 1);
+    let on = |cpus| {
+        let rank = Rank { open_nics: ["mlx5_0".to_owned()].into(), ..without_nccl(0, cpus) };
+        examine(&machine(&root, vec![rank]))
+    };
+    assert!(
+        on("0-7").only(RemoteNumaCpu, Warning).fix.to_string().contains("taskset -acp 8-15 100;")
+    );
+    on("0-15").lacks(RemoteNumaCpu);
 }

@@ -14,7 +14,7 @@ use commprobe_trace::Backend;
 use self::counts::Standings;
 use self::parties::Party;
 use super::case::{Case, Cost};
-use super::hangs::RELAUNCH;
+use super::launch::time_out;
 use crate::wording::{plain, ranks};
 use crate::{Finding, FindingKind, Severity, StackGroup, Subject};
 
@@ -185,7 +185,7 @@ impl<'a> Standstill<'a> {
         let ns =
             if self.has_moved() { self.still_ns.min(case.duration()) } else { case.duration() };
         let finding = finding.say_if(lacks_counts.then(|| by_stacks.to_owned()));
-        (trace, finding.priced(Cost::between(0, ns, case.duration())).fixed(now, RELAUNCH))
+        (trace, finding.priced(Cost::between(0, ns, case.duration())).fixed(now, time_out(&case)))
     }
 
     /// With its host, if it is one rank.

@@ -1,7 +1,9 @@
 //! Who is blamed, and for how much, where the right answer is known.
 
+mod answer;
 mod calls;
 mod failures;
+mod fixes;
 mod lateness;
 mod links;
 mod numa;
@@ -11,8 +13,9 @@ mod stalls;
 use commprobe_testing::script::*;
 use commprobe_topology::Topology;
 use commprobe_topology::cpu_list::CpuSet;
+use commprobe_topology::limits::{Cpuset, Quota};
 use commprobe_trace::{
-    ExitStatus, LaunchContext, Launcher, Leave, Pid, Quota, ThreadState, Tid, Timestamp, *,
+    ExitStatus, LaunchContext, Launcher, Leave, Pid, ThreadState, Tid, Timestamp, *,
 };
 
 use crate::{Diagnosed, Finding, Severity};
@@ -128,6 +131,14 @@ impl Ring {
                 state,
                 waits_in: Some("futex_wait".to_owned()),
             }));
+        }
+    }
+
+    /// Rank 1's proxy loses its CPU to `HOG` ten times, for 3 ms.
+    fn starve(&mut self) {
+        for _ in 0..10 {
+            self.leave(2, 0, 3 * MS, (HOG, Leave::Preempted));
+            self.all_gather([0, 3 * MS + 100, 0], [2 * US; 3], [(0, 0), (0, 3 * MS), (0, 0)]);
         }
     }
 

@@ -34,7 +34,7 @@ fn a_far_proxy_without_local_steps_has_no_price() {
             && finding.evidence.contains("only on CPU 2, of node 1"),
         "{finding:#?}"
     );
-    assert!(finding.fix.to_string().contains("--cpunodebind=0"), "{finding:#?}");
+    assert!(finding.fix.to_string().contains("`taskset -c 0-1 COMMAND`"), "{finding:#?}");
 }
 
 #[test]
@@ -59,4 +59,17 @@ fn a_thread_that_missed_its_processs_binding_is_told_so() {
         finding.tid == Some(Tid(PROXY)) && finding.evidence.contains("began before the binding"),
         "{finding:#?}"
     );
+}
+
+#[test]
+fn a_cpuset_on_the_wrong_node_leaves_no_command() {
+    let mut ring = ring_with_nics_on(0, &[(3, "2")]);
+    let cpuset = Some(Cpuset { cpus: CpuSet::from_list("2-3").unwrap(), file: None });
+    ring.script.notes.push(Note::LaunchContext(LaunchContext {
+        pid: Pid(3),
+        cpuset,
+        ..LaunchContext::default()
+    }));
+    let fix = ring.only_finding("remote-numa-cpu", 2).fix.to_string();
+    assert!(fix.contains("its cpuset has no CPU of node 0") && !fix.contains('`'), "{fix}");
 }

@@ -7,15 +7,7 @@ use super::*;
 #[test]
 fn a_starved_proxy_is_blamed_and_not_called_late() {
     let mut ring = Ring::warm_up(|_| ());
-    ring.script.notes.push(Note::LaunchContext(LaunchContext {
-        pid: Pid(2),
-        launchers: vec![Launcher::Srun],
-        ..LaunchContext::default()
-    }));
-    for _ in 0..10 {
-        ring.leave(2, 0, 3 * MS, (HOG, Leave::Preempted));
-        ring.all_gather([0, 3 * MS + 100, 0], [2 * US; 3], [(0, 0), (0, 3 * MS), (0, 0)]);
-    }
+    ring.starve();
     let finding = ring.only_finding("cpu-contention", 1);
     assert_costs(&finding, 30);
     assert_eq!(
@@ -26,12 +18,6 @@ fn a_starved_proxy_is_blamed_and_not_called_late() {
         finding.evidence.contains("10 times") && finding.evidence.contains("Cost 30.0 ms"),
         "{}",
         finding.evidence
-    );
-    assert!(
-        finding.fix.to_string().contains("`commprobe pin -p 2 --apply`")
-            && finding.fix.to_string().contains("`srun "),
-        "{}",
-        finding.fix
     );
     assert_eq!(finding.price.unwrap().steps.len(), 3);
 }

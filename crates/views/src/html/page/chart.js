@@ -6,7 +6,7 @@ import { brief } from "./units.js";
 
 /** @typedef {{ value: number[], tip: string[], [key: string]: unknown }} Datum Its tip's first line is a heading. */
 /** @typedef {{ data: Datum[], silent?: boolean, [key: string]: unknown }} Series */
-/** @typedef {{ height: number, series: Series[], zoomsOver?: number[], [key: string]: unknown }} Drawing */
+/** @typedef {{ height: number, series: Series[], zoomsOver?: number[], startsAt?: Datum, [key: string]: unknown }} Drawing */
 
 const NARROWEST_ZOOM = 100;
 
@@ -29,6 +29,12 @@ export function redrawCharts() {
   for (const chart of allCharts) chart.invalidate();
 }
 
+export function drawChartsNow() {
+  redrawCharts();
+  for (const chart of staleCharts) chart.draw();
+  staleCharts.clear();
+}
+
 /** @param {{ data: Datum }} item */
 function tooltip({ data: { tip } }) {
   const lines = tip.map((line, at) => element(at === 0 ? "strong" : "div", {}, line));
@@ -41,7 +47,6 @@ export class Chart {
   /** @type {Drawing | undefined} */
   #drawing;
   #cursor = -1;
-  #zoom = 1;
   #plot = element("div", {
     class: "plot",
     tabindex: "0",
@@ -57,7 +62,7 @@ export class Chart {
    */
   constructor(title, describe) {
     this.#describe = describe;
-    this.#plot.setAttribute("aria-label", `${title}. The left and right arrows read its values.`);
+    this.#plot.setAttribute("aria-label", `${title}. The arrow keys read its values.`);
     this.#plot.addEventListener("keydown", (event) => this.#press(event));
     this.figure = element("figure", {}, element("figcaption", {}, title), this.#plot, this.#spoken);
     new ResizeObserver(() => this.#instance?.resize()).observe(this.#plot);
@@ -75,10 +80,10 @@ export class Chart {
   draw() {
     if (!this.#drawing) return;
     const { ink, faint, line, card } = palette();
-    const { height, zoomsOver: _, ...option } = this.#drawing;
+    const { height, zoomsOver: _, startsAt: __, ...option } = this.#drawing;
     this.#instance ??= library.init(this.#plot);
     this.#instance.resize({ height });
-    [this.#cursor, this.#zoom] = [-1, 1];
+    this.#cursor = -1;
     const looks = { backgroundColor: card, borderColor: line, textStyle: { color: ink } };
     const frame = {
       animation: false,
@@ -94,14 +99,26 @@ export class Chart {
     const all = (this.#drawing?.series ?? []).flatMap(({ data, silent }, seriesIndex) =>
       silent ? [] : data.map((datum, dataIndex) => ({ datum, seriesIndex, dataIndex })),
     );
+    const first = all.findIndex(({ datum }) => datum === this.#drawing?.startsAt);
+    const isNew = this.#cursor < 0;
+    const here = isNew ? Math.max(first, 0) : this.#cursor;
+    const series = all[here]?.seriesIndex;
+    const earlier = all.findLast((it) => it.seriesIndex < series) ?? all.at(-1);
     /** @type {Record<string, number | undefined>} */
     const moves = {
-      ArrowRight: this.#cursor + 1,
-      ArrowLeft: Math.max(this.#cursor, 0) - 1,
+      ArrowRight: isNew ? here : here + 1,
+      ArrowLeft: isNew && first >= 0 ? here : here - 1,
+      ArrowDown: isNew
+        ? here
+        : Math.max(
+            all.findIndex((it) => it.seriesIndex > series),
+            0,
+          ),
+      ArrowUp: isNew ? here : all.findIndex((it) => it.seriesIndex === earlier?.seriesIndex),
       Home: 0,
       End: -1,
-      "+": Math.max(this.#cursor, 0),
-      "-": Math.max(this.#cursor, 0),
+      "+": here,
+      "-": here,
     };
     const wanted = moves[event.key];
     if (event.key === "Escape") this.#instance?.dispatchAction({ type: "hideTip" });
@@ -120,10 +137,14 @@ export class Chart {
    * @param {number} factor
    */
   #zoomAround(centre, factor) {
-    if (!this.#drawing?.zoomsOver || (this.#zoom === 1 && factor === 1)) return;
+    if (!this.#drawing?.zoomsOver || !this.#instance) return;
     const [min, max] = this.#drawing.zoomsOver;
-    this.#zoom = Math.max(1, Math.min(this.#zoom * factor, (max - min) / NARROWEST_ZOOM));
-    const width = (max - min) / this.#zoom;
+    // The handles may have changed it since the last key.
+    const [shown] = /** @type {{ start: number, end: number }[]} */ (
+      this.#instance.getOption().dataZoom
+    );
+    const present = ((max - min) * (shown.end - shown.start)) / 100;
+    const width = Math.min(max - min, Math.max(present / factor, NARROWEST_ZOOM));
     const startValue = Math.max(min, Math.min(centre - width / 2, max - width));
     this.#instance?.dispatchAction({ type: "dataZoom", startValue, endValue: startValue + width });
   }
@@ -187,7 +208,7 @@ export function legend(more = {}) {
  * @param {(value: number) => string} unit
  * @returns {Drawing}
  */
-export function stackedBars(rows, colours, quantity, unit, scale = {}) {
+export function stackedBars(rows, colours, quantity, unit, scale = {}, withTotals = false) {
   const seen = Object.keys(colours).filter((part) => rows.some((row) => row.parts[part] > 0));
   const series = seen.map((part) => ({
     type: "bar",
@@ -201,15 +222,26 @@ export function stackedBars(rows, colours, quantity, unit, scale = {}) {
         : [],
     ),
   }));
+  // A bar that is a hundredth of its neighbour looks like none without its figure.
+  const totals = {
+    type: "scatter",
+    silent: true,
+    symbolSize: 0,
+    label: { show: true, position: "right", color: palette().ink, formatter: "{b}" },
+    data: rows.map(({ parts }, at) => {
+      const total = Object.values(parts).reduce((sum, part) => sum + part, 0);
+      return { name: unit(total), value: [total, at], tip: [] };
+    }),
+  };
   return {
     height: 100 + rows.length * (rows.length > 8 ? 20 : 32),
-    grid: MARGINS,
+    grid: { ...MARGINS, right: withTotals ? 64 : MARGINS.right },
     legend: legend(),
     xAxis: numberAxis("value", quantity, unit, scale),
     yAxis: nameAxis(
       rows.map((row) => row.name),
       { inverse: true },
     ),
-    series,
+    series: withTotals ? [...series, totals] : series,
   };
 }

@@ -4,20 +4,27 @@ import { caution, element, note, section, table } from "./elements.js";
 import { diagnosisParts } from "./findings.js";
 import { flamesSection } from "./flames.js";
 import { hopsSection } from "./hops.js";
+import { ranksSections } from "./ranks.js";
 import { callsSection, captureSection, verbatim } from "./report.js";
+import { stepsSection } from "./waterfall.js";
 
-/** @import { Cluster } from "./data.js" */
+/** @import { Cluster, Finding } from "./data.js" */
 
 /** @param {Cluster} cluster */
 export function clusterSections(cluster) {
-  const findings = [
-    ...diagnosisParts(cluster.diagnosis, () => []),
-    ...cluster.notices.map(caution),
+  const steps = cluster.scenes.length > 0 ? stepsSection(cluster.scenes) : null;
+  /** @param {Finding} finding */
+  const linksOf = ({ scenes }) => [
+    ...scenes.flatMap((index) => steps?.linkTo(index) ?? []),
+    ...(cluster.ranks ? [element("a", { href: "#ranks" }, "the ranks")] : []),
   ];
+  const findings = [...diagnosisParts(cluster.diagnosis, linksOf), ...cluster.notices.map(caution)];
   const collectives = verbatim(cluster.collectives);
   return [
     element("section", { id: "findings" }, ...findings),
+    ...(cluster.ranks ? ranksSections(cluster.ranks, cluster.diagnosis.findings) : []),
     flamesSection(cluster.diagnosis),
+    steps?.whole,
     ...cluster.parts.map((part) =>
       section(part.id, part.title, table(part.table), note(part.remark)),
     ),

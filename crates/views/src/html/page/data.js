@@ -6,6 +6,7 @@
 /**
  * @typedef {object} Finding
  * @property {string} cause
+ * @property {number | null} rank
  * @property {"info" | "warning" | "critical"} severity
  * @property {number | null} cost_ns
  * @property {"measured" | "upper-bound" | "estimate" | null} cost_basis
@@ -13,7 +14,7 @@
  * @property {[label: string, text: string][]} advice
  * @property {number[]} scenes
  */
-/** @typedef {{ healthy: boolean | null, text: string, remarks: string[], findings: Finding[], flames: Flame[] }} Diagnosis */
+/** @typedef {{ healthy: boolean | null, answer: [headline: string, explanation: string] | null, text: string, remarks: string[], findings: Finding[], flames: Flame[] }} Diagnosis */
 /** @typedef {{ depth: number, start: number, share: number, others: number, name: string, own: boolean }} Bar */
 /** @typedef {{ is_blamed: boolean, ranks: string, bars: Bar[] }} Flame */
 
@@ -30,7 +31,7 @@
  */
 /** @typedef {[name: string, start: number, end: number]} Stage */
 /** @typedef {{ is_spotlit: boolean, alpha_ns: number, stages: Stage[] }} LaneStep */
-/** @typedef {{ cpu: number, kind: "own" | "job" | "other" | "interrupt", name: string, span: number[] }} Turn */
+/** @typedef {{ cpu: number, kind: "own" | "job" | "other" | "interrupt" | "short" | "idle" | "unrecorded", name: string, span: number[] }} Turn */
 /**
  * @typedef {object} Scene
  * @property {string} name
@@ -44,6 +45,7 @@
 /** @typedef {{ column_ns: number, rows_per_decade: number, cells: [column: number, row: number, steps: number][] }} TimeMap */
 /**
  * @typedef {object} Alpha
+ * @property {number | null} p50
  * @property {number | null} p99
  * @property {number | null} total
  * @property {Parts} phases
@@ -52,7 +54,7 @@
  * @property {{ from_ns: number, to_ns: number, steps: number }[]} histogram
  */
 /** @typedef {{ name: string, alpha_ns: Alpha, curve: [percent: number, ns: number][], over_time: TimeMap }} Hop */
-/** @typedef {{ ends: string[], cells: [from: number, to: number, p99: number, hops: number][], is_cut: boolean }} Matrix */
+/** @typedef {{ ends: string[], cells: [from: number, to: number, p99: number, max: number, hops: number][], is_cut: boolean }} Matrix */
 /**
  * @typedef {object} Hops
  * @property {Hop[]} each
@@ -104,10 +106,25 @@
  */
 
 /**
+ * @typedef {object} RankRow
+ * @property {number | null} rank
+ * @property {string} host
+ * @property {number} pid
+ * @property {number} late_ns
+ * @property {number} waited_ns
+ * @property {number[]} late Per cent of each column.
+ * @property {number[]} waited
+ * @property {[name: string, basis: string, steps: number, ...tails: (number | null)[]][]} hops
+ * @property {number} hop_count
+ */
+/** @typedef {{ name: string, start_ns: number, lost_ns: number, late: number | null, visits: [row: number, from: number, to: number][] }} Episode */
+/** @typedef {{ column_ns: number, rows: RankRow[], episodes: Episode[], left_out: number }} Ranks */
+
+/**
  * @typedef {{ id: string, title: string, table: Table, remark: string }} Part
- * @typedef {"title" | "headline" | "summary" | "notices" | "diagnosis" | "hops"} Leading
+ * @typedef {"title" | "headline" | "summary" | "notices" | "diagnosis" | "scenes" | "hops"} Leading
  * @typedef {"threads" | "threads_cut" | "calls" | "collectives" | "capture"} Trailing
- * @typedef {Pick<Report, Leading | Trailing> & { kind: "cluster", parts: Part[] }} Cluster
+ * @typedef {Pick<Report, Leading | Trailing> & { kind: "cluster", parts: Part[], ranks: Ranks | null }} Cluster
  */
 
 /** @typedef {{ before: number, after: number }} Measure */
@@ -119,6 +136,7 @@
  * @property {string[]} traces
  * @property {string} verdict
  * @property {string} verdict_text
+ * @property {string[]} changes
  * @property {string[]} warnings
  * @property {Measure | null} steps_per_second
  * @property {HopChange[]} hops

@@ -29,7 +29,8 @@ function pairedBars(title, subjects, colours, quantity, unit) {
     })),
   );
   return (
-    rows.length > 0 && new Chart(title, () => stackedBars(rows, colours, quantity, unit)).figure
+    rows.length > 0 &&
+    new Chart(title, () => stackedBars(rows, colours, quantity, unit, {}, true)).figure
   );
 }
 
@@ -40,6 +41,7 @@ export function diffSections(diff) {
     "section",
     { id: "findings" },
     verdictBanner(VERDICT_TONES[diff.verdict] ?? "unknown", diff.verdict_text),
+    ...diff.changes.map((change) => element("p", {}, change)),
     speed && facts(SIDES.map((side) => [`All hops, ${side}`, `${count(speed[side])} steps/s`])),
     ...diff.warnings.map(caution),
   );

@@ -40,19 +40,33 @@ export const columns = (...children) => element("div", { class: "columns" }, ...
 export const folded = (summary, content) =>
   content ? element("details", {}, element("summary", {}, summary), content) : null;
 
+/** A narrow screen leaves these columns out, so that the main ones are in view. */
+const MINOR_COLUMNS = [
+  "path",
+  "basis",
+  "bytes",
+  "throughput",
+  "α p50",
+  "tid",
+  "pid",
+  "CPUs",
+  "migrations",
+  "on CPU",
+  "asleep",
+];
+
 /** @param {Table | null} data */
 export function table(data) {
   if (!data) return null;
   const [headings, ...rows] = data.rows;
+  const classes = headings.map((heading, at) =>
+    [!data.left_aligned[at] && "number", at > 0 && MINOR_COLUMNS.includes(heading) && "minor"]
+      .filter(Boolean)
+      .join(" "),
+  );
   /** @type {(tag: "th" | "td", cells: string[]) => HTMLElement} */
   const row = (tag, cells) =>
-    element(
-      "tr",
-      {},
-      ...cells.map((cell, at) =>
-        element(tag, data.left_aligned[at] ? {} : { class: "number" }, cell),
-      ),
-    );
+    element("tr", {}, ...cells.map((cell, at) => element(tag, { class: classes[at] }, cell)));
   const body = element("tbody", {}, ...rows.map((cells) => row("td", cells)));
   const whole = element("table", {}, element("thead", {}, row("th", headings)), body);
   return element("div", { class: "scrolls" }, whole);

@@ -72,14 +72,15 @@ export const verdictBanner = (tone, text) => element("h2", { class: `verdict ${t
  * @param {Diagnosis} diagnosis
  * @param {(finding: Finding) => HTMLElement[]} linksOf
  */
-export function diagnosisParts({ healthy, text, findings, remarks }, linksOf) {
+export function diagnosisParts({ healthy, answer, text, findings, remarks }, linksOf) {
   const worst = ["critical", "warning", "info"].find((it) =>
     findings.some((one) => one.severity === it),
   );
   const cards = findings.map((finding) => findingCard(finding, linksOf(finding)));
   const rest = cards.splice(FINDINGS_UNFOLDED);
   return [
-    verdictBanner(worst ?? (healthy ? "good" : "unknown"), text.replace(/:$/, "")),
+    verdictBanner(worst ?? (healthy ? "good" : "unknown"), answer?.[0] ?? text),
+    answer && element("p", { class: "answer" }, answer[1]),
     ...cards,
     rest.length > 0 &&
       folded(counted(rest.length, "more finding"), element("div", { class: "more" }, ...rest)),

@@ -97,21 +97,35 @@ export function timeSection({ over_time, hops, duration_ns }) {
 }
 
 /**
+ * A rare stall does not show in a p99, so the slowest step stands in where it tells cells further apart.
+ * @param {Matrix} matrix
+ */
+export function tellingMeasure({ cells }) {
+  const [p99, max] = [2, 3].map((at) => {
+    const all = cells.map((cell) => Math.max(cell[at], 1));
+    return Math.max(...all) / Math.min(...all);
+  });
+  return p99 < 10 && max > 2 * p99 ? "max" : "p99";
+}
+
+/**
  * @param {Matrix} matrix
  * @returns {Drawing}
  */
-export function rankToRank({ ends, cells }) {
+export function rankToRank(matrix) {
+  const [{ ends, cells }, shown] = [matrix, tellingMeasure(matrix) === "max" ? 3 : 2];
   const { card, faint } = palette();
-  const tails = cells.map(([, , p99]) => Math.max(p99, 1));
-  const data = cells.map(([from, to, p99, hops], at) => ({
+  const tails = cells.map((cell) => Math.max(cell[shown], 1));
+  const data = cells.map(([from, to, p99, max, hops], at) => ({
     value: [to, from, Math.log10(tails[at])],
     tip: [
       `${ends[from]} → ${ends[to]}`,
       `α p99 ${time(p99)}${hops > 1 ? `, the highest of ${hops} hops` : ""}`,
+      `α max ${time(max)}`,
     ],
   }));
   /** @param {{ dataIndex: number }} item */
-  const formatter = ({ dataIndex }) => time(cells[dataIndex][2]);
+  const formatter = ({ dataIndex }) => time(cells[dataIndex][shown]);
   const titled = { nameLocation: "middle", nameGap: 28, nameTextStyle: { color: faint } };
   // A narrower scale would make a small difference look like a large one.
   const [least, most] = [Math.min(...tails), Math.max(...tails)];

@@ -2,7 +2,7 @@
 
 import { Chart, MARGINS, numberAxis, stackedBars } from "./chart.js";
 import { chooser, columns, folded, note, section, table } from "./elements.js";
-import { rankToRank } from "./heat.js";
+import { rankToRank, tellingMeasure } from "./heat.js";
 import { CAUSE_COLOURS, PHASE_COLOURS, palette } from "./theme.js";
 import { count, counted, percent, time } from "./units.js";
 
@@ -54,10 +54,8 @@ export function hopsSection({ each, cut, overview, phases, causes, sides, matrix
     folded("The causes as a table", table(causes)),
     folded("Local against remote steps", table(sides)),
     matrix.cells.length > 0 &&
-      new Chart("α p99 from rank to rank", () => rankToRank(matrix)).figure,
-    note(
-      matrix.is_cut && `These are the ${matrix.ends.length} ends of the hops with the highest p99.`,
-    ),
+      new Chart(`α ${tellingMeasure(matrix)} from rank to rank`, () => rankToRank(matrix)).figure,
+    note(matrix.is_cut && `These are the ${matrix.ends.length} ends of the worst hops.`),
   );
 }
 
@@ -91,15 +89,28 @@ function histogram(hops, chosen) {
     return { type: "rect", shape, style: { fill: palette().accent } };
   };
   const max = 10 ** Math.ceil(Math.log10(Math.max(10, ...buckets.map((it) => it.steps))));
+  const { p50, p99 } = chosen.alpha_ns;
+  const markLine = {
+    silent: true,
+    symbol: "none",
+    lineStyle: { color: palette().ink },
+    label: { color: palette().ink, formatter: "{b}" },
+    // Their labels turn away from each other, as the two may be close.
+    data: Object.entries({ p50, p99 }).map(([name, ns], at) => ({
+      name: `${name} ${time(ns ?? 0)}`,
+      xAxis: Math.max(ns ?? 1, 1),
+      label: { align: at === 0 ? "right" : "left", padding: [0, 4] },
+    })),
+  };
   return {
     height: 280,
-    grid: { ...MARGINS, top: 14 },
+    grid: { ...MARGINS, top: 26 },
     xAxis: alphaAxis(hops),
     yAxis: numberAxis("log", "steps", (steps) => (steps < 1 ? "" : count(steps)), {
       min: HISTOGRAM_FOOT,
       max,
     }),
-    series: [{ type: "custom", data, renderItem, encode: { x: 0, y: 1 } }],
+    series: [{ type: "custom", data, renderItem, markLine, encode: { x: 0, y: 1 } }],
   };
 }
 

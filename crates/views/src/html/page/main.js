@@ -1,11 +1,12 @@
 // Reads the embedded value, and builds the page.
 
-import { redrawCharts } from "./chart.js";
+import { drawChartsNow, redrawCharts } from "./chart.js";
 import { clusterSections } from "./cluster.js";
 import { diffSections } from "./diff.js";
 import { element, note } from "./elements.js";
 import { reportSections } from "./report.js";
-import { themeButton } from "./theme.js";
+import { explainTerms } from "./terms.js";
+import { printInLight, themeButton } from "./theme.js";
 
 /** @import { Cluster, Diff, Report } from "./data.js" */
 
@@ -24,9 +25,17 @@ const subtitles = page.kind === "diff" ? page.traces : [page.headline, ...page.s
 const contents = pageSections.map(({ id, firstChild }, at) =>
   element("a", { href: `#${id}` }, at === 0 ? "Verdict" : firstChild?.textContent),
 );
+pageSections.forEach(explainTerms);
+printInLight(drawChartsNow);
 document.title = `${page.title} · commprobe`;
 document.body.append(
-  element("nav", {}, element("strong", {}, "commprobe"), ...contents, themeButton(redrawCharts)),
+  element(
+    "nav",
+    {},
+    element("strong", {}, "commprobe"),
+    element("div", {}, ...contents),
+    themeButton(redrawCharts),
+  ),
   element(
     "main",
     {},

@@ -40,9 +40,11 @@ export const CAUSE_COLOURS = {
 
 export const ALARM = HUES.vermilion;
 const systemIsDark = matchMedia("(prefers-color-scheme: dark)");
+let isPrinting = false;
 
 /** @returns {boolean} */
 function isDark() {
+  if (isPrinting) return false;
   const chosen = document.documentElement.dataset.theme;
   return chosen ? chosen === "dark" : systemIsDark.matches;
 }
@@ -83,4 +85,17 @@ export function themeButton(redraw) {
   systemIsDark.addEventListener("change", follow);
   follow();
   return button;
+}
+
+/**
+ * Paper is white whatever the theme.
+ * @param {() => void} redraw Must be done when it returns.
+ */
+export function printInLight(redraw) {
+  for (const name of ["beforeprint", "afterprint"]) {
+    addEventListener(name, () => {
+      isPrinting = name === "beforeprint";
+      redraw();
+    });
+  }
 }

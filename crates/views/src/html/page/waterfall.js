@@ -7,7 +7,7 @@ import { bytes, moment, time } from "./units.js";
 
 /** @import { Datum, Drawing } from "./chart.js" */
 /** @import { LaneStep, Parts, Scene } from "./data.js" */
-/** @typedef {Datum & { band: number[], text: string, isMinor?: boolean }} Bar Its band is its top and height, as shares of the lane's. */
+/** @typedef {Datum & { band: number[], text: string, isMinor?: boolean, isCulprit?: boolean }} Bar Its band is its top and height, as shares of the lane's. */
 
 const MOST_ROWS_IN_A_LANE = 4;
 const TURN_LOOKS = {
@@ -15,6 +15,9 @@ const TURN_LOOKS = {
   job: { name: "rest of the job", fill: "#aab6c5", text: "#111" },
   other: { name: "other tasks", fill: ALARM, text: "#fff" },
   interrupt: { name: "interrupts", fill: "#7a3fa0", text: "#fff" },
+  short: { name: "many short turns", fill: "#f2a679", text: "#111" },
+  idle: { name: "idle", fill: "#e3f1ea", text: "#111" },
+  unrecorded: { name: "not recorded", fill: "#e8e0cf", text: "#111" },
 };
 
 /** @param {Scene} scene */
@@ -126,7 +129,12 @@ function waterfall(scene) {
         value: [start - zero, end - zero, stepLanes.length + cpus.indexOf(cpu)],
         band: kind === "interrupt" ? [0.7, 0.3] : [0, 1],
         text: kind === "other" ? `${name} · ${time(end - start)}` : name,
-        tip: [name, `seen on CPU ${cpu} for ${time(end - start)}`, `from ${moment(start)}`],
+        isCulprit: kind !== "own" && !!scene.step.culprit && name.includes(scene.step.culprit),
+        tip: [
+          name,
+          `${["idle", "unrecorded"].includes(kind) ? "" : "seen "}on CPU ${cpu} for ${time(end - start)}`,
+          `from ${moment(start)}`,
+        ],
       }));
     return barSeries(name, bars, fill, text);
   });
@@ -141,7 +149,10 @@ function waterfall(scene) {
     showDataShadow: false,
     brushSelect: false,
   };
+  const culprits = turns.flatMap(({ data }) => data).filter((bar) => bar.isCulprit);
+  culprits.sort(({ value: one }, { value: other }) => other[1] - other[0] - (one[1] - one[0]));
   return {
+    startsAt: culprits[0],
     zoomsOver: [min, max],
     height: 116 + lanes.length * (lanes.length > 8 ? 26 : 34),
     grid: { ...MARGINS, bottom: 30 },
@@ -193,25 +204,44 @@ export function stepsSection(scenes) {
   let scene = scenes[0];
   const chart = new Chart("Steps by hop, and who had the CPUs", () => waterfall(scene));
   const [above, below] = [element("div"), element("div")];
-  const choice = chooser("Step", scenes.map(sceneName), (index) => {
+  const remembered = Number(/^#step-(\d+)$/.exec(location.hash)?.[1] ?? 0);
+  /** @param {number} index */
+  const show = (index) => {
     scene = scenes[index];
     above.replaceChildren(sceneFacts(scene));
-    const gaps = "A CPU's lane is blank where it was idle, or ran something that was not recorded.";
-    const cpus = scene.turns.length > 0 ? gaps : "The trace does not tell who had the CPUs here.";
+    const keys =
+      "To zoom, drag the handles, or press + and −. The first arrow key goes to the task that took the CPU.";
+    const cpus =
+      scene.turns.length > 0
+        ? keys
+        : "The trace does not tell who had the CPUs here. To zoom, drag the handles, or press + and −.";
     const thinned = scene.is_thinned
-      ? " The shortest steps or turns did not fit, and are left out."
+      ? " The shortest steps or turns did not fit, and count as not recorded."
       : "";
     below.replaceChildren(note(cpus + thinned) ?? "");
     chart.invalidate();
-  });
+  };
+  const choice = chooser(
+    "Step",
+    scenes.map(sceneName),
+    show,
+    remembered < scenes.length ? remembered : 0,
+  );
+  const list = /** @type {HTMLSelectElement} */ (choice.control);
+  // The address keeps the choice, for a reload and for a link.
+  list.addEventListener("change", () =>
+    history.replaceState(null, "", `#step-${list.selectedIndex}`),
+  );
   const whole = section("steps", "Slow steps", choice, above, chart.figure, below);
   /** @param {number} index */
   const linkTo = (index) => {
-    const link = element("a", { href: "#steps" }, sceneName(scenes[index]));
-    link.addEventListener("click", () => {
-      const list = /** @type {HTMLSelectElement} */ (choice.control);
+    const link = element("a", { href: `#step-${index}` }, sceneName(scenes[index]));
+    link.addEventListener("click", (event) => {
+      event.preventDefault();
       list.selectedIndex = index;
       list.dispatchEvent(new Event("change"));
+      whole.scrollIntoView();
+      whole.focus();
     });
     return link;
   };
