@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use commprobe_topology::cpu_list::CpuSet;
 use commprobe_topology::limits::Quota;
-use commprobe_trace::{LaunchContext, Pid, ThreadState, Tid};
+use commprobe_trace::{LaunchContext, Pid, SOFT_IRQ_PREFIX, ThreadState, Tid};
 
 use super::{CallEvidence, End, Sampled, StepEntry};
 use crate::{Cause, Role, add};
@@ -97,6 +97,17 @@ pub struct Interference {
     pub longest_ns: u64,
     pub longest_at: u64,
     pub cpu: Option<u16>,
+}
+
+impl Interference {
+    /// The others are the timer's and other CPUs', which follow a thread wherever it goes.
+    pub fn is_devices_irq(&self) -> bool {
+        let name = self.name.as_deref().unwrap_or_default();
+        let is_numbered = name.starts_with(|c: char| c.is_ascii_digit());
+        let is_ticks = |soft| matches!(soft, "TIMER" | "HRTIMER" | "SCHED" | "RCU");
+        let is_soft = name.strip_prefix(SOFT_IRQ_PREFIX).is_some_and(|soft| !is_ticks(soft));
+        self.cause == Cause::Irq && (is_numbered || is_soft)
+    }
 }
 
 /// A traced thread on the same physical core.

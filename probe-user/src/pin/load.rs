@@ -84,7 +84,9 @@ impl Watched {
 pub fn watch(pids: &[u32]) -> Load {
     let watched =
         |task: Task| Watched { first: task.clone(), last: task, run_ns_by_cpu: [].into() };
-    let mut threads: Vec<_> = pids.iter().flat_map(|pid| Task::all_of(*pid)).map(watched).collect();
+    let own_pid = std::process::id();
+    let pids = pids.iter().filter(|pid| **pid != own_pid).chain([&own_pid]);
+    let mut threads: Vec<_> = pids.flat_map(|pid| Task::all_of(*pid)).map(watched).collect();
     let (start, (ticks_before, interrupts_before)) = (Instant::now(), counters());
     for look in 1..=LOOKS {
         sleep(BETWEEN_LOOKS);
@@ -95,16 +97,20 @@ pub fn watch(pids: &[u32]) -> Load {
     }
     let (elapsed, (ticks, interrupts)) = (start.elapsed().as_secs_f64(), counters());
     let share = |ns: u64| ns as f64 / 1e9 / elapsed;
+    let (own, threads): (Vec<_>, _) = threads
+        .into_iter()
+        .filter_map(|thread| thread.summary(share))
+        .partition(|it| it.pid == own_pid);
     let cpus = ticks.into_iter().filter_map(|(cpu, now)| {
         let before = ticks_before.get(&cpu)?;
         let [tasks, in_interrupts] =
             [0, 1].map(|kind| share(ticks_to_ns(now[kind].saturating_sub(before[kind]))));
+        let tasks = tasks - own.iter().map(|thread| thread.share_of(cpu)).sum::<f64>();
         let count = |counts: &BTreeMap<u16, u64>| counts.get(&cpu).copied().unwrap_or(0);
         let interrupts_per_second =
             count(&interrupts).saturating_sub(count(&interrupts_before)) as f64 / elapsed;
         Some((cpu, CpuLoad { tasks, in_interrupts, interrupts_per_second }))
     });
-    let threads = threads.into_iter().filter_map(|thread| thread.summary(share)).collect();
     Load { cpus: cpus.collect(), threads }
 }
 

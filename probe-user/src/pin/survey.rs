@@ -11,7 +11,7 @@ use commprobe_topology::{Device, Topology};
 use commprobe_trace::Pid;
 
 use super::load;
-use super::plan::{FoundBy, Home, Proxy, Situation, Thread};
+use super::plan::{CpuLoad, FoundBy, Home, Proxy, Situation, Thread};
 
 const NCCL_PROXY_NAMES: [&str; 4] = ["NCCL Progress", "NCCL GIN P", "NCCL RMA P", "RCCL Progress"];
 /// A thread that wants a CPU for less of the time is not polling.
@@ -21,7 +21,8 @@ const LEAST_DEMAND: f64 = 0.2;
 pub fn situation(roots: &[u32], named: &[u32], recording: Option<&Report>) -> Result<Situation> {
     let (family, topology) = (process::family(roots.iter().copied()), commprobe_host::topology());
     let ranks = ranks::read(roots, &family, &topology);
-    let load = load::watch(&family);
+    let mut load = load::watch(&family);
+    recording.iter().for_each(|report| add_interrupts(&mut load.cpus, report));
     let traced = recording.iter().flat_map(|report| &report.threads);
     let posting = traced.filter(|it| it.role == Role::Proxy).map(|it| it.tid.0).collect();
     if let Some(tid) = named.iter().find(|tid| load.threads.iter().all(|it| it.tid != **tid)) {
@@ -62,6 +63,17 @@ pub fn situation(roots: &[u32], named: &[u32], recording: Option<&Report>) -> Re
         });
     }
     Ok(Situation { topology, cpus: load.cpus, proxies, others })
+}
+
+/// Most kernels only sample their time in interrupts, at the timer's ticks. A trace has it exactly.
+fn add_interrupts(cpus: &mut BTreeMap<u16, CpuLoad>, recording: &Report) {
+    for worker in &recording.evidence.workers {
+        for irq in worker.interferences.iter().filter(|it| it.is_devices_irq()) {
+            let Some(load) = irq.cpu.and_then(|cpu| cpus.get_mut(&cpu)) else { continue };
+            let share = irq.cost_ns as f64 / worker.span_ns.max(1) as f64;
+            load.in_interrupts = load.in_interrupts.max(share);
+        }
+    }
 }
 
 /// Each process gets the surest way that finds anything in it.
@@ -111,10 +123,18 @@ fn home(
         recording.and_then(|it| it.placement.processes.iter().find(|it| it.pid == Pid(pid)));
     let traced_gpu = || placed(&host.gpu(&process?.gpu.as_ref()?.name)?.device);
     let assigned_gpu = || on_one_node(rank?.gpus(host).iter().map(|gpu| placed(&gpu.device)));
+    // NCCL opens the RDMA devices even where it then uses sockets.
+    let mut sent = recording
+        .iter()
+        .flat_map(|it| &it.hops)
+        .filter(|it| it.sender.pid == Some(Pid(pid)))
+        .peekable();
+    let may_use_rdma = sent.peek().is_none() || !sent.all(|hop| hop.is_outside_verbs());
+    let opened = rank.filter(|_| may_use_rdma).map(|rank| &rank.open_nics);
     recording
         .and_then(|report| nic(busiest_nic(pid, report)?))
         .or_else(|| on_one_node(process?.nics.iter().map(|it| nic(&it.name))))
-        .or_else(|| on_one_node(rank?.open_nics.iter().map(|name| nic(name))))
+        .or_else(|| on_one_node(opened?.iter().map(|name| nic(name))))
         .or_else(traced_gpu)
         .or_else(assigned_gpu)
 }

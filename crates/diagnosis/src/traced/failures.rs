@@ -6,6 +6,7 @@ use commprobe_text::units::counted;
 use commprobe_trace::Pid;
 
 use super::case::{Case, Cost, moment, times};
+use super::launch;
 use crate::configuration::memlock;
 use crate::wording::{listed, plain, word};
 use crate::{Action, Finding, FindingKind, Severity};
@@ -56,7 +57,7 @@ fn memlock(case: &Case, pid: Pid) -> Option<Finding> {
     (failed > 0).then(|| {
         finding
             .in_short(format!("It {what}"))
-            .fixed(now, memlock::AT_LAUNCH)
+            .fixed(now, launch::without_memlock_limit(&case.member(pid).launch_context))
             .only_at_launch_if_ended(case)
     })
 }

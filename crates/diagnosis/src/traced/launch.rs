@@ -5,6 +5,7 @@ use commprobe_trace::{Backend, LaunchContext, Launcher};
 
 use super::case::Case;
 use crate::Action;
+use crate::owners::Owner;
 
 const UNBOUND_OPENMP: &str = "OMP_PROC_BIND=false KMP_AFFINITY=disabled ";
 
@@ -34,7 +35,18 @@ pub fn on(cpus: &CpuSet, context: &LaunchContext) -> Action {
 
 /// Slurm chooses the CPUs anew for each job, so no list of them would hold.
 pub fn srun(flags: &str, context: &LaunchContext) -> Action {
-    Action::run(format!("{}srun {flags} --cpu-bind=none ARGUMENTS", variables(context)))
+    Action::run(format!("{}srun {flags} ARGUMENTS", variables(context)))
+}
+
+/// Slurm's and a container's ranks get their limit from a daemon. Few users may raise their own.
+pub fn without_memlock_limit(context: &LaunchContext) -> Action {
+    let file = context.cpuset.as_ref().and_then(|cpuset| cpuset.file.as_deref());
+    match Owner::of(file, &context.launchers) {
+        Owner::Slurm => "have Slurm's administrator set `LimitMEMLOCK=infinity` in slurmd's unit, and `PropagateResourceLimitsExcept=MEMLOCK`".into(),
+        Owner::Kubernetes => "give the container the capability IPC_LOCK, in its securityContext".into(),
+        Owner::ContainerEngine => "start its container with `--ulimit memlock=-1`".into(),
+        Owner::Administrator => behind("sudo prlimit --memlock=unlimited --pid $$ &&", context),
+    }
 }
 
 /// What makes a hang end the job, so that it can restart.

@@ -9,7 +9,7 @@ use commprobe_trace::{Backend, Launcher};
 
 use super::case::Case;
 use super::launch;
-use super::room::Room;
+use super::room::{Room, gpu_node};
 use crate::FindingKind::{CpuContention, IrqInterference, Migration, NarrowBinding, RemoteNumaCpu};
 use crate::wording::{cpus, listed, plain};
 use crate::{Action, Finding, FindingKind};
@@ -23,8 +23,13 @@ struct Patient<'a> {
     cause: FindingKind,
     worker: &'a Worker,
     culprit: Option<&'a Interference>,
-    /// All workers with a finding of this cause, so that one command serves them all.
+    /// All workers with a finding of this kind, so that one command serves them all.
     alike: Vec<&'a Worker>,
+}
+
+/// On a crowded CPU, chance decides whether a thread's own process or another takes more of it.
+fn share_a_fix(one: FindingKind, other: FindingKind) -> bool {
+    one == other || [one, other].iter().all(|it| matches!(it, CpuContention | NarrowBinding))
 }
 
 /// Gives a fix to each such finding that has none yet.
@@ -41,7 +46,9 @@ pub fn add(case: &Case, findings: Vec<Finding>) -> Vec<Finding> {
             (other.role == Role::Other) == (worker.role == Role::Other)
                 && !case.has_ended(other.pid)
         };
-        let alike = all.iter().filter(|(cause, other)| *cause == finding.cause && is_alike(other));
+        let alike = all
+            .iter()
+            .filter(|(cause, other)| share_a_fix(*cause, finding.cause) && is_alike(other));
         let patient = Patient {
             case,
             room: Room::of(case, worker.pid),
@@ -66,7 +73,12 @@ fn joined(ids: impl Iterator<Item = u32>, separator: &str) -> String {
 pub fn launch_near(room: &Room, node: u32, binds_memory: bool) -> Action {
     let (near, context) = (room.on_node(node), room.context);
     match launch::deciding(context) {
-        Some(Launcher::Srun) => launch::srun("--gres-flags=enforce-binding --mem-bind=local", context),
+        Some(Launcher::Srun) if room.is_led_by_gpu => launch::srun("--gres-flags=enforce-binding --mem-bind=local", context),
+        Some(Launcher::Srun) if room.suits_all() => {
+            // Slurm binds to a node only where the step has the whole host.
+            let all = room.most_cpus_per_task(0);
+            launch::srun(&format!("--exclusive -c {all} --cpu-bind=map_ldom:{node} --mem-bind=local"), context)
+        }
         Some(Launcher::Kubernetes) => "have the cluster's administrator set the kubelet's `--topology-manager-policy=restricted`".into(),
         _ if near.is_empty() && context.cpuset.is_some() => {
             let what = format!("CPUs of node {node}");
@@ -74,7 +86,7 @@ pub fn launch_near(room: &Room, node: u32, binds_memory: bool) -> Action {
         }
         _ if room.suits_all() && binds_memory => launch::behind(&format!("numactl --cpunodebind={node} --membind={node}"), context),
         _ if room.suits_all() => launch::on(&near, context).followed_by(", in the place of its present binding"),
-        Some(Launcher::Torchrun) => Action::run("torchrun --numa-binding=node ARGUMENTS").followed_by(", from PyTorch 2.9 on"),
+        Some(Launcher::Torchrun) if room.is_led_by_gpu => Action::run("torchrun --numa-binding=node ARGUMENTS").followed_by(", from PyTorch 2.9 on"),
         _ => Action::run(format!("numactl --cpunodebind={node} --membind={node} COMMAND")).introduced_by("start this rank as "),
     }
 }
@@ -167,22 +179,32 @@ impl Patient<'_> {
         match (self.cause, launch::deciding(context)) {
             (RemoteNumaCpu, _) => self.near_its_device(),
             (Migration, _) => self.on_one_cpu(),
-            (CpuContention, Some(Launcher::Srun)) if self.is_outsider() => launch::srun("--exclusive", context),
             (IrqInterference, Some(Launcher::Srun | Launcher::Kubernetes)) => "have the host's administrator keep interrupts off the jobs' CPUs, with `irqaffinity=`".into(),
-            (_, Some(Launcher::Srun)) => {
-                let present = self.worker.allowed.as_ref().map_or(1, CpuSet::len);
-                let wanted = (room.busy_threads_of(self.worker.pid) + 1).max(2 * present);
-                launch::srun(&format!("--cpus-per-task={wanted}"), context)
-            }
+            (_, Some(Launcher::Srun)) => self.on_more_of_slurms_cpus(),
             (_, Some(Launcher::Kubernetes)) => format!("{STATIC_POLICY}: {} or more", room.busy_threads() + 1).into(),
             _ => self.on_chosen_cpus(),
         }
     }
 
+    /// `--exclusive` alone would leave each task on the CPUs that it had.
+    fn on_more_of_slurms_cpus(&self) -> Action {
+        let (room, context) = (&self.room, self.room.context);
+        let present = self.worker.allowed.as_ref().map_or(1, CpuSet::len);
+        let busy = if room.is_one_task() {
+            room.busy_threads()
+        } else {
+            room.busy_threads_of(self.worker.pid)
+        };
+        let wanted = (busy + 1).max(if self.is_outsider() { present } else { 2 * present });
+        match wanted.min(room.most_cpus_per_task(present)) {
+            count if self.is_outsider() => launch::srun(&format!("--exclusive --cpus-per-task={count}"), context),
+            count if count > present => launch::srun(&format!("--cpus-per-task={count}"), context),
+            _ => "its tasks have all the host's CPUs. Run fewer ranks, threads or data loader workers on it".into(),
+        }
+    }
+
     fn near_its_device(&self) -> Action {
-        let process =
-            self.case.report.placement.processes.iter().find(|it| it.pid == self.worker.pid);
-        let gpu_node = process.and_then(|process| process.gpu.as_ref()?.numa_node);
+        let gpu_node = gpu_node(self.case, self.worker.pid);
         match (gpu_node.filter(|node| Some(*node) != self.room.node), self.room.node) {
             (Some(node), _) => {
                 let nics = self.case.evidence.nic_nodes.iter().filter(|(_, own)| **own == node);
@@ -199,8 +221,8 @@ impl Patient<'_> {
     fn on_one_cpu(&self) -> Action {
         let cpu = self.worker.busiest_cpu.or_else(|| self.room.near().iter().next()).unwrap_or(0);
         match self.worker.role == Role::Proxy && self.case.uses(Backend::Nccl) {
-            true => Action::run(format!("NCCL_PROXY_CPUSET={cpu}"))
-                .introduced_by("for this rank alone, from NCCL 2.28 on: "),
+            true => Action::run(format!("NCCL_PROXY_CPUSET={cpu} COMMAND"))
+                .followed_by(", for this rank alone, from NCCL 2.28 on"),
             false => format!("tie that thread to one CPU, such as CPU {cpu}").into(),
         }
     }
@@ -234,9 +256,8 @@ impl Patient<'_> {
                 None if self.is_outsider() => "Keep other work off this host".to_owned(),
                 None => "Run fewer ranks, threads or data loader workers on this host".to_owned(),
             };
-            let [busy, free] = [(busy, "busy thread"), (undisturbed.len(), "undisturbed CPU")]
-                .map(|(count, noun)| counted(count as u64, noun));
-            format!("the job has {busy} and {free}. {who}").into()
+            let free = counted(undisturbed.len() as u64, "undisturbed CPU");
+            format!("the job's threads need more than its {free}. {who}").into()
         }
     }
 }

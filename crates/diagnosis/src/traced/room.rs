@@ -1,8 +1,8 @@
 //! The CPUs that one process of a job could be given, by what the trace saw of its host.
 
-use commprobe_report::{Cause, Interference, Member, Role, Worker};
+use commprobe_report::{Cause, Interference, Member, ProcessPlacement, Role, Worker};
 use commprobe_topology::cpu_list::CpuSet;
-use commprobe_trace::{LaunchContext, Pid, Tid};
+use commprobe_trace::{LaunchContext, Launcher, Pid, Tid};
 
 use super::case::Case;
 use crate::owners::Owner;
@@ -17,11 +17,21 @@ pub struct Room<'a> {
     pub allowed: CpuSet,
     /// The node of its NIC, or else of its GPU.
     pub node: Option<u32>,
+    /// Its GPU is on that node, so a launcher that follows GPUs finds it.
+    pub is_led_by_gpu: bool,
+}
+
+fn placement<'a>(case: &Case<'a>, pid: Pid) -> Option<&'a ProcessPlacement> {
+    case.report.placement.processes.iter().find(|process| process.pid == pid)
+}
+
+pub fn gpu_node(case: &Case, pid: Pid) -> Option<u32> {
+    placement(case, pid)?.gpu.as_ref()?.numa_node
 }
 
 /// The one node that all of a process's NICs are on, or else its GPU's.
 fn home_node(case: &Case, pid: Pid) -> Option<u32> {
-    let process = case.report.placement.processes.iter().find(|process| process.pid == pid)?;
+    let process = placement(case, pid)?;
     let mut devices =
         process.nics.iter().chain(process.gpu.iter().filter(|_| process.nics.is_empty()));
     let node = devices.next()?.numa_node?;
@@ -37,7 +47,25 @@ impl<'a> Room<'a> {
         let context = &case.member(pid).launch_context;
         let host = || case.evidence.nodes.values().flat_map(CpuSet::iter).collect();
         let allowed = context.cpuset.as_ref().map_or_else(host, |cpuset| cpuset.cpus.clone());
-        Self { case, context, allowed, node: home_node(case, pid) }
+        let node = home_node(case, pid);
+        let is_led_by_gpu = node.is_some() && gpu_node(case, pid) == node;
+        Self { case, context, allowed, node, is_led_by_gpu }
+    }
+
+    /// Whether Slurm's one task on this host is torchrun, and not each rank.
+    pub fn is_one_task(&self) -> bool {
+        self.context.launchers.contains(&Launcher::Torchrun)
+    }
+
+    /// The most that Slurm could give each task here. A job that asks for more never starts.
+    pub fn most_cpus_per_task(&self, present: usize) -> usize {
+        let evidence = self.case.evidence;
+        let traced = evidence.members.values().filter(|member| member.rank.is_some()).count();
+        // The allocation also holds the tasks that were not traced.
+        let allocated =
+            self.context.cpuset.as_ref().and_then(|it| it.cpus.len().checked_div(present));
+        let tasks = if self.is_one_task() { 1 } else { traced.max(allocated.unwrap_or(1)).max(1) };
+        (evidence.nodes.values().map(CpuSet::len).sum::<usize>() / tasks).max(1)
     }
 
     pub fn owner(&self) -> Owner {
@@ -73,8 +101,8 @@ impl<'a> Room<'a> {
     pub fn disturbed(&self) -> CpuSet {
         let each = self.case.evidence.workers.iter().flat_map(|worker| {
             let is_outsider = |it: &&Interference| {
-                let is_foreign = it.cause == Cause::Preempted && !it.is_of_job
-                    || super::stalls::is_devices_irq(it);
+                let is_foreign =
+                    it.cause == Cause::Preempted && !it.is_of_job || it.is_devices_irq();
                 is_foreign && it.cost_ns >= worker.span_ns / DISTURBING_PART
             };
             worker.interferences.iter().filter(is_outsider).filter_map(|it| it.cpu)

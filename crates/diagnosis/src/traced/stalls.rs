@@ -207,24 +207,18 @@ fn finding(
     let finding = finding.in_short(format!("{} {gist}", its(worker))).priced(cost).citing(steps);
     Some(match cause {
         FindingKind::WakeupLatency => awake(case, finding),
-        FindingKind::IrqInterference if first.cause == Cause::Irq && !is_devices_irq(first) => {
+        FindingKind::IrqInterference if first.cause == Cause::Irq && !first.is_devices_irq() => {
             quieter(case, finding, first)
         }
         _ => finding,
     })
 }
 
-/// The others are the timer's and other CPUs', which follow a thread wherever it goes.
-pub fn is_devices_irq(interference: &Interference) -> bool {
-    let name = interference.name.as_deref().unwrap_or_default();
-    let is_numbered = name.starts_with(|c: char| c.is_ascii_digit());
-    interference.cause == Cause::Irq && (is_numbered || name.starts_with(SOFT_IRQ_PREFIX))
-}
-
 fn quieter(case: &Case, finding: Finding, irq: &Interference) -> Finding {
     let at_launch = match (irq.name.as_deref(), irq.cpu) {
         (Some(TICK), _) if case.evidence.is_virtual => "the timer's tick is slow in this virtual machine. Its hypervisor's owner can give it CPUs of its own".to_owned(),
         (Some(TICK), Some(cpu)) => format!("the host's administrator can stop the timer's tick on that CPU, by booting with `nohz_full={cpu}`"),
+        (Some(name), _) if name.starts_with(SOFT_IRQ_PREFIX) => "the host's administrator can move the kernel's timers and callbacks away, with `nohz_full=`".to_owned(),
         _ => "have the process's other threads map and free memory less often, which is what mostly sends these".to_owned(),
     };
     finding.fixed("none: this interrupt follows the thread to any CPU", at_launch)

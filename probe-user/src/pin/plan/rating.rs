@@ -69,14 +69,15 @@ impl Rater<'_> {
         // Short bursts escape the ticks, and still show in the proxy's own waiting.
         let explained =
             self.movable_load(cpu) + self.proxies_load(cpu) - proxy.thread.share_of(cpu);
-        let was_disturbed =
-            cpu == proxy.thread.cpu && proxy.thread.waiting - explained > NOTICEABLE;
+        let waited = if cpu == proxy.thread.cpu { proxy.thread.waiting - explained } else { 0.0 };
         let load = self.situation.cpus.get(&cpu).copied().unwrap_or_default();
         Flaws {
-            contended: self.taken.contains(&cpu) || self.lasting_load(cpu) > CONTENDED,
+            contended: self.taken.contains(&cpu)
+                || self.lasting_load(cpu) > CONTENDED
+                || waited.max(load.in_interrupts) > IN_USE,
             far_from_home: is_far(proxy.home.as_ref().map(|home| home.node)),
             far_from_memory: is_far(proxy.memory_node),
-            shared_core: was_disturbed || self.core(cpu).iter().any(is_used),
+            shared_core: waited > NOTICEABLE || self.core(cpu).iter().any(is_used),
             interrupted: load.in_interrupts > NOTICEABLE
                 || load.interrupts_per_second > MANY_INTERRUPTS_PER_SECOND,
         }
@@ -104,7 +105,7 @@ impl Rater<'_> {
 impl Flaws {
     pub fn words(self) -> Vec<&'static str> {
         let all = [
-            (self.contended, "is busy with other tasks"),
+            (self.contended, "is busy with other work"),
             (self.far_from_home, "is on another node than its NIC or GPU"),
             (self.far_from_memory, "is on another node than its memory"),
             (self.shared_core && !self.contended, "shares its core with other tasks"),

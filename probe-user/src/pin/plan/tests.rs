@@ -141,3 +141,11 @@ fn a_proxy_never_leaves_its_nics_node() {
         [(Action::NoBetterCpu, Some(0))]
     );
 }
+
+#[test]
+fn a_proxy_that_waits_for_its_cpu_leaves_its_memorys_node_for_a_free_one() {
+    let mut host = Host::new().proxy("0", 0, "0,4");
+    let proxy = &mut host.0.proxies[0];
+    (proxy.home, proxy.memory_node, proxy.thread.waiting) = (None, Some(0), 0.2);
+    assert_eq!(host.choices(), [(Action::Pin, Some(4))]);
+}

@@ -17,7 +17,7 @@ fn the_next_launch_is_in_the_terms_of_the_launcher_that_decides() {
         (vec![], "`taskset -c 0,2-3 COMMAND`"),
         (vec![Torchrun], "`taskset -c 0,2-3 torchrun ARGUMENTS`"),
         (vec![Srun, Mpirun], "`taskset -c 0,2-3 mpirun --bind-to none ARGUMENTS`"),
-        (vec![Torchrun, Srun], "`srun --exclusive --cpu-bind=none ARGUMENTS`"),
+        (vec![Torchrun, Srun], "`srun --exclusive --cpus-per-task=4 ARGUMENTS`"),
         (vec![Torchrun, Kubernetes], "static CPU manager policy: 4 or more"),
     ] {
         let fix = fix_with(LaunchContext { launchers, ..LaunchContext::default() }, None);
