@@ -111,6 +111,14 @@ pub fn run_if_asked() {
             die_at(arguments[0].parse().unwrap());
             panic!("{}", Command::new(&arguments[1]).args(&arguments[2..]).exec());
         }
+        "flood" => {
+            pin(0, arguments[0].parse().unwrap());
+            let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+            socket.connect(socket.local_addr().unwrap()).unwrap();
+            loop {
+                socket.send(&[0; 64]).unwrap();
+            }
+        }
         "touch" => touch_memory(arguments[0] == "bound"),
         other => panic!("no workload {other}"),
     }

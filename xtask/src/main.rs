@@ -20,6 +20,7 @@ mod python;
 mod run;
 mod setup;
 mod shell;
+mod slurm;
 mod test;
 mod web;
 mod workloads;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::shell::{Run, as_root, cache, cargo, find_program};
 use crate::{
-    deploy_checkers, ebpf, export_readers, lab, late_jobs, plain_jobs, test, web, workloads,
+    deploy_checkers, ebpf, export_readers, lab, late_jobs, plain_jobs, slurm, test, web, workloads,
 };
 
 pub const LLVM_PREFIX: &str = "/usr/lib/llvm-22";
@@ -24,6 +24,7 @@ pub fn everything() -> Result<()> {
     workloads::build("dev", "debug")?;
     plain_jobs::build()?;
     late_jobs::build()?;
+    slurm::unpack()?;
     export_readers::install()?;
     deploy_checkers::install()?;
     lab::Kernel::ALL.iter().try_for_each(|kernel| kernel.install().map(drop))

@@ -4,11 +4,13 @@ pub mod bench;
 pub mod cluster;
 pub mod doctor;
 pub mod driver;
+pub mod fixes;
 pub mod injection;
 pub mod late_job;
 pub mod needs;
 mod process;
 mod report;
+pub mod slurm;
 pub mod topo;
 pub mod whole_job;
 

@@ -202,6 +202,10 @@ pub fn torchrun() -> Result<(), Missing> {
     from_conda(super::driver::file("torchrun").exists(), "needs PyTorch")
 }
 
+pub fn slurm() -> Result<(), Missing> {
+    root().and(installed(super::driver::file("slurm").exists(), "needs Debian's Slurm"))
+}
+
 pub fn late_jobs() -> Result<(), Missing> {
     mpirun()?;
     installed(super::driver::file("open-mpi-job").exists(), "needs tests/late-jobs")

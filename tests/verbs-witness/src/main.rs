@@ -5,6 +5,8 @@
 //!
 //! `later` and `failing` first write 7 bytes at a time, until the file `go` exists. `later` then sends
 //! that traffic, on old and on new queue pairs. `failing` writes with a wrong key, and waits for ever.
+//!
+//! `registering` writes for ever, and now and then tries to register a megabyte, which it can do without.
 
 mod layout;
 mod loopback;
@@ -27,6 +29,20 @@ fn write_until_go() -> Loopback {
     link
 }
 
+fn write_and_register() -> ! {
+    let (link, mut buffer) = (open(false), vec![0u8; 1 << 20]);
+    println!("ready");
+    loop {
+        (0..100).for_each(|_| assert_eq!(traffic::write(&link, link.mr.rkey), 0));
+        unsafe {
+            let region = rdma_sys::ibv_reg_mr(link.mr.pd, buffer.as_mut_ptr().cast(), buffer.len(), 7);
+            if !region.is_null() {
+                rdma_sys::ibv_dereg_mr(region);
+            }
+        }
+    }
+}
+
 fn main() {
     let all = match std::env::args().nth(1).as_deref() {
         Some("layout") => return println!("{}", layout::check()),
@@ -46,7 +62,8 @@ fn main() {
                 std::thread::park();
             }
         }
-        _ => panic!("usage: verbs-witness layout|classic|extended|later|failing"),
+        Some("registering") => write_and_register(),
+        _ => panic!("usage: verbs-witness layout|classic|extended|later|failing|registering"),
     };
     let sum = |pick: fn(&traffic::Sent) -> u64| all.iter().map(pick).sum::<u64>();
     println!("{} {}", sum(|it| it.transfers), sum(|it| it.bytes));

@@ -14,7 +14,8 @@ use crate::apart::{RING_MODEL, WITNESS, apart};
 use crate::lab::{self, Kernel};
 use crate::shell::{Run, as_root, built_executable, can_be_root, cargo};
 use crate::{
-    deploy_checkers, export_readers, faults, late_jobs, lint, plain_jobs, setup, web, workloads,
+    deploy_checkers, export_readers, faults, late_jobs, lint, plain_jobs, setup, slurm, web,
+    workloads,
 };
 
 pub const PACKAGES: &[&str] = &[
@@ -25,6 +26,7 @@ pub const PACKAGES: &[&str] = &[
     "g++",
     "gdb",
     "hwloc-nox",
+    "iproute2",
     "libclang-14-dev",
     "libfabric-bin",
     "libibverbs-dev",
@@ -168,6 +170,7 @@ fn install(options: &Options) -> Result<()> {
     }
     if options.includes(Stage::Native) || options.includes(Stage::Lab) {
         late_jobs::build()?;
+        slurm::unpack()?;
     }
     if options.includes(Stage::Lab) {
         lab::install()?;

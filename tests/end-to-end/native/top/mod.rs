@@ -41,7 +41,8 @@ fn keys_lead_to_every_page_at_any_size() {
     pane.press("s s s s").shows(&["hop▲", "›0 → 1"]);
     pane.press("Down").shows(&["›1 → 0"]);
     pane.press("Enter").shows(&["1 → 0 · ", "α histogram", "slowest"]);
-    pane.press("f").shows(&["proxy time: "]);
+    let findings = pane.press("f").shows(&["proxy time: "]);
+    assert!(!findings.contains("[1m") && !findings.contains("[0m"), "{findings}");
     pane.press("?").shows(&["Keys", "Pause the view"]);
     pane.press("Escape").shows(&["›1 → 0"]);
     for (size, text) in
