@@ -139,7 +139,7 @@ fn a_slurm_job_is_found_by_its_id() {
     };
     let [wanted, other] = [id, id + 1].map(start);
     let (report, text) = scratch.record(&mut scratch.tracer(&format!("--job {id} -d 0.2")));
-    assert!(text.starts_with(&format!("Slurm job {id}")), "{text}");
+    assert!(text.contains(&format!("\nSlurm job {id}")), "{text}");
     let traced =
         [&wanted, &other].map(|job| report.threads.iter().any(|thread| thread.tid == job.pid()));
     assert_eq!(traced, [true, false]);

@@ -112,7 +112,7 @@ fn a_folder_is_read_as_people_leave_it() {
     let output = scratch.command("report run --fail-on warning").output().unwrap();
     let text = String::from_utf8(output.stdout).unwrap();
     assert!(output.status.code() == Some(3) && !text.contains('\x1b'), "{text}");
-    assert!(text.starts_with("a simulated job · 3 hosts · 6 ranks"), "{text}");
+    assert!(text.contains("\na simulated job · 3 hosts · 6 ranks"), "{text}");
     for (words, said) in [
         ("report run/empty", "run/empty: it has no trace"),
         ("report run absent", "cannot report on absent"),

@@ -36,7 +36,7 @@ fn a_launched_command_keeps_its_input_output_and_exit_code() {
     tracer.arg("cat; echo warning >&2; exit 7").stdin(File::open(scratch.path("input")).unwrap());
     let (code, stdout, stderr) = outcome(&mut tracer);
     assert_eq!((code, stdout.as_str()), (7, "hello\n"));
-    assert!(stderr.starts_with("warning\nsh · "), "{stderr}");
+    assert!(stderr.starts_with("warning\nCannot tell") && stderr.contains("\nsh · "), "{stderr}");
     assert_eq!(outcome(scratch.tracer("-- sh -c").arg("kill -KILL $$")).0, 137);
 }
 

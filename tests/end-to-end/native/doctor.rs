@@ -5,14 +5,14 @@ use std::process::Stdio;
 
 use crate::support::doctor::Examination;
 use crate::support::sysroot::Sysroot;
-use crate::support::{Background, Scratch, needs, pin, wait_for};
+use crate::support::{Background, Scratch, driver, needs, pin, wait_for};
 
 trials! {
     a_user_is_told_how_to_get_the_other_sources,
     root_has_the_kernels_sources [ebpf],
     a_critical_finding_sets_the_exit_code_unless_ignored,
     failing_to_check_has_its_own_exit_code,
-    a_running_jobs_ranks_and_settings_are_checked,
+    a_running_jobs_ranks_and_settings_are_checked [workloads],
     another_users_job_is_listed_as_not_checked [root],
     text_from_a_log_stays_text,
 }
@@ -83,9 +83,9 @@ fn a_running_jobs_ranks_and_settings_are_checked() {
     let (scratch, cpu) = (Scratch::new(), needs::allowed_cpus()[0]);
     let root = Sysroot::new(&["0-4095", "4096-4099"]);
     root.gpu("0000:80:01.0/0000:81:00.0", 1);
-    let script = "RANK=5 sleep 99 & RANK=6 NCCL_PROXY_CPUSET=4-7 tail -f /dev/null; true";
+    let script = "export LD_PRELOAD=$0; RANK=5 sleep 99 & RANK=6 NCCL_PROXY_CPUSET=4-7 tail -f /dev/null; true";
     let mut launcher = scratch.program("sh", "-c");
-    let job = Background::start(launcher.arg(script));
+    let job = Background::start(launcher.arg(script).arg(driver::file("libnccl-2.27.5.so")));
     let [first, second] = ["sleep", "tail"].map(|name| job.descendant(name));
     pin(first, cpu);
     let examination = wait_for("both ranks to have their environment", || {

@@ -145,8 +145,8 @@ fn a_trace_at_the_limit_of_queue_pairs_is_read_under_a_memory_cap() {
             .output()
             .unwrap(),
     );
-    let (code, report, said) = in_512_mib(&scratch, "report job.trace");
-    let headline = report.lines().next().unwrap_or_default();
+    let (code, report, said) = in_512_mib(&scratch, "report job.trace --details");
+    let headline = report.lines().find(|line| line.contains("events lost")).unwrap_or_default();
     assert!(
         code == 0 && headline.contains("65,535 steps") && headline.ends_with(" 56 events lost"),
         "{headline} {said}"

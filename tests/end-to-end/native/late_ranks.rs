@@ -243,7 +243,10 @@ fn top_names_the_late_rank() {
     job.inflict(HALF_ASLEEP, 0.003);
     let mut top = job.scratch.command(&format!("top -p {} -d 2", job.group.pid()));
     let lines = succeeded(top.output().unwrap());
-    assert!(lines.contains("1. late-rank (critical): rank 1 "), "{lines}");
+    assert!(
+        lines.lines().any(|it| it.starts_with("Rank 1 ") && it.ends_with("[late-rank, critical]")),
+        "{lines}"
+    );
 }
 
 fn the_agent_counts_each_ranks_lateness() {

@@ -21,9 +21,9 @@ fn traced_bench(scratch: &Scratch, flags: &str) -> Report {
 
 fn the_default_trace_shows_every_phase_of_every_hop() {
     let scratch = Scratch::new();
-    let (report, text) = scratch.record(&mut scratch.tracer("-d 0.5"));
+    let (report, text) = scratch.record(&mut scratch.tracer("-d 0.5 --details"));
     report.assert_whole();
-    assert!(text.starts_with("all-reduce, ring · ") && text.contains("\nproxy time: "), "{text}");
+    assert!(text.contains("\nall-reduce, ring · ") && text.contains("\nproxy time: "), "{text}");
     assert!(["sched", "irq", "marks"].iter().all(|name| report.source(name).state == "on"));
     assert!(report.hops.len() >= 2 && report.capture.overhead_percent.is_some());
     for (rank, hop) in report.hops.iter().enumerate() {

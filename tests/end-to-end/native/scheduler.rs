@@ -68,7 +68,7 @@ fn a_job_with_no_network_hop_still_gets_its_stalls() {
             && thread.scheduling.as_ref().unwrap().stalled_ns > 100_000_000
     );
     assert!(
-        text.contains("No network hop")
+        scratch.text().contains("No network hop")
             && text.contains("\\u{1b}[31mhog")
             && !text.contains('\x1b'),
         "{text}"

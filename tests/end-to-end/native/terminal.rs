@@ -55,7 +55,7 @@ fn styles_need_a_terminal_and_obey_no_color() {
     let scratch = Scratch::new();
     let mut styled = scratch.command(FAR_RANK);
     assert!(!succeeded(styled.env_remove("NO_COLOR").output().unwrap()).contains('\x1b'));
-    assert!(on_terminal(styled, 120).contains("\x1b[1m1. "));
+    assert!(on_terminal(styled, 120).contains("\x1b[1m"));
     assert!(!on_terminal(without_styles(&scratch), 120).contains('\x1b'));
 }
 

@@ -13,8 +13,8 @@ use crate::shell::{Run, target};
 
 /// It takes minutes, and matters most on the oldest kernel.
 const DEFAULT_ATTACH: &str = "lab::attach::a_default_attach";
-/// What a run that is not thorough checks on Linux 6.1 too.
-const ALSO_ON_6_1: [&str; 4] = [
+/// What a run that is not thorough checks on Linux 6.1.
+const ON_6_1: [&str; 4] = [
     "lab::scheduler::migrations",
     "lab::stacks::",
     "lab::tcp::",
@@ -37,12 +37,13 @@ pub fn plan(options: &Options, suite: &Path) -> Result<Vec<lab::Options>> {
     let kernels = options.kernel.map_or(Kernel::ALL.to_vec(), |kernel| vec![kernel]);
     let timeout = Some(Duration::from_secs(if options.is_brief() { 1800 } else { 3600 }));
     let (program, mut boots) = (suite.to_string_lossy(), Vec::new());
-    for &kernel in kernels.iter().rev() {
+    let is_on_6_1 = |name: &str| ON_6_1.iter().any(|start| name.starts_with(start));
+    for kernel in kernels {
         let is_wanted = |name: &&&str| match kernel {
             _ if !options.is_brief() => true,
             Kernel::V5_10 => name.starts_with(DEFAULT_ATTACH),
-            Kernel::V6_1 => ALSO_ON_6_1.iter().any(|start| name.starts_with(start)),
-            Kernel::V6_12 => !name.starts_with(DEFAULT_ATTACH),
+            Kernel::V6_1 => is_on_6_1(name),
+            Kernel::V6_12 => !name.starts_with(DEFAULT_ATTACH) && !is_on_6_1(name),
         };
         let mut by_machine = BTreeMap::<_, Vec<&str>>::new();
         for name in names.iter().filter(is_wanted) {

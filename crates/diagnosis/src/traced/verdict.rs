@@ -131,7 +131,7 @@ impl Verdict {
             (has_no_steps && report.calls.is_empty() && !has_network)
                 .then_some("any traffic outside verbs"),
             (report.capture.truncated || report.capture.has_losses())
-                .then_some("part of the trace"),
+                .then_some("some of the job's events"),
             is_partly_unseen(report).then_some("some of the job's hosts"),
         ];
         let unseen: Vec<_> = unseen.into_iter().flatten().collect();

@@ -9,7 +9,7 @@ use commprobe_text::escape::escape_control;
 use commprobe_text::table::Table;
 use commprobe_text::terminal;
 use commprobe_text::units::{count, counted, or_absent, time};
-use commprobe_trace::State;
+use commprobe_trace::{Source, State};
 use unicode_width::UnicodeWidthStr;
 
 use super::{histograms, placement};
@@ -94,20 +94,23 @@ fn notes(Diagnosed { report, findings, verdict }: &Diagnosed) -> Vec<String> {
     };
     let is_blind = !findings.is_empty() && !report.capture.sees_scheduler();
     let blind = is_blind.then(|| "The scheduler was not seen, so a rank that only lacked a CPU may look late. Trace as root to tell.".to_owned());
-    let failed = report
-        .capture
-        .sources
-        .iter()
-        .filter(|it| it.state == State::Failed && !verdict.unseen.is_empty());
+    let lacking = report.capture.sources.iter().filter_map(|source| match source.state {
+        State::Failed if !verdict.unseen.is_empty() => Some((source, "failed")),
+        State::Off if cannot_tell && source.name == Source::SCHED => Some((source, "was off")),
+        _ => None,
+    });
     let notices = report
         .notices
         .iter()
         .filter(|notice| matters(notice.kind))
         .map(|notice| notice.text.clone());
-    let all = (blind.into_iter())
-        .chain(failed.map(|source| format!("The source {} failed: {}", source.name, source.detail)))
-        .chain(notices)
-        .chain(verdict.remarks.iter().cloned());
+    let all =
+        (blind.into_iter())
+            .chain(lacking.map(|(source, how)| {
+                format!("The source {} {how}: {}", source.name, source.detail)
+            }))
+            .chain(notices)
+            .chain(verdict.remarks.iter().cloned());
     let (mut lines, mut left_out) = (Vec::new(), 0);
     for note in all.map(|text| hanging("", &text)) {
         match lines.len() + note.lines().count() < NOTE_LINES {

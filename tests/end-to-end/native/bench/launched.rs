@@ -116,7 +116,7 @@ fn a_pods_variables_do_not_hold_up_a_local_run() {
     for command in [scratch.command("bench all-reduce --local -b 8 -n 1"), scratch.tracer("-d 0.1")]
     {
         let text = succeeded(in_pod(command).wait_with_output().unwrap());
-        assert!(text.starts_with("all-reduce, ring · ") && !text.contains("16 ranks"), "{text}");
+        assert!(text.contains("all-reduce, ring · ") && !text.contains("16 ranks"), "{text}");
     }
 }
 

@@ -116,7 +116,7 @@ fn a_live_jobs_faults_come_first_and_can_be_saved() {
     let mut findings = report["findings"].as_array().unwrap().iter();
     assert!(findings.any(|it| verdict().contains(it["cause"].as_str().unwrap())), "{text}");
 
-    pane.press("p").shows(&["CRITICAL  stalled-rank · rank 1", "kill -CONT"]);
+    pane.press("p").shows(&["stalled-rank  Rank 1 ", "kill -CONT"]);
     assert_eq!(pane.press("q").given_back(), 0);
     assert!(ring.0.try_wait().unwrap().is_none());
 }
@@ -138,7 +138,9 @@ fn a_pipe_gets_plain_lines_with_the_reports_figures() {
     let scratch = with_trace();
     let lines = succeeded(scratch.command("top job.trace").output().unwrap());
     let (report, last) = (scratch.text(), lines.rsplit_once(" s] ").unwrap().1);
-    assert_eq!(last.lines().next(), report.lines().next());
+    let (facts, answer) = last.split_once('\n').unwrap();
+    assert!(report.lines().any(|line| line == facts), "{last}{report}");
+    assert_eq!(answer.lines().next(), report.lines().next());
     let figures = |text: &str, hop: &str| -> Vec<String> {
         let row = text.lines().find(|line| line.trim_start().starts_with(hop)).unwrap();
         row.split("  ").map(|cell| cell.trim().to_owned()).collect()
@@ -157,7 +159,7 @@ fn uprobe_windows_are_counted_from_the_cut() {
     let words = format!("top -p {} -d 3 --last 1s --budget 10%", job.pid());
     let lines = succeeded(scratch.command(&words).output().unwrap());
     let last = lines.rsplit_once(" s] ").unwrap().1;
-    let coverage = last.split_once("uprobes saw ").unwrap().1.split(' ').next().unwrap();
+    let coverage = last.split_once("Uprobes saw ").unwrap().1.split(' ').next().unwrap();
     assert!((0.1..20.0).contains(&coverage.parse::<f64>().unwrap()), "{lines}");
     assert!(last.contains("sender-ack") && last.contains("receiver-only"), "{lines}");
     job.finish();

@@ -1,4 +1,4 @@
-//! Steps that are hard to come by are recorded, or their loss is in the headline. A stored trace is kept.
+//! Steps that are hard to come by are recorded, or their loss is in the footer. A stored trace is kept.
 
 use std::fs;
 
@@ -14,16 +14,18 @@ use crate::support::{Background, Scratch, commprobe, succeeded, wait_for};
 trials! {
     a_job_in_its_own_network_namespace_is_recorded_from_its_start [workloads, root],
     a_child_that_no_fork_handler_ran_in_is_recorded [workloads],
-    a_pause_of_the_recorder_is_in_the_headline [workloads],
+    a_pause_of_the_recorder_is_in_the_footer [workloads],
     a_blocked_recording_thread_loses_no_step [workloads, root],
-    a_process_that_was_found_late_is_in_the_headline [workloads],
+    a_process_that_was_found_late_is_in_the_footer [workloads],
     a_name_that_is_cut_inside_a_character_is_still_a_process [workloads],
     a_full_disk_keeps_the_old_trace [root],
     a_killed_recorder_keeps_the_old_trace_and_leaves_only_what_is_worth_having,
 }
 
-fn headline(scratch: &Scratch) -> String {
-    scratch.text().lines().next().unwrap().to_owned()
+/// The facts that end the default report.
+fn footer(scratch: &Scratch) -> String {
+    let text = scratch.brief();
+    text.rsplit("\n\n").next().unwrap().replace('\n', " ")
 }
 
 fn a_job_in_its_own_network_namespace_is_recorded_from_its_start() {
@@ -43,7 +45,7 @@ fn a_child_that_no_fork_handler_ran_in_is_recorded() {
 }
 
 /// The job starts and ends while the recorder stands still, and outlives its first lease.
-fn a_pause_of_the_recorder_is_in_the_headline() {
+fn a_pause_of_the_recorder_is_in_the_footer() {
     let scratch = Scratch::new();
     let mut tracer = scratch.tracer("--probe tap -- sh -c");
     tracer.arg("kill -STOP $PPID; sleep 5 | \"$0\" \"$@\"; kill -CONT $PPID");
@@ -54,7 +56,7 @@ fn a_pause_of_the_recorder_is_in_the_headline() {
     assert_eq!(report.capture.unrecorded, if is_whole { vec![] } else { vec!["pause"] });
     assert!(
         report.hops[0].steps > 1000
-            && is_whole != headline(&scratch).ends_with("steps missing from a pause")
+            && is_whole != footer(&scratch).contains("steps missing from a pause")
     );
 }
 
@@ -76,14 +78,14 @@ fn a_blocked_recording_thread_loses_no_step() {
     assert_eq!(report.hops[0].steps, made);
 }
 
-fn a_process_that_was_found_late_is_in_the_headline() {
+fn a_process_that_was_found_late_is_in_the_footer() {
     let scratch = Scratch::new();
     let job = Endless::with_dormant_tap(&scratch, "calls late");
     let tracer = scratch.attach(&format!("-p {} -d 600", job.pid()));
     fs::write(scratch.path("go"), "").unwrap();
     scratch.wait_for_steps();
     assert_eq!(tracer.interrupt(), Some(0));
-    assert!(headline(&scratch).ends_with("first steps missing"), "{}", headline(&scratch));
+    assert!(footer(&scratch).contains("first steps missing"), "{}", footer(&scratch));
     job.finish();
 }
 
@@ -132,5 +134,5 @@ fn a_killed_recorder_keeps_the_old_trace_and_leaves_only_what_is_worth_having() 
         );
     }
     let partial = succeeded(scratch.command("report run/job.trace.partial").output().unwrap());
-    assert!(partial.lines().next().unwrap().ends_with("cut short"), "{partial}");
+    assert!(partial.lines().last().unwrap().contains("cut short"), "{partial}");
 }
