@@ -114,7 +114,8 @@ fn the_cause_is_found_after_a_late_attach_without_the_tap() {
     let mut tracer = run.tracer(&format!("-p {} -d 200s --probe uprobe --budget 100%", job.pid()));
     let tracer = Background::start(&mut tracer);
     // Emulation makes attaching slow, and by how much differs between the guests.
-    let report = || run.scratch.command("report").arg(run.trace_name()).output().unwrap().stdout;
+    let report =
+        || run.scratch.command("report --details").arg(run.trace_name()).output().unwrap().stdout;
     let has_steps = (0..20).any(|_| {
         std::thread::sleep(std::time::Duration::from_secs(2));
         String::from_utf8(report()).unwrap().contains("proxy time:")
