@@ -35,7 +35,8 @@ fn write_and_register() -> ! {
     loop {
         (0..100).for_each(|_| assert_eq!(traffic::write(&link, link.mr.rkey), 0));
         unsafe {
-            let region = rdma_sys::ibv_reg_mr(link.mr.pd, buffer.as_mut_ptr().cast(), buffer.len(), 7);
+            let region =
+                rdma_sys::ibv_reg_mr(link.mr.pd, buffer.as_mut_ptr().cast(), buffer.len(), 7);
             if !region.is_null() {
                 rdma_sys::ibv_dereg_mr(region);
             }
