@@ -26,6 +26,9 @@ fn without_an_iommu_neither_acs_nor_translation_is_found() {
 fn a_jobs_binding_and_limit_are_found_until_the_fixes_are_run() {
     let scratch = Scratch::new();
     let mut limited = scratch.program("prlimit", "--memlock=65536 sleep 600");
+    // Only NCCL's proxy needs a second CPU, and doctor knows that library by its name.
+    std::fs::copy("/lib/x86_64-linux-gnu/libm.so.6", scratch.path("libnccl.so.2")).unwrap();
+    limited.env("LD_PRELOAD", scratch.path("libnccl.so.2"));
     let job = Background::start(limited.uid(NOBODY).gid(NOBODY));
     pin(job.descendant("sleep"), 3);
     let examine = || {

@@ -42,7 +42,7 @@ fn a_cpu_quota_shows_as_throttled() {
         scratch.record(&mut scratch.tracer(&format!("-p {} -d 2 --probe sched", job.pid())));
     let times = report.thread(job.pid()).scheduling.as_ref().unwrap();
     assert!(times.lost_ns["throttled"] > times.stalled_ns / 2, "{times:?}");
-    assert!(text.contains("its CPU quota"), "{text}");
+    assert!(text.contains("CPU quota of 0.20 CPUs"), "{text}");
 
     // The job has no network hop, and its finding's fix works as printed. The guest's root needs no sudo.
     let mut finding = scratch.json()["findings"][0].take();
