@@ -11,11 +11,12 @@ use crate::setup;
 use crate::shell::{Run, cargo, root, target};
 
 /// Each target of `tests/fuzz`, its longest input, and its folders of public samples.
-const TARGETS: [(&str, u32, &str); 7] = [
+const TARGETS: [(&str, u32, &str); 8] = [
     ("trace", 32_768, ""),
     ("cluster", 32_768, ""),
     ("rings", 8192, ""),
     ("nccl-log", 8192, "nccl-log"),
+    ("dumps", 16_384, ""),
     ("topology", 16_384, "topo-xml smi-topo"),
     ("benchmarks", 8192, "nccl-tests nvbandwidth perftest"),
     ("values", 512, ""),

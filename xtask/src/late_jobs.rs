@@ -38,7 +38,7 @@ pub fn build() -> Result<()> {
         compile("mpich-job").args(flags).arg("-lmpi").run()?;
         workloads::link("mpiexec.hydra", prefix.join("bin/mpiexec.hydra"))?;
     }
-    ["ddp.py", "any_python.py", "train.py"]
+    ["ddp.py", "any_python.py", "train.py", "failing.py", "analyse_dumps.py"]
         .iter()
         .try_for_each(|name| workloads::link(name, root().join(FOLDER).join(name)))
 }

@@ -39,6 +39,16 @@ pub enum FindingKind {
     PortDown,
     RoceCongestion,
     NvlinkInactive,
+    DuplicateGpu,
+    ShmFull,
+    OutOfMemory,
+    GpuError,
+    NetworkSetup,
+    ConnectFailed,
+    RankError,
+    JobEnded,
+    NcclWarning,
+    HostMismatch,
     RailMismatch,
     CpuContention,
     Migration,
@@ -58,7 +68,9 @@ pub enum FindingKind {
 impl FindingKind {
     /// Whether `doctor` can find it.
     pub fn is_configuration(self) -> bool {
-        self <= Self::RailMismatch || matches!(self, Self::CpuThrottling | Self::RemoteNumaCpu)
+        self <= Self::RailMismatch
+            || self.is_standstill()
+            || matches!(self, Self::CpuThrottling | Self::RemoteNumaCpu | Self::CompletionError)
     }
 
     /// Whether a trace can show it.

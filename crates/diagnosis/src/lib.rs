@@ -1,6 +1,7 @@
 //! Names what is wrong, how to fix it, and whether a change helped. It is pure: values in, findings out.
 
 pub mod comparison;
+mod completion;
 pub mod configuration;
 mod finding;
 mod fix;

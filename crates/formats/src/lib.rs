@@ -3,13 +3,20 @@
 pub mod host_file;
 pub mod nccl_log;
 pub mod nccl_xml;
+mod pickle;
 mod smi_matrix;
 pub mod text;
 
 use anyhow::{Result, bail};
 use commprobe_topology::Topology;
+use regex_lite::Regex;
 
 pub const TOPOLOGY_LIMIT_MIB: u64 = 16;
+
+/// For the patterns in the source, all of which the tests compile.
+pub fn pattern(source: &str) -> Regex {
+    Regex::new(source).expect("a valid pattern")
+}
 
 /// Reads NCCL's XML or `nvidia-smi`'s matrix, whichever the text holds.
 pub fn topology(text: &str) -> Result<Topology> {
@@ -18,6 +25,11 @@ pub fn topology(text: &str) -> Result<Topology> {
     }
     if let Some(topology) = smi_matrix::read(text) {
         return topology;
+    }
+    // As a string in JSON.
+    if text.contains("\\n") && text.lines().any(|line| line.contains("\\nGPU")) {
+        let plain = text.replace("\\n", "\n").replace("\\t", " ").replace("\\r", "");
+        return topology(&plain.replace('\\', ""));
     }
     let wanted =
         "NCCL's topology XML (NCCL_TOPO_DUMP_FILE), the output of `nvidia-smi topo -m`, or a trace";

@@ -80,18 +80,17 @@ pub fn read(text: &str) -> Result<Topology> {
     })?;
     let mut reading = Reading::default();
     reading.topology.origin = Origin::NcclXml;
-    let cpus: Vec<_> = children(document.root_element(), "cpu").collect();
+    let mut cpus: Vec<_> = children(document.root_element(), "cpu").collect();
     let first = *cpus
         .first()
         .ok_or_else(|| fault(document.root_element(), "has no <cpu>, so it describes no host"))?;
     // A dump from several hosts joined by NVLink has them all.
-    if let Some(other) = cpus.iter().find(|cpu| {
-        cpu.attribute("host_hash") != first.attribute("host_hash")
-            && cpu.has_attribute("host_hash")
-            && first.has_attribute("host_hash")
-    }) {
-        return Err(fault(*other, "belongs to a second host. Keep the elements of one host_hash"));
-    }
+    let hosts = std::collections::BTreeSet::from_iter(
+        cpus.iter().filter_map(|cpu| cpu.attribute("host_hash")),
+    );
+    reading.topology.other_hosts = hosts.len().saturating_sub(1);
+    let own = cpus.iter().find_map(|cpu| cpu.attribute("host_hash"));
+    cpus.retain(|cpu| cpu.attribute("host_hash").is_none_or(|hash| Some(hash) == own));
     reading.topology.processor = Processor {
         arch: first.attribute("arch").map(str::to_owned),
         vendor: first.attribute("vendor").map(str::to_owned),

@@ -3,6 +3,7 @@
 //! Pasting ruins its columns, so it is read as words.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use anyhow::{Result, bail, ensure};
 use commprobe_topology::cpu_list::CpuSet;
@@ -10,13 +11,34 @@ use commprobe_topology::{
     Class, Device, Gpu, LinkEnd, MAX_DEVICES, Nic, NumaNode, Origin, Topology,
 };
 
+use regex_lite::Regex;
+
+use crate::pattern;
+
+const MAX_MATRICES: usize = 1024;
+
 /// A line's number, and its words.
 type Line<'a> = (usize, Vec<&'a str>);
 
 /// Markdown's marks are no words.
 fn words(line: &str) -> Vec<&str> {
     let words = line.split([' ', '|']).map(|word| word.trim_matches(['*', '`', '"']));
-    words.filter(|word| !word.chars().all(|c| matches!(c, '>' | '-' | ':'))).collect()
+    words
+        .filter(|word| !word.chars().all(|c| matches!(c, '>' | '-' | ':')))
+        .flat_map(unfused)
+        .collect()
+}
+
+/// A terminal loses the tab at its edge. Cells and names then run together, and split in only one way.
+fn unfused(word: &str) -> Vec<&str> {
+    static PART: LazyLock<Regex> =
+        LazyLock::new(|| pattern(r"(?:NV|GPU|NIC)\d+|SYS|NODE|PHB|PXB|PIX|X|CPU|NUMA|\d[\d,-]*$"));
+    let may_be_fused =
+        (4..32).contains(&word.len()) && word.starts_with(char::is_uppercase) && !is_cell(word);
+    let parts = Vec::from_iter(
+        may_be_fused.then(|| PART.find_iter(word)).into_iter().flatten().map(|it| it.as_str()),
+    );
+    if parts.concat() == word { parts } else { vec![word] }
 }
 
 fn gpu_index(word: &str) -> Option<u32> {
@@ -73,20 +95,19 @@ pub fn read(text: &str) -> Option<Result<Topology>> {
     // The first row of a matrix has its X first.
     let starts_rows =
         |line: &Line| line.1.windows(2).any(|pair| gpu_index(pair[0]).is_some() && pair[1] == "X");
-    let mut starts = (0..lines.len()).filter(|at| starts_rows(&lines[*at]));
-    let start = starts.next()?;
-    let end = starts.next();
-    Some(read_at(&lines[..end.unwrap_or(lines.len())], start).and_then(|first| {
+    let starts = (0..lines.len()).filter(|at| starts_rows(&lines[*at])).take(MAX_MATRICES);
+    let bounds = Vec::from_iter(starts.chain([lines.len()]));
+    let mut all = bounds.windows(2).map(|pair| (pair[0], read_at(&lines[..pair[1]], pair[0])));
+    Some(all.next()?.1.and_then(|first| {
         // Reports often have it twice, as `-m` and as `-mp`. Two hosts would be a guess.
-        if let Some(second) =
-            end.filter(|end| read_at(&lines, *end).is_ok_and(|other| !is_same_host(&first, &other)))
+        match all.find(|(_, other)| other.as_ref().is_ok_and(|other| !is_same_host(&first, other)))
         {
-            bail!(
+            Some((start, _)) => bail!(
                 "line {}: a matrix of another host begins. Give each host a file of its own",
-                lines[second].0
-            );
+                lines[start].0
+            ),
+            None => Ok(first),
         }
-        Ok(first)
     }))
 }
 
@@ -210,6 +231,9 @@ fn build(header: &Header, rows: &[Line], legend: &BTreeMap<&str, &str>) -> Resul
 }
 
 fn gpu(index: u32, trailing: &[&str], columns: usize, line: usize) -> Result<Gpu> {
+    // nvidia-smi leaves what it does not know blank, and then no value's column is certain.
+    let has_blanks = trailing.len() < columns && trailing.last() == Some(&"N/A");
+    let trailing = if has_blanks { &[] } else { trailing };
     ensure!(
         trailing.is_empty() || trailing.len() >= columns,
         "line {line}: the row of GPU{index} is cut short. Paste the matrix again"
@@ -217,14 +241,24 @@ fn gpu(index: u32, trailing: &[&str], columns: usize, line: usize) -> Result<Gpu
     let value = |column: usize| {
         trailing.get(column).copied().filter(|word| column < columns && *word != "N/A")
     };
-    let cpus = value(0).map(|list| CpuSet::from_list(list).ok_or(list)).transpose();
+    let cpus = value(0)
+        .filter(|list| !is_cut(list))
+        .map(|list| CpuSet::from_list(list).ok_or(list))
+        .transpose();
     let cpus = cpus.map_err(|list| {
         anyhow::anyhow!("line {line}: \"{list:.20}\" is no list of CPUs. Paste the matrix again")
     })?;
-    // A GPU that is near several nodes has a list here, and so no one node.
-    let node = |column| value(column)?.parse().ok();
-    let place = Device { numa_node: node(1), cpus, ..Device::default() };
-    Ok(Gpu { memory_node: node(2), ..Gpu::numbered(index, place) })
+    let memory_node = value(2).and_then(|node| node.parse().ok());
+    // Where GPUs' memories are nodes, those follow the CPUs' node. Any other list leaves no one node.
+    let nodes =
+        value(1).and_then(CpuSet::from_list).filter(|all| all.len() == 1 || memory_node.is_some());
+    let numa_node = nodes.and_then(|all| all.iter().next()).map(u32::from);
+    Ok(Gpu { memory_node, ..Gpu::numbered(index, Device { numa_node, cpus, ..Device::default() }) })
+}
+
+/// Where CPUs alternate between sockets, nvidia-smi prints only as many as fit its column.
+fn is_cut(list: &str) -> bool {
+    (12..=14).contains(&list.len()) && list.chars().all(|c| c.is_ascii_digit() || c == ',')
 }
 
 fn add_links_and_nodes(topology: &mut Topology) {

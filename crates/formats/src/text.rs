@@ -1,11 +1,12 @@
 //! Turns text as people save and paste it into plain lines.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use encoding_rs::UTF_8;
 
 /// Opens a file, or standard input for `-`.
 pub fn open(path: &Path) -> Result<Box<dyn Read + Send>> {
@@ -28,25 +29,15 @@ pub fn read_limited(input: impl Read, limit_mib: u64) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// The encoding of text that starts like this. UTF-16 without a BOM shows by its zero bytes.
-pub fn encoding(start: &[u8]) -> &'static Encoding {
-    let pairs = start.as_chunks::<2>().0;
-    let pairs = &pairs[..pairs.len().min(256)];
-    let mostly = |zero: usize| {
-        pairs.iter().filter(|pair| pair[zero] == 0 && pair[1 - zero] != 0).count() * 2 > pairs.len()
-    };
-    match Encoding::for_bom(start) {
-        Some((encoding, _)) => encoding,
-        None if mostly(1) => UTF_16LE,
-        None if mostly(0) => UTF_16BE,
-        None => UTF_8,
-    }
+/// UTF-8, or what its BOM says.
+pub fn unicode(bytes: &[u8]) -> Cow<'_, str> {
+    UTF_8.decode(bytes).0
 }
 
 /// The text with `\n` between its lines, each as [`clean_line`] leaves it.
 pub fn decode(bytes: &[u8]) -> Result<String> {
-    let text = encoding(bytes).decode(bytes).0;
-    if text.chars().take(4096).filter(|c| matches!(c, '\0' | '\u{fffd}')).count() > 32 {
+    let text = unicode(bytes);
+    if text.chars().take(4096).filter(|c| matches!(c, '\0'..='\u{6}')).count() > 32 {
         bail!("it is not text. If it is compressed or an archive, unpack it first");
     }
     let lines = text.lines().flat_map(|line| line.trim_end_matches('\r').split('\r'));
@@ -67,7 +58,8 @@ pub fn clean_line(line: &str) -> String {
             '\u{feff}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\0' | '\u{1a}' => {}
             '\u{2010}'..='\u{2014}' | '\u{2212}' => clean.push('-'),
             '\u{201c}'..='\u{201e}' => clean.push('"'),
-            c if c.is_whitespace() => clean.push(' '),
+            // These formats are ASCII, so what did not decode was a space of an 8-bit encoding.
+            c if c.is_whitespace() || c == '\u{fffd}' => clean.push(' '),
             c => clean.push(c),
         }
     }
@@ -105,9 +97,14 @@ mod tests {
             marked(b"\xff\xfe", &little),
             marked(b"\xfe\xff", &big),
         ];
-        for bytes in [text.into(), little, big].iter().chain(&with_boms) {
+        for bytes in [text.into()].iter().chain(&with_boms) {
             assert_eq!(decode(bytes).unwrap(), "GPU0 µ\nsecond\nthird");
         }
+    }
+
+    #[test]
+    fn an_8_bit_files_no_break_spaces_are_spaces() {
+        assert_eq!(decode(&b"X\xa0".repeat(99)).unwrap(), "X ".repeat(99));
     }
 
     #[test]

@@ -132,8 +132,11 @@ impl Fit {
                 .note(format!("Up to {largest} the time hardly grows, so β needs larger sizes."));
         }
         if last.latency_us > end / 2.0 {
-            self.note(format!(
-                "At {largest} latency is still most of the time, so β is extrapolated."
+            let reached =
+                gb_s(end / last.to_bytes as f64) * self.scale.traffic_factor.unwrap_or(1.0);
+            return self.note(format!(
+                "At {largest} most of the time still does not grow with the size, so β needs larger sizes. It is at least {}/s.",
+                units::bytes((reached * 1e9) as u64)
             ));
         }
         let around =

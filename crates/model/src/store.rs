@@ -124,8 +124,7 @@ fn load(path: &Path) -> Result<Stored> {
     }
     let damaged =
         "it is damaged, or is no file of measurements. Mend it, or name another with --store";
-    let json: Value =
-        serde_json::from_str(&text::encoding(&bytes).decode(&bytes).0).context(damaged)?;
+    let json: Value = serde_json::from_str(&text::unicode(&bytes)).context(damaged)?;
     ensure!(json["format"] == FORMAT, "it is no file of measurements. Name another with --store");
     ensure!(
         json["version"].as_u64() <= Some(VERSION),

@@ -51,6 +51,9 @@ pub struct Topology {
     pub unidentified: Vec<BusId>,
     /// The classes of a source that gives them in place of the tree.
     pub stated: StatedClasses,
+    /// How many more hosts its file describes.
+    #[serde(skip)]
+    pub other_hosts: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use commprobe_diagnosis::configuration::{Diagnosis, Machine};
 use commprobe_diagnosis::{FindingKind, Severity};
 use commprobe_formats::nccl_log::Log;
-use commprobe_text::units::{count, counted};
+use commprobe_text::units::{count, counted, listed};
 use commprobe_trace::{Source, State};
 use serde::Serialize;
 
@@ -131,21 +131,27 @@ fn host_line(host: &HostSummary) -> String {
     )
 }
 
-fn log_lines(log: &Log) -> [String; 2] {
+fn log_lines(log: &Log) -> impl Iterator<Item = String> {
     let named = |label, names: &BTreeSet<String>| {
         (!names.is_empty())
             .then(|| format!("{label} {}", joined(names.iter().cloned().map(Some), ", ")))
     };
+    let some = |number: usize, noun| (number > 0).then(|| counted(number as u64, noun));
+    let known_ranks = log.remains.ranks.keys().filter(|it| it.rank.is_some()).count();
     let job = [
         named("NCCL", &log.versions),
-        Some(counted(log.hosts.len() as u64, "host")),
-        Some(format!(
-            "{} process{}",
-            count(log.processes as u64),
-            if log.processes == 1 { "" } else { "es" }
-        )),
-        log.nranks.map(|nranks| counted(nranks.into(), "rank")),
+        some(log.hosts.len(), "host"),
+        (log.processes > 0).then(|| {
+            format!(
+                "{} process{}",
+                count(log.processes as u64),
+                if log.processes == 1 { "" } else { "es" }
+            )
+        }),
+        some(log.nranks.map_or(known_ranks, |nranks| nranks as usize), "rank"),
         named("network", &log.networks),
+        some(log.dumps, "dump"),
+        some(log.remains.ras.len(), "RAS report"),
     ];
     let lines = &log.lines;
     let read = format!(
@@ -156,5 +162,9 @@ fn log_lines(log: &Log) -> [String; 2] {
         count(lines.warn),
         count(lines.torn)
     );
-    [joined(job, " · "), read]
+    let skipped = (!log.skipped_files.is_empty()).then(|| {
+        format!("Skipped, as they hold nothing of a job's: {}", listed(&log.skipped_files))
+    });
+    let all = [Some(joined(job, " · ")), (lines.info + lines.warn > 0).then_some(read), skipped];
+    all.into_iter().flatten().filter(|line| !line.is_empty())
 }

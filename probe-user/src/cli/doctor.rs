@@ -14,10 +14,11 @@ use commprobe_topology::Topology;
 use commprobe_topology::rank::Rank;
 use commprobe_views::doctor::Examination;
 use commprobe_views::json;
+use walkdir::{DirEntry, WalkDir};
 
 use super::targets::Targets;
 
-/// Check a host, a running job or an NCCL log for misconfiguration. Needs no root
+/// Check a host or a running job for misconfiguration, or explain a failed job from its logs. Needs no root
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   commprobe doctor
@@ -28,7 +29,7 @@ Exit codes: 0 nothing critical, 3 a critical finding, 1 it could not check, 2 wr
 pub struct Arguments {
     #[command(flatten)]
     targets: Targets,
-    /// The output of a job that ran with NCCL_DEBUG=INFO, or - for standard input. May be several files
+    /// A job's output, its flight recorder's dumps or a RAS report: files, folders, or - for standard input
     #[arg(long = "log", value_name = "FILE", num_args = 1..)]
     logs: Vec<PathBuf>,
     /// Check NCCL's topology XML, the output of `nvidia-smi topo -m` or a trace's host, in place of this host
@@ -64,18 +65,35 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     })
 }
 
+/// A folder stands for all the files below it.
+fn files(path: &Path) -> Result<Vec<PathBuf>> {
+    const MAX_FILES: usize = 1 << 17;
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let entries = WalkDir::new(path).sort_by_file_name().into_iter().take(MAX_FILES + 1);
+    let entries = entries.collect::<Result<Vec<_>, _>>()?;
+    ensure!(
+        entries.len() <= MAX_FILES,
+        "it holds more than {MAX_FILES} files. Give one job's folder"
+    );
+    let files =
+        Vec::from_iter(entries.into_iter().map(DirEntry::into_path).filter(|it| it.is_file()));
+    ensure!(!files.is_empty(), "the folder is empty");
+    Ok(files)
+}
+
 fn read_logs(paths: &[PathBuf]) -> Result<Log> {
     let mut reader = nccl_log::Reader::default();
-    for path in paths {
-        let mut read = || {
-            let limit = nccl_log::LIMIT_GIB;
-            ensure!(
-                path.metadata().map_or(0, |file| file.len()) <= limit << 30,
-                "it is larger than the limit of {limit} GiB: keep only NCCL's lines, with `grep -a NCCL`"
-            );
-            reader.read(text::open(path)?)
-        };
-        read().with_context(|| format!("cannot check {}", path.display()))?;
+    let context = |path: &Path| format!("cannot check {}", path.display());
+    for given in paths {
+        for path in files(given).with_context(|| context(given))? {
+            let mut read = || {
+                nccl_log::check_size(path.metadata().map_or(0, |file| file.len()))?;
+                reader.read(text::open(&path)?, &path.to_string_lossy())
+            };
+            read().with_context(|| context(&path))?;
+        }
     }
     reader.finish()
 }

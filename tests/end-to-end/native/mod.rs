@@ -2,6 +2,7 @@ mod accuracy;
 pub mod agent;
 mod attach;
 mod bench;
+mod cases;
 mod cluster;
 mod command_line;
 mod containers;
@@ -10,6 +11,7 @@ mod diff;
 mod doctor;
 mod doctor_samples;
 mod export;
+mod failed_jobs;
 mod files;
 mod findings;
 pub mod fixes;
@@ -50,6 +52,8 @@ pub fn all() -> Vec<libtest_mimic::Trial> {
         html::all,
         doctor::all,
         doctor_samples::all,
+        cases::all,
+        failed_jobs::all,
         topo::all,
         ring::all,
         bench::all,

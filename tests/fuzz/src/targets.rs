@@ -21,28 +21,60 @@ pub struct Target {
     pub run: fn(&[u8]) -> Result<()>,
 }
 
-pub static ALL: [Target; 7] = [
+pub static ALL: [Target; 8] = [
     Target { name: "trace", seeds: trace_seeds, run: trace },
     Target { name: "cluster", seeds: cluster_seeds, run: cluster },
     Target { name: "rings", seeds: || Ok(vec![capture::rings_seed()]), run: rings },
-    Target { name: "nccl-log", seeds: || Ok(vec![LOG.into()]), run: nccl_log },
-    Target { name: "topology", seeds: || fixtures("topo"), run: topology },
-    Target { name: "benchmarks", seeds: || fixtures("measurements"), run: benchmarks },
+    Target { name: "nccl-log", seeds: log_seeds, run: nccl_log },
+    Target { name: "dumps", seeds: dump_seeds, run: dumps },
+    Target { name: "topology", seeds: topology_seeds, run: topology },
+    Target { name: "benchmarks", seeds: benchmark_seeds, run: benchmarks },
     Target { name: "values", seeds: value_seeds, run: values },
 ];
 
 const BETWEEN_HOSTS: &[u8] = b"\xff\xfd\xff\xfd";
-const LOG: &str = "a:1:2 [0] NCCL INFO NET/IB : Using [0]mlx5_0:1/IB ; OOB eth0:10.0.0.1<0>\n";
+const PICKLE: &[u8] = b"\x80\x02}(\x8c\x09pg_config}\x8c\x010}\x8c\x05ranks\x8c\x06[0, 1]ss\x8c\x07entries]}q\0(\x8c\x0dprocess_group\x8c\x010\x85\x8c\x11collective_seq_idK\x05uah\0au.";
 
 fn run_one_of(commands: &[&str], input: &[u8]) -> Result<()> {
     run(commands[input.len() % commands.len()])
 }
 
-fn fixtures(part_of_name: &str) -> Result<Vec<Vec<u8>>> {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures");
-    let entries = fs::read_dir(folder)?.flatten();
-    let chosen = entries.filter(|it| it.file_name().to_string_lossy().contains(part_of_name));
+fn fixtures(part_of_path: &str) -> Result<Vec<Vec<u8>>> {
+    let (folder, part) = part_of_path.rsplit_once('/').unwrap_or(("", part_of_path));
+    let entries =
+        fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(folder))?;
+    let chosen = entries.flatten().filter(|it| it.file_name().to_string_lossy().contains(part));
     chosen.map(|entry| Ok(fs::read(entry.path())?)).collect()
+}
+
+fn all_of(parts: &[&str]) -> Result<Vec<Vec<u8>>> {
+    Ok(parts.iter().map(|part| fixtures(part)).collect::<Result<Vec<_>>>()?.concat())
+}
+
+fn log_seeds() -> Result<Vec<Vec<u8>>> {
+    all_of(&["cases/.log", "cases/.jsonl", "cases/ras-"])
+}
+
+fn dump_seeds() -> Result<Vec<Vec<u8>>> {
+    Ok(vec![
+        fixtures("cases/dumps/trace_")?[..2].join(BETWEEN_HOSTS),
+        [PICKLE; 2].join(BETWEEN_HOSTS),
+    ])
+}
+
+fn topology_seeds() -> Result<Vec<Vec<u8>>> {
+    all_of(&["topo", "cases/fused", "cases/grace", "cases/matrix", "cases/.xml"])
+}
+
+fn benchmark_seeds() -> Result<Vec<Vec<u8>>> {
+    all_of(&[
+        "measurements",
+        "cases/osu",
+        "cases/test-json",
+        "cases/tests-json",
+        "cases/column",
+        "cases/rank-tag",
+    ])
 }
 
 fn simulated(flags: &str) -> Result<Vec<Vec<u8>>> {
@@ -103,6 +135,15 @@ fn rings(input: &[u8]) -> Result<()> {
 
 fn nccl_log(input: &[u8]) -> Result<()> {
     run_one_of(&["doctor --log input", "doctor --log input --json"], input)
+}
+
+fn dumps(input: &[u8]) -> Result<()> {
+    let mut command = "doctor --log".to_owned();
+    for (rank, dump) in split(input, BETWEEN_HOSTS).into_iter().take(4).enumerate() {
+        fs::write(format!("trace_{rank}"), dump)?;
+        command += &format!(" trace_{rank}");
+    }
+    run(&command)
 }
 
 fn topology(input: &[u8]) -> Result<()> {

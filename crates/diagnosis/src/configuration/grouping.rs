@@ -15,7 +15,12 @@ pub fn findings(symptoms: Vec<Symptom>) -> Vec<Finding> {
     let mut groups: BTreeMap<_, Vec<&Symptom>> = BTreeMap::new();
     for symptom in &symptoms {
         let fix = symptom.fix_with("").to_string();
-        let key = (Reverse(symptom.severity), symptom.cause, &symptom.evidence, fix);
+        let key = (
+            Reverse((symptom.severity, symptom.is_first_failure)),
+            symptom.cause,
+            &symptom.evidence,
+            fix,
+        );
         groups.entry(key).or_default().push(symptom);
     }
     groups.values().filter_map(|alike| finding(alike)).collect()

@@ -6,9 +6,9 @@ use commprobe_formats::nccl_log::{Affinity, Log, LoggedGpu, LoggedHost};
 use commprobe_trace::Pid;
 
 use super::binding::{self, ALL_FAR, Binding};
-use super::gdr::{FIND_RDMA, LOAD_PEER_MEMORY, STAGED};
+use super::gdr::{LOAD_PEER_MEMORY, STAGED};
 use super::symptom::Symptom;
-use super::{Checkup, memlock, numa, rails};
+use super::{Checkup, agreement, numa, rails, sockets};
 use crate::wording::{listed, plain};
 use crate::{FindingKind, Severity, Subject, When};
 
@@ -16,7 +16,12 @@ const WHOLE_LOG: Option<&str> = Some("give the whole log of a run with `NCCL_DEB
 
 pub fn subject(host: &LoggedHost, gpu: &LoggedGpu) -> Subject {
     let device = Some(format!("GPU{}", gpu.gpu));
-    Subject { rank: gpu.rank, pid: Some(Pid(gpu.pid)), device, ..host_subject(host) }
+    Subject {
+        rank: gpu.rank,
+        pid: Some(Pid(gpu.pid)).filter(|pid| pid.0 > 0),
+        device,
+        ..host_subject(host)
+    }
 }
 
 pub fn host_subject(host: &LoggedHost) -> Subject {
@@ -24,16 +29,22 @@ pub fn host_subject(host: &LoggedHost) -> Subject {
 }
 
 pub fn check(checkup: &mut Checkup, log: &Log, has_topology: bool) {
+    use FindingKind::*;
+    if log.lines.info == 0 {
+        let why = "NCCL's own account of its start is not there";
+        return checkup.skip(&[HostMismatch, NoGdr, NarrowBinding, RailMismatch], why, WHOLE_LOG);
+    }
+    agreement::check(checkup, log);
+    sockets::check(checkup, log);
     for host in &log.hosts {
         check_affinities(checkup, host);
-        check_failures(checkup, host);
+        checkup.symptoms.extend(no_gdr_nic(log, host));
         checkup.symptoms.extend(host.gpus.iter().filter_map(|gpu| no_gdr(log, host, gpu)));
         if !has_topology {
             checkup.symptoms.extend(shared_nic(host));
         }
     }
     rails::check(checkup, log);
-    use FindingKind::*;
     if log.hosts.iter().all(|host| host.gpus.iter().all(|gpu| gpu.affinity.is_none())) {
         let why = "the log has no line on CPU affinity";
         checkup.skip(&[NarrowBinding, EmptyAffinity], why, WHOLE_LOG);
@@ -111,26 +122,18 @@ fn check_affinities(checkup: &mut Checkup, host: &LoggedHost) {
     binding::check_width(checkup, &bindings);
 }
 
-fn check_failures(checkup: &mut Checkup, host: &LoggedHost) {
-    if let Some(message) = &host.failed_registration {
-        let evidence = format!(
-            "NCCL could not pin memory: \"{}\". The usual cause is the limit on locked memory.",
-            plain(message)
-        );
-        checkup.raise(memlock::symptom(Severity::Critical, host_subject(host), evidence));
-    }
-    for port in &host.failed_ports {
-        let device = port.as_ref().and_then(|port| port.split(':').next()).map(str::to_owned);
-        let subject = Subject { device, ..host_subject(host) };
-        let symptom = Symptom::new(
-            FindingKind::PortDown,
-            Severity::Warning,
-            subject,
-            "a port went down while the job ran.",
-        )
-        .fix(When::Check, "`rdma link show` on that host, then the cable and the switch port");
-        checkup.raise(port.iter().fold(symptom, Symptom::alias));
-    }
+/// For a log that ends before its channels.
+fn no_gdr_nic(log: &Log, host: &LoggedHost) -> Option<Symptom> {
+    let is_off = host.has_gdr_nic == Some(false)
+        && host.networks.iter().any(|name| name != sockets::NETWORK);
+    let evidence =
+        format!("NCCL says that GPUDirect RDMA is off for every NIC, so data is {STAGED}.");
+    (is_off && log.hosts.len() > 1 && host.gpus.iter().all(|gpu| gpu.network.is_none())).then(
+        || {
+            Symptom::new(FindingKind::NoGdr, Severity::Warning, host_subject(host), evidence)
+                .fix(When::Repair, LOAD_PEER_MEMORY)
+        },
+    )
 }
 
 fn no_gdr(log: &Log, host: &LoggedHost, gpu: &LoggedGpu) -> Option<Symptom> {
@@ -149,13 +152,7 @@ fn no_gdr(log: &Log, host: &LoggedHost, gpu: &LoggedGpu) -> Option<Symptom> {
             Symptom::new(FindingKind::NoGdr, Severity::Warning, subject(host, gpu), evidence);
         gpu.nics.iter().fold(symptom, Symptom::alias)
     };
-    let network = plain(gpu.network.as_deref()?);
-    if network == "Socket" {
-        return Some(
-            symptom(format!("the channels between hosts use TCP, so data is {STAGED}."))
-                .fix(When::AtLaunch, FIND_RDMA),
-        );
-    }
+    let network = plain(gpu.network.as_deref().filter(|name| *name != sockets::NETWORK)?);
     let symptom =
         symptom(format!("no channel via NET/{network} says GDRDMA, so data is {STAGED}."));
     Some(match gpu.settings().get("NCCL_NET_GDR_LEVEL").filter(|level| *level != "SYS") {

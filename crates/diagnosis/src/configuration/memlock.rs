@@ -6,7 +6,7 @@ use crate::{Action, FindingKind, Severity, Subject, When};
 
 /// A limit of this size was set on purpose.
 pub const AMPLE_BYTES: u64 = 1 << 30;
-const AT_LAUNCH: &str = "`ulimit -l unlimited`, `docker run --ulimit memlock=-1`, or `LimitMEMLOCK=infinity` in the \
+pub(super) const AT_LAUNCH: &str = "`ulimit -l unlimited`, `docker run --ulimit memlock=-1`, or `LimitMEMLOCK=infinity` in the \
     unit of slurmd or containerd. With Slurm, also `PropagateResourceLimitsExcept=MEMLOCK`";
 
 pub(super) fn symptom(

@@ -1,7 +1,9 @@
 //! The checks that need no trace. A critical finding drains a node, so a check gives one only
 //! where the same host shows what healthy looks like, or a job has already hit the fault.
 
+mod agreement;
 mod binding;
+mod failure;
 mod gdr;
 mod grouping;
 mod isolation;
@@ -14,6 +16,7 @@ mod nvlink;
 mod ports;
 mod rails;
 mod routes;
+mod sockets;
 mod symptom;
 #[cfg(test)]
 mod tests;
@@ -87,7 +90,10 @@ pub fn diagnose(machine: Option<&Machine>, log: Option<&Log>, ignores: &[Ignore]
         check_machine(&mut checkup, machine, log);
     }
     match log {
-        Some(log) => log::check(&mut checkup, log, machine.is_some()),
+        Some(log) => {
+            failure::check(&mut checkup, log);
+            log::check(&mut checkup, log, machine.is_some());
+        }
         None => checkup.skip(
             &[FindingKind::RailMismatch],
             "it takes several hosts to tell",

@@ -19,6 +19,8 @@ pub struct Symptom {
     pub evidence: String,
     fix: Vec<(When, Template)>,
     pub risk: Option<&'static str>,
+    /// It ended the job, and so stands before others as severe.
+    pub is_first_failure: bool,
     /// Ready for the shell.
     pub operands: Vec<String>,
     /// Further names by which `--ignore` knows it.
@@ -33,7 +35,17 @@ impl Symptom {
         evidence: impl Into<String>,
     ) -> Self {
         let (evidence, (fix, operands, aliases)) = (evidence.into(), Default::default());
-        Self { cause, severity, subject, evidence, fix, risk: None, operands, aliases }
+        Self {
+            cause,
+            severity,
+            subject,
+            evidence,
+            fix,
+            risk: None,
+            is_first_failure: false,
+            operands,
+            aliases,
+        }
     }
 
     pub fn detail(mut self, detail: impl Into<String>) -> Self {
@@ -66,6 +78,10 @@ impl Symptom {
 
     pub fn risk(self, risk: &'static str) -> Self {
         Self { risk: Some(risk), ..self }
+    }
+
+    pub fn first_failure(self) -> Self {
+        Self { is_first_failure: true, ..self }
     }
 
     pub fn operand(mut self, operand: impl ToString) -> Self {

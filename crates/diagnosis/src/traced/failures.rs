@@ -7,12 +7,11 @@ use commprobe_trace::Pid;
 
 use super::case::{Case, Cost, moment, times};
 use super::launch;
+use crate::completion::{FLUSHED, meaning};
 use crate::configuration::memlock;
 use crate::wording::{listed, plain, word};
 use crate::{Action, Finding, FindingKind, Severity};
 
-/// Follows any other error on a queue pair, and its orderly end too.
-const FLUSHED: u8 = 5;
 const MAX_LISTED: usize = 8;
 
 pub fn find(case: &Case) -> Vec<Finding> {
@@ -60,38 +59,6 @@ fn memlock(case: &Case, pid: Pid) -> Option<Finding> {
             .fixed(now, launch::without_memlock_limit(&case.member(pid).launch_context))
             .only_at_launch_if_ended(case)
     })
-}
-
-/// What it means, and what to do at the next launch.
-fn meaning(status: u8) -> (&'static str, &'static str) {
-    const MEMORY: &str = "keep buffers registered for as long as they are in use. With GPUDirect, check ACS and the IOMMU with `commprobe doctor`";
-    match status {
-        1 => (
-            "a message was larger than its buffer",
-            "give both ends the same sizes, NCCL version and NCCL_* variables",
-        ),
-        4 | 8 => ("the NIC may not use the local buffer", MEMORY),
-        FLUSHED => {
-            ("the queue pair was already closed or broken", "nothing, if the job was ending")
-        }
-        9 | 11 => (
-            "the other end could not carry out the request",
-            "give both ends the same sizes, NCCL version and NCCL_* variables",
-        ),
-        10 => ("the other end refused access to its buffer", MEMORY),
-        12 | 20 => (
-            "the other end never answered: it is gone, or the path to it is",
-            "check the GID index and the fabric. `NCCL_IB_TIMEOUT=22` rides out short outages",
-        ),
-        13 => (
-            "the other end had posted no receive",
-            "post receives earlier, or allow more retries for them",
-        ),
-        _ => (
-            "the NIC could not carry out the request",
-            "check the NIC's firmware and its driver's log",
-        ),
-    }
 }
 
 fn completion(case: &Case, failure: &Failure) -> Finding {

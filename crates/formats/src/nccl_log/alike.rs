@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use super::Affinity;
 use super::message::Mask;
+use super::{Affinity, Call};
 
 /// By NCCL's index, the names of a device's ports or parts.
 pub type Devices = BTreeMap<u32, Vec<String>>;
@@ -16,6 +16,7 @@ pub struct Alike {
     pub variables: Copies<Variables>,
     pub masks: Copies<Mask>,
     pub affinities: Copies<Affinity>,
+    pub calls: Copies<Call>,
 }
 
 pub struct Copies<T>(BTreeSet<Rc<T>>);

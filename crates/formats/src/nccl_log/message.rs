@@ -3,7 +3,7 @@
 use commprobe_topology::BusId;
 use commprobe_topology::cpu_list::CpuSet;
 
-use super::Affinity;
+use super::{Affinity, Obstacle};
 
 const MAX_NAME: usize = 64;
 const MAX_VALUE: usize = 2048;
@@ -20,6 +20,11 @@ pub enum Message<'a> {
     Communicator(Communicator),
     Channel(Channel<'a>),
     Variable(&'a str, &'a str),
+    /// The interface on which the ranks meet, and its address.
+    Address(&'a str, &'a str),
+    Obstacle(Obstacle),
+    /// Whether a NIC can do GPUDirect RDMA.
+    GdrNic(bool),
     /// A channel inside the host, which comes after the affinity.
     LocalChannel,
     /// It begins like one of the others, and does not end like it.
@@ -36,9 +41,19 @@ pub enum Mask {
 pub struct Communicator {
     pub rank: u32,
     pub nranks: u32,
+    /// The prefix has the thread's, and a thread that only ends communicators has chosen none.
+    pub cuda: Option<u32>,
     pub nvml: Option<u32>,
     pub bus_id: Option<BusId>,
-    pub is_complete: bool,
+    pub stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    Started,
+    Destroyed,
+    Aborted,
+    Other,
 }
 
 pub struct Channel<'a> {
@@ -61,6 +76,17 @@ pub fn parse(text: &str) -> Option<Message<'_>> {
         new_affinity(rest)
     } else if let Some(name) = after("Using network ") {
         (name.len() <= MAX_NAME).then_some(Message::Network(name))
+    } else if let Some(rest) = after("Bootstrap : Using ").or(after("Bootstrap: Using ")) {
+        return address(rest);
+    } else if text.starts_with("Failed to open libibverbs") {
+        Some(Message::Obstacle(Obstacle::NoLibibverbs))
+    } else if text.starts_with("NET/IB : No device found") {
+        Some(Message::Obstacle(Obstacle::NoDevice))
+    } else if text.starts_with("NET/")
+        && text.contains(" GPU Direct RDMA ")
+        && text.contains(" for HCA ")
+    {
+        Some(Message::GdrNic(!text.contains("Disabled")))
     } else if let Some(rest) =
         after("NET/IB : Using").filter(|rest| !rest.starts_with(" interface"))
     {
@@ -81,6 +107,18 @@ pub fn parse(text: &str) -> Option<Message<'_>> {
     Some(whole.filter(is_plausible).unwrap_or(Message::Torn))
 }
 
+/// `eth0:10.0.0.1<0>`.
+fn address(text: &str) -> Option<Message<'_>> {
+    let text = text.strip_prefix("[0]").unwrap_or(text);
+    let (interface, address) = text.split_once('<')?.0.split_once(':')?;
+    (interface.len().max(address.len()) <= MAX_NAME).then_some(Message::Address(interface, address))
+}
+
+/// The one that ends a list of devices.
+pub fn listed_address(text: &str) -> Option<Message<'_>> {
+    address(text.split_once("; OOB ")?.1)
+}
+
 /// NCCL's sets of CPUs have a fixed size, which also bounds the memory that a log can take.
 fn is_plausible(message: &Message) -> bool {
     let Message::Affinity(_, Mask::Read(Affinity { cpus, near_gpu, allowed })) = message else {
@@ -95,9 +133,10 @@ fn is_plausible(message: &Message) -> bool {
 
 /// Such as `2.19.3+cuda12.3`, from a line with or without a prefix.
 pub fn version(text: &str) -> Option<&str> {
-    let rest = text.split_once("NCCL version ")?.1;
+    let rest = text.split_once("CCL version ")?.1.trim_start_matches([':', ' ']);
     let word =
-        rest.split(|c: char| !c.is_ascii_alphanumeric() && !matches!(c, '.' | '+' | '-')).next()?;
+        rest.split(|c: char| !c.is_ascii_alphanumeric() && !matches!(c, '.' | '+')).next()?;
+    let word = word.trim_end_matches('.');
     (release(word).is_some() && word.len() <= MAX_NAME).then_some(word)
 }
 
@@ -112,6 +151,8 @@ pub fn release(version: &str) -> Option<(u32, u32)> {
 /// but only after GDRDMA can they be told from another program's output.
 fn channel(text: &str) -> Option<Channel<'_>> {
     let (ends, route) = text.split_once("via NET/")?;
+    // RCCL adds the communicator.
+    let route = route.split_once(" comm 0x").map_or(route, |parts| parts.0);
     let mut parts = route.split('/');
     let (network, device) = (parts.next()?, parts.next()?);
     let (device, relay) =
@@ -207,12 +248,18 @@ fn communicator(text: &str) -> Option<Communicator> {
             id & 0xf
         ))
     });
+    let stages = [
+        ("Destroy COMPLETE", Stage::Destroyed),
+        ("Abort COMPLETE", Stage::Aborted),
+        ("COMPLETE", Stage::Started),
+    ];
     Some(Communicator {
+        cuda: value("cudaDev").and_then(|number| number.parse().ok()),
         rank: value("rank")?.parse().ok()?,
         nranks: value("nranks")?.parse().ok()?,
         nvml: value("nvmlDev").and_then(|number| number.parse().ok()),
         bus_id,
-        is_complete: text.contains("COMPLETE"),
+        stage: stages.iter().find(|it| text.contains(it.0)).map_or(Stage::Other, |it| it.1),
     })
 }
 

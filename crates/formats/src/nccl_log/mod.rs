@@ -1,16 +1,25 @@
-//! Reads what `NCCL_DEBUG=INFO` prints, from among whatever else a job and its launcher print.
+//! Reads what a job left behind: NCCL's log, from among whatever else the job and its launcher print,
+//! PyTorch's errors and dumps, and RAS's reports.
 //!
 //! `lines` streams the text, `record` finds NCCL's prefix in a line, `message` reads what follows
-//! it, and `process` keeps what each process said.
+//! it, and `processes` keeps what each process said.
 
 mod alike;
+mod collectives;
+mod complaints;
+mod flight_recorder;
+mod groups;
+mod identity;
 mod lines;
 mod message;
 mod process;
+mod processes;
+pub mod ras;
 mod reader;
 mod record;
 #[cfg(test)]
 mod tests;
+mod torch;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
@@ -20,11 +29,31 @@ use commprobe_topology::cpu_list::CpuSet;
 use commprobe_topology::nccl::Settings;
 use serde::Serialize;
 
-pub use self::lines::LIMIT_GIB;
+pub use self::complaints::{Complaint, Position, Voice, Writer};
+pub use self::groups::{Call, DEFAULT_GROUP, Group, Standing};
+pub use self::lines::check_size;
 pub use self::reader::Reader;
 
+/// The host of lines that have lost its name.
+pub const UNNAMED: &str = "unnamed";
+/// Variables that must be the same on all ranks.
+pub const SHARED_VARIABLES: [&str; 12] = [
+    "NCCL_ALGO",
+    "NCCL_BUFFSIZE",
+    "NCCL_CROSS_NIC",
+    "NCCL_IB_QPS_PER_CONNECTION",
+    "NCCL_IB_SPLIT_DATA_ON_QPS",
+    "NCCL_LL128_BUFFSIZE",
+    "NCCL_LL_BUFFSIZE",
+    "NCCL_NET",
+    "NCCL_NTHREADS",
+    "NCCL_NVLS_ENABLE",
+    "NCCL_P2P_NET_CHUNKSIZE",
+    "NCCL_PROTO",
+];
+
 /// One or more files of one job.
-#[derive(Debug, Default, PartialEq, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Log {
     pub versions: BTreeSet<String>,
     pub processes: usize,
@@ -33,6 +62,35 @@ pub struct Log {
     pub networks: BTreeSet<String>,
     pub lines: LineCounts,
     pub hosts: Vec<LoggedHost>,
+    /// Of PyTorch's flight recorder.
+    pub dumps: usize,
+    /// Files that hold nothing of the job's, beside others that do.
+    pub skipped_files: Vec<String>,
+    #[serde(skip)]
+    pub remains: Remains,
+}
+
+/// What tells why a job failed.
+#[derive(Debug, Default)]
+pub struct Remains {
+    /// In the order of their files and lines.
+    pub complaints: Vec<Complaint>,
+    /// Every rank that has shown itself, and whether it lived to close a communicator.
+    pub ranks: BTreeMap<Writer, bool>,
+    /// The host and interface that have each address, where only one has.
+    pub addresses: BTreeMap<String, Option<(String, String)>>,
+    pub groups: BTreeMap<String, Group>,
+    /// The last two.
+    pub ras: Vec<ras::Report>,
+    /// Lines were left out, by Ray or for a limit. A rank's silence then proves nothing.
+    pub has_gaps: bool,
+    pub has_torch: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Obstacle {
+    NoLibibverbs,
+    NoDevice,
 }
 
 #[derive(Debug, Default, PartialEq, Serialize)]
@@ -59,6 +117,20 @@ pub struct LoggedHost {
     pub failed_registration: Option<String>,
     /// Like `mlx5_0:1`. Older versions do not say which.
     pub failed_ports: BTreeSet<Option<String>>,
+    pub versions: BTreeSet<String>,
+    pub networks: BTreeSet<String>,
+    /// Why NCCL could not use RDMA.
+    #[serde(skip)]
+    pub obstacles: BTreeSet<Obstacle>,
+    /// Whether NCCL said that a NIC can do GPUDirect RDMA, if it spoke of that.
+    #[serde(skip)]
+    pub has_gdr_nic: Option<bool>,
+    /// Each different set that its processes logged.
+    #[serde(skip)]
+    pub variables: BTreeSet<Rc<BTreeMap<String, String>>>,
+    /// One of its processes logged a whole start-up.
+    #[serde(skip)]
+    pub has_started: bool,
 }
 
 /// One GPU of one process.

@@ -8,9 +8,10 @@ use commprobe_topology::cpu_list::CpuSet;
 use commprobe_topology::nccl::Settings;
 
 use super::alike::{Alike, Devices, Variables};
-use super::message::{Mask, Message, hexadecimal_mask};
-use super::record::Prefix;
-use super::{Affinity, LoggedGpu, LoggedHost, nic_name};
+use super::message::{Mask, Message, Stage, hexadecimal_mask};
+use super::{
+    Affinity, LoggedGpu, LoggedHost, Obstacle, Position, SHARED_VARIABLES, Writer, nic_name,
+};
 
 /// From this release, the affinity is a list and not a mask.
 const FIRST_WITH_LISTS: (u32, u32) = (2, 27);
@@ -19,11 +20,19 @@ const FIRST_WITH_EMPTY: (u32, u32) = (2, 28);
 
 #[derive(Default)]
 pub struct Process {
-    pid: u32,
+    pub pid: u32,
     /// How often each spelling of its host was seen. Other output can run into the name.
     pub host_names: BTreeMap<String, u64>,
     pub tids: BTreeSet<u32>,
-    has_start: bool,
+    pub network: Option<String>,
+    pub version: Option<String>,
+    /// Its interface and its address.
+    pub address: Option<(String, String)>,
+    /// Where it last began or ended a communicator in order.
+    pub was_well_at: Option<Position>,
+    pub has_closed: bool,
+    obstacle: Option<Obstacle>,
+    has_gdr_nic: Option<bool>,
     ports: Rc<Devices>,
     merged: Rc<Devices>,
     variables: Rc<Variables>,
@@ -55,10 +64,51 @@ impl Process {
         self.gpus.len()
     }
 
-    pub fn note(&mut self, prefix: Prefix, message: Message, alike: &mut Alike) {
+    pub fn lines(&self) -> u64 {
+        self.host_names.values().sum()
+    }
+
+    pub fn nranks(&self) -> Option<u32> {
+        self.gpus.values().map(|gpu| gpu.nranks).max().filter(|count| *count > 0)
+    }
+
+    /// A process with several GPUs has no one rank.
+    pub fn writer(&self) -> Writer {
+        let rank = self
+            .gpus
+            .values()
+            .next()
+            .filter(|_| self.gpus.len() == 1)
+            .and_then(|gpu| gpu.logged.rank);
+        Writer {
+            rank,
+            host: Some(self.host().to_owned()),
+            pid: Some(self.pid).filter(|pid| *pid > 0),
+        }
+    }
+
+    pub fn note(
+        &mut self,
+        mut device: Option<u32>,
+        message: Message,
+        position: Position,
+        alike: &mut Alike,
+    ) {
+        if let Message::Communicator(communicator) = &message {
+            device = communicator.cuda.or(device);
+            self.has_closed |= matches!(communicator.stage, Stage::Destroyed | Stage::Aborted);
+            if matches!(communicator.stage, Stage::Started | Stage::Destroyed) {
+                self.was_well_at = Some(position);
+            }
+        }
         let is_known = |index: u32| (index as usize) < MAX_DEVICES;
         match message {
-            Message::Network(_) => self.has_start = true,
+            Message::Network(name) => self.network = Some(name.to_owned()),
+            Message::Address(interface, address) => {
+                self.address = Some((interface.to_owned(), address.to_owned()))
+            }
+            Message::Obstacle(obstacle) => _ = self.obstacle.get_or_insert(obstacle),
+            Message::GdrNic(has_it) => self.has_gdr_nic = self.has_gdr_nic.max(Some(has_it)),
             Message::Devices(list) => self.ports = alike.devices.of(list.into_iter().collect()),
             Message::Device(index, ports) if is_known(index) => {
                 alike.devices.change(&mut self.ports, |all| _ = all.insert(index, ports))
@@ -66,14 +116,16 @@ impl Process {
             Message::Merged(index, names) if is_known(index) => {
                 alike.devices.change(&mut self.merged, |all| _ = all.insert(index, names));
             }
-            Message::Variable(name, value) if Settings::VARIABLES.contains(&name) => {
+            Message::Variable(name, value)
+                if Settings::VARIABLES.contains(&name) || SHARED_VARIABLES.contains(&name) =>
+            {
                 alike.variables.change(&mut self.variables, |all| {
                     _ = all.insert(name.to_owned(), value.to_owned())
                 });
             }
             Message::Device(..) | Message::Merged(..) | Message::Variable(..) | Message::Torn => {}
             message => {
-                let Some(device) = prefix.device.filter(|device| is_known(*device)) else { return };
+                let Some(device) = device.filter(|device| is_known(*device)) else { return };
                 let logged = LoggedGpu { gpu: device, pid: self.pid, ..LoggedGpu::default() };
                 self.gpus
                     .entry(device)
@@ -117,7 +169,7 @@ impl Process {
         };
         let is_silent_when_empty = release.is_none_or(|release| release < FIRST_WITH_EMPTY);
         for gpu in self.gpus.into_values() {
-            let has_gap = self.has_start && gpu.is_past_affinity && gpu.mask.is_none();
+            let has_gap = self.network.is_some() && gpu.is_past_affinity && gpu.mask.is_none();
             // A merged device that the log does not spell out leaves the set unknown.
             let nics: Option<Vec<Vec<String>>> = gpu.devices.iter().map(names).collect();
             host.gpus.push(LoggedGpu {
@@ -136,6 +188,12 @@ impl Process {
         );
         host.failed_registration = host.failed_registration.take().or(self.failed_registration);
         host.failed_ports.extend(self.failed_ports);
+        host.has_started |= self.network.is_some() && self.was_well_at.is_some();
+        host.versions.extend(self.version);
+        host.networks.extend(self.network);
+        host.obstacles.extend(self.obstacle);
+        host.has_gdr_nic = host.has_gdr_nic.max(self.has_gdr_nic);
+        host.variables.insert(self.variables);
     }
 }
 
@@ -152,7 +210,7 @@ impl Gpu {
                 }
                 logged.gpu = communicator.nvml.unwrap_or(logged.gpu);
                 logged.bus_id = communicator.bus_id.or(logged.bus_id);
-                self.is_past_affinity |= communicator.is_complete;
+                self.is_past_affinity |= communicator.stage == Stage::Started;
             }
             Message::Channel(channel) => {
                 *match (channel.has_gdr, channel.is_send) {
@@ -163,7 +221,7 @@ impl Gpu {
                 logged.network.get_or_insert_with(|| channel.network.to_owned());
                 // Only the InfiniBand transports number their devices as the list does.
                 if !channel.is_relayed
-                    && channel.network.starts_with("IB")
+                    && ["IB", "RDMA Plugin"].iter().any(|name| channel.network.contains(name))
                     && self.devices.len() < MAX_DEVICES
                 {
                     self.devices.insert(channel.device);

@@ -1,192 +1,163 @@
-//! Gathers the records of one or more files into a [`Log`].
+//! Gathers one or more files of a job into a [`Log`], whichever kind each one's content shows it to be.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::io::Read;
+use std::io::{Cursor, Read};
 
-use anyhow::{Context, Error, Result, anyhow, bail, ensure};
-use commprobe_topology::natural_order;
+use anyhow::{Context, Error, Result, anyhow, ensure};
 use memchr::memmem::Finder;
+use serde::de::DeserializeOwned;
 
-use super::alike::Alike;
+use super::complaints::{Complaints, Line};
+use super::flight_recorder::Dump;
 use super::lines::Lines;
-use super::message::{self, Message};
-use super::process::Process;
-use super::record::{self, Level, Prefix, Record};
-use super::{Log, LoggedHost};
+use super::processes::{Processes, remember};
+use super::torch::{self, Torch};
+use super::{Log, Position, Writer, identity, message, ras, record};
+use crate::{pickle, text};
 
-/// Limits that keep memory and time small on any file.
-const MAX_PROCESSES: usize = 1 << 17;
-const MAX_GPUS_ON_HOST: usize = 4096;
-const MAX_GPUS: usize = 1 << 18;
-const MAX_NAMES: usize = 64;
+const START_BYTES: u64 = 4096;
+const DUMP_LIMIT_MIB: u64 = 64;
 const MAX_MEMORY_MIB: u64 = 320;
 const LOOK_AT_MEMORY_EVERY: u64 = 1 << 18;
-const FIRST_RECORD_WITHIN_MIB: u64 = 256;
-
-const WANTED: &str = "Give the output of a job that ran with NCCL_DEBUG=INFO";
+const NCCL_MARKS: [&str; 4] = ["CCL", "via NET", "GDRDMA", "ffinity for GPU"];
+const NOT_TEXT: &str = "it is not text. If it is compressed or an archive, unpack it first";
+const WANTED: &str = "Give a job's output, best with NCCL_DEBUG=INFO, its flight recorder's dumps, or a report of RAS";
 
 #[derive(Default)]
 pub struct Reader {
     log: Log,
-    processes: Vec<Process>,
-    alike: Alike,
-    gpus: usize,
-    /// Positions in `processes`, by pid and then by the host as spelled.
-    positions: HashMap<u32, BTreeMap<String, usize>>,
-    spellings: usize,
-    whole_records: u64,
-    headless_records: u64,
-    /// An affinity line was torn, so a missing one proves nothing.
-    has_lost_affinity: bool,
+    processes: Processes,
+    complaints: Complaints,
+    torch: Torch,
+    ras: ras::TextReader,
+    files: u32,
+    /// Why the first file that was skipped is of no use.
+    refusal: Option<Error>,
+}
+
+/// The objects in it, which may follow a prompt or a fence.
+fn documents<T: DeserializeOwned>(input: impl Read) -> Result<Vec<T>> {
+    let text = text::decode(&text::read_limited(input, DUMP_LIMIT_MIB)?)?;
+    let (mut all, mut rest) = (Vec::new(), &text[..]);
+    while let Some(at) = rest.find('{') {
+        let mut stream = serde_json::Deserializer::from_str(&rest[at..]).into_iter();
+        match stream.next() {
+            Some(Ok(one)) => all.push(one),
+            Some(Err(error)) => {
+                let before = text[..text.len() - rest.len() + at].matches('\n').count();
+                return Err(anyhow!(
+                    "line {}: the JSON is altered or cut short",
+                    before + error.line()
+                ));
+            }
+            None => break,
+        }
+        rest = &rest[at + stream.byte_offset()..];
+    }
+    Ok(all)
 }
 
 impl Reader {
-    pub fn read(&mut self, input: impl Read + 'static) -> Result<()> {
-        let mut lines = Lines::new(input)?;
-        let marks = ["NCCL", "via NET", "GDRDMA", "ffinity for GPU"].map(Finder::new);
-        let (whole_before, headless_before) = (self.whole_records, self.headless_records);
-        let (mut first_headless, mut first_version, mut looked_at) = (None, None, 0);
-        while let Some(line) = lines.next()? {
-            if marks.iter().any(|mark| mark.find(line).is_some()) {
-                let parts = record::unwrapped(&String::from_utf8_lossy(line));
-                let mut records = parts.iter().flat_map(|part| record::records(part));
-                records
-                    .try_for_each(|record| self.note(&record))
-                    .with_context(|| format!("line {}", lines.number))?;
-                if lines.bytes >= looked_at + LOOK_AT_MEMORY_EVERY {
-                    looked_at = lines.bytes;
-                    check_memory()?;
-                }
-                let here = Some(lines.number);
-                first_headless =
-                    first_headless.or(here.filter(|_| self.headless_records > headless_before));
-                first_version = first_version
-                    .or(here.filter(|_| parts.iter().any(|part| message::version(part).is_some())));
+    /// A file with nothing of a job's is an error only if all are so.
+    pub fn read(&mut self, mut input: impl Read + 'static, name: &str) -> Result<()> {
+        let mut start = Vec::new();
+        input.by_ref().take(START_BYTES).read_to_end(&mut start)?;
+        let (is_pickle, opening) = (pickle::is_pickle(&start), text::decode(&start).ok());
+        let is_json_with = |keys: &[&str]| {
+            opening.as_ref().is_some_and(|text| {
+                !text.contains("NCCL INFO") && keys.iter().any(|key| text.contains(key))
+            })
+        };
+        let whole = Cursor::new(start).chain(input);
+        self.files += 1;
+        let refusal = if is_pickle {
+            self.add_dump(Dump::unpickle(&text::read_limited(whole, DUMP_LIMIT_MIB)?)?, name)?;
+            None
+        } else if is_json_with(&["\"collective_seq_id\":", "\"pg_config\":"]) {
+            documents(whole)?.into_iter().try_for_each(|dump| self.add_dump(dump, name))?;
+            None
+        } else if is_json_with(&["\"communicators_count\":"]) {
+            for json in documents::<ras::Json>(whole)? {
+                remember(
+                    &mut self.log.versions,
+                    message::version(&format!("NCCL version {}", json.nccl_version)),
+                );
+                self.ras.reports.push(json.into());
             }
-            ensure!(
-                self.whole_records > whole_before || lines.bytes <= FIRST_RECORD_WITHIN_MIB << 20,
-                "its first {FIRST_RECORD_WITHIN_MIB} MiB hold no line of NCCL's. {WANTED}, cut down with `grep -a NCCL`"
-            );
+            None
+        } else if let Some(opening) = opening {
+            (!self.read_lines(Lines::new(whole))?).then(|| wrong_kind(&opening))
+        } else {
+            Some(anyhow!(NOT_TEXT))
+        };
+        if let Some(refusal) = refusal {
+            self.log.skipped_files.push(name.to_owned());
+            self.refusal.get_or_insert_with(|| refusal.context(format!("cannot check {name}")));
         }
-        let whole = self.whole_records - whole_before;
-        match (first_headless, first_version) {
-            (Some(line), _) if self.headless_records - headless_before > whole => bail!(
-                "line {line}: this and most of NCCL's lines lack their `host:pid:tid [gpu]` prefix, \
-                 so nothing says which rank wrote them. Give the lines whole"
-            ),
-            _ if whole > 0 => Ok(()),
-            (_, Some(line)) => {
-                bail!("line {line}: NCCL printed its version and nothing more. {WANTED}")
-            }
-            _ => Err(wrong_kind(&lines.start)),
-        }
+        check_memory()
     }
 
-    fn note(&mut self, record: &Record) -> Result<()> {
-        let (text, counts) = (record.message, &mut self.log.lines);
-        let (is_channel, has_gdr) = (text.contains("via NET/"), text.contains("GDRDMA"));
-        counts.via_net += u64::from(is_channel);
-        counts.gdrdma += u64::from(is_channel && has_gdr);
-        counts.stray_gdrdma += u64::from(!is_channel && has_gdr && record.level.is_none());
-        counts.info += u64::from(record.level == Some(Level::Info));
-        counts.warn += u64::from(record.level == Some(Level::Warn));
-        if record.level != Some(Level::Warn) {
-            remember(&mut self.log.versions, message::version(text));
-        }
-        let is_affinity = text.contains("ffinity for GPU");
-        let Some(prefix) = record.prefix else {
-            self.headless_records += u64::from(record.level.is_some());
-            counts.torn += u64::from(record.level.is_some() || is_channel || is_affinity);
-            self.has_lost_affinity |= is_affinity;
-            return Ok(());
-        };
-        self.whole_records += 1;
-        let position = self.position(prefix)?;
-        let process = &mut self.processes[position];
-        if record.level == Some(Level::Warn) {
-            process.warn(text);
-            return Ok(());
-        }
-        let Some(message) = message::parse(text) else { return Ok(()) };
-        match &message {
-            Message::Torn => {
-                self.log.lines.torn += 1;
-                self.has_lost_affinity |= is_affinity;
-            }
-            Message::Network(name) => remember(&mut self.log.networks, Some(name)),
-            Message::Communicator(one) => self.log.nranks = self.log.nranks.max(Some(one.nranks)),
-            _ => {}
-        }
-        let before = process.gpu_count();
-        process.note(prefix, message, &mut self.alike);
-        self.gpus += process.gpu_count() - before;
-        ensure!(
-            self.gpus <= MAX_GPUS,
-            "it is past the limit of {MAX_GPUS} ranks. Give one job at a time"
-        );
+    fn add_dump(&mut self, dump: Dump, path: &str) -> Result<()> {
+        let file = path.rsplit('/').next().unwrap_or(path);
+        let rank =
+            dump.add_to(&mut self.log.remains.groups, &mut self.processes.alike.calls, file)?;
+        self.torch.ranks.entry(rank).or_insert(Writer { rank: Some(rank), ..Writer::default() });
+        self.log.dumps += 1;
         Ok(())
     }
 
-    fn position(&mut self, prefix: Prefix) -> Result<usize> {
-        let with_pid = self.positions.entry(prefix.pid).or_default();
-        let position = match with_pid.get(prefix.host) {
-            Some(position) => *position,
-            None => {
-                self.spellings += 1;
-                ensure!(
-                    self.spellings <= MAX_PROCESSES,
-                    "it is past the limit of {MAX_PROCESSES} processes. Give one job at a time"
-                );
-                // A name that has lost its start, or gained another line's end, is the same thread's.
-                let is_same = |(name, position): &(&String, &usize)| {
-                    (name.ends_with(prefix.host) || prefix.host.ends_with(*name))
-                        && self.processes[**position].tids.contains(&prefix.tid)
-                };
-                let known = with_pid.iter().take(MAX_NAMES).find(is_same).map(|entry| *entry.1);
-                let position = known.unwrap_or_else(|| {
-                    self.processes.push(Process::new(prefix.pid));
-                    self.processes.len() - 1
-                });
-                with_pid.insert(prefix.host.to_owned(), position);
-                position
+    /// Whether it had anything of a job's.
+    fn read_lines(&mut self, mut lines: Lines) -> Result<bool> {
+        let marks = [&NCCL_MARKS[..], &torch::MARKS, &torch::FAILURES, &ras::MARKS].concat();
+        let marks = Vec::from_iter(marks.iter().map(Finder::new));
+        let (mut has_any, mut looked_at) = (false, 0);
+        while let Some((number, bytes)) = lines.next()? {
+            if !self.torch.wants_any_line() && marks.iter().all(|mark| mark.find(bytes).is_none()) {
+                continue;
             }
-        };
-        let process = &mut self.processes[position];
-        *process.host_names.entry(prefix.host.to_owned()).or_default() += 1;
-        if process.tids.len() < MAX_NAMES {
-            process.tids.insert(prefix.tid);
+            let text = &String::from_utf8_lossy(bytes);
+            let line = Line { text, position: Position { file: self.files, line: number } };
+            self.log.remains.has_gaps |= text.contains(record::REPEATED);
+            for part in record::unwrapped(text) {
+                has_any |= self.read_part(&part, line).with_context(|| format!("line {number}"))?;
+            }
+            if lines.bytes >= looked_at + LOOK_AT_MEMORY_EVERY {
+                looked_at = lines.bytes;
+                check_memory()?;
+            }
         }
-        Ok(position)
+        Ok(has_any)
+    }
+
+    fn read_part(&mut self, part: &str, line: Line) -> Result<bool> {
+        let records = record::records(part);
+        for record in &records {
+            self.processes.note(record, line, &mut self.log, &mut self.complaints)?;
+        }
+        Ok(records.len() > 1
+            || self.ras.read(part)
+            || self.torch.read(part, line, &mut self.complaints))
     }
 
     pub fn finish(mut self) -> Result<Log> {
-        let releases: BTreeSet<_> =
-            self.log.versions.iter().filter_map(|version| message::release(version)).collect();
-        let release = releases.first().copied().filter(|_| releases.len() == 1);
-        let processes = self.processes.len();
-        let mut hosts = BTreeMap::new();
-        for (process, count) in self.processes.into_iter().zip(0u32..) {
-            if count.is_multiple_of(256) {
-                check_memory()?;
-            }
-            let name = process.host().to_owned();
-            let host = hosts
-                .entry(natural_order(&name))
-                .or_insert(LoggedHost { name, ..LoggedHost::default() });
-            process.add_to(host, release, self.has_lost_affinity, &mut self.alike);
-            ensure!(
-                host.gpus.len() <= MAX_GPUS_ON_HOST,
-                "the log has more than {MAX_GPUS_ON_HOST} ranks on {}. Give one job at a time",
-                host.name
-            );
+        if let Some(refusal) =
+            self.refusal.filter(|_| self.log.skipped_files.len() == self.files as usize)
+        {
+            return Err(refusal);
         }
-        hosts.values_mut().for_each(|host| host.gpus.sort_by_key(|gpu| (gpu.gpu, gpu.pid)));
-        Ok(Log { processes, hosts: hosts.into_values().collect(), ..self.log })
+        let (mut log, torch_ranks) = (self.log, std::mem::take(&mut self.torch.ranks));
+        self.torch.add_to(&mut log.remains.groups, &mut self.processes.alike.calls);
+        log.remains.complaints = self.complaints.all;
+        log.remains.has_gaps |= self.complaints.is_cut;
+        log.remains.has_torch = !torch_ranks.is_empty();
+        log.remains.ras = self.ras.reports;
+        self.processes.finish(&mut log)?;
+        identity::unify(&mut log, torch_ranks);
+        Ok(log)
     }
 }
 
 /// The other limits suffice only for processes that are mostly alike, as those of one job are.
-fn check_memory() -> Result<()> {
+pub(super) fn check_memory() -> Result<()> {
     let pages = procfs::process::Process::myself().and_then(|own| own.statm());
     let bytes =
         pages.map_or(0, |pages| pages.resident.saturating_sub(pages.shared)) * procfs::page_size();
@@ -197,17 +168,12 @@ fn check_memory() -> Result<()> {
     Ok(())
 }
 
-fn remember(names: &mut BTreeSet<String>, name: Option<&str>) {
-    if names.len() < MAX_NAMES {
-        names.extend(name.map(str::to_owned));
-    }
-}
-
 fn wrong_kind(start: &str) -> Error {
     let kinds = [
         ("<system", "NCCL's topology XML, which --from reads"),
         ("<graphs", "an NCCL graph file"),
         ("CPU Affinity", "nvidia-smi's matrix, which --from reads"),
+        ("CCL version", "NCCL's version, and nothing more follows"),
         ("nThread", "the output of nccl-tests without NCCL's own lines"),
     ];
     let line_with = |mark: &str| start.lines().position(|line| line.contains(mark));
@@ -215,7 +181,7 @@ fn wrong_kind(start: &str) -> Error {
         Some((at, kind)) => anyhow!("line {}: this is {kind}. {WANTED}", at + 1),
         None => match start.lines().position(|line| !line.trim().is_empty()) {
             Some(at) => anyhow!(
-                "line {}: neither this line nor a later one has \"NCCL INFO\". {WANTED}",
+                "line {}: neither this line nor a later one is NCCL's, or an error of PyTorch's or a launcher's. {WANTED}",
                 at + 1
             ),
             None => anyhow!("it is empty. {WANTED}"),

@@ -1,4 +1,4 @@
-use std::io::{self, Cursor, Read};
+use std::io::Cursor;
 
 use anyhow::Result;
 use proptest::prelude::*;
@@ -19,8 +19,12 @@ n-1:40:41 [1] NCCL INFO Channel 00/0 : 1[5] -> 9[5] [receive] via NET/IB/0
 
 fn read(bytes: impl Into<Vec<u8>>) -> Result<Log> {
     let mut reader = Reader::default();
-    reader.read(Cursor::new(bytes.into()))?;
+    reader.read(Cursor::new(bytes.into()), "log")?;
     reader.finish()
+}
+
+fn seen(bytes: impl Into<Vec<u8>>) -> serde_json::Value {
+    serde_json::to_value(read(bytes).unwrap()).unwrap()
 }
 
 fn refusal(bytes: impl Into<Vec<u8>>) -> String {
@@ -52,30 +56,42 @@ fn every_prefix_and_wrapping_reads_alike() {
         each(" 3: [2025-01-02 10:11:12] ", "\r"),
         each("[default0]:", " "),
         each("> | ", " |"),
+        each(
+            "(Worker pid=7, ip=192.0.2.1) ",
+            " \x1b[32m[repeated 3x across cluster] (Ray deduplicates logs by default.)\x1b[0m",
+        ),
+        each("pod {\"a\":1,\"jsonPayload\":{\"message\":\"", "\"},\"severity\":\"INFO\"}"),
         each("{\"log\":\"", "\\n\",\"stream\":\"stdout\"}").replace('>', "\\u003e"),
         format!("\u{feff}$ cat job.out\n```\n{}```", LOG.replace(' ', "  ")),
         LOG.replace('\n', "\r"),
         LOG.replace('\n', " "),
     ];
     for text in texts {
-        assert_eq!(read(text.clone()).unwrap(), read(LOG).unwrap(), "{text}");
+        assert_eq!(seen(text.clone()), seen(LOG), "{text}");
     }
-    for bytes in [
-        utf16(LOG.to_owned()),
-        utf16(format!("\u{feff}{LOG}")),
-        [b"caf\xe9\n", LOG.as_bytes()].concat(),
-    ] {
-        assert_eq!(read(bytes).unwrap(), read(LOG).unwrap());
+    for bytes in [utf16(format!("\u{feff}{LOG}")), [b"caf\xe9\n", LOG.as_bytes()].concat()] {
+        assert_eq!(seen(bytes), seen(LOG));
     }
 }
 
 #[test]
 fn output_that_runs_into_a_host_name_makes_no_new_host() {
-    let log = read(
-        LOG.replacen("n-1:", "loadingn-1:", 1).replace("\nn-1:40:41 [1] tr", "\n1:40:41 [1] tr"),
-    )
-    .unwrap();
-    assert_eq!(log, read(LOG).unwrap());
+    let torn =
+        LOG.replacen("n-1:", "loadingn-1:", 1).replace("\nn-1:40:41 [1] tr", "\n1:40:41 [1] tr");
+    assert_eq!(seen(torn), seen(LOG));
+}
+
+#[test]
+fn containers_with_the_same_ids_stay_apart() {
+    assert_eq!(read(LOG.to_owned() + &LOG.replace("n-1:", "n-2:")).unwrap().hosts.len(), 2);
+}
+
+#[test]
+fn a_blanked_out_host_is_a_host() {
+    for name in ["<node>", "[redacted]", "{host}", "gpu***", ""] {
+        let log = read(LOG.replace("n-1:", &format!("{name}:"))).unwrap();
+        assert_eq!((log.hosts.len(), log.lines.torn, log.nranks), (1, 0, Some(16)), "{name}");
+    }
 }
 
 #[test]
@@ -114,14 +130,13 @@ fn the_oldest_and_newest_spellings_name_the_nic() {
 fn other_files_are_refused_with_the_line_and_the_cause() {
     assert!(refusal("").contains("empty"));
     assert!(refusal([0; 999]).contains("not text"));
-    assert!(refusal("\n<system version=\"1\">").starts_with("line 2: this is NCCL's topology XML"));
+    assert!(refusal("\n<system version=\"1\">").contains("line 2: this is NCCL's topology XML"));
     assert!(
         refusal("a\r\n\r\nNCCL version 2.21.5+cuda12.4\r\n")
-            .starts_with("line 3: NCCL printed its version")
+            .contains("line 3: this is NCCL's version")
     );
-    assert!(refusal(LOG.replace("n-1:40:41 ", "")).starts_with("line 2: this and most"));
-    let endless = Reader::default().read(io::repeat(b'x').take(1 << 40));
-    assert!(endless.unwrap_err().to_string().contains("256 MiB"));
+    assert!(refusal("{\"pg_config\": {}}").contains("name ends with that rank"));
+    assert!(refusal("\n{\"pg_config\": {").starts_with("line 2: the JSON"));
 }
 
 #[test]

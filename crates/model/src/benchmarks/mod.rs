@@ -2,6 +2,7 @@
 
 mod nccl_tests;
 mod nvbandwidth;
+mod osu;
 mod own;
 mod perftest;
 pub mod steps;
@@ -20,8 +21,7 @@ use crate::run::Run;
 const LIMIT_MIB: u64 = 64;
 /// Each costs a fit, so this bounds the work on a file.
 const MAX_RUNS: usize = 256;
-const WANTED: &str =
-    "Give the output of nccl-tests, perftest, nvbandwidth or `commprobe bench`, or a trace";
+const WANTED: &str = "Give the output of nccl-tests, perftest, OSU's benchmarks, nvbandwidth or `commprobe bench`, or a trace";
 
 pub enum Content {
     Runs(Vec<Run>),
@@ -64,7 +64,8 @@ fn from_text(text: &str) -> Result<Content> {
     let (benchmarks, others): (Vec<_>, Vec<_>) =
         own::objects(text)?.into_iter().partition(|json| json["benchmark"] == "commprobe");
     let mut runs = benchmarks.into_iter().map(own::from_json).collect::<Result<Vec<_>>>()?;
-    for reader in [own::read, nccl_tests::read, perftest::read, nvbandwidth::read] {
+    runs.extend(nccl_tests::read_json(text)?.into_iter().chain(perftest::read_json(text)));
+    for reader in [own::read, nccl_tests::read, perftest::read, osu::read, nvbandwidth::read] {
         // A reader that finds nothing of its own gives one blank run.
         let is_blank = |run: &Run| {
             run.rows.is_empty()
@@ -121,7 +122,12 @@ mod tests {
     use super::*;
     use crate::assessment::{Assessments, Hints};
 
-    const PIECES: [&str; 16] = [
+    const PIECES: [&str; 21] = [
+        "# OSU MPI Allreduce Latency Test",
+        "# Size Bandwidth (MB/s)",
+        "# Size Avg Latency(us) cputime algbw",
+        "4096 0.00",
+        "MsgSize: 0, MsgRate: 0, t_typical: 0",
         "8 2 float sum -1 2.00 0.00 0.00 0",
         "1000000 250000 float sum -1 100.0 10.00 17.50 0",
         "18446744073709551615 1 half none 1e308 inf NaN N/A",

@@ -1,8 +1,10 @@
-//! The tables of nccl-tests and rccl-tests, of any version. The out-of-place times are read.
+//! The tables and the JSON of nccl-tests and rccl-tests, of any version. The out-of-place times are read.
 
 use std::collections::BTreeMap;
 
+use anyhow::{Result, anyhow};
 use clap::ValueEnum;
+use serde_json::Value;
 
 use super::words::{Draft, Line, Torn, amount, is_consistent};
 use crate::Operation;
@@ -13,11 +15,31 @@ const TYPES: [&str; 9] = ["float", "half", "double", "bfloat", "int", "uint", "c
 const REDUCTIONS: [&str; 6] = ["sum", "prod", "min", "max", "avg", "mulsum"];
 const FAILURES: [&str; 5] =
     ["Test NCCL failure", "Test CUDA failure", "Test HIP failure", "Test failure", "Test timeout"];
+/// Two decimals of a lower rate give no time.
+const LEAST_RATE: f64 = 0.5;
+/// With `-I 1`, these follow each side's four columns.
+const ITERATION_COLUMNS: usize = 4;
 /// Beyond this, two decimals cannot tell one number of ranks from the next.
 const MAX_INFERRED_RANKS: u32 = 1024;
 
 pub fn read(text: &str) -> Vec<Run> {
     Table::read_all(text)
+}
+
+/// What `-J` writes.
+pub fn read_json(text: &str) -> Result<Option<Run>> {
+    let Some(start) = text.find('{').filter(|_| text.contains("\"out_of_place\"")) else {
+        return Ok(None);
+    };
+    let json =
+        serde_json::Deserializer::from_str(&text[start..]).into_iter::<Value>().next().transpose();
+    let json = json.map_err(|error| {
+        anyhow!(
+            "line {}: the JSON is broken or cut short",
+            text[..start].matches('\n').count() + error.line()
+        )
+    })?;
+    Ok(json.map(|json| Table::from_json(&json).finish()))
 }
 
 #[derive(Default)]
@@ -28,6 +50,8 @@ struct Table {
     entries: Vec<Entry>,
     failure: Option<String>,
     has_summary: bool,
+    /// With `-C 1` the time is the CPU's, and only the rates are the collective's.
+    has_cpu_times: bool,
     torn: Torn,
 }
 
@@ -52,13 +76,19 @@ fn row_start<'a>(words: &'a [&'a str]) -> Option<(u64, &'a [&'a str])> {
 }
 
 /// The reduction and the root are columns in some versions and collectives only.
-fn entry(size: u64, words: &[&str]) -> Option<Entry> {
+fn entry(size: u64, words: &[&str], has_cpu_times: bool) -> Option<Entry> {
     let reduction = words.first().filter(|word| word.starts_with(char::is_alphabetic));
     let words = &words[usize::from(reduction.is_some())..];
     let root = words.first()?.parse::<i32>().ok();
     let from_time = |words: &[&str], has_root| {
         let [time, algbw, busbw, wrong, in_place @ ..] = words else { return None };
         let (time_us, algbw, busbw) = (amount(time)?, amount(algbw)?, amount(busbw)?);
+        let time_us = if has_cpu_times { size as f64 / algbw.max(0.01) / 1e3 } else { time_us };
+        let in_place = if in_place.len() >= 3 * ITERATION_COLUMNS {
+            &in_place[ITERATION_COLUMNS..]
+        } else {
+            in_place
+        };
         let checks = [Some(wrong), in_place.get(3)];
         is_consistent(size, time_us, algbw).then(|| Entry {
             row: Row { size, time_us, busbw_gb_s: Some(busbw) },
@@ -82,17 +112,20 @@ fn program<'a>(line: &Line<'a>) -> Option<&'a str> {
 
 impl Draft for Table {
     fn ends_before(&self, line: &Line) -> bool {
-        let is_start = || {
-            line.has_any(&["nThread ", "Using devices", "out-of-place", "(elements)"])
+        let is_preamble = || {
+            line.has_any(&["nThread ", "Using devices"])
                 || program(line).is_some() && line.has_any(&["starting", " -"])
         };
+        let is_start = || is_preamble() || line.has_any(&["out-of-place", "(elements)"]);
         let has_begun = !self.entries.is_empty() || self.failure.is_some();
+        // A run that hung has listed its ranks, and no more.
         has_begun && (is_start() || self.has_summary && row_start(&line.words).is_some())
+            || !self.host_of_rank.is_empty() && is_preamble()
     }
 
     fn take(&mut self, line: &Line) {
         if let Some((size, rest)) = row_start(&line.words) {
-            match entry(size, rest) {
+            match entry(size, rest, self.has_cpu_times) {
                 Some(entry) => self.entries.push(entry),
                 None => self.torn.add(line),
             }
@@ -101,6 +134,7 @@ impl Draft for Table {
         } else if let Some(name) = program(line) {
             self.name = Some(name.to_owned());
         }
+        self.has_cpu_times |= line.words.contains(&"cputime");
         self.has_summary |= line.has_any(&["Avg bus bandwidth", "Out of bounds values"]);
         if line.has_any(&FAILURES) || line.has_any(&["Out of bounds"]) && line.has_any(&["FAILED"])
         {
@@ -110,7 +144,12 @@ impl Draft for Table {
 
     fn finish(self) -> Run {
         let mut run = Run::of("nccl-tests", Kind::Collective);
-        run.rows = self.entries.iter().map(|entry| entry.row).collect();
+        let timed =
+            self.entries.iter().filter(|entry| !self.has_cpu_times || entry.algbw >= LEAST_RATE);
+        run.rows = timed.map(|entry| entry.row).collect();
+        if self.has_cpu_times && !self.entries.is_empty() {
+            run.notes.push("`-C 1` prints the CPU's times, so the times here follow from the rates, and the smallest sizes have none.".into());
+        }
         self.failure.iter().for_each(|cause| run.fail(cause));
         if let Some(wrong) = self.entries.iter().find(|entry| entry.is_wrong) {
             run.fail(&format!("wrong results at {} B", wrong.row.size));
@@ -132,6 +171,56 @@ impl Draft for Table {
 }
 
 impl Table {
+    fn from_json(json: &Value) -> Self {
+        let each = |list: &Value| list.as_array().cloned().unwrap_or_default();
+        let entry = |result: &Value| {
+            let sides = [&result["out_of_place"], &result["in_place"]];
+            let side = sides.into_iter().find(|side| side.is_object())?;
+            let (size, algbw, busbw) = (
+                result["size"].as_f64()? as u64,
+                side["alg_bw"].as_f64()?,
+                side["bus_bw"].as_f64()?,
+            );
+            let time_us = side["time"].as_f64().unwrap_or(size as f64 / algbw / 1e3);
+            is_consistent(size, time_us, algbw).then(|| Entry {
+                row: Row { size, time_us, busbw_gb_s: Some(busbw) },
+                algbw,
+                busbw,
+                reduces: result["redop"].as_str().is_some_and(|name| REDUCTIONS.contains(&name)),
+                has_root: result["root"]
+                    .as_str()
+                    .is_some_and(|root| root.trim().parse::<u32>().is_ok()),
+                skips_in_place: false,
+                is_wrong: sides.iter().any(|side| side["nwrong"].as_f64() >= Some(1.0)),
+            })
+        };
+        let devices = each(&json["config"]["devices"]);
+        let first_group =
+            devices.iter().filter(|device| device["group"].as_u64().unwrap_or(0) == 0);
+        let host = |device: &Value| {
+            Some((device["rank"].as_u64()? as u32, device["hostname"].as_str()?.to_owned()))
+        };
+        let name = json["args"][0].as_str().and_then(|path| path.rsplit('/').next());
+        Self {
+            name: name
+                .map(|name| name.trim_end_matches("_mpi").to_owned())
+                .filter(|name| name.ends_with("_perf")),
+            host_of_rank: first_group.filter_map(host).collect(),
+            gpu: devices
+                .first()
+                .and_then(|device| device["device_info"].as_str())
+                .map(str::to_owned),
+            entries: each(&json["results"]).iter().filter_map(entry).collect(),
+            failure: each(&json["errors"])
+                .iter()
+                .filter_map(Value::as_str)
+                .find(|it| !it.is_empty())
+                .map(str::to_owned),
+            has_summary: true,
+            ..Self::default()
+        }
+    }
+
     /// Where the ranks are split into groups, each runs a collective of its own.
     fn take_rank(&mut self, line: &Line) {
         let rank = line.after("Rank").and_then(|rank| rank.parse().ok());

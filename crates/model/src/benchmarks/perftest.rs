@@ -1,6 +1,8 @@
-//! The tables of perftest's `ib_*_bw` and `ib_*_lat`.
+//! The tables and the JSON of perftest's `ib_*_bw` and `ib_*_lat`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
+
+use commprobe_formats::pattern;
 
 use super::words::{Draft, Line, Torn, amount};
 use crate::run::{Kind, Row, Run};
@@ -19,6 +21,34 @@ const GB_S_OF_UNIT: [(&str, f64); 3] =
 
 pub fn read(text: &str) -> Vec<Run> {
     Table::read_all(text)
+}
+
+/// What `--out_json` writes, which in many versions is no valid JSON. It names no unit, so the message rate counts.
+pub fn read_json(text: &str) -> Option<Run> {
+    text.contains("MsgSize").then_some(())?;
+    let (mut table, field) = (Table::default(), pattern(r#"(\w+)"? *: *"?([\w.-]+)"#));
+    for object in text.split('}') {
+        let fields = field
+            .captures_iter(object)
+            .map(|it| it.extract().1)
+            .map(|[key, value]| (key, value))
+            .collect::<HashMap<_, _>>();
+        if let Some(title) = fields.get("test").map(|it| it.replace('_', " ")) {
+            table.verb = super::words::lines(&title).find_map(|line| verb(&line));
+            table.is_bidirectional = title.contains("Bidirectional");
+        }
+        table.device = fields.get("Device").map(|name| (*name).to_owned()).or(table.device);
+        let number = |key| amount(fields.get(key)?);
+        let rate = number("MsgRate");
+        let time_us = rate.map(f64::recip).or(number("t_typical")).or(number("t_avg"));
+        if let Some((size, time_us)) = number("MsgSize").zip(time_us.filter(|it| it.is_normal())) {
+            let busbw_gb_s = rate.map(|per_us| size * per_us / 1e3);
+            table.rows.push(Row { size: size as u64, time_us, busbw_gb_s });
+            table.columns =
+                Some(rate.map_or(Columns::Latency, |_| Columns::Bandwidth { unit_gb_s: 1.0 }));
+        }
+    }
+    Some(table.finish()).filter(|run| !run.rows.is_empty())
 }
 
 #[derive(Clone, Copy)]

@@ -14,12 +14,24 @@ pub struct Line<'a> {
     pub words: Vec<&'a str>,
 }
 
-/// mpirun's tag, Markdown's marks and a spreadsheet's separators are no part of a word.
+/// A launcher's, such as `[0]` or `[1,0]<stdout>:`, and what follows it.
+fn tagged(line: &str) -> Option<(&str, &str)> {
+    const STREAM: &str = "<stdout>:";
+    if let Some(at) = line.find(STREAM) {
+        let (start, end) = (line[..at].rfind('[').unwrap_or(at), at + STREAM.len());
+        return Some((&line[start..end], &line[end..]));
+    }
+    let rank = line.trim_start().strip_prefix('[')?.split_once(']')?.0;
+    rank.parse::<u32>().ok().map(|_| line.trim_start().split_at(rank.len() + 2))
+}
+
+/// Markdown's marks and a spreadsheet's separators are no part of a word. Nor is a launcher's tag,
+/// which stands before each write, and so within a row too.
 pub fn lines(text: &str) -> impl Iterator<Item = Line<'_>> {
     text.lines().zip(1..).map(|(line, number)| {
-        let text = line.split_once("<stdout>:").map_or(line, |tagged| tagged.1);
-        let words =
-            text.split([' ', '|', ';']).map(|word| word.trim_matches(['*', '`', '"', '\'', ',']));
+        let (tag, text) = tagged(line).unwrap_or(("\n", line));
+        let words = text.split(tag).flat_map(|part| part.split([' ', '|', ';']));
+        let words = words.map(|word| word.trim_matches(['*', '`', '"', '\'', ',']));
         Line {
             number,
             text,

@@ -43,6 +43,8 @@ fn write_heading(out: &mut dyn Write, topology: &Topology) -> io::Result<()> {
         counted(topology.gpus.len(), "GPU"),
         counted(topology.nics.len(), "NIC"),
         unidentified,
+        (topology.other_hosts > 0)
+            .then(|| format!("the first of the file's {} hosts", topology.other_hosts + 1)),
     ];
     writeln!(
         out,

@@ -107,7 +107,10 @@ fn saved_and_pasted_forms_read_alike() {
     let each_line = |prefix: &str, end: &str| {
         table.lines().map(|line| format!("{prefix}{line}{end}")).collect::<String>()
     };
-    let utf16 = each_line("", "\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16 = format!("\u{feff}{}", each_line("", "\r\n"))
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
     let prefixed = ["[1,0]<stdout>:", " 0: ", "2025-01-02 03:04:05 \x1b[32m", "> "]
         .map(|prefix| each_line(prefix, "\n").into_bytes());
     let plain = fit_of(&table, "");

@@ -23,11 +23,11 @@ fn on_nic(host: &str, gpu: u32, nic: u32) -> String {
 
 fn read(parts: &[String]) -> Log {
     let mut reader = Reader::default();
-    reader.read(Cursor::new(parts.concat())).unwrap();
+    reader.read(Cursor::new(parts.concat()), "log").unwrap();
     reader.finish().unwrap()
 }
 
-fn logged(parts: &[String]) -> Diagnosis {
+pub fn logged(parts: &[String]) -> Diagnosis {
     diagnose(None, Some(&read(parts)), &[])
 }
 
@@ -136,12 +136,8 @@ fn warnings_name_the_limit_and_the_port() {
         .only(MemlockLimit, Critical);
     let port = with("NET/IB : mlx5_3:1 Got async event : port error");
     assert_eq!(port.only(PortDown, Warning).device.as_deref(), Some("mlx5_3"));
-    for other in [
-        "Call to ibv_reg_mr failed with error Bad address",
-        "NET/IB : mlx5_3:1 Got async event : port active",
-    ] {
-        assert_eq!(with(other).findings, []);
-    }
+    with("Call to ibv_reg_mr failed with error Bad address").lacks(MemlockLimit);
+    assert_eq!(with("NET/IB : mlx5_3:1 Got async event : port active").findings, []);
 }
 
 #[test]
