@@ -74,7 +74,7 @@ pub fn parse(text: &str) -> Option<Message<'_>> {
         old_affinity(rest)
     } else if let Some((_, rest)) = text.split_once("Affinity for GPU ") {
         new_affinity(rest)
-    } else if let Some(name) = after("Using network ") {
+    } else if let Some(name) = after("Using network ").or(after("Using internal Network ")) {
         (name.len() <= MAX_NAME).then_some(Message::Network(name))
     } else if let Some(rest) = after("Bootstrap : Using ").or(after("Bootstrap: Using ")) {
         return address(rest);

@@ -78,6 +78,10 @@ impl Processes {
             complaints.add(line, Voice::Nccl, Writer::default(), Some(position), text);
             return Ok(());
         }
+        // Some failures leave only the trail of their return codes.
+        if text.ends_with("[Async thread]") {
+            complaints.add(line, Voice::Other, Writer::default(), Some(position), text);
+        }
         process.version = version.map(str::to_owned).or(process.version.take());
         self.collectives.note(position, text, &mut self.alike.calls);
         let before = process.gpu_count();

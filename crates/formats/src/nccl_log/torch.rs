@@ -12,7 +12,9 @@ use super::{Voice, Writer};
 use crate::pattern;
 
 /// A line with one of these is kept for the rules of the diagnosis.
-pub const FAILURES: [&str; 23] = [
+pub const FAILURES: [&str; 25] = [
+    "NCCL error in",
+    "Test NCCL failure",
     "DistBackendError:",
     "DistNetworkError:",
     "DistStoreError:",

@@ -83,12 +83,15 @@ pub fn check(checkup: &mut Checkup, log: &Log) {
         .or_else(|| ras::check(&log.remains.ras))
         .or_else(|| inquiry.first(Weight::Suspect))
         .or_else(|| groups.by_absence())
+        .or_else(|| inquiry.unknown_cause())
         .or_else(|| inquiry.first(Weight::Exit))
         .or_else(|| groups.unexplained())
         .or_else(|| inquiry.by_silence(log.nranks));
-    let first = first.unwrap_or_default().into_iter();
-    checkup.symptoms.extend(first.map(Symptom::first_failure));
-    checkup.symptoms.extend(inquiry.remarks());
+    let first = first.unwrap_or_default();
+    let is_told =
+        |it: &Symptom| first.first().is_some_and(|first| first.evidence.starts_with(&it.evidence));
+    checkup.symptoms.extend(inquiry.remarks().into_iter().filter(|it| !is_told(it)));
+    checkup.symptoms.extend(first.into_iter().map(Symptom::first_failure));
 }
 
 impl<'a> Inquiry<'a> {
@@ -182,6 +185,23 @@ impl<'a> Inquiry<'a> {
                 },
             );
         Some(each.chain(later).collect())
+    }
+
+    /// A warning that no rule knows, where one rank alone has it and the job then failed.
+    fn unknown_cause(&self) -> Option<Vec<Symptom>> {
+        let unknown = Vec::from_iter(self.verdicts.iter().filter(|it| it.is_unknown_warning()));
+        let first = unknown.first()?;
+        let is_alone = unknown.iter().all(|it| it.about == first.about);
+        let has_failed =
+            self.verdicts.iter().any(|it| matches!(it.weight, Weight::Witness | Weight::Exit));
+        let evidence = format!(
+            "{} The log says {}. The job then failed, most likely of this.",
+            first.meaning(self.remains),
+            first.quote()
+        );
+        let mut symptom = first.symptom(Severity::Critical, evidence);
+        symptom.subject = subject(&first.about);
+        (is_alone && has_failed).then(|| vec![symptom])
     }
 
     /// An abort's message has no rank, and the launcher then says whose it was.

@@ -140,7 +140,7 @@ pub const RULES: &[Rule] = &[
         &[(AtLaunch, "ask for more, as with srun's `--mem`, or use fewer data loader workers")]),
 
     // The ranks disagree.
-    rule((Cause, CallMismatch), r"(?:peer (?P<peer>[^< ]+)\S* )?(?:collective mismatch error|[Mm]essage truncated|op\.preamble\.length <= op\.nbytes)",
+    rule((Cause, CallMismatch), r"(?:peer (?P<peer>[^< ]+)<\S* )?(?:collective mismatch error|[Mm]essage truncated|op\.preamble\.length <= op\.nbytes)",
         "and {peer} disagree on a message's size, so their calls or their settings differ.", SAME_CALLS),
     rule((Cause, CallMismatch), r"Detected mismatch between collectives|DDP expects same model",
         "found the ranks in different collectives, or in calls of different sizes.", SAME_CALLS),
@@ -155,7 +155,7 @@ pub const RULES: &[Rule] = &[
         &[(AtLaunch, "set NCCL_IB_HCA to NICs of one link type, the same on every host")]),
 
     // The network.
-    rule((Cause, CompletionError), r"Got (?:completion|CQE)(?: from peer (?P<peer>[^< ]+))?.*?(?:error |status=(?:\w+\()?)(?P<status>\d+)",
+    rule((Cause, CompletionError), r"Got (?:completion|CQE)(?: from peer (?P<peer>[^< ]+)<)?.*?(?:error |status=(?:\w+\()?)(?P<status>\d+)",
         "a transfer with {peer} failed with {status}.", &[]),
     rule((Cause, ConnectFailed), r"ibv_modify_qp failed",
         "a queue pair could not be connected.",
@@ -174,7 +174,10 @@ pub const RULES: &[Rule] = &[
     rule((Cause, NetworkSetup), r"[Aa]ddress already in use|EADDRINUSE",
         "the port on which the ranks meet is taken.",
         &[(AtLaunch, "choose another MASTER_PORT, or end what is left of an earlier run")]),
-    rule((Suspect, ConnectFailed), r"[Cc]onnect to (?P<peer>[^< ]+).*(?:failed|exceeded)|PollConnect to|connect returned .*exceeded|connectFullMesh failed|client socket has timed out|clients joined",
+    rule((Suspect, CompletionError), r"NET/OFI.*(?:completed with error|Unable to retrieve completion)",
+        "a transfer on libfabric failed.",
+        &[(Check, "that the other end lives, and `sudo dmesg` on both hosts. On EFA, the security group must allow all traffic within itself")]),
+    rule((Suspect, ConnectFailed), r"[Cc]onnect to (?:(?P<peer>[^< ]+)<)?.*(?:failed|exceeded)|PollConnect to|connect returned .*exceeded|connectFullMesh failed|client socket has timed out|clients joined",
         "it cannot reach {peer}.", INTERFACE),
 
     // Ranks that went away, and those that saw it.
@@ -198,15 +201,18 @@ pub const RULES: &[Rule] = &[
         "it was the first of its launcher's ranks to end, and the log does not say why.", OWN_OUTPUT),
     rule((Suspect, StalledRank), r"watchdog got stuck",
         "PyTorch's watchdog itself hung, as when a thread keeps Python's GIL or a call to CUDA blocks.", OWN_OUTPUT),
-    silent(Witness, r"closed by (?:remote )?peer(?: \[?(?P<peer>[\w.:-]+)[<\]])?|Connection reset by peer|Broken pipe|remote process exited|ncclRemoteError|Socket closed"),
+    silent(Witness, r"closed by (?:remote )?peer(?: \[?(?P<peer>[\w.:-]+)[<\]])?|Connection reset by peer|Broken pipe|remote process exited|unhandled remote error|ncclRemoteError|Socket closed"),
     silent(Witness, r"Watchdog caught|Timed out waiting|timeout caused pair closure|wait timeout after|Socket Timeout|Failed to recv, got 0 bytes|Connection was likely closed"),
 
     // These follow from the above.
-    silent(Noise, r"^\[(?:Service thread|Proxy \w+)\]|Proxy Call to rank|Socket recv failed while polling|socket progress error|commReclaim|is in abort state|communicator (?:encountered a fatal|was aborted)"),
+    rule((Exit, NcclWarning), r"Failed to execute operation|Error encountered progressing|Proxy Call to rank|-> [1-5] \[Async thread\]",
+        "NCCL failed here, and gave no reason.",
+        &[(Check, "the lines before it, and the other ranks' logs")]),
+    silent(Noise, r"^\[(?:Service thread|Proxy [\w ]+)\]|Socket recv failed while polling|socket progress error|commReclaim|is in abort state|communicator (?:encountered a fatal|was aborted)"),
     silent(Noise, r"ncclProxy\w+ call to|wrong socket state|Attempt to use communicator before|async fatal event on|Got async.*(?:work queue error|QP)|ChildFailedError"),
     rule((Exit, RankError), r"Caught \w+ in DataLoader worker|DataLoader worker .* exited unexpectedly",
         "a worker of its data loader failed.", OWN_OUTPUT),
-    rule((Exit, NcclWarning), r"DistBackendError",
+    rule((Exit, NcclWarning), r"DistBackendError|NCCL error in|Test NCCL failure",
         "a call to NCCL failed, and the log does not say why.",
         &[(AtLaunch, "`NCCL_DEBUG=INFO` makes NCCL say more")]),
 ];

@@ -81,7 +81,7 @@ impl<'a> Verdict<'a> {
             captures: captures.collect(),
         };
         verdict.weight = match (verdict.number("status"), rule.weight) {
-            (_, Weight::Witness) if complaint.was_survived => Weight::Noise,
+            (_, Weight::Witness | Weight::Exit) if complaint.was_survived => Weight::Noise,
             (_, Weight::Cause | Weight::Suspect) if complaint.was_survived => {
                 Weight::Remark(Severity::Warning)
             }
@@ -95,6 +95,12 @@ impl<'a> Verdict<'a> {
 
     fn number<T: std::str::FromStr>(&self, name: &str) -> Option<T> {
         self.captures.get(name)?.parse().ok()
+    }
+
+    pub fn is_unknown_warning(&self) -> bool {
+        self.rule.cause == UNKNOWN.cause
+            && self.weight == UNKNOWN.weight
+            && self.rule.pattern.is_empty()
     }
 
     /// The host that it names as the other end.

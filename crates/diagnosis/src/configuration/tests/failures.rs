@@ -53,6 +53,9 @@ fn each_spelling_of_a_failure_has_its_cause() {
             ConnectFailed,
         ),
         ("Net : Connect to 192.0.2.9<5> failed : Connection refused", ConnectFailed),
+        ("socketStartConnect: Connect to <ip><5> failed : Connection refused", ConnectFailed),
+        ("NET/OFI Request 0x1 completed with error. RC: 5", CompletionError),
+        ("[Proxy Service 1] Failed to execute operation Init from rank 2, retcode 3", NcclWarning),
         ("Call to posix_fallocate failed : No space left on device", ShmFull),
         ("Cuda failure 2 'out of memory'", OutOfMemory),
         ("Cuda failure 'CUDA driver version is insufficient for CUDA runtime version'", GpuError),
@@ -162,4 +165,19 @@ fn a_peer_that_ends_a_moment_earlier_is_no_failure() {
     let diagnosis = logged(&[&[0, 1, 2].map(started)[..], &closed, &[0, 1, 2].map(ended)].concat());
     assert!(diagnosis.only(NcclWarning, Info).evidence.contains("the job's end"));
     diagnosis.lacks(StalledRank);
+}
+
+#[test]
+fn a_failure_without_a_known_warning_is_still_a_failure() {
+    assert_eq!(
+        first(&["n1:7:9 [0] NCCL INFO group.cc:64 -> 2 [Async thread]\n".to_owned()]),
+        (NcclWarning, Some(1))
+    );
+    assert_eq!(
+        first(&["RuntimeError: NCCL error in: a.cpp:1, unhandled system error\n".to_owned()]),
+        (NcclWarning, None)
+    );
+    let lines = [warned(1, 1, "Something new"), warned(0, 2, "Connection closed by remote peer")];
+    assert_eq!(first(&lines), (NcclWarning, Some(1)));
+    assert_eq!(logged(&lines).findings.len(), 1);
 }
