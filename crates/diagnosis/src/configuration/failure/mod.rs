@@ -19,6 +19,8 @@ use crate::{FindingKind, Severity, Subject, When};
 
 /// Of later failures, and of warnings that no rule knows.
 const MAX_LISTED: usize = 8;
+const ITS_OUTPUT: (When, &str) =
+    (When::Check, "that rank's own output, and `sudo dmesg` on its host");
 const MORE_TO_GO_ON: &str = "the output of all ranks and of their launcher. For the next run, `TORCH_NCCL_DUMP_ON_TIMEOUT=1 TORCH_FR_BUFFER_SIZE=2000` keeps each rank's last collectives";
 
 fn subject(writer: &Writer) -> Subject {
@@ -254,13 +256,12 @@ impl<'a> Inquiry<'a> {
         let has_all = nranks.is_none_or(|count| all.len() >= count as usize)
             && !self.witnesses.contains(&Writer::default());
         let finding = (FindingKind::StalledRank, Severity::Critical);
-        let own_output = (When::Check, "that rank's own output, and `sudo dmesg` on its host");
         Some(match (&silent[..], &lost[..]) {
             ([only], _) if has_all && !self.remains.has_gaps => {
                 let evidence = format!(
                     "it most likely died or hung first: it logged no failure, while {saw}."
                 );
-                blame(finding, [*only], &evidence, own_output)
+                blame(finding, [*only], &evidence, ITS_OUTPUT)
             }
             (_, [host]) => {
                 let evidence = format!(
@@ -270,7 +271,7 @@ impl<'a> Inquiry<'a> {
                     finding,
                     [&Writer { host: Some((**host).to_owned()), ..Writer::default() }],
                     &evidence,
-                    own_output,
+                    ITS_OUTPUT,
                 )
             }
             _ => {

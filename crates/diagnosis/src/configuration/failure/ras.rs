@@ -6,7 +6,7 @@ use commprobe_formats::nccl_log::ras::{Launched, Report};
 use commprobe_text::units::{count, counted};
 
 use super::super::symptom::Symptom;
-use super::blame;
+use super::{ITS_OUTPUT, blame};
 use crate::FindingKind::{CallMismatch, NcclWarning, StalledRank};
 use crate::Severity::{Critical, Warning};
 use crate::When::{AtLaunch, Check};
@@ -25,12 +25,7 @@ fn missing(report: &Report) -> Option<Vec<Symptom>> {
     } else {
         "it does not answer RAS, so it has died, is stopped or is cut off."
     };
-    Some(blame(
-        (StalledRank, Critical),
-        culprits,
-        evidence,
-        (Check, "that rank's own output, and `sudo dmesg` on its host"),
-    ))
+    Some(blame((StalledRank, Critical), culprits, evidence, ITS_OUTPUT))
 }
 
 fn failed(report: &Report) -> Option<Vec<Symptom>> {

@@ -6,6 +6,7 @@
 //! one of the reader's `FAILURES`.
 
 use super::super::memlock;
+use super::ITS_OUTPUT;
 use crate::FindingKind::{self, *};
 use crate::Severity::{self, Info, Warning};
 use crate::When::{self, AtBoot, AtLaunch, Check, Now, Repair};
@@ -59,7 +60,7 @@ const SAME_CALLS: Steps = &[(
     AtLaunch,
     "have every rank make the same calls in the same order, with the same sizes and NCCL_* variables",
 )];
-const OWN_OUTPUT: Steps = &[(Check, "that rank's own output, and `sudo dmesg` on its host")];
+const OWN_OUTPUT: Steps = &[ITS_OUTPUT];
 const MORE_SHM: Steps = &[(
     AtLaunch,
     "give a container more, with `--shm-size=8g`, or in Kubernetes with an emptyDir of medium Memory at /dev/shm. On a host, clear out /dev/shm",

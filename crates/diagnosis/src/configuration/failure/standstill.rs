@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use commprobe_formats::nccl_log::{Call, DEFAULT_GROUP, Group, Log, Standing, Writer};
 
 use super::super::symptom::Symptom;
-use super::{MORE_TO_GO_ON, blame, named};
+use super::{ITS_OUTPUT, MORE_TO_GO_ON, blame, named};
 use crate::FindingKind::{CallMismatch, StalledRank};
 use crate::Severity::Critical;
 use crate::When::{AtLaunch, Check};
@@ -219,12 +219,7 @@ impl<'a> Standstills<'a> {
             "it alone {left}. Unless its file was left out, it died or never entered {}.",
             stuck.awaited()
         );
-        Some(blame(
-            (StalledRank, Critical),
-            &self.writers(&absent),
-            &evidence,
-            (Check, "that rank's own output, and `sudo dmesg` on its host"),
-        ))
+        Some(blame((StalledRank, Critical), &self.writers(&absent), &evidence, ITS_OUTPUT))
     }
 
     pub fn unexplained(&self) -> Option<Vec<Symptom>> {
