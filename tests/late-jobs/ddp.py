@@ -38,6 +38,9 @@ optimiser = torch.optim.SGD(model.parameters(), lr=1e-6)
 gc.freeze()
 garbage = [[n] for n in range(2000)]
 loader = DataLoader(Samples(), batch_size=None, num_workers=len(sys.argv[4:]))
+began = time.monotonic()
+# This gradient comes last, and then the rank only waits for the others.
+layers[0].weight.register_hook(lambda _: faults.count_work(iteration, time.monotonic() - began))
 for iteration, batch in enumerate(loader):
     fault, seconds = faults.due(iteration)
     if act := faults.ACTS.get(fault):
@@ -49,6 +52,7 @@ for iteration, batch in enumerate(loader):
         model(batch).mean().backward()
     except RuntimeError:
         sys.exit("caught the error of a peer that died")
+    began = time.monotonic()
     # The mean of 256 outputs changes so with each of the last biases.
     assert abs(256 * layers[-1].bias.grad[0].item() - 1) < 1e-3
     optimiser.step()

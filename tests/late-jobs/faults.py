@@ -15,7 +15,8 @@ import time
 SLEEP, COMPUTE, COLLECT, LOADER = 1, 2, 3, 4
 IO, LOCK, OTHER_CALL, CUT_OFF, END = 7, 8, 9, 11, 12
 IN_TURN, ALL = -1, -2
-COUNT_AT = 32
+COUNT_AT, WORK_AT = 32, 40
+KEPT_ITERATIONS = 4096
 SO_ATTACH_FILTER = 26
 
 rank = int(os.environ.get("RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
@@ -41,6 +42,13 @@ def due(iteration: int) -> tuple[int, float]:
 def count(iteration: int) -> None:
     if rank == 0:
         struct.pack_into("q", plan, COUNT_AT, iteration)
+
+
+def count_work(iteration: int, seconds: float) -> None:
+    """Equal work takes unequal times on a shared machine's cores."""
+    place = iteration % KEPT_ITERATIONS * ranks + rank
+    if WORK_AT + 8 * place < len(plan):
+        struct.pack_into("d", plan, WORK_AT + 8 * place, seconds)
 
 
 def doze(seconds: float) -> None:

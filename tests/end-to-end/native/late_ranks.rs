@@ -3,7 +3,9 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::ops::Range;
 use std::process::Stdio;
+use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -28,6 +30,7 @@ trials! {
     top_names_the_late_rank [ebpf, two_cpus, late_jobs],
     the_agent_counts_each_ranks_lateness [ebpf, two_cpus, late_jobs],
     healthy_jobs_have_no_late_rank [workloads, ebpf, two_cpus, torchrun, late_jobs],
+    ddps_own_clock_confirms_only_the_slow_rank [ebpf, two_cpus, torchrun, late_jobs],
     a_launched_job_has_its_calls_sizes_and_iteration [ebpf, two_cpus, late_jobs],
     a_trace_for_each_rank_names_the_late_one [workloads, ebpf, two_cpus, late_jobs],
     diff_gives_the_ratio_of_the_jobs_progress [ebpf, two_cpus, late_jobs],
@@ -36,6 +39,7 @@ trials! {
 }
 
 const HEALTHY_SECONDS: f64 = 1.0;
+const ORDINARY_SKEW: f64 = 0.04;
 const HALF_ASLEEP: Fault = Fault { how: How::Sleeps, victim: Some(1), every: 1, share: 0.5 };
 
 fn late_findings(report: &Value) -> impl Iterator<Item = &Value> {
@@ -258,6 +262,35 @@ fn the_agent_counts_each_ranks_lateness() {
     agent.wait_until("cause=\"late-rank\",severity", |findings| findings > 0.0);
 }
 
+fn sample_with_iterations(job: &LateJob) -> (Value, Range<i64>) {
+    let mut tracer = job.scratch.attach(&format!("-p {} -d {SECONDS}", job.group.pid()));
+    let first = job.iterations();
+    std::thread::sleep(Duration::from_secs_f64(SECONDS));
+    let iterations = first..job.iterations();
+    assert!(tracer.0.wait().unwrap().success());
+    (job.scratch.json(), iterations)
+}
+
+/// A job is healthy only if its cores are equally fast, which a hypervisor does not promise. The job's
+/// own clock must show at least half of what the finding says, and more than ordinary skew.
+fn is_confirmed(job: &LateJob, report: &Value, late: &Value, iterations: &Range<i64>) -> bool {
+    let ranks = list(report, "ranks").len() as u64;
+    let slowest_for_s = |rank| job.slowest_for_s(rank, ranks, iterations.clone());
+    let truth_s: f64 = blamed([late.clone()]).into_iter().map(slowest_for_s).sum();
+    truth_s >= (late["cost_ns"].as_f64().unwrap() / 2e9).max(ORDINARY_SKEW * SECONDS)
+}
+
+/// Without this, [`healthy_jobs_have_no_late_rank`] could excuse any finding.
+fn ddps_own_clock_confirms_only_the_slow_rank() {
+    let job = LateJob::start(Program::Ddp(0.3), 2);
+    job.inflict(Fault { how: How::Computes, share: 0.35, ..HALF_ASLEEP }, job.iteration_s());
+    let (report, iterations) = sample_with_iterations(&job);
+    let mut late = late_findings(&report).next().unwrap().clone();
+    assert!(is_confirmed(&job, &report, &late, &iterations), "{late}");
+    late["affected"] = serde_json::json!([{ "rank": 0 }]);
+    assert!(!is_confirmed(&job, &report, &late, &iterations), "{late}");
+}
+
 fn healthy_jobs_have_no_late_rank() {
     let (cpus, mut alarms) = (allowed_cpus(), Vec::new());
     for (program, ranks, cpus) in [
@@ -277,12 +310,14 @@ fn healthy_jobs_have_no_late_rank() {
     ] {
         let job = LateJob::start_on(program, ranks, cpus);
         for _ in 0..if is_thorough() { 5 } else { 1 } {
-            let report = job.sample(SECONDS);
+            let (report, iterations) = sample_with_iterations(&job);
             assert_eq!(list(&report, "ranks").len(), ranks as usize, "{}", report["capture"]);
-            alarms.extend(
-                late_findings(&report)
-                    .map(|it| format!("{program:?} on {cpus:?}: {}", it["evidence"])),
-            );
+            // Ranks that share a CPU hold each other up, which is no lateness.
+            let is_true = |late: &&Value| {
+                ranks as usize <= cpus.len() && is_confirmed(&job, &report, late, &iterations)
+            };
+            let untrue = late_findings(&report).filter(|late| !is_true(late));
+            alarms.extend(untrue.map(|it| format!("{program:?} on {cpus:?}: {}", it["evidence"])));
         }
     }
     assert!(alarms.is_empty(), "{alarms:#?}");

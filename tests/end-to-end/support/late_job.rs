@@ -1,6 +1,7 @@
 //! Running `tests/late-jobs` and the whole NCCL job: real jobs, whose fault changes while they run.
 
 use std::fs::{self, File};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -12,6 +13,10 @@ use serde_json::Value;
 use super::{Background, Scratch, driver, needs, wait_for};
 
 const COUNT_AT: u64 = 32;
+/// DDP's ranks note here how long each of their latest iterations' own work took.
+const WORK_AT: u64 = 40;
+const KEPT_ITERATIONS: u64 = 4096;
+const MOST_RANKS: u64 = 4;
 const IN_TURN: i64 = -1;
 const ALL: i64 = -2;
 const WARM_UP: i64 = 30;
@@ -179,7 +184,8 @@ impl LateJob {
     /// The words are added to a command that runs them. It returns once the job has warmed up.
     pub fn start_by(starter: impl FnOnce(&Scratch) -> Command, words: &[String]) -> Self {
         let scratch = Scratch::new();
-        fs::write(scratch.path("plan"), [0; COUNT_AT as usize + 8]).unwrap();
+        let size = WORK_AT + 8 * KEPT_ITERATIONS * MOST_RANKS;
+        fs::write(scratch.path("plan"), vec![0; size as usize]).unwrap();
         let plan = File::options().read(true).write(true).open(scratch.path("plan")).unwrap();
         let mut command = starter(&scratch);
         command.args(words).envs([("GLOO_SOCKET_IFNAME", "lo"), ("OMP_NUM_THREADS", "1")]);
@@ -204,6 +210,20 @@ impl LateJob {
     pub fn timed<T>(&self, work: impl FnOnce() -> T) -> (T, f64) {
         let (start, before, result) = (Instant::now(), self.iterations(), work());
         (result, start.elapsed().as_secs_f64() / (self.iterations() - before) as f64)
+    }
+
+    /// For how long the rank's work outlasted every other's in these iterations, by the job's own clock.
+    pub fn slowest_for_s(&self, rank: u64, ranks: u64, iterations: Range<i64>) -> f64 {
+        let work_s = |iteration: i64, rank| {
+            let (mut bytes, place) = ([0; 8], iteration as u64 % KEPT_ITERATIONS * ranks + rank);
+            self.plan.read_exact_at(&mut bytes, WORK_AT + 8 * place).unwrap();
+            f64::from_ne_bytes(bytes)
+        };
+        let lead_s = |iteration| {
+            let others = (0..ranks).filter(|it| *it != rank).map(|it| work_s(iteration, it));
+            (work_s(iteration, rank) - others.fold(0.0, f64::max)).max(0.0)
+        };
+        iterations.map(lead_s).sum()
     }
 
     pub fn iteration_s(&self) -> f64 {
