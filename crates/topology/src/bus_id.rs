@@ -29,6 +29,17 @@ impl BusId {
         parts.next().is_none().then_some(id)
     }
 
+    /// For a device whose source gives no addresses.
+    pub(crate) fn made_up(level: u8, number: usize) -> Self {
+        Self { domain: number as u32, bus: level, ..Self::default() }
+    }
+
+    /// Reads NCCL's number for an address.
+    pub fn from_number(id: u64) -> Option<Self> {
+        let (bus, device, function) = ((id >> 12) as u8, (id >> 4) as u8, id as u8 & 0xf);
+        Some(Self { domain: (id >> 20).try_into().ok()?, bus, device, function })
+    }
+
     /// What the functions of one card have in common.
     pub fn slot(self) -> Self {
         Self { function: 0, ..self }

@@ -80,6 +80,10 @@ impl Gpu {
         }
     }
 
+    pub fn link_count(&self) -> u32 {
+        self.links.iter().flatten().fold(0, |sum, link| link.count.saturating_add(sum))
+    }
+
     pub fn links_to(&self, end: LinkEnd) -> Option<GpuLink> {
         self.links.iter().flatten().find(|link| link.to == end).copied()
     }

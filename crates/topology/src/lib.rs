@@ -6,6 +6,7 @@ pub mod cpu_list;
 pub mod description;
 mod devices;
 pub mod facts;
+mod implied;
 pub mod limits;
 pub mod nccl;
 mod path;
@@ -97,6 +98,14 @@ impl Topology {
     /// The GPUs, then the NICs.
     pub fn devices(&self) -> impl Iterator<Item = &Device> {
         self.gpus.iter().map(|gpu| &gpu.device).chain(self.nics.iter().map(|nic| &nic.device))
+    }
+
+    /// By its name, in either case, or by its bus id.
+    pub fn device(&self, wanted: &str) -> Option<&Device> {
+        let bus_id = BusId::parse(wanted);
+        self.devices().find(|device| {
+            device.name.eq_ignore_ascii_case(wanted) || bus_id.is_some() && device.bus_id == bus_id
+        })
     }
 
     pub fn gpu(&self, name: &str) -> Option<&Gpu> {

@@ -2,11 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use commprobe_topology::nccl::{between_sockets_gb_s, link_gb_s, nvlink_gb_s};
+use commprobe_topology::nccl::Rate;
 use commprobe_topology::{Class, Device, Gpu, LinkEnd, Origin, Topology};
 
-/// No GPU has more NVLinks, so a matrix that shows more in all is of a switch.
-const MAX_NVLINKS: u32 = 18;
 /// NCCL's figure for a PCIe link that it knows nothing of.
 pub const UNKNOWN_GB_S: f64 = 12.0;
 
@@ -41,9 +39,6 @@ struct Builder<'a> {
 impl Network {
     pub fn of(topology: &Topology) -> Self {
         let gpus = &topology.gpus;
-        let bonded = |gpu: &Gpu| {
-            gpu.links.iter().flatten().fold(0, |sum, link| link.count.saturating_add(sum))
-        };
         let is_matrix = topology.origin == Origin::NvidiaSmi;
         let mut builder = Builder {
             topology,
@@ -52,7 +47,7 @@ impl Network {
             } else {
                 gpus.iter().map(|gpu| way_by_tree(topology, gpu)).collect()
             },
-            hides_switch: is_matrix && gpus.iter().all(|gpu| bonded(gpu) > MAX_NVLINKS),
+            hides_switch: topology.hides_nvswitch(),
             links: Vec::new(),
             positions: BTreeMap::new(),
         };
@@ -125,7 +120,7 @@ impl Builder<'_> {
                 .filter(|_| link.to == LinkEnd::Switch)
                 .unwrap_or(link)
                 .count;
-            Some(f64::from(count as f32 * nvlink_gb_s(gpu)))
+            Some(Rate::of_one_nvlink(gpu).times(count).gb_s())
         };
         let (sender, receiver) = (&from.device.name, &to.device.name);
         if link.to == LinkEnd::Switch || self.hides_switch {
@@ -151,7 +146,7 @@ impl Builder<'_> {
         if let Some((near, far)) = up.last().zip(down.last()).filter(|(near, far)| near.0 != far.0)
         {
             let processor = &self.topology.processor;
-            let rate = processor.arch.as_ref().map(|_| f64::from(between_sockets_gb_s(processor)));
+            let rate = processor.arch.as_ref().map(|_| Rate::between_sockets(processor).gb_s());
             lanes.push(self.lane(&near.0, &far.0, "sockets", rate));
         }
         lanes
@@ -166,7 +161,7 @@ fn way_by_tree(topology: &Topology, gpu: &Gpu) -> Vec<Stop> {
         .map(|pci| {
             (
                 format!("switch {}", pci.bus_id),
-                pci.capable_link().gb_s().map(|_| f64::from(link_gb_s(pci))),
+                pci.capable_link().gb_s().map(|_| Rate::of_pcie(pci.capable_link()).gb_s()),
             )
         })
         .collect();

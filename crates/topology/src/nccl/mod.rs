@@ -3,14 +3,21 @@
 mod distance;
 mod nets;
 mod overlay;
+mod rate;
 mod routes;
 mod settings;
+mod shortest;
+mod wiring;
 
 use serde::Serialize;
 
-pub use self::distance::{Distance, between_sockets_gb_s, link_gb_s, nvlink_gb_s};
-use self::routes::Routes;
-pub use self::settings::Settings;
+pub use self::distance::Distance;
+pub use self::nets::{Net, usable_nets};
+pub use self::rate::Rate;
+pub use self::routes::{Access, Routes};
+pub use self::settings::{NicPolicy, Settings};
+pub use self::shortest::Route;
+pub use self::wiring::{Medium, Node, Wire, Wiring};
 use super::{Gpu, Origin, Topology};
 use crate::cpu_list::CpuSet;
 
@@ -34,37 +41,39 @@ pub struct Choice {
     pub gdr_obstacle: Option<String>,
     /// The GPU through which its sends would go.
     pub pxn_via: Option<String>,
-    /// The GPUs that it reaches directly. It reaches the others through host memory.
+    /// Those through which it would send in rings, which end at other GPUs' NICs. It takes the search
+    /// for channels to tell.
+    pub ring_pxn_via: Option<Vec<String>>,
+    /// The GPUs that it reaches directly. It reaches the others through host memory or the network.
     pub p2p_peers: Vec<String>,
     pub proxy_cpus: Option<CpuSet>,
 }
 
 /// The choices of the GPUs that the job can see, in the topology's order.
 pub fn choices(topology: &Topology, settings: &Settings) -> Vec<Choice> {
-    let mut gpus = settings.visible_gpus(topology);
-    gpus.sort_by_cached_key(|gpu| {
-        (topology.pci.iter().position(|pci| Some(pci.bus_id) == gpu.device.bus_id), gpu.index)
-    });
-    let nets = nets::usable(topology, settings);
-    let routes = Routes::new(topology, settings, &gpus, &nets);
-    let choice = |position: usize| Choice {
-        gpu: gpus[position].device.name.clone(),
-        p2p_peers: p2p_peers(topology, settings, &gpus, gpus[position]),
-        proxy_cpus: proxy_cpus(settings, gpus[position]),
-        ..network_choice(topology, settings, &routes, position)
+    let topology = &*topology.with_implied_tree();
+    let (ranks, nets) = (settings.visible_gpus(topology), usable_nets(topology, settings));
+    let routes = Routes::new(Wiring::new(topology, &ranks, &nets, |_| true), settings);
+    let position = |gpu: &Gpu| routes.wiring.gpus.iter().position(|it| it.index == gpu.index);
+    let visible =
+        Vec::from_iter(topology.gpus.iter().filter_map(|gpu| Some((position(gpu)?, gpu))));
+    let choice = |&(own, gpu): &(usize, &Gpu)| Choice {
+        gpu: gpu.device.name.clone(),
+        p2p_peers: (visible.iter())
+            .filter(|(other, _)| *other != own && routes.has_p2p(own, *other))
+            .map(|(_, peer)| peer.device.name.clone())
+            .collect(),
+        proxy_cpus: proxy_cpus(settings, gpu),
+        ..network_choice(topology, settings, &routes, own)
     };
-    let positions = topology
-        .gpus
-        .iter()
-        .filter_map(|gpu| gpus.iter().position(|other| other.index == gpu.index));
-    positions.map(choice).collect()
+    visible.iter().map(choice).collect()
 }
 
 fn network_choice(topology: &Topology, settings: &Settings, routes: &Routes, gpu: usize) -> Choice {
     let names = |nets: &[usize]| {
-        nets.iter().flat_map(|net| routes.nets[*net].names.clone()).collect::<Vec<_>>()
+        nets.iter().flat_map(|net| routes.wiring.nets[*net].names.clone()).collect::<Vec<_>>()
     };
-    let bus_id = routes.gpus[gpu].device.bus_id;
+    let bus_id = routes.wiring.gpus[gpu].device.bus_id;
     let observed = settings
         .observed_nics
         .iter()
@@ -73,7 +82,7 @@ fn network_choice(topology: &Topology, settings: &Settings, routes: &Routes, gpu
     let observed: Vec<_> = observed.collect();
     let (best, chosen) = (routes.best_nets(gpu), routes.chosen_nets(gpu));
     let first = match observed.first() {
-        Some(name) => routes.nets.iter().position(|net| net.names.contains(name)),
+        Some(name) => routes.wiring.nets.iter().position(|net| net.names.contains(name)),
         None => chosen.first().copied(),
     };
     let why = match first {
@@ -82,7 +91,7 @@ fn network_choice(topology: &Topology, settings: &Settings, routes: &Routes, gpu
         None if topology.nics.is_empty() => "no NIC is known".to_owned(),
         None => "no NIC is both up and allowed by the settings".to_owned(),
     };
-    let route = first.map(|net| routes.route(gpu, net));
+    let route = first.map(|net| &routes.access[gpu][net]);
     Choice {
         observed: !observed.is_empty(),
         nics: if observed.is_empty() { names(&chosen) } else { observed },
@@ -93,24 +102,23 @@ fn network_choice(topology: &Topology, settings: &Settings, routes: &Routes, gpu
         gdr_obstacle: first.and_then(|net| gdr_obstacle(routes, gpu, net)),
         pxn_via: route
             .and_then(|route| route.relay)
-            .map(|relay| routes.gpus[relay].device.name.clone()),
+            .map(|relay| routes.wiring.gpus[relay].device.name.clone()),
         ..Choice::default()
     }
 }
 
 fn explain(topology: &Topology, routes: &Routes, gpu: usize, net: usize, ties: usize) -> String {
-    let own = routes.route(gpu, net).outward;
-    let others = (0..routes.nets.len()).map(|other| routes.route(gpu, other).outward);
+    let own = &routes.access[gpu][net].outward;
+    let others = routes.access[gpu].iter().map(|access| &access.outward);
     let has_widths = topology.origin != Origin::NvidiaSmi;
-    let merit = match others.filter(|other| *other != own).map(|other| other.gb_s).reduce(f32::max)
-    {
-        _ if routes.nets.len() == 1 => return "the only usable NIC".to_owned(),
+    let merit = match others.filter(|it| it.merit() != own.merit()).map(|it| it.rate).max() {
+        _ if routes.wiring.nets.len() == 1 => return "the only usable NIC".to_owned(),
         None => "no path is better".to_owned(),
-        Some(next) if next < own.gb_s => {
-            format!("the widest path, at NCCL's {} GB/s against {next}", own.gb_s)
+        Some(_) if !has_widths => "the nearest, if all links are equally wide".to_owned(),
+        Some(next) if next < own.rate => {
+            format!("the widest path, at NCCL's {} GB/s against {next}", own.rate)
         }
-        Some(_) if has_widths => "the nearest of the widest paths".to_owned(),
-        Some(_) => "the nearest, if all links are equally wide".to_owned(),
+        Some(_) => "the nearest of the widest paths".to_owned(),
     };
     match ties {
         ..2 => merit,
@@ -122,31 +130,16 @@ fn explain(topology: &Topology, routes: &Routes, gpu: usize, net: usize, ties: u
 }
 
 fn gdr_obstacle(routes: &Routes, gpu: usize, net: usize) -> Option<String> {
-    let (nic, distance) = (routes.nets[net].first, routes.route(gpu, net).direct);
+    let (nic, distance) = (routes.wiring.nets[net].first, routes.access[gpu][net].direct);
     Some(match routes.has_gdr(gpu, net) {
         Some(true) | None => return None,
         _ if nic.is_rdma == Some(false) => "sockets cannot use it".to_owned(),
         _ if nic.supports_gdr == Some(false) => format!("{} does not support it", nic.device.name),
-        _ if routes.gpus[gpu].supports_gdr == Some(false) => {
+        _ if routes.wiring.gpus[gpu].supports_gdr == Some(false) => {
             "the GPU does not support it".to_owned()
         }
         _ => format!("{distance} is beyond NCCL_NET_GDR_LEVEL ({})", routes.gdr_level),
     })
-}
-
-fn p2p_peers(topology: &Topology, settings: &Settings, visible: &[&Gpu], gpu: &Gpu) -> Vec<String> {
-    let is_amd_pair =
-        topology.processor.vendor.as_deref() == Some("AuthenticAMD") && visible.len() <= 2;
-    let level = match settings.level("NCCL_P2P_LEVEL") {
-        _ if settings.is_on("NCCL_P2P_DISABLE") => Distance::Loc,
-        Some(level) => level,
-        None if is_amd_pair => Distance::Sys,
-        None => Distance::Pxb,
-    };
-    let others = topology.gpus.iter().filter(|other| other.index != gpu.index);
-    let peers = others.filter(|other| visible.iter().any(|seen| seen.index == other.index));
-    let near = peers.filter(|peer| distance::between_gpus(topology, visible, gpu, peer) <= level);
-    near.map(|peer| peer.device.name.clone()).collect()
 }
 
 /// The CPUs near the GPU that the launcher allows. Where that leaves none, the launcher's stay.

@@ -1,6 +1,6 @@
 //! The network devices that NCCL would work with.
 
-use super::Settings;
+use super::{Rate, Settings};
 use crate::{BusId, Nic, Origin, Port, Topology};
 
 /// What NCCL assumes of a port whose rate it does not know.
@@ -10,7 +10,7 @@ const DEFAULT_GBIT_S: f32 = 10.0;
 pub struct Net<'a> {
     pub first: &'a Nic,
     pub names: Vec<String>,
-    pub gb_s: f32,
+    pub rate: Rate,
 }
 
 fn net<'a>(nic: &'a Nic, variable: &str, settings: &Settings) -> Option<Net<'a>> {
@@ -23,11 +23,15 @@ fn net<'a>(nic: &'a Nic, variable: &str, settings: &Settings) -> Option<Net<'a>>
         true => allows(1).then_some(f32::INFINITY),
         false => ports.map(rate).reduce(|sum, rate| sum + rate),
     };
-    Some(Net { first: nic, names: vec![nic.device.name.clone()], gb_s: gb_s? })
+    Some(Net {
+        first: nic,
+        names: vec![nic.device.name.clone()],
+        rate: Rate::from_gb_s(gb_s?.into()),
+    })
 }
 
 /// In the order in which NCCL finds them. It falls back on sockets where no RDMA port is left.
-pub fn usable<'a>(topology: &'a Topology, settings: &Settings) -> Vec<Net<'a>> {
+pub fn usable_nets<'a>(topology: &'a Topology, settings: &Settings) -> Vec<Net<'a>> {
     let all = || topology.nics.iter().chain(&topology.other_interfaces);
     let has_rdma = |nic: &&Nic| nic.is_rdma != Some(false) && !settings.is_on("NCCL_IB_DISABLE");
     let mut nets: Vec<_> =
@@ -36,12 +40,10 @@ pub fn usable<'a>(topology: &'a Topology, settings: &Settings) -> Vec<Net<'a>> {
         let sockets = all().filter(|nic| nic.is_rdma == Some(false));
         nets = sockets.filter_map(|nic| net(nic, "NCCL_SOCKET_IFNAME", settings)).collect();
     }
-    // A file of NCCL's already has them in its order, and merged.
-    if topology.origin == Origin::Sysfs {
-        nets.sort_by_key(|net| net.first.device.bus_id);
-        if settings.get("NCCL_IB_MERGE_NICS") != Some("0") {
-            nets.dedup_by(merge);
-        }
+    nets.sort_by_key(|net| (net.first.device.bus_id.is_none(), net.first.device.bus_id));
+    // A file of NCCL's is taken as it stands.
+    if topology.origin == Origin::Sysfs && settings.get("NCCL_IB_MERGE_NICS") != Some("0") {
+        nets.dedup_by(merge);
     }
     nets
 }
@@ -52,7 +54,7 @@ fn merge(later: &mut Net, kept: &mut Net) -> bool {
         slot(kept).is_some() && slot(kept) == slot(later) && kept.first.is_rdma == Some(true);
     if is_same_card {
         kept.names.append(&mut later.names);
-        kept.gb_s += later.gb_s;
+        kept.rate = Rate(kept.rate.0 + later.rate.0).min(Rate::AMPLE);
     }
     is_same_card
 }

@@ -18,20 +18,40 @@ pub struct Settings {
     pub observed_nics: Vec<(BusId, String)>,
 }
 
+/// How many of its equally good NICs a GPU prefers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum NicPolicy {
+    Shared,
+    All,
+    AtMost(usize),
+}
+
 impl Settings {
-    pub const VARIABLES: [&str; 14] = [
+    pub const VARIABLES: [&str; 26] = [
         "CUDA_VISIBLE_DEVICES",
         "HIP_VISIBLE_DEVICES",
         "ROCR_VISIBLE_DEVICES",
+        "NCCL_CROSS_NIC",
+        "NCCL_GRAPH_FILE",
         "NCCL_IB_DISABLE",
         "NCCL_IB_HCA",
         "NCCL_IB_MERGE_NICS",
         "NCCL_IGNORE_CPU_AFFINITY",
+        "NCCL_MAX_CTAS",
+        "NCCL_MAX_NCHANNELS",
+        "NCCL_MAX_NRINGS",
+        "NCCL_MIN_CTAS",
+        "NCCL_MIN_NCHANNELS",
+        "NCCL_MIN_NRINGS",
+        "NCCL_NETDEVS_POLICY",
+        "NCCL_NET_DISABLE_INTRA",
         "NCCL_NET_GDR_LEVEL",
+        "NCCL_NVB_DISABLE",
         "NCCL_P2P_DISABLE",
         "NCCL_P2P_LEVEL",
         "NCCL_PROXY_CPUSET",
         "NCCL_PXN_DISABLE",
+        "NCCL_SHM_DISABLE",
         "NCCL_SOCKET_IFNAME",
         "NCCL_TOPO_FILE",
     ];
@@ -51,7 +71,20 @@ impl Settings {
     }
 
     pub fn is_on(&self, name: &str) -> bool {
-        self.get(name).and_then(leading_number).is_some_and(|number| number != 0)
+        self.number(name).is_some_and(|number| number != 0)
+    }
+
+    pub fn number(&self, name: &str) -> Option<u64> {
+        self.get(name).and_then(leading_number)
+    }
+
+    pub fn nic_policy(&self) -> NicPolicy {
+        let value = self.get("NCCL_NETDEVS_POLICY").unwrap_or_default().to_ascii_uppercase();
+        match value.strip_prefix("MAX:").and_then(|most| most.parse().ok()) {
+            Some(most @ 1..) => NicPolicy::AtMost(most),
+            _ if value == "ALL" => NicPolicy::All,
+            _ => NicPolicy::Shared,
+        }
     }
 
     /// A level by its name or its old number. NCCL ignores anything else.
@@ -61,7 +94,7 @@ impl Settings {
         let by_number = || {
             Some([Loc, Pix, Pxb, Phb, Sys][usize::try_from(leading_number(value)?.min(4)).ok()?])
         };
-        Distance::ALL.into_iter().find(|level| level.to_string() == value).or_else(by_number)
+        Distance::parse(value).filter(|level| *level <= Sys).or_else(by_number)
     }
 
     /// Whether a list such as `NCCL_IB_HCA` lets this port through. Its names are prefixes unless it

@@ -37,7 +37,8 @@ fn assert_same_choice(scratch: &Scratch, given: &Path, complete: &str, settings:
             .unwrap()
     };
     let gpu_of_rank = |rank: &Value| format!("GPU{}", lookup("gpu", "rank", rank, "dev"));
-    let own = described("--from", given, settings);
+    // Without a communicator, NCCL does not weigh the network against P2P.
+    let own = described("--from", given, &format!("{settings} NCCL_NET_DISABLE_INTRA=1"));
     let gpus = items(&own["gpus"]);
     let words = format!(
         "topology {} complete.xml {}",
@@ -73,7 +74,7 @@ fn assert_same_choice(scratch: &Scratch, given: &Path, complete: &str, settings:
 }
 
 /// Adds what NCCL would detect to a file that knows its devices only by class.
-fn completed(xml: &str) -> String {
+pub fn completed(xml: &str, sm: u32, nvlinks: u32, gbit_s: u32) -> String {
     let document = roxmltree::Document::parse(xml).unwrap();
     let bare = |class| {
         let of_class = document
@@ -83,15 +84,20 @@ fn completed(xml: &str) -> String {
         bare.sort_by_key(|pci| pci.attribute("busid"));
         bare.into_iter().enumerate()
     };
+    let links = format!(r#"<nvlink target="ffff:fe:00.0" count="{nvlinks}" tclass="0x068000"/>"#);
+    let links = if nvlinks > 0 { &links[..] } else { "" };
     let gpus = bare("0x03").map(|(dev, pci)| {
-        (pci.range().end, format!(r#"<gpu dev="{dev}" sm="80" rank="{dev}" gdr="1"/>"#))
+        (
+            pci.range().end,
+            format!(r#"<gpu dev="{dev}" sm="{sm}" rank="{dev}" gdr="1">{links}</gpu>"#),
+        )
     });
     let nets = bare("0x02").map(|(dev, pci)| {
         let name = pci.attribute("busid").unwrap();
         (
             pci.range().end,
             format!(
-                r#"<nic><net name="{name}" dev="{dev}" speed="200000" port="1" gdr="1"/></nic>"#
+                r#"<nic><net name="{name}" dev="{dev}" speed="{gbit_s}000" port="1" gdr="1"/></nic>"#
             ),
         )
     });
@@ -122,7 +128,8 @@ fn the_samples_get_nccls_own_choice() {
             .unwrap()
             .replace("version=\"2\"", "version=\"1\"")
             .replace("<xgmi", "<nvlink");
-        let complete = completed(&xml.replace("tclass=\"0x120000\"", "tclass=\"0x030200\""));
+        let complete =
+            completed(&xml.replace("tclass=\"0x120000\"", "tclass=\"0x030200\""), 80, 0, 200);
         SETTINGS
             .iter()
             .for_each(|settings| assert_same_choice(&scratch, &path, &complete, settings));
