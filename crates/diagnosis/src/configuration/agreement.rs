@@ -41,8 +41,9 @@ fn releases(versions: &BTreeSet<String>) -> impl Iterator<Item = &str> {
     versions.iter().filter_map(|version| version.split('+').next())
 }
 
+pub const SAME_NCCL: &str = "use the same image, or the same PyTorch and NCCL, on every host";
+
 pub fn check(checkup: &mut Checkup, log: &Log) {
-    const SAME_NCCL: &str = "use the same image, or the same PyTorch and NCCL, on every host";
     let before = checkup.symptoms.len();
     compare(
         log,

@@ -78,6 +78,7 @@ struct Inquiry<'a> {
 pub fn check(checkup: &mut Checkup, log: &Log) {
     let inquiry = Inquiry::new(&log.remains);
     let groups = standstill::Standstills::new(log);
+    let mut has_told_unknown = false;
     let first = (groups.different_calls())
         .or_else(|| inquiry.first(Weight::Cause))
         .or_else(|| groups.by_counts())
@@ -85,15 +86,12 @@ pub fn check(checkup: &mut Checkup, log: &Log) {
         .or_else(|| ras::check(&log.remains.ras))
         .or_else(|| inquiry.first(Weight::Suspect))
         .or_else(|| groups.by_absence())
-        .or_else(|| inquiry.unknown_cause())
+        .or_else(|| inquiry.unknown_cause().inspect(|_| has_told_unknown = true))
         .or_else(|| inquiry.first(Weight::Exit))
         .or_else(|| groups.unexplained())
         .or_else(|| inquiry.by_silence(log.nranks));
-    let first = first.unwrap_or_default();
-    let is_told =
-        |it: &Symptom| first.first().is_some_and(|first| first.evidence.starts_with(&it.evidence));
-    checkup.symptoms.extend(inquiry.remarks().into_iter().filter(|it| !is_told(it)));
-    checkup.symptoms.extend(first.into_iter().map(Symptom::first_failure));
+    checkup.symptoms.extend(inquiry.remarks(has_told_unknown));
+    checkup.symptoms.extend(first.into_iter().flatten().map(Symptom::first_failure));
 }
 
 impl<'a> Inquiry<'a> {
@@ -286,9 +284,12 @@ impl<'a> Inquiry<'a> {
         })
     }
 
-    fn remarks(&self) -> Vec<Symptom> {
+    fn remarks(&self, has_told_unknown: bool) -> Vec<Symptom> {
         let mut quotes = BTreeMap::new();
-        let each = self.verdicts.iter().filter_map(|verdict| {
+        let told = self.verdicts.iter().find(|it| has_told_unknown && it.is_unknown_warning());
+        let untold =
+            |it: &&Verdict| told.is_none_or(|told| told.complaint.wording != it.complaint.wording);
+        let each = self.verdicts.iter().filter(untold).filter_map(|verdict| {
             let Weight::Remark(severity) = verdict.weight else { return None };
             let mut evidence = verdict.meaning(self.remains);
             if verdict.rule.cause == FindingKind::NcclWarning

@@ -5,6 +5,7 @@
 //! with its host. A line that is not NCCL's comes here only if it is an uncaught exception, or has
 //! one of the reader's `FAILURES`.
 
+use super::super::agreement::SAME_NCCL;
 use super::super::memlock;
 use super::ITS_OUTPUT;
 use crate::FindingKind::{self, *};
@@ -71,7 +72,7 @@ const INTERFACE: Steps = &[(
 )];
 
 #[rustfmt::skip]
-pub const RULES: &[Rule] = &[
+pub static RULES: &[Rule] = &[
     // Healthy jobs print these.
     silent(Noise, r"Could not find ncclGetVersion|Failed to open libibverbs|NET/OFI.*(?:initialization failed|Failed to initialize|No eligible providers|[Uu]nable to find a protocol|Only EFA provider|plugin is not supported)"),
     silent(Noise, r"async.* event.*(?:port active|client reregistration|communication established|(?:GID table|LID|P_Key|SM) change)"),
@@ -147,7 +148,7 @@ pub const RULES: &[Rule] = &[
         "found the ranks in different collectives, or in calls of different sizes.", SAME_CALLS),
     rule((Cause, HostMismatch), r"Mismatched NCCL version|NCCL version mismatch|NCCL library is (?:too old|not backwards)",
         "the job has more than one version of NCCL.",
-        &[(AtLaunch, "use the same image, or the same PyTorch and NCCL, on every host")]),
+        &[(AtLaunch, SAME_NCCL)]),
     rule((Cause, HostMismatch), r"mismatch in (?:rank count|info) from procs|ranks has already checked in|Invalid rank requested",
         "the ranks disagree on their numbers, or on how many they are.",
         &[(AtLaunch, "give each its own RANK and all the same WORLD_SIZE, and end what is left of an earlier run")]),
@@ -219,7 +220,7 @@ pub const RULES: &[Rule] = &[
 ];
 
 /// For an uncaught exception that no rule knows.
-pub const EXCEPTION: Rule = rule(
+pub static EXCEPTION: Rule = rule(
     (Cause, RankError),
     "",
     "it ended with an exception of its own.",
@@ -227,7 +228,7 @@ pub const EXCEPTION: Rule = rule(
 );
 
 /// For a warning of NCCL's that no rule knows.
-pub const UNKNOWN: Rule = rule(
+pub static UNKNOWN: Rule = rule(
     (Remark(Warning), NcclWarning),
     "",
     "NCCL warned of something that commprobe has no rule for.",

@@ -98,9 +98,7 @@ impl<'a> Verdict<'a> {
     }
 
     pub fn is_unknown_warning(&self) -> bool {
-        self.rule.cause == UNKNOWN.cause
-            && self.weight == UNKNOWN.weight
-            && self.rule.pattern.is_empty()
+        std::ptr::eq(self.rule, &UNKNOWN) && self.weight == UNKNOWN.weight
     }
 
     /// The host that it names as the other end.
@@ -123,28 +121,24 @@ impl<'a> Verdict<'a> {
     }
 
     pub fn meaning(&self, remains: &Remains) -> String {
-        let peer = self.captures.get("peer").map_or("a peer".to_owned(), |peer| {
-            match remains.addresses.get(*peer) {
-                Some(Some((host, interface))) => {
-                    format!("{}, which {} took from {}", plain(peer), plain(host), plain(interface))
-                }
-                _ => plain(peer),
-            }
-        });
-        let peer = if self.rule.meaning.contains("{peer} ") && peer.contains(", which") {
-            peer + ","
-        } else {
-            peer
+        let address = self.captures.get("peer");
+        let origin = address.and_then(|address| remains.addresses.get(*address)?.as_ref());
+        let peer = |sentence_goes_on: bool| {
+            let comma = if sentence_goes_on { "," } else { "" };
+            let origin = origin.map(|(host, interface)| {
+                format!(", which {} took from {}{comma}", plain(host), plain(interface))
+            });
+            address.map_or("a peer".to_owned(), |it| plain(it)) + &origin.unwrap_or_default()
         };
         let status = self.number("status").map_or("an unknown status".to_owned(), |status| {
             format!("{}: {}", status_name(status), completion::meaning(status).0)
         });
-        let mut parts = self.rule.meaning.split(['{', '}']);
+        let mut parts = self.rule.meaning.split(['{', '}']).peekable();
         let mut sentence = String::new();
         while let Some(words) = parts.next() {
             sentence += words;
             sentence += &match parts.next() {
-                Some("peer") => peer.clone(),
+                Some("peer") => peer(parts.peek().is_some_and(|rest| rest.starts_with(' '))),
                 Some("status") => status.clone(),
                 name => plain(name.and_then(|name| self.captures.get(name)).unwrap_or(&"")),
             };
