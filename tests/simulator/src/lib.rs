@@ -5,6 +5,7 @@
 
 mod host;
 mod ring;
+pub mod topologies;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
