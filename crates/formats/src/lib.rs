@@ -1,11 +1,13 @@
 //! Readers of what other programs write.
 
 pub mod host_file;
+mod nccl_graphs;
 pub mod nccl_log;
 pub mod nccl_xml;
 mod pickle;
 mod smi_matrix;
 pub mod text;
+mod xml;
 
 use anyhow::{Result, bail};
 use commprobe_topology::Topology;
@@ -20,7 +22,7 @@ pub fn pattern(source: &str) -> Regex {
 
 /// Reads NCCL's XML or `nvidia-smi`'s matrix, whichever the text holds.
 pub fn topology(text: &str) -> Result<Topology> {
-    if nccl_xml::find_element(text, "system").is_some() {
+    if xml::find_element(text, "system").is_some() {
         return nccl_xml::read(text);
     }
     if let Some(topology) = smi_matrix::read(text) {
@@ -34,7 +36,10 @@ pub fn topology(text: &str) -> Result<Topology> {
     let wanted =
         "NCCL's topology XML (NCCL_TOPO_DUMP_FILE), the output of `nvidia-smi topo -m`, or a trace";
     let others = [
-        ("<graphs", "an NCCL graph file (NCCL_GRAPH_FILE), which is no topology"),
+        (
+            "<graphs",
+            "an NCCL graph file (NCCL_GRAPH_FILE), which is no topology. `commprobe topo channels --log` reads it",
+        ),
         ("<topology", "hwloc's XML"),
         ("NCCL INFO", "an NCCL log, which `commprobe doctor --log` reads"),
         ("NVIDIA-SMI", "nvidia-smi's status page"),

@@ -1,83 +1,18 @@
 //! NCCL's and RCCL's topology XML: `NCCL_TOPO_FILE`, or what `NCCL_TOPO_DUMP_FILE` writes.
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::Result;
 use commprobe_topology::cpu_list::CpuSet;
 use commprobe_topology::{
     BusId, DEEPEST_PCI_TREE, Device, Fabric, Gpu, Link, LinkEnd, MAX_DEVICES, MAX_PCI_DEVICES, Nic,
     NumaNode, Origin, PciDevice, Port, Processor, Topology, hexadecimal,
 };
-use roxmltree::{Document, Node, ParsingOptions};
+use roxmltree::Node;
 
-const MAX_ELEMENTS: u32 = 100_000;
-/// The parser recurses, so depth is checked before it runs.
-const DEEPEST_NESTING: usize = 32;
-
-/// Where the element `name` starts, outside any comment.
-pub fn find_element(text: &str, name: &str) -> Option<usize> {
-    tags(text).find_map(|(at, tag)| {
-        let rest = tag.strip_prefix(name)?;
-        (rest.is_empty() || rest.starts_with([' ', '\n', '/'])).then_some(at)
-    })
-}
-
-/// Each tag's position, and what stands between its brackets.
-fn tags(text: &str) -> impl Iterator<Item = (usize, &str)> {
-    let mut at = 0;
-    std::iter::from_fn(move || {
-        loop {
-            let start = at + text[at..].find('<')?;
-            let inner = &text[start + 1..];
-            if inner.starts_with("!--") {
-                at = start + 1 + inner.find("-->").unwrap_or(0);
-                continue;
-            }
-            at = start + 1;
-            return Some((start, &inner[..inner.find(['<', '>']).unwrap_or(inner.len())]));
-        }
-    })
-}
-
-/// The `system` element alone, on the lines where it stood, so that errors name the right one.
-fn isolate(text: &str) -> Result<String> {
-    let start = find_element(text, "system").context("it has no <system> element")?;
-    let line_of = |at: usize| text[..at].matches('\n').count() + 1;
-    let mut depth = 0_usize;
-    for (at, tag) in tags(&text[start..]) {
-        match tag.strip_prefix('/') {
-            Some(_) => depth = depth.saturating_sub(1),
-            None => depth += usize::from(!tag.ends_with('/')),
-        }
-        ensure!(
-            depth <= DEEPEST_NESTING,
-            "line {}: elements are nested more than {DEEPEST_NESTING} deep",
-            line_of(start + at)
-        );
-        if depth == 0 || tag.trim_end() == "/system" {
-            let end = start + at + tag.len() + 1;
-            if let Some(next) = find_element(&text[end..], "system") {
-                bail!(
-                    "line {}: a second <system> begins. Give each host a file of its own",
-                    line_of(end + next)
-                );
-            }
-            let lines = text[start..end].lines().map(|line| line.trim_start_matches(['>', ' ']));
-            return Ok("\n".repeat(line_of(start) - 1)
-                + &lines.collect::<Vec<_>>().join("\n")
-                + ">");
-        }
-    }
-    bail!("line {}: the file ends before </system>. Give all of it", line_of(text.len()))
-}
+use crate::xml::{self, attribute, children, fault, flag, number};
 
 pub fn read(text: &str) -> Result<Topology> {
-    let text = isolate(text)?;
-    let options = ParsingOptions { nodes_limit: MAX_ELEMENTS, ..ParsingOptions::default() };
-    let document = Document::parse_with_options(&text, options).map_err(|error| match error {
-        roxmltree::Error::NodesLimitReached => {
-            anyhow!("it has more than {MAX_ELEMENTS} XML nodes")
-        }
-        error => anyhow!("line {}: broken XML: {error}", error.pos().row),
-    })?;
+    let text = xml::isolate(text, "system")?;
+    let document = xml::parse(&text)?;
     let mut reading = Reading::default();
     reading.topology.origin = Origin::NcclXml;
     let mut cpus: Vec<_> = children(document.root_element(), "cpu").collect();
@@ -100,30 +35,6 @@ pub fn read(text: &str) -> Result<Topology> {
     };
     cpus.iter().try_for_each(|cpu| reading.cpu(*cpu))?;
     reading.finish()
-}
-
-fn children<'a>(parent: Node<'a, 'a>, name: &'static str) -> impl Iterator<Item = Node<'a, 'a>> {
-    parent.children().filter(move |child| child.has_tag_name(name))
-}
-
-fn fault(element: Node, what: &str) -> anyhow::Error {
-    let line = element.document().text_pos_at(element.range().start).row;
-    anyhow!("line {line}: <{}> {what}", element.tag_name().name())
-}
-
-/// An attribute that is missing, empty or -1 is unknown. One that makes no sense is an error.
-fn attribute<T>(element: Node, name: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
-    let value = element.attribute(name).map(str::trim).filter(|value| !["", "-1"].contains(value));
-    let unreadable = |value| fault(element, &format!("has an unreadable {name}: \"{value:.40}\""));
-    value.map(|value| parse(value).ok_or_else(|| unreadable(value))).transpose()
-}
-
-fn number<T: std::str::FromStr>(element: Node, name: &str) -> Result<Option<T>> {
-    attribute(element, name, |value| value.parse().ok())
-}
-
-fn flag(element: Node, name: &str) -> Result<Option<bool>> {
-    Ok(number::<u32>(element, name)?.map(|value| value != 0))
 }
 
 #[derive(Default)]

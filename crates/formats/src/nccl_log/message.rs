@@ -3,6 +3,7 @@
 use commprobe_topology::BusId;
 use commprobe_topology::cpu_list::CpuSet;
 
+use super::built::{self, Crossing, Edge};
 use super::{Affinity, Obstacle};
 
 const MAX_NAME: usize = 64;
@@ -19,6 +20,7 @@ pub enum Message<'a> {
     Affinity(u32, Mask),
     Communicator(Communicator),
     Channel(Channel<'a>),
+    Built(built::Line),
     Variable(&'a str, &'a str),
     /// The interface on which the ranks meet, and its address.
     Address(&'a str, &'a str),
@@ -58,9 +60,9 @@ pub enum Stage {
 
 pub struct Channel<'a> {
     pub network: &'a str,
-    pub device: u32,
+    pub edge: Option<Edge>,
+    pub crossing: Crossing,
     pub is_send: bool,
-    pub is_relayed: bool,
     pub has_gdr: bool,
 }
 
@@ -102,7 +104,7 @@ pub fn parse(text: &str) -> Option<Message<'_>> {
     } else if text.contains("comm 0x") && text.contains(" nranks ") {
         communicator(text).map(Message::Communicator)
     } else {
-        return variable(text);
+        return variable(text).or_else(|| built::parse(text).map(Message::Built));
     };
     Some(whole.filter(is_plausible).unwrap_or(Message::Torn))
 }
@@ -157,23 +159,18 @@ fn channel(text: &str) -> Option<Channel<'_>> {
     let (network, device) = (parts.next()?, parts.next()?);
     let (device, relay) =
         device.split_once('(').map_or((device, None), |(own, relay)| (own, Some(relay)));
-    let is_relay_whole = relay.is_none_or(|relay| {
-        relay.strip_suffix(')').is_some_and(|rank| rank.parse::<u32>().is_ok())
-    });
+    let relay = match relay {
+        Some(relay) => Some(relay.strip_suffix(')')?.parse().ok()?),
+        None => None,
+    };
     let has_gdr = route.contains("/GDRDMA");
     let is_whole =
         (ends.starts_with("Channel ") || ends.starts_with("Ring ") || ends.starts_with("CollNet "))
             && network.len() <= MAX_NAME
-            && is_relay_whole
             && (has_gdr || parts.all(|part| part == "Shared" || part.starts_with("flush=")));
-    let (is_send, is_relayed) = (ends.contains("[send]"), relay.is_some());
-    is_whole.then_some(Channel {
-        network,
-        device: device.parse().ok()?,
-        is_send,
-        is_relayed,
-        has_gdr,
-    })
+    let crossing = Crossing { net: device.parse().ok()?, relay };
+    let (edge, is_send) = (built::edge(ends), ends.contains("[send]"));
+    is_whole.then_some(Channel { network, edge, crossing, is_send, has_gdr })
 }
 
 /// NCCL prints whole bytes, in groups of four.
@@ -239,15 +236,8 @@ fn communicator(text: &str) -> Option<Communicator> {
     let words: Vec<_> = text.split(' ').collect();
     // A value that ends the line may have been cut.
     let value = |key: &str| words.windows(3).find(|three| three[0] == key).map(|three| three[1]);
-    let bus_id = value("busId").and_then(|id| u64::from_str_radix(id, 16).ok()).and_then(|id| {
-        BusId::parse(&format!(
-            "{:x}:{:x}:{:x}.{:x}",
-            id >> 20,
-            id >> 12 & 0xff,
-            id >> 4 & 0xff,
-            id & 0xf
-        ))
-    });
+    let bus_id =
+        value("busId").and_then(|id| BusId::from_number(u64::from_str_radix(id, 16).ok()?));
     let stages = [
         ("Destroy COMPLETE", Stage::Destroyed),
         ("Abort COMPLETE", Stage::Aborted),

@@ -5,6 +5,8 @@
 //! it, and `processes` keeps what each process said.
 
 mod alike;
+mod built;
+mod channels;
 mod collectives;
 mod complaints;
 mod flight_recorder;
@@ -24,11 +26,13 @@ mod torch;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
+use commprobe_channels::Graph;
 use commprobe_topology::BusId;
 use commprobe_topology::cpu_list::CpuSet;
 use commprobe_topology::nccl::Settings;
 use serde::Serialize;
 
+pub use self::built::Built;
 pub use self::complaints::{Complaint, Position, Voice, Writer};
 pub use self::groups::{Call, DEFAULT_GROUP, Group, Standing};
 pub use self::lines::check_size;
@@ -68,6 +72,9 @@ pub struct Log {
     pub skipped_files: Vec<String>,
     #[serde(skip)]
     pub remains: Remains,
+    /// The ring and the tree of NCCL's graph dump.
+    #[serde(skip)]
+    graph_file: Vec<Graph>,
 }
 
 /// What tells why a job failed.
@@ -151,6 +158,8 @@ pub struct LoggedGpu {
     /// Those that it uses itself, and not through a neighbour.
     pub nics: BTreeSet<String>,
     pub channels: Channels,
+    #[serde(skip)]
+    built: Option<Box<Built>>,
     #[serde(skip)]
     variables: Rc<BTreeMap<String, String>>,
 }

@@ -8,6 +8,7 @@ use commprobe_topology::cpu_list::CpuSet;
 use commprobe_topology::nccl::Settings;
 
 use super::alike::{Alike, Devices, Variables};
+use super::built::{Built, Crossing, Edge};
 use super::message::{Mask, Message, Stage, hexadecimal_mask};
 use super::{
     Affinity, LoggedGpu, LoggedHost, Obstacle, Position, SHARED_VARIABLES, Writer, nic_name,
@@ -21,6 +22,8 @@ const FIRST_WITH_EMPTY: (u32, u32) = (2, 28);
 #[derive(Default)]
 pub struct Process {
     pub pid: u32,
+    /// Of its channels.
+    keeps_details: bool,
     /// How often each spelling of its host was seen. Other output can run into the name.
     pub host_names: BTreeMap<String, u64>,
     pub tids: BTreeSet<u32>,
@@ -49,11 +52,15 @@ struct Gpu {
     nranks: u32,
     is_past_affinity: bool,
     devices: BTreeSet<u32>,
+    /// The channels of a communicator that has not started yet.
+    building: Option<Box<Built>>,
+    /// Newer versions connect at a collective's first use, so these belong to no communicator's start.
+    crossings: BTreeMap<Edge, Crossing>,
 }
 
 impl Process {
-    pub fn new(pid: u32) -> Self {
-        Self { pid, ..Self::default() }
+    pub fn new(pid: u32, keeps_details: bool) -> Self {
+        Self { pid, keeps_details, ..Self::default() }
     }
 
     pub fn host(&self) -> &str {
@@ -130,7 +137,7 @@ impl Process {
                 self.gpus
                     .entry(device)
                     .or_insert_with(|| Box::new(Gpu { logged, ..Gpu::default() }))
-                    .note(message, alike);
+                    .note(message, self.keeps_details, alike);
             }
         }
     }
@@ -161,18 +168,31 @@ impl Process {
         may_have_lost_affinity: bool,
         alike: &mut Alike,
     ) {
-        let names = |index: &u32| {
+        let names = |index: &u32| -> Option<Vec<String>> {
             let listed = || {
                 Some(self.ports.get(index)?.iter().map(|port| nic_name(port).to_owned()).collect())
             };
             self.merged.get(index).cloned().or_else(listed)
         };
         let is_silent_when_empty = release.is_none_or(|release| release < FIRST_WITH_EMPTY);
-        for gpu in self.gpus.into_values() {
+        for mut gpu in self.gpus.into_values() {
             let has_gap = self.network.is_some() && gpu.is_past_affinity && gpu.mask.is_none();
             // A merged device that the log does not spell out leaves the set unknown.
             let nics: Option<Vec<Vec<String>>> = gpu.devices.iter().map(names).collect();
+            let mut built = gpu.logged.built.take().or(gpu.building);
+            if let Some(built) = built.as_mut().filter(|_| self.keeps_details) {
+                let named = self
+                    .ports
+                    .keys()
+                    .chain(self.merged.keys())
+                    .filter_map(|net| Some((*net, names(net)?.join("+"))));
+                built.net_names = named
+                    .filter(|_| self.network.as_deref().is_some_and(numbers_as_listed))
+                    .collect();
+                built.crossings = gpu.crossings;
+            }
             host.gpus.push(LoggedGpu {
+                built,
                 skipped_affinity: has_gap && is_silent_when_empty && !may_have_lost_affinity,
                 affinity: gpu
                     .mask
@@ -198,7 +218,7 @@ impl Process {
 }
 
 impl Gpu {
-    fn note(&mut self, message: Message, alike: &mut Alike) {
+    fn note(&mut self, message: Message, keeps_details: bool, alike: &mut Alike) {
         let logged = &mut self.logged;
         match message {
             Message::Affinity(number, mask) => {
@@ -211,7 +231,13 @@ impl Gpu {
                 logged.gpu = communicator.nvml.unwrap_or(logged.gpu);
                 logged.bus_id = communicator.bus_id.or(logged.bus_id);
                 self.is_past_affinity |= communicator.stage == Stage::Started;
+                if let Some(built) = self.building.take_if(|_| communicator.stage == Stage::Started)
+                    && logged.built.as_ref().is_none_or(|kept| kept.nranks < communicator.nranks)
+                {
+                    logged.built.insert(built).nranks = communicator.nranks;
+                }
             }
+            Message::Built(line) => self.building.get_or_insert_default().note(line, keeps_details),
             Message::Channel(channel) => {
                 *match (channel.has_gdr, channel.is_send) {
                     (true, _) => &mut logged.channels.gdrdma,
@@ -219,18 +245,27 @@ impl Gpu {
                     (false, false) => &mut logged.channels.staged_receives,
                 } += 1;
                 logged.network.get_or_insert_with(|| channel.network.to_owned());
-                // Only the InfiniBand transports number their devices as the list does.
-                if !channel.is_relayed
-                    && ["IB", "RDMA Plugin"].iter().any(|name| channel.network.contains(name))
+                if channel.crossing.relay.is_none()
+                    && numbers_as_listed(channel.network)
                     && self.devices.len() < MAX_DEVICES
                 {
-                    self.devices.insert(channel.device);
+                    self.devices.insert(channel.crossing.net);
+                }
+                if let Some(edge) =
+                    channel.edge.filter(|_| keeps_details && self.crossings.len() < MAX_DEVICES)
+                {
+                    self.crossings.entry(edge).or_insert(channel.crossing);
                 }
                 self.is_past_affinity = true;
             }
             _ => self.is_past_affinity = true,
         }
     }
+}
+
+/// Only the InfiniBand transports number their devices as the list does.
+fn numbers_as_listed(network: &str) -> bool {
+    ["IB", "RDMA Plugin"].iter().any(|name| network.contains(name))
 }
 
 fn resolve(mask: &Mask, release: Option<(u32, u32)>) -> Option<Affinity> {

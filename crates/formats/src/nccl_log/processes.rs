@@ -18,6 +18,7 @@ use super::{Log, LoggedHost, UNNAMED, Voice, Writer};
 const MAX_PROCESSES: usize = 1 << 17;
 const MAX_GPUS_ON_HOST: usize = 4096;
 const MAX_GPUS: usize = 1 << 18;
+const DETAILED_PROCESSES: usize = 1024;
 const MAX_NAMES: usize = 64;
 /// A torn name comes up only by accident.
 const STRAY_LINES: u64 = 2;
@@ -117,7 +118,7 @@ impl Processes {
                 };
                 let known = with_pid.iter().take(MAX_NAMES).find(is_same).map(|entry| *entry.1);
                 let position = known.unwrap_or_else(|| {
-                    self.all.push(Process::new(prefix.pid));
+                    self.all.push(Process::new(prefix.pid, self.all.len() < DETAILED_PROCESSES));
                     self.all.len() - 1
                 });
                 with_pid.insert(prefix.host.to_owned(), position);

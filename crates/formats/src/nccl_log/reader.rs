@@ -12,14 +12,13 @@ use super::lines::Lines;
 use super::processes::{Processes, remember};
 use super::torch::{self, Torch};
 use super::{Log, Position, Writer, identity, message, ras, record};
-use crate::{pickle, text};
+use crate::{TOPOLOGY_LIMIT_MIB, nccl_graphs, pickle, text};
 
 const START_BYTES: u64 = 4096;
 const DUMP_LIMIT_MIB: u64 = 64;
 const MAX_MEMORY_MIB: u64 = 320;
 const LOOK_AT_MEMORY_EVERY: u64 = 1 << 18;
 const NCCL_MARKS: [&str; 4] = ["CCL", "via NET", "GDRDMA", "ffinity for GPU"];
-const NOT_TEXT: &str = "it is not text. If it is compressed or an archive, unpack it first";
 const WANTED: &str = "Give a job's output, best with NCCL_DEBUG=INFO, its flight recorder's dumps, or a report of RAS";
 
 #[derive(Default)]
@@ -61,9 +60,9 @@ impl Reader {
     pub fn read(&mut self, mut input: impl Read + 'static, name: &str) -> Result<()> {
         let mut start = Vec::new();
         input.by_ref().take(START_BYTES).read_to_end(&mut start)?;
-        let (is_pickle, opening) = (pickle::is_pickle(&start), text::decode(&start).ok());
-        let is_json_with = |keys: &[&str]| {
-            opening.as_ref().is_some_and(|text| {
+        let (is_pickle, opening) = (pickle::is_pickle(&start), text::decode(&start));
+        let is_marked_by = |keys: &[&str]| {
+            opening.as_ref().is_ok_and(|text| {
                 !text.contains("NCCL INFO") && keys.iter().any(|key| text.contains(key))
             })
         };
@@ -72,10 +71,10 @@ impl Reader {
         let refusal = if is_pickle {
             self.add_dump(Dump::unpickle(&text::read_limited(whole, DUMP_LIMIT_MIB)?)?, name)?;
             None
-        } else if is_json_with(&["\"collective_seq_id\":", "\"pg_config\":"]) {
+        } else if is_marked_by(&["\"collective_seq_id\":", "\"pg_config\":"]) {
             documents(whole)?.into_iter().try_for_each(|dump| self.add_dump(dump, name))?;
             None
-        } else if is_json_with(&["\"communicators_count\":"]) {
+        } else if is_marked_by(&["\"communicators_count\":"]) {
             for json in documents::<ras::Json>(whole)? {
                 remember(
                     &mut self.log.versions,
@@ -84,10 +83,19 @@ impl Reader {
                 self.ras.reports.push(json.into());
             }
             None
-        } else if let Some(opening) = opening {
-            (!self.read_lines(Lines::new(whole))?).then(|| wrong_kind(&opening))
+        } else if is_marked_by(&["<graphs"]) {
+            ensure!(
+                self.log.graph_file.is_empty(),
+                "it is a second graph file. Give one at a time"
+            );
+            let text = text::decode(&text::read_limited(whole, TOPOLOGY_LIMIT_MIB)?)?;
+            self.log.graph_file = nccl_graphs::read(&text)?;
+            None
         } else {
-            Some(anyhow!(NOT_TEXT))
+            match opening {
+                Ok(opening) => (!self.read_lines(Lines::new(whole))?).then(|| wrong_kind(&opening)),
+                Err(refusal) => Some(refusal),
+            }
         };
         if let Some(refusal) = refusal {
             self.log.skipped_files.push(name.to_owned());
@@ -171,7 +179,6 @@ pub(super) fn check_memory() -> Result<()> {
 fn wrong_kind(start: &str) -> Error {
     let kinds = [
         ("<system", "NCCL's topology XML, which --from reads"),
-        ("<graphs", "an NCCL graph file"),
         ("CPU Affinity", "nvidia-smi's matrix, which --from reads"),
         ("CCL version", "NCCL's version, and nothing more follows"),
         ("nThread", "the output of nccl-tests without NCCL's own lines"),
