@@ -1,5 +1,6 @@
 //! A finding, as every command reports it.
 
+use commprobe_topology::nccl::Rate;
 use commprobe_trace::{Pid, Tid};
 use serde::Serialize;
 use strum::{Display, EnumString, IntoStaticStr, VariantArray};
@@ -49,6 +50,7 @@ pub enum FindingKind {
     JobEnded,
     NcclWarning,
     HostMismatch,
+    SlowChannels,
     RailMismatch,
     CpuContention,
     Migration,
@@ -156,6 +158,15 @@ pub struct Finding {
     /// Only a trace's findings have one.
     #[serde(flatten)]
     pub price: Option<Price>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bandwidth: Option<Bandwidth>,
+}
+
+/// The bus bandwidth of NCCL's rings, by its search for channels.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Bandwidth {
+    pub now_gb_s: Rate,
+    pub mended_gb_s: Rate,
 }
 
 /// How sure a cost is, and who paid it.
@@ -240,6 +251,7 @@ impl Finding {
             profiles: Default::default(),
             counts: Vec::new(),
             price: None,
+            bandwidth: None,
         }
     }
 }

@@ -10,7 +10,7 @@ mod stack;
 mod traced;
 mod wording;
 
-pub use self::finding::{Finding, FindingKind, Identity, Reason, Severity, Subject};
+pub use self::finding::{Bandwidth, Finding, FindingKind, Identity, Reason, Severity, Subject};
 pub use self::fix::{Action, Fix, FixStep, When};
 pub use self::stack::{Counts, StackFrame, StackGroup};
 pub use self::traced::{

@@ -3,15 +3,19 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use commprobe_channels::Scenario;
 use commprobe_topology::natural_order;
 
+use super::pricing;
 use super::symptom::Symptom;
 use crate::wording::{listed, plain};
 use crate::{Finding, Subject};
 
 const MAX_CLAUSES: usize = 4;
+/// Each price takes two searches.
+const MAX_PRICED: usize = 12;
 
-pub fn findings(symptoms: Vec<Symptom>) -> Vec<Finding> {
+pub fn findings(symptoms: Vec<Symptom>, scenario: Option<&Scenario>) -> Vec<Finding> {
     let mut groups: BTreeMap<_, Vec<&Symptom>> = BTreeMap::new();
     for symptom in &symptoms {
         let fix = symptom.fix_with("").to_string();
@@ -23,7 +27,18 @@ pub fn findings(symptoms: Vec<Symptom>) -> Vec<Finding> {
         );
         groups.entry(key).or_default().push(symptom);
     }
-    groups.values().filter_map(|alike| finding(alike)).collect()
+    let mut searches = 0..MAX_PRICED;
+    let each = groups.values().filter_map(|alike| {
+        let (mut finding, remedies) =
+            (finding(alike)?, Vec::from_iter(alike.iter().flat_map(|it| &it.remedy)));
+        let scenario = scenario.filter(|_| !remedies.is_empty() && searches.next().is_some());
+        if let Some((bandwidth, sentence)) = scenario.and_then(|it| pricing::price(it, &remedies)) {
+            (finding.bandwidth, finding.evidence) =
+                (Some(bandwidth), format!("{} {sentence}", finding.evidence));
+        }
+        Some(finding)
+    });
+    each.collect()
 }
 
 fn finding(alike: &[&Symptom]) -> Option<Finding> {
@@ -42,7 +57,7 @@ fn finding(alike: &[&Symptom]) -> Option<Finding> {
         who => format!("{who}: {}", first.evidence),
     };
     Some(Finding {
-        price: None,
+        bandwidth: first.bandwidth,
         host: shared(&affected, |subject| subject.host.clone()),
         rank: shared(&affected, |subject| subject.rank),
         pid: shared(&affected, |subject| subject.pid),

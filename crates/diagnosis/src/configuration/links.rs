@@ -1,5 +1,6 @@
 //! `link-downgrade`: a PCIe link or a port that runs below what it can do.
 
+use commprobe_channels::Change;
 use commprobe_topology::{Device, Nic, PciDevice, Port, Topology};
 
 use super::symptom::Symptom;
@@ -87,6 +88,7 @@ fn check_pcie(checkup: &mut Checkup, machine: &Machine, device: &Device, pci: &P
         .detail(pci.bus_id.to_string())
         .operand(pci.bus_id)
         .alias(pci.bus_id)
+        .mended_by(Some(Change::Retrained(pci.bus_id, false)))
         .involving(device)
         .fix_for_all(When::Check, |all| {
             Action::run(format!("for id in {all}; do sudo lspci -vvs $id | grep Lnk; done"))
@@ -122,6 +124,7 @@ fn check_slot(checkup: &mut Checkup, machine: &Machine, nic: &Nic, pci: &PciDevi
         let subject = machine.subject(Some(&nic.device.name));
         let symptom = Symptom::new(FindingKind::LinkDowngrade, Severity::Info, subject, evidence)
             .involving(&nic.device)
+            .mended_by(Some(Change::Retrained(pci.bus_id, true)))
             .fix(
                 When::Repair,
                 format!("move the card to a slot of {}, if there is one", pci.max_link),
@@ -151,6 +154,11 @@ fn check_port_rates(checkup: &mut Checkup, machine: &Machine, nic: &Nic) {
                 Symptom::new(FindingKind::LinkDowngrade, Severity::Warning, subject, evidence)
                     .detail(format!("port {}", port.number))
                     .operand(word(&nic.device.name))
+                    .mended_by(Some(Change::PortUp(
+                        nic.device.name.clone(),
+                        port.number,
+                        *usual as f32,
+                    )))
                     .involving(&nic.device)
                     .fix_for_all(When::Check, |all| {
                         Action::run(format!("for nic in {all}; do ibv_devinfo -v -d $nic; done"))

@@ -3,6 +3,7 @@
 
 mod agreement;
 mod binding;
+mod channels;
 mod failure;
 mod gdr;
 mod grouping;
@@ -14,6 +15,7 @@ pub(crate) mod memlock;
 mod numa;
 mod nvlink;
 mod ports;
+mod pricing;
 mod rails;
 mod routes;
 mod sockets;
@@ -93,6 +95,7 @@ pub fn diagnose(machine: Option<&Machine>, log: Option<&Log>, ignores: &[Ignore]
         Some(log) => {
             failure::check(&mut checkup, log);
             log::check(&mut checkup, log, machine.is_some());
+            channels::check_log(&mut checkup, log, machine);
         }
         None => checkup.skip(
             &[FindingKind::RailMismatch],
@@ -101,10 +104,14 @@ pub fn diagnose(machine: Option<&Machine>, log: Option<&Log>, ignores: &[Ignore]
         ),
     }
     let is_ignored = |symptom: &Symptom| ignores.iter().any(|ignore| ignore.covers(symptom));
-    let (ignored, kept) = checkup.symptoms.into_iter().partition(is_ignored);
+    let (ignored, kept): (_, Vec<_>) = checkup.symptoms.into_iter().partition(is_ignored);
+    let scenario = machine
+        .filter(|_| kept.iter().any(|it| it.remedy.is_some()))
+        .and_then(|it| it.scenario(None));
+    let scenario = scenario.filter(|it| it.search().is_ok_and(|found| !found.is_cut_short));
     Diagnosis {
-        findings: grouping::findings(kept),
-        ignored: grouping::findings(ignored),
+        findings: grouping::findings(kept, scenario.as_ref()),
+        ignored: grouping::findings(ignored, None),
         not_checked: checkup.not_checked,
     }
 }
@@ -130,6 +137,9 @@ fn check_machine(checkup: &mut Checkup, machine: &Machine, log: Option<&Log>) {
     numa::check_placement(checkup, machine);
     nvlink::check(checkup, machine);
     routes::check(checkup, machine, log);
+    if log.is_none() {
+        channels::check_ranks(checkup, machine);
+    }
     memlock::check(checkup, machine);
     limits::check(checkup, machine);
     binding::check_ranks(checkup, machine, log.is_some());

@@ -1,11 +1,12 @@
 //! `port-down` and `roce-congestion`.
 
+use commprobe_channels::Change;
 use commprobe_topology::facts::{HostFacts, RocePort};
 use commprobe_topology::nccl::Settings;
 use commprobe_topology::{Class, Nic, Port, Topology};
 
 use super::symptom::Symptom;
-use super::{Checkup, Machine, rdma_nics};
+use super::{Checkup, Machine, commonest, rdma_nics};
 use crate::wording::{plain, word};
 use crate::{Action, FindingKind, Severity, When};
 
@@ -49,6 +50,14 @@ fn strands_a_gpu(topology: &Topology, nic: &Nic) -> bool {
     })
 }
 
+/// A port that is down does not show its own rate.
+fn usual_gbit_s(topology: &Topology, port: &Port) -> Option<f32> {
+    let twins = rdma_nics(topology)
+        .flat_map(|nic| &nic.ports)
+        .filter(|it| it.is_usable() && it.link_layer == port.link_layer);
+    commonest(twins.filter_map(|twin| Some(twin.gbit_s? as u32))).map(|(rate, _)| rate as f32)
+}
+
 fn port_down(machine: &Machine, nic: &Nic, port: &Port) -> Symptom {
     let name = &nic.device.name;
     let is_allowed = machine.settings().any(|all| all.allows("NCCL_IB_HCA", name, port.number));
@@ -66,6 +75,10 @@ fn port_down(machine: &Machine, nic: &Nic, port: &Port) -> Symptom {
         Symptom::new(FindingKind::PortDown, severity, machine.subject(Some(name)), evidence)
             .detail(format!("port {}", port.number))
             .alias(format!("{name}:{}", port.number))
+            .mended_by(
+                usual_gbit_s(&machine.topology, port)
+                    .map(|rate| Change::PortUp(name.clone(), port.number, rate)),
+            )
             .involving(&nic.device);
     let is_ethernet = port.link_layer.as_deref() == Some("Ethernet");
     match (&port.interface, physical) {

@@ -6,6 +6,7 @@ use commprobe_formats::nccl_log::{Log, LoggedGpu, LoggedHost};
 use commprobe_topology::nccl::choices;
 use commprobe_topology::{Class, Gpu, Nic, Topology};
 
+use super::pricing::Remedy;
 use super::symptom::Symptom;
 use super::{Checkup, Machine, gdr, rdma_nics};
 use crate::wording::{listed, word};
@@ -65,13 +66,13 @@ pub fn check(checkup: &mut Checkup, machine: &Machine, log: Option<&Log>) {
         hosts.push(predicted(checkup, machine));
     }
     for routes in &hosts {
-        checkup.symptoms.extend(routes.iter().filter_map(far_nic));
+        checkup.symptoms.extend(routes.iter().filter_map(|route| far_nic(route, routes)));
         check_sharing(checkup, routes);
     }
 }
 
 /// The host of that name. A topology that was brought from elsewhere stands for all of them.
-fn hosts_like<'a>(machine: &Machine, log: &'a Log) -> Vec<&'a LoggedHost> {
+pub fn hosts_like<'a>(machine: &Machine, log: &'a Log) -> Vec<&'a LoggedHost> {
     let own = machine.topology.host.as_deref().and_then(|name| name.split('.').next());
     match log.hosts.iter().find(|host| host.name.split('.').next() == own) {
         Some(host) => vec![host],
@@ -80,12 +81,16 @@ fn hosts_like<'a>(machine: &Machine, log: &'a Log) -> Vec<&'a LoggedHost> {
     }
 }
 
+pub fn gpu_like<'a>(topology: &'a Topology, seen: &LoggedGpu) -> Option<&'a Gpu> {
+    topology.gpus.iter().find(|gpu| match gpu.device.bus_id.zip(seen.bus_id) {
+        Some((own, logged)) => own == logged,
+        None => gpu.index == seen.gpu,
+    })
+}
+
 fn observed<'a>(topology: &'a Topology, host: &LoggedHost) -> Vec<Route<'a>> {
     let route = |seen: &LoggedGpu| {
-        let gpu = topology.gpus.iter().find(|gpu| match gpu.device.bus_id.zip(seen.bus_id) {
-            Some((own, logged)) => own == logged,
-            None => gpu.index == seen.gpu,
-        })?;
+        let gpu = gpu_like(topology, seen)?;
         let nics = seen.nics.iter().map(|name| topology.nic(name)).collect::<Option<Vec<_>>>()?;
         let subject =
             Subject { device: Some(gpu.device.name.clone()), ..super::log::subject(host, seen) };
@@ -128,8 +133,13 @@ fn predicted<'a>(checkup: &mut Checkup, machine: &'a Machine) -> Vec<Route<'a>> 
     routes
 }
 
-fn allowing<'a>(symptom: Symptom, nics: impl Iterator<Item = &'a Nic>) -> Symptom {
-    nics.fold(symptom, |symptom, nic| symptom.operand(word(&nic.device.name)))
+fn allowing(symptom: Symptom, nics: &[&Nic], routes: &[Route]) -> Symptom {
+    let name = |nic: &&Nic| nic.device.name.clone();
+    let used_nics = routes.iter().flat_map(|route| &route.nics).map(name).collect();
+    let remedy =
+        Remedy { used_nics, more_nics: nics.iter().map(name).collect(), ..Remedy::default() };
+    (nics.iter().fold(symptom, |symptom, nic| symptom.operand(word(&nic.device.name))))
+        .mended_by(Some(remedy))
         .fix_for_all(When::AtLaunch, |all| {
             format!("unset `NCCL_IB_HCA` or add to it, and pass to a container: {all}")
         })
@@ -138,7 +148,7 @@ fn allowing<'a>(symptom: Symptom, nics: impl Iterator<Item = &'a Nic>) -> Sympto
         )
 }
 
-fn far_nic(route: &Route) -> Option<Symptom> {
+fn far_nic(route: &Route, all: &[Route]) -> Option<Symptom> {
     let (class, nic) = route.nearest().filter(|pair| !pair.1.is_software)?;
     // Between the host bridges of one node there is little to gain.
     let gains = |other: &Class| *other < class && (class == Class::Sys || *other <= Class::Pxb);
@@ -169,7 +179,7 @@ fn far_nic(route: &Route) -> Option<Symptom> {
         route.alternatives().filter(|pair| pair.0 == best).map(|pair| pair.1).collect();
     let detail = format!("{name} is {class}, {} is {best}", nearer.first()?.device.name);
     let evidence = format!("{} a far NIC, although a nearer one is up.", route.verb());
-    let symptom = allowing(symptom(Severity::Warning, evidence).detail(detail), nearer.into_iter());
+    let symptom = allowing(symptom(Severity::Warning, evidence).detail(detail), &nearer, all);
     Some(match route.is_observed {
         true => symptom
             .fix(When::Check, "that the job's `NCCL_TOPO_FILE`, if it has one, fits this host"),
@@ -207,7 +217,7 @@ fn check_sharing(checkup: &mut Checkup, routes: &[Route]) {
             .involving(&route.gpu.device);
             let symptom =
                 route.nics.iter().fold(symptom, |symptom, nic| symptom.involving(&nic.device));
-            checkup.raise(allowing(symptom, idle.into_iter()));
+            checkup.raise(allowing(symptom, &idle, routes));
         }
     }
 }

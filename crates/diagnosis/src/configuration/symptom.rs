@@ -5,7 +5,8 @@ use std::str::FromStr;
 use commprobe_topology::{BusId, Device};
 use strum::VariantArray;
 
-use crate::{Action, FindingKind, Fix, FixStep, Severity, Subject, When};
+use super::pricing::Remedy;
+use crate::{Action, Bandwidth, FindingKind, Fix, FixStep, Severity, Subject, When};
 
 /// Is given the operands of every subject that has the symptom.
 type Template = Box<dyn Fn(&str) -> Action>;
@@ -25,6 +26,8 @@ pub struct Symptom {
     pub operands: Vec<String>,
     /// Further names by which `--ignore` knows it.
     aliases: Vec<String>,
+    pub remedy: Option<Remedy>,
+    pub bandwidth: Option<Bandwidth>,
 }
 
 impl Symptom {
@@ -45,6 +48,8 @@ impl Symptom {
             is_first_failure: false,
             operands,
             aliases,
+            remedy: None,
+            bandwidth: None,
         }
     }
 
@@ -78,6 +83,14 @@ impl Symptom {
 
     pub fn risk(self, risk: &'static str) -> Self {
         Self { risk: Some(risk), ..self }
+    }
+
+    pub fn mended_by(self, remedy: Option<impl Into<Remedy>>) -> Self {
+        Self { remedy: remedy.map(Into::into), ..self }
+    }
+
+    pub fn costing(self, bandwidth: Option<Bandwidth>) -> Self {
+        Self { bandwidth, ..self }
     }
 
     pub fn first_failure(self) -> Self {

@@ -1,5 +1,6 @@
 //! Each cause is raised on a made-up host or log, and not raised by a near miss.
 
+mod channels;
 mod failures;
 mod hardware;
 mod jobs;
