@@ -3,18 +3,17 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use commprobe_capture::Target;
 use commprobe_diagnosis::Severity;
 use commprobe_diagnosis::configuration::{Ignore, Machine, diagnose};
+use commprobe_formats::host_file;
 use commprobe_formats::nccl_log::Log;
-use commprobe_formats::{host_file, nccl_log, text};
 use commprobe_host::{facts, process, ranks};
 use commprobe_topology::Topology;
 use commprobe_topology::rank::Rank;
 use commprobe_views::doctor::Examination;
 use commprobe_views::json;
-use walkdir::{DirEntry, WalkDir};
 
 use super::targets::Targets;
 
@@ -29,7 +28,7 @@ Exit codes: 0 nothing critical, 3 a critical finding, 1 it could not check, 2 wr
 pub struct Arguments {
     #[command(flatten)]
     targets: Targets,
-    /// A job's output, its flight recorder's dumps or a RAS report: files, folders, or - for standard input
+    /// A job's output, its flight recorder's dumps, its graph dump or a RAS report: files, folders, or - for standard input
     #[arg(long = "log", value_name = "FILE", num_args = 1..)]
     logs: Vec<PathBuf>,
     /// Check NCCL's topology XML, the output of `nvidia-smi topo -m` or a trace's host, in place of this host
@@ -50,7 +49,8 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     let from_input =
         arguments.logs.iter().chain(&arguments.from).filter(|path| *path == Path::new("-"));
     ensure!(from_input.count() <= 1, "only one file can come from standard input");
-    let log = (!arguments.logs.is_empty()).then(|| read_logs(&arguments.logs)).transpose()?;
+    let log =
+        (!arguments.logs.is_empty()).then(|| super::logs::read(&arguments.logs)).transpose()?;
     let machine = machine(arguments, log.as_ref())?;
     let diagnosis = diagnose(machine.as_ref(), log.as_ref(), &arguments.ignores);
     let is_live = machine.as_ref().is_some_and(|machine| machine.is_live);
@@ -63,39 +63,6 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
         true => json::write(out, &examination),
         false => examination.write_text(out),
     })
-}
-
-/// A folder stands for all the files below it.
-fn files(path: &Path) -> Result<Vec<PathBuf>> {
-    const MAX_FILES: usize = 1 << 17;
-    if !path.is_dir() {
-        return Ok(vec![path.to_owned()]);
-    }
-    let entries = WalkDir::new(path).sort_by_file_name().into_iter().take(MAX_FILES + 1);
-    let entries = entries.collect::<Result<Vec<_>, _>>()?;
-    ensure!(
-        entries.len() <= MAX_FILES,
-        "it holds more than {MAX_FILES} files. Give one job's folder"
-    );
-    let files =
-        Vec::from_iter(entries.into_iter().map(DirEntry::into_path).filter(|it| it.is_file()));
-    ensure!(!files.is_empty(), "the folder is empty");
-    Ok(files)
-}
-
-fn read_logs(paths: &[PathBuf]) -> Result<Log> {
-    let mut reader = nccl_log::Reader::default();
-    let context = |path: &Path| format!("cannot check {}", path.display());
-    for given in paths {
-        for path in files(given).with_context(|| context(given))? {
-            let mut read = || {
-                nccl_log::check_size(path.metadata().map_or(0, |file| file.len()))?;
-                reader.read(text::open(&path)?, &path.to_string_lossy())
-            };
-            read().with_context(|| context(&path))?;
-        }
-    }
-    reader.finish()
 }
 
 /// Absent where only logs are to be checked.

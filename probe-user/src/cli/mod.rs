@@ -8,6 +8,7 @@ mod early_word;
 mod env;
 mod export;
 mod internal;
+mod logs;
 mod manual;
 pub mod model;
 mod page;

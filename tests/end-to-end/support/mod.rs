@@ -7,6 +7,7 @@ pub mod driver;
 pub mod fixes;
 pub mod injection;
 pub mod late_job;
+pub mod nccl_search;
 pub mod needs;
 mod process;
 mod report;

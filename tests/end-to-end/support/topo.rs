@@ -19,6 +19,14 @@ pub fn described(flag: &str, path: impl AsRef<OsStr>, settings: &str) -> Value {
     serde_json::from_str(&succeeded(command.output().unwrap())).unwrap()
 }
 
+/// What `topo channels --json` prints, with nothing in its environment but `settings`.
+#[track_caller]
+pub fn channels(scratch: &Scratch, words: &str, settings: &str) -> Value {
+    let mut command = scratch.command(&format!("topo channels --json {words}"));
+    command.env_clear().envs(settings.split_whitespace().map(|it| it.split_once('=').unwrap()));
+    serde_json::from_str(&succeeded(command.output().unwrap())).unwrap()
+}
+
 pub fn items(array: &Value) -> &[Value] {
     array.as_array().unwrap()
 }

@@ -52,7 +52,7 @@ fn all_of(parts: &[&str]) -> Result<Vec<Vec<u8>>> {
 }
 
 fn log_seeds() -> Result<Vec<Vec<u8>>> {
-    all_of(&["cases/.log", "cases/.jsonl", "cases/ras-"])
+    all_of(&["cases/.log", "cases/.jsonl", "cases/ras-", "cases/graph-dump"])
 }
 
 fn dump_seeds() -> Result<Vec<Vec<u8>>> {
@@ -134,7 +134,10 @@ fn rings(input: &[u8]) -> Result<()> {
 }
 
 fn nccl_log(input: &[u8]) -> Result<()> {
-    run_one_of(&["doctor --log input", "doctor --log input --json"], input)
+    run_one_of(
+        &["doctor --log input", "doctor --log input --json", "topo channels --log input"],
+        input,
+    )
 }
 
 fn dumps(input: &[u8]) -> Result<()> {
@@ -153,6 +156,9 @@ fn topology(input: &[u8]) -> Result<()> {
         "topo dot --from input",
         "topo --json --from input",
         "topo diff input input",
+        "topo channels --from input",
+        "topo channels --from input --hosts 1 --without GPU0",
+        "topo dot --channels --from input",
         "doctor --from input",
         "model predict all-reduce --ranks 4 --bytes 1M --from input",
     ];

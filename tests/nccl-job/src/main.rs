@@ -66,6 +66,9 @@ struct Options {
     /// Run all ranks as threads of one process
     #[arg(long)]
     threads: bool,
+    /// With --play, so many ranks have one host
+    #[arg(long, requires = "play")]
+    per_host: Option<usize>,
     /// The CPU of each rank. The list repeats
     #[arg(long, value_delimiter = ',')]
     cpus: Vec<usize>,
@@ -105,12 +108,12 @@ impl Options {
     }
 
     fn ranks_per_host(&self) -> usize {
-        match self.net {
+        self.per_host.unwrap_or(match self.net {
             Net::Pxn => 2,
             Net::Local => self.ranks,
             _ if self.is_one_process() => self.ranks,
             _ => 1,
-        }
+        })
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod agent;
 mod calls;
+mod channels;
 mod cluster;
 mod collectives;
 mod growth;
@@ -38,6 +39,7 @@ enum Part {
     Growth,
     Collectives,
     Cluster,
+    Channels,
     /// Runs only if it is named
     Agent,
 }
@@ -76,7 +78,7 @@ pub fn run(options: &Options) -> Result<()> {
     let bench = jobs::Bench { commprobe, scratch: target().join("bench"), soak: options.soak };
     std::fs::create_dir_all(&bench.scratch)?;
     type Measure = fn(&jobs::Bench) -> Result<()>;
-    let parts: [(Part, Measure); 15] = [
+    let parts: [(Part, Measure); 16] = [
         (Part::Calls, calls::added_time),
         (Part::Scheduler, system::scheduler),
         (Part::Attach, system::attach),
@@ -91,6 +93,7 @@ pub fn run(options: &Options) -> Result<()> {
         (Part::Growth, growth::of_the_report),
         (Part::Collectives, collectives::beside_mpi),
         (Part::Cluster, cluster::merged_report),
+        (Part::Channels, channels::of_eight_gpus),
         (Part::Agent, agent::all),
     ];
     for (part, measure) in parts {

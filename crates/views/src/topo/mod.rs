@@ -1,9 +1,11 @@
 //! The views of `topo`.
 
+pub mod channels;
 pub mod diff;
 pub mod dot;
 pub(super) mod outline;
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use commprobe_text::escape::escape_control;
@@ -11,7 +13,7 @@ use commprobe_text::table::Table;
 use commprobe_text::units;
 use commprobe_topology::description::{Description, GpuEntry, PathEntry};
 use commprobe_topology::nccl::Choice;
-use commprobe_topology::{Class, Device, Origin, Topology};
+use commprobe_topology::{Class, Device, Gpu, Origin, Topology};
 
 use self::outline::Item;
 
@@ -132,18 +134,17 @@ fn gpu_list(names: &[String]) -> String {
     }
 }
 
+fn settings_in_words(settings: &BTreeMap<String, String>) -> String {
+    let each = Vec::from_iter(settings.iter().map(|(name, value)| format!("{name}={value}")));
+    if each.is_empty() { "its defaults".to_owned() } else { each.join(" ") }
+}
+
 fn write_choices(out: &mut dyn Write, description: &Description) -> io::Result<()> {
     let gpus = description.gpus.as_deref().unwrap_or_default();
     if gpus.is_empty() {
         return Ok(());
     }
-    let settings: Vec<_> =
-        description.settings.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    let with = if settings.is_empty() {
-        "its defaults".to_owned()
-    } else {
-        escape_control(&settings.join(" "))
-    };
+    let with = escape_control(&settings_in_words(description.settings));
     writeln!(out, "\nWhat NCCL would choose, with {with}:")?;
     let mut table = Table::new([
         "<GPU",
@@ -170,6 +171,14 @@ fn write_choices(out: &mut dyn Write, description: &Description) -> io::Result<(
     for (obstacle, gpus) in obstacles {
         writeln!(out, "No GPUDirect RDMA for {}: {}.", gpu_list(&gpus), escape_control(obstacle))?;
     }
+    if choices().any(|choice| {
+        choice.pxn_via.is_none() && choice.ring_pxn_via.iter().flatten().next().is_some()
+    }) {
+        writeln!(
+            out,
+            "in rings: a ring ends at another GPU's NIC, through that GPU. See `commprobe topo channels`."
+        )?;
+    }
     if choices().any(|choice| choice.gdr.is_none() && choice.path.is_some()) {
         writeln!(
             out,
@@ -185,6 +194,19 @@ fn gdr(choice: &Choice) -> &'static str {
         Some(false) => "no",
         None if choice.path.is_some() => "likely",
         None => "-",
+    }
+}
+
+fn pxn(topology: &Topology, gpu: &Gpu, choice: &Choice) -> String {
+    // A matrix shows every NVLink.
+    let may_have_links =
+        gpu.links.is_none() && topology.gpus.len() > 1 && topology.origin != Origin::NvidiaSmi;
+    match (&choice.pxn_via, choice.ring_pxn_via.as_deref()) {
+        (Some(relay), _) => format!("via {relay}"),
+        (None, Some([_, ..])) if may_have_links => "likely in rings".to_owned(),
+        (None, Some([_, ..])) => "in rings".to_owned(),
+        _ if may_have_links && choice.path.is_some() => UNKNOWN.to_owned(),
+        _ => "-".to_owned(),
     }
 }
 
@@ -206,7 +228,7 @@ fn choice_row(topology: &Topology, entry: &GpuEntry) -> Vec<String> {
         if choice.nics.is_empty() { dash() } else { choice.nics.join(",") },
         choice.path.map_or_else(dash, |path| path.to_string()),
         gdr(choice).to_owned(),
-        choice.pxn_via.as_ref().map_or_else(dash, |relay| format!("via {relay}")),
+        pxn(topology, entry.gpu, choice),
         gpu_list(&choice.p2p_peers) + if may_have_more { " over PCIe" } else { "" },
         or_unknown(choice.proxy_cpus.as_ref()),
         choice.why.clone(),

@@ -7,11 +7,13 @@ mod record;
 pub mod values;
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use commprobe_formats::host_file;
+use commprobe_host::job::Job;
 use commprobe_topology::Topology;
+use commprobe_topology::nccl::Settings;
 use commprobe_views::json;
 
 /// Fit α and β to measurements, and predict from them. Needs no root
@@ -51,6 +53,11 @@ struct Host {
 }
 
 impl Host {
+    /// This shell's, which bear on NCCL's channels.
+    fn settings(&self) -> Settings {
+        Job::from_this_shell(self.sysroot.as_deref().unwrap_or(Path::new("/"))).settings
+    }
+
     fn read(&self) -> Result<Option<Topology>> {
         match (&self.from, &self.sysroot) {
             (Some(file), _) => Ok(Some(host_file::read(file)?.0)),

@@ -1,8 +1,10 @@
 //! `commprobe model predict`.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use commprobe_channels::{Given, Scenario};
 use commprobe_model::assessment::{Assessments, Hints, Scope};
 use commprobe_model::benchmarks::Content;
 use commprobe_model::figures::{Figures, Fitted};
@@ -40,6 +42,9 @@ pub struct Arguments {
     fit: Vec<PathBuf>,
     #[command(flatten)]
     host: Host,
+    /// Take β from the rings that NCCL would build on the topology, as `topo channels` shows them
+    #[arg(long)]
+    channels: bool,
     #[command(flatten)]
     links: Links,
 }
@@ -119,6 +124,14 @@ impl Arguments {
             !is_of_all_rails || rails.is_none(),
             "the fit's β is that of all its rails together, so --rails would count them twice. `model record --rails` and `model export` give one rail's"
         );
+        if self.channels {
+            let topology = topology.as_ref().context(
+                "--channels needs a topology. Give --from, or --sysroot / for this host",
+            )?;
+            let (searched, nics, note) = self.searched(topology, collective)?;
+            (sides, rails) = (sides.or(searched), rails.or(nics.filter(|_| !is_of_all_rails)));
+            notes.push(note);
+        }
         if let Some(topology) = &topology {
             let (usual, nics) =
                 figures::of_topology(topology, collective.ranks_per_host() as usize);
@@ -147,6 +160,53 @@ impl Arguments {
         )?;
         prediction.notes.extend(notes);
         Ok(prediction)
+    }
+
+    /// The β of NCCL's rings, how many rails they use, and a note that says so.
+    fn searched(
+        &self,
+        topology: &Topology,
+        collective: Collective,
+    ) -> Result<(Sides<Figures>, Option<u32>, String)> {
+        let mut scenario = Scenario::new(
+            topology,
+            &self.host.settings(),
+            Some(collective.hosts),
+            Given::default(),
+        )?;
+        let first = Vec::from_iter(
+            scenario
+                .settings
+                .visible_gpus(topology)
+                .into_iter()
+                .take(collective.ranks_per_host() as usize),
+        );
+        scenario.keep_gpus(|gpu| first.iter().any(|it| it.index == gpu.index));
+        let channels = scenario.search()?;
+        let bus = channels
+            .bus_gb_s
+            .context("NCCL finds no ring here. `commprobe topo channels` says more")?;
+        let nics = channels.all_graphs().flat_map(|it| &it.channels).flat_map(|it| it.nics.first());
+        let rails = Some(BTreeSet::from_iter(nics).len() as u32).filter(|_| collective.hosts > 1);
+        scenario.hosts = 1;
+        let within = scenario.search().ok().and_then(|it| it.bus_gb_s).unwrap_or(bus).max(bus);
+        let beta = |gb_s| Figures { alpha_us: None, beta_gb_s: gb_s };
+        let sides = Sides {
+            intra: beta(Some(within.gb_s())),
+            inter: beta(rails.map(|rails| bus.gb_s() / f64::from(rails))),
+        };
+        let doubt = if scenario.is_guesswork() {
+            " `commprobe topo channels` lists what that assumes."
+        } else {
+            ""
+        };
+        Ok((
+            sides,
+            rails,
+            format!(
+                "Where no flag or fit gives β, it is that of NCCL's rings: {bus} GB/s of bus bandwidth.{doubt}"
+            ),
+        ))
     }
 
     fn collective(&self, fits: &[Fitted], topology: Option<&Topology>) -> Result<Collective> {

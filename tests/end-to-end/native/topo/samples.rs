@@ -180,7 +180,7 @@ fn matrices_place_each_gpu() {
 const SNAPSHOTS: [&str; 3] =
     ["32em64t-2n8c+dax+nvme+mic+dimms", "40intel64-2g2n4c+pcilocality", "nvidiagpunumanodes"];
 
-fn unpacked(scratch: &Scratch, name: &str) -> PathBuf {
+pub fn unpacked(scratch: &Scratch, name: &str) -> PathBuf {
     let folder = scratch.path(name);
     std::fs::create_dir(&folder).unwrap();
     let mut tar = Command::new("tar");

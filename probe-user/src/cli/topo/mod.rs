@@ -1,5 +1,7 @@
 //! `commprobe topo`.
 
+mod channels;
+
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -8,7 +10,7 @@ use commprobe_formats::host_file;
 use commprobe_host::job::Job;
 use commprobe_topology::description::{Description, PathEntry};
 use commprobe_topology::nccl::Settings;
-use commprobe_topology::{BusId, Device, Topology, comparison};
+use commprobe_topology::{Device, Topology, comparison};
 use commprobe_views::topo::diff::Comparison;
 use commprobe_views::{json, topo};
 
@@ -19,6 +21,7 @@ use super::conclude;
 #[command(after_help = "Examples:
   commprobe topo tree
   nvidia-smi topo -m | commprobe topo matrix --from -
+  commprobe topo channels --hosts 4 --without mlx5_2
   commprobe topo diff node*.json")]
 pub struct Arguments {
     #[command(subcommand)]
@@ -47,7 +50,19 @@ enum View {
     Matrix,
     /// A drawing for Graphviz: pipe it to `dot -Tsvg`
     #[command(after_help = "Example:\n  commprobe topo dot | dot -Tsvg > host.svg")]
-    Dot,
+    Dot {
+        /// Draw NCCL's channels, and not the devices. The options below are for this
+        #[arg(long)]
+        channels: bool,
+        #[command(flatten)]
+        options: channels::Options,
+    },
+    /// The rings and trees that NCCL would build or has built, their bandwidth, and the link that limits it
+    #[command(after_help = "Examples:
+  commprobe topo channels --from topo.xml --hosts 4
+  commprobe topo channels --without mlx5_2 --link GPU0=x8 --set NCCL_PXN_DISABLE=1
+  commprobe topo channels --log graph.xml --from topo.xml")]
+    Channels(channels::Options),
     /// The path between two devices, and its narrowest link
     #[command(after_help = "Example:\n  commprobe topo path GPU0 mlx5_2")]
     Path {
@@ -70,6 +85,17 @@ enum View {
 pub fn run(arguments: &Arguments) -> Result<u8> {
     match arguments.view.as_ref().unwrap_or(&View::Tree) {
         View::Diff { hosts, expect } => diff(arguments, hosts, expect.as_deref()),
+        view @ (View::Channels(options) | View::Dot { channels: true, options }) => {
+            let outcome = options.outcome(arguments)?;
+            conclude(io::stdout().lock(), false, |out| match view {
+                _ if arguments.json => json::write(out, &outcome),
+                View::Channels(_) => topo::channels::write(out, &outcome),
+                _ => topo::dot::write_channels(out, &outcome.channels),
+            })
+        }
+        View::Dot { options, .. } if *options != channels::Options::default() => {
+            anyhow::bail!("those options are about NCCL's channels. Add --channels")
+        }
         view => show(arguments, view),
     }
 }
@@ -96,21 +122,18 @@ fn show(arguments: &Arguments, view: &View) -> Result<u8> {
             false => topo::write_path(out, &entry),
         });
     }
-    let description = Description::new(&topology, &settings);
+    let mut description = Description::new(&topology, &settings);
+    channels::add_ring_relays(&mut description, &settings);
     conclude(io::stdout().lock(), false, |out| match view {
         _ if arguments.json => json::write(out, &description),
         View::Matrix => topo::write_matrix(out, &description),
-        View::Dot => topo::dot::write(out, &topology),
+        View::Dot { .. } => topo::dot::write(out, &topology),
         _ => topo::write_tree(out, &description),
     })
 }
 
 fn find<'a>(topology: &'a Topology, wanted: &str) -> Result<&'a Device> {
-    let bus_id = BusId::parse(wanted);
-    let is_wanted = |device: &&Device| {
-        device.name.eq_ignore_ascii_case(wanted) || bus_id.is_some() && device.bus_id == bus_id
-    };
-    topology.devices().find(is_wanted).with_context(|| {
+    topology.device(wanted).with_context(|| {
         let names: Vec<_> = topology.devices().map(|device| device.name.as_str()).collect();
         format!(
             "there is no device {wanted}. This host has: {}",
