@@ -14,6 +14,18 @@ use crate::FindingKind::{CpuContention, IrqInterference, Migration, NarrowBindin
 use crate::wording::{cpus, listed, plain};
 use crate::{Action, Finding, FindingKind};
 
+/// How their names begin. No user can stop them.
+const KERNEL_THREADS: [&str; 9] = [
+    "kworker/",
+    "ksoftirqd/",
+    "migration/",
+    "irq/",
+    "napi/",
+    "rcu",
+    "kswapd",
+    "kcompactd",
+    "khugepaged",
+];
 const STATIC_POLICY: &str =
     "request whole CPUs, with equal limits, under the kubelet's static CPU manager policy";
 
@@ -163,7 +175,8 @@ impl Patient<'_> {
         let outsider = self
             .culprit
             .filter(|it| !it.is_of_job)
-            .and_then(|it| Some((it.name.as_ref()?, it.pids.first()?)));
+            .and_then(|it| Some((it.name.as_ref()?, it.pids.first()?)))
+            .filter(|(name, _)| !KERNEL_THREADS.iter().any(|start| name.starts_with(start)));
         let who = match outsider {
             Some((name, pid)) => {
                 format!(". The owner of {} (pid {pid}) can stop or move it", plain(name))

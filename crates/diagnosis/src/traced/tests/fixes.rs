@@ -50,3 +50,11 @@ fn a_job_that_has_ended_has_only_its_next_launch() {
     let fix = fix_with(LaunchContext::default(), Some(ending));
     assert!(fix.starts_with("At launch:") && fix.lines().count() == 1, "{fix}");
 }
+
+#[test]
+fn nobody_is_told_to_stop_a_thread_of_the_kernels() {
+    let cpuset = Some(Cpuset { cpus: CpuSet::from_list("1").unwrap(), file: None });
+    let worker = Note::Task { tid: Tid(4), pid: Pid(4), name: "kworker/1:2".to_owned() };
+    let fix = fix_with(LaunchContext { cpuset, ..LaunchContext::default() }, Some(worker));
+    assert!(!fix.contains("can stop") && fix.contains("administrator can give it more"), "{fix}");
+}
