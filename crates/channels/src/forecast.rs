@@ -264,15 +264,12 @@ impl Scenario {
         let members = rings.channels.first().map(|first| first.gpus.clone()).unwrap_or_default();
         let wiring = Wiring::new(&self.host, &ranks, &nets, |gpu| members.contains(&gpu.index));
         let routes = Routes::new(wiring, &self.settings);
+        let gpu = |index: &u32| routes.wiring.gpus.iter().position(|it| it.index == *index);
+        let net = |name: &NetName| routes.wiring.nets.iter().position(|it| net_name(it) == *name);
         let lane = |channel: &Channel| {
-            let gpu = |index: &u32| routes.wiring.gpus.iter().position(|it| it.index == *index);
-            let net =
-                |name: &NetName| routes.wiring.nets.iter().position(|it| net_name(it) == *name);
-            let nets = channel.nics.iter().map(net).collect::<Option<Vec<_>>>()?;
-            Some(Lane {
-                gpus: channel.gpus.iter().map(gpu).collect::<Option<_>>()?,
-                nets: nets.try_into().ok(),
-            })
+            let gpus = channel.gpus.iter().map(gpu).collect::<Option<_>>()?;
+            let nets = channel.nics.iter().map(net).collect::<Option<Vec<_>>>();
+            Some(Lane { gpus, nets: nets.and_then(|nets| nets.try_into().ok()) })
         };
         let lanes = rings
             .channels
@@ -280,6 +277,7 @@ impl Scenario {
             .map(lane)
             .collect::<Option<Vec<_>>>()
             .ok_or(Refusal::OtherHost)?;
+        // NCCL may have merged ports that the topology has apart.
         let spans_hosts = rings.inter_gb_s.is_some();
         if lanes.len() != rings.count as usize
             || lanes.iter().any(|lane| lane.nets.is_some() != spans_hosts)

@@ -41,9 +41,7 @@ pub enum Refusal {
         "the search takes up to {MAX_GPUS} GPUs and {MAX_NETS} NICs on a host. Narrow them with CUDA_VISIBLE_DEVICES and NCCL_IB_HCA"
     )]
     TooLarge,
-    #[error(
-        "the channels name GPUs or NICs that this topology lacks. Give that of the job's own host"
-    )]
+    #[error("the channels name GPUs that this topology lacks. Give that of the job's own host")]
     OtherHost,
     #[error("there is no device {wanted}. This host has: {}", known.join(", "))]
     NoSuchDevice { wanted: String, known: Vec<String> },

@@ -283,7 +283,7 @@ fn is_confirmed(job: &LateJob, report: &Value, late: &Value, iterations: &Range<
 /// Without this, [`healthy_jobs_have_no_late_rank`] could excuse any finding.
 fn ddps_own_clock_confirms_only_the_slow_rank() {
     let job = LateJob::start(Program::Ddp(0.3), 2);
-    job.inflict(Fault { how: How::Computes, share: 0.35, ..HALF_ASLEEP }, job.iteration_s());
+    job.inflict(Fault { how: How::Computes, ..HALF_ASLEEP }, job.iteration_s());
     let (report, iterations) = sample_with_iterations(&job);
     let mut late = late_findings(&report).next().unwrap().clone();
     assert!(is_confirmed(&job, &report, &late, &iterations), "{late}");

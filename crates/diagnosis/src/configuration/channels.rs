@@ -304,7 +304,7 @@ fn against_topology(
         let counts = got.collective_channels.zip(allowed.collective_channels);
         return Ok(counts.filter(|(got, allowed)| 2 * got <= *allowed).map(|(got, allowed)| {
             let what = format!("{opening} has {}, and the hardware allows {allowed}. The log does not give their speeds.{doubt}", counted(got.into(), "channel"));
-            symptom(Severity::Info, subject, &what, &causes).fix(When::Check, WITH_GRAPH_LINES)
+            hedged("likely ", Severity::Info, subject, &what, &causes).fix(When::Check, WITH_GRAPH_LINES)
         }));
     };
     let now_gb_s = speed.times(count);

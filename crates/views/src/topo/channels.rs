@@ -240,7 +240,7 @@ fn footnotes(channels: &Channels) -> impl Iterator<Item = String> {
         lacks_speeds
             .then(|| "A log has speeds and classes with NCCL_DEBUG_SUBSYS=INIT,GRAPH.".to_owned()),
         (is_recorded && !lacks_speeds && channels.limit.is_none()).then(|| {
-            "With the host's topology in --from, the link that limits them is named.".to_owned()
+            "To name the link that limits them takes a topology in --from, with their GPUs and NICs.".to_owned()
         }),
         channels
             .all_graphs()

@@ -173,6 +173,15 @@ fn older_spellings_of_graphs_are_read() {
         read("graph-dump.xml"),
         ["2 24.0 24.0 true 0,1 NET/0,NET/1", "1 48.0 24.0 false 0,1 NET/0,NET/0"]
     );
+    let (host, dump) = (
+        Host::new(),
+        concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/cases/graph-dump.xml"),
+    );
+    let merged =
+        fs::read_to_string(dump).unwrap().replace(r#"<net dev="0x1"/>"#, r#"<net dev="0x10"/>"#);
+    fs::write(host.scratch.path("merged.xml"), merged).unwrap();
+    let json = channels(&host.scratch, "--log merged.xml --sysroot host", "");
+    assert_eq!(lines(&json!([json]), "limit graphs/0/channels/0/nics"), ["null mlx5_0,NET/16"]);
     assert_eq!(read("graph-lines-by-rank.log"), ["2 20.0 null null 4,5 ", "2 40.0 null null 4,5 "]);
 }
 
