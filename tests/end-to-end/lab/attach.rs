@@ -194,7 +194,9 @@ fn perftest_goes_on_with_the_tap_injected() {
 fn a_job_in_its_own_namespaces_gives_its_hops() {
     let scratch = Scratch::new();
     let job = contained(&scratch, "", &server_and_client("ib_write_lat -x 1 -F -n 1000000 -s 8"));
-    let (report, _) = scratch.record(&mut scratch.tracer(&format!("-p {} -d 3", job.pid())));
+    // An emulated step takes about as long as all the windows that 1 % buys in this time.
+    let words = format!("-p {} -d 3 --budget 20%", job.pid());
+    let (report, _) = scratch.record(&mut scratch.tracer(&words));
     assert_both_directions(&report, "sender-ack");
     assert!(report.capture.windows.is_some_and(|windows| windows.count > 0));
     stop(job, &scratch);
