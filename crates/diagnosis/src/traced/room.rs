@@ -9,6 +9,8 @@ use crate::owners::Owner;
 
 /// An outsider that took this part of a thread's time is worth getting away from.
 const DISTURBING_PART: u64 = 100;
+/// Where that leaves too few CPUs, it must have taken this part of what the worst taker did.
+const GRAVE_PART: u64 = 4;
 
 pub struct Room<'a> {
     case: &'a Case<'a>,
@@ -99,11 +101,19 @@ impl<'a> Room<'a> {
 
     /// Where tasks and interrupts from outside the job got in its way.
     pub fn disturbed(&self) -> CpuSet {
+        let takers = self.case.evidence.workers.iter().flat_map(|worker| &worker.interferences);
+        let worst_ns = takers.map(|it| it.cost_ns).max().unwrap_or(0);
+        let [all, gravely] = [0, worst_ns / GRAVE_PART].map(|ns| self.disturbed_by_at_least(ns));
+        let leaves_enough = |cpus| self.allowed.without(cpus).len() >= self.busy_threads();
+        if !leaves_enough(&all) && leaves_enough(&gravely) { gravely } else { all }
+    }
+
+    fn disturbed_by_at_least(&self, ns: u64) -> CpuSet {
         let each = self.case.evidence.workers.iter().flat_map(|worker| {
             let is_outsider = |it: &&Interference| {
                 let is_foreign =
                     it.cause == Cause::Preempted && !it.is_of_job || it.is_devices_irq();
-                is_foreign && it.cost_ns >= worker.span_ns / DISTURBING_PART
+                is_foreign && it.cost_ns >= ns.max(worker.span_ns / DISTURBING_PART)
             };
             worker.interferences.iter().filter(is_outsider).filter_map(|it| it.cpu)
         });

@@ -58,3 +58,20 @@ fn nobody_is_told_to_stop_a_thread_of_the_kernels() {
     let fix = fix_with(LaunchContext { cpuset, ..LaunchContext::default() }, Some(worker));
     assert!(!fix.contains("can stop") && fix.contains("administrator can give it more"), "{fix}");
 }
+
+#[test]
+fn a_cpu_that_is_slightly_disturbed_is_given_up_only_if_enough_are_left() {
+    let fix_within = |cpus| {
+        let cpuset = Some(Cpuset { cpus: CpuSet::from_list(cpus).unwrap(), file: None });
+        let context = LaunchContext { pid: Pid(2), cpuset, ..LaunchContext::default() };
+        let mut ring = Ring::warm_up(|_| ());
+        ring.script.notes.push(Note::LaunchContext(context));
+        ring.starve();
+        ring.leave(1, 0, MS, (HOG, Leave::Preempted));
+        ring.all_gather([MS + 100, 0, 0], [2 * US; 3], [(0, MS), (0, 0), (0, 0)]);
+        ring.diagnosed().findings[0].fix.to_string()
+    };
+    for (cpus, command) in [("0-3", "`taskset -c 0,2-3 "), ("0-4", "`taskset -c 2-4 ")] {
+        assert!(fix_within(cpus).contains(command), "{}", fix_within(cpus));
+    }
+}
