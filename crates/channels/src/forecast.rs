@@ -91,13 +91,13 @@ impl Channels {
         self.graphs.iter().chain(self.other_parts.iter().flat_map(|part| &part.graphs))
     }
 
+    pub fn all_rings(&self) -> impl Iterator<Item = &Graph> {
+        self.all_graphs().filter(|graph| graph.pattern == Pattern::Ring)
+    }
+
     /// How many rings carry data, and at what speed. All parts run the fewest and slowest of any.
     pub fn rings_in_use(&self) -> Option<(u32, Rate)> {
-        let speed = self
-            .all_graphs()
-            .filter(|it| it.pattern == Pattern::Ring)
-            .map(Graph::speed)
-            .min()??;
+        let speed = self.all_rings().map(Graph::speed).min()??;
         Some((self.all_graphs().map(|it| it.count).chain(self.collective_channels).min()?, speed))
     }
 
@@ -193,11 +193,8 @@ impl Scenario {
         rings: &[Lane],
         (count, speed): (u32, Rate),
     ) -> Vec<Load> {
-        let paths = rings
-            .iter()
-            .take(count as usize)
-            .flat_map(|lane| tolls.of_lane(lane, Shape::Ring, [speed; 2]));
-        loads(&routes.wiring, paths, &self.trained)
+        let paths = rings.iter().take(count as usize).flat_map(|lane| tolls.of_ring(lane));
+        loads(&routes.wiring, paths, speed, &self.trained)
     }
 
     pub fn search(&self) -> Result<Channels, Refusal> {

@@ -66,12 +66,13 @@ fn devices_below(wiring: &Wiring, top: usize) -> Vec<String> {
 /// Of every link that carries anything.
 pub fn loads<'a>(
     wiring: &Wiring,
-    paths: impl Iterator<Item = (&'a Toll, Rate)>,
+    paths: impl Iterator<Item = &'a Toll>,
+    speed: Rate,
     trained: &BTreeMap<BusId, Link>,
 ) -> Vec<Load> {
     let mut used = vec![0; wiring.wires.len()];
-    for (toll, rate) in paths {
-        toll.parts.iter().for_each(|(wire, parts)| used[*wire] += parts * i64::from(rate.0));
+    for toll in paths {
+        toll.parts.iter().for_each(|(wire, parts)| used[*wire] += parts * i64::from(speed.0));
     }
     let each =
         wiring.wires.iter().step_by(2).zip(used.chunks(2)).filter_map(|(wire, both_ways)| {

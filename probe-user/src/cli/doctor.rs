@@ -15,6 +15,7 @@ use commprobe_topology::rank::Rank;
 use commprobe_views::doctor::Examination;
 use commprobe_views::json;
 
+use super::logs;
 use super::targets::Targets;
 
 /// Check a host or a running job for misconfiguration, or explain a failed job from its logs. Needs no root
@@ -46,11 +47,8 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<u8> {
-    let from_input =
-        arguments.logs.iter().chain(&arguments.from).filter(|path| *path == Path::new("-"));
-    ensure!(from_input.count() <= 1, "only one file can come from standard input");
-    let log =
-        (!arguments.logs.is_empty()).then(|| super::logs::read(&arguments.logs)).transpose()?;
+    logs::check_one_input(arguments.logs.iter().chain(&arguments.from))?;
+    let log = (!arguments.logs.is_empty()).then(|| logs::read(&arguments.logs)).transpose()?;
     let machine = machine(arguments, log.as_ref())?;
     let diagnosis = diagnose(machine.as_ref(), log.as_ref(), &arguments.ignores);
     let is_live = machine.as_ref().is_some_and(|machine| machine.is_live);

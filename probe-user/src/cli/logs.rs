@@ -25,6 +25,13 @@ fn files(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
+/// Of the logs and the topology.
+pub fn check_one_input<'a>(paths: impl Iterator<Item = &'a PathBuf>) -> Result<()> {
+    let from_input = paths.filter(|path| *path == Path::new("-"));
+    ensure!(from_input.count() <= 1, "only one file can come from standard input");
+    Ok(())
+}
+
 pub fn read(paths: &[PathBuf]) -> Result<Log> {
     let mut reader = nccl_log::Reader::default();
     let context = |path: &Path| format!("cannot check {}", path.display());

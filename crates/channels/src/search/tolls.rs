@@ -1,6 +1,6 @@
 //! What a channel takes off each wire of a path.
 
-use commprobe_topology::nccl::{Distance, Medium, Node, Rate, Route, Routes};
+use commprobe_topology::nccl::{Distance, Medium, Node, Route, Routes};
 
 use super::{Lane, Shape};
 
@@ -72,26 +72,15 @@ impl Tolls {
         }
     }
 
-    /// Each path of a whole channel, with the speed that it carries. The speeds are within and between hosts.
-    pub fn of_lane<'a>(
-        &'a self,
-        lane: &'a Lane,
-        shape: Shape,
-        [intra, inter]: [Rate; 2],
-    ) -> Vec<(&'a Toll, Rate)> {
-        let gpus = &lane.gpus[..];
-        let mut all =
-            Vec::from_iter(gpus.windows(2).map(|pair| (&self.between[pair[0]][pair[1]], intra)));
+    /// Each path of a whole ring.
+    pub fn of_ring(&self, Lane { gpus, nets }: &Lane) -> Vec<&Toll> {
+        let mut all = Vec::from_iter(gpus.windows(2).map(|pair| &self.between[pair[0]][pair[1]]));
         let Some((&first, &last)) = gpus.first().zip(gpus.last()) else { return all };
-        match lane.nets {
+        match *nets {
             Some([entry, exit]) => {
-                let senders = shape.senders(gpus);
-                let share = Rate(inter.0 / senders.len() as u32);
-                all.push((&self.inward[first][entry], inter));
-                all.extend(senders.iter().map(|gpu| (&self.outward[*gpu][exit], share)));
+                all.extend([&self.inward[first][entry], &self.outward[last][exit]])
             }
-            None if shape == Shape::Ring => all.push((&self.between[last][first], intra)),
-            None => {}
+            None => all.push(&self.between[last][first]),
         }
         all
     }

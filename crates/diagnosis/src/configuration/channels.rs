@@ -6,7 +6,7 @@ use commprobe_text::units::counted;
 use commprobe_topology::nccl::{Rate, Settings};
 
 use super::log::host_subject;
-use super::pricing::GUESSWORK;
+use super::pricing::doubt;
 use super::symptom::Symptom;
 use super::{Checkup, Machine, routes, sockets};
 use crate::wording::{listed, plain};
@@ -130,7 +130,7 @@ pub fn check_ranks(checkup: &mut Checkup, machine: &Machine) -> Option<()> {
         let allowed = scenario.search().ok().filter(|it| !it.is_cut_short)?;
         let (causes, as_run) = try_out(&scenario, &allowed, variables(&suspects).collect());
         let (got, allowed) = (as_run?.bus_gb_s?, allowed.bus_gb_s?);
-        let doubt = if scenario.is_guesswork() { GUESSWORK } else { "" };
+        let doubt = doubt(&scenario);
         let what = format!(
             "the job's rings get {got} GB/s {place}, and the hardware allows {allowed}.{doubt}"
         );
@@ -299,7 +299,7 @@ fn against_topology(
     let in_use = got.rings_in_use().or_else(|| replayed?.rings_in_use());
     let subject = host.filter(|_| log.hosts.len() == 1).map_or_else(Subject::default, host_subject);
     let opening = if subject.host.is_some() { "the job" } else { "The job" };
-    let doubt = if ideal.is_guesswork() { GUESSWORK } else { "" };
+    let doubt = doubt(&ideal);
     let Some((count, speed)) = in_use else {
         let counts = got.collective_channels.zip(allowed.collective_channels);
         return Ok(counts.filter(|(got, allowed)| 2 * got <= *allowed).map(|(got, allowed)| {

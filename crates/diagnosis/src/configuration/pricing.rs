@@ -8,8 +8,13 @@ use commprobe_topology::nccl::Settings;
 use super::Machine;
 use crate::Bandwidth;
 
-pub const GUESSWORK: &str =
-    " That is an estimate: `commprobe topo channels` lists what it assumes.";
+/// What follows a figure that rests on a guess.
+pub fn doubt(scenario: &Scenario) -> &'static str {
+    match scenario.is_guesswork() {
+        true => " That is an estimate: `commprobe topo channels` lists what it assumes.",
+        false => "",
+    }
+}
 
 /// What would end a symptom.
 #[derive(Clone, Default)]
@@ -68,6 +73,5 @@ pub fn price(scenario: &Scenario, remedies: &[&Remedy]) -> Option<(Bandwidth, St
             format!("NCCL's rings {place} get {now_gb_s} GB/s, and no more once this is mended.")
         }
     };
-    let doubt = if scenario.is_guesswork() { GUESSWORK } else { "" };
-    Some((Bandwidth { now_gb_s, mended_gb_s }, sentence + doubt))
+    Some((Bandwidth { now_gb_s, mended_gb_s }, sentence + doubt(scenario)))
 }

@@ -1,8 +1,8 @@
 //! `commprobe topo channels`, and the same for `topo dot`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use commprobe_channels::{Change, Channels, Given, LinkState, Scenario};
 use commprobe_topology::description::Description;
 use commprobe_topology::nccl::Settings;
@@ -124,9 +124,7 @@ impl Options {
     pub fn outcome(&self, arguments: &Arguments) -> Result<Outcome> {
         let as_built = |channels| Outcome { channels, before: None, if_nccl_knew_gb_s: None };
         if !self.logs.is_empty() {
-            let from_input =
-                self.logs.iter().chain(&arguments.from).filter(|path| *path == Path::new("-"));
-            ensure!(from_input.count() <= 1, "only one file can come from standard input");
+            logs::check_one_input(self.logs.iter().chain(&arguments.from))?;
             let mut channels = recorded(&self.logs)?;
             if !arguments.from.is_empty()
                 || !arguments.sysroot.is_empty()
@@ -163,10 +161,8 @@ pub fn add_ring_relays(description: &mut Description, settings: &Settings) -> Op
     scenario.host.gpus.iter().find(|gpu| gpu.link_count() > 0)?;
     let channels = scenario.search().ok()?;
     for entry in description.gpus.iter_mut().flatten() {
-        let rings = channels
-            .all_graphs()
-            .filter(|graph| graph.pattern == commprobe_channels::Pattern::Ring);
-        let own = rings
+        let own = channels
+            .all_rings()
             .flat_map(|graph| &graph.channels)
             .filter(|it| it.gpus.last() == Some(&entry.gpu.index));
         let relays =

@@ -123,7 +123,9 @@ fn show(arguments: &Arguments, view: &View) -> Result<u8> {
         });
     }
     let mut description = Description::new(&topology, &settings);
-    channels::add_ring_relays(&mut description, &settings);
+    if arguments.json || !matches!(view, View::Dot { .. }) {
+        channels::add_ring_relays(&mut description, &settings);
+    }
     conclude(io::stdout().lock(), false, |out| match view {
         _ if arguments.json => json::write(out, &description),
         View::Matrix => topo::write_matrix(out, &description),
