@@ -209,7 +209,7 @@ fn a_trace_gives_beta_only_where_size_takes_time() {
     let scratch = Scratch::new();
     for transport in ["tcp", "shm"] {
         let sweep = format!(
-            "bench ping-pong --transport {transport} -b 64 -e 256K -f 2 -n 200 -o {} --force",
+            "bench ping-pong --transport {transport} -b 64 -e 1M --slot-size 1M -f 2 -n 200 -o {} --force",
             Scratch::TRACE
         );
         succeeded(scratch.command(&sweep).output().unwrap());
