@@ -40,13 +40,44 @@ struct Search {
     count: u32,
 }
 
+/// The ranges that the trace has, so that one that is registered or found again counts once.
+#[derive(Default)]
+pub struct Regions(FxHashSet<(Pid, RegionKind, u64, u64)>);
+
+impl Regions {
+    /// Hands a new region to `take`, which says whether it had room.
+    pub fn admit(
+        &mut self,
+        recorder: &mut Recorder,
+        region: Region,
+        take: impl FnOnce(&mut Recorder, Region) -> bool,
+    ) {
+        // DMA-BUFs have no address to tell them apart by, so each gets a key of its own.
+        let address = region.address.unwrap_or(!(self.0.len() as u64));
+        let key = (region.pid, region.kind, address, region.bytes);
+        if region.address.is_some() && self.0.contains(&key) {
+            return;
+        }
+        if self.0.len() < MAX_REGIONS && take(recorder, region) {
+            self.0.insert(key);
+        } else {
+            recorder.caveat("The job registered too many buffers for all of them to be located.");
+        }
+    }
+}
+
 pub struct Memory {
     locator: SyncSender<Request>,
     /// Absent on a host with one node, where a search could find nothing remote.
     searcher: Option<SyncSender<(u32, Vec<Address>)>>,
     sees_registrations: bool,
-    regions: FxHashSet<(u32, RegionKind, u64, u64)>,
+    pub regions: Regions,
     searches: FxHashMap<u32, Search>,
+}
+
+fn unlocated((pid, kind): (u32, RegionKind), address: u64, bytes: u64) -> Region {
+    let address = Some(address).filter(|address| *address != 0);
+    Region { pid: Pid(pid), kind, address, bytes, ..Region::default() }
 }
 
 fn locate(request: Request) -> (Note, io::Result<()>) {
@@ -88,7 +119,9 @@ impl Memory {
         let locator = start_locator(outbox.clone())?;
         let search = move |(pid, contexts): (u32, Vec<Address>)| {
             registered::search(pid, &contexts, |address, bytes| {
-                outbox.send(Finding::Registered { pid, address, bytes });
+                let mut buffer = unlocated((pid, RegionKind::Buffer), address, bytes);
+                pages::locate(&mut buffer).or_log(pid, "a buffer is not located");
+                outbox.send(Finding::Registered(buffer));
             });
         };
         let has_nodes = host::nodes().len() > 1;
@@ -96,7 +129,7 @@ impl Memory {
             locator,
             searcher: has_nodes.then(|| worker::serve(search)).transpose()?,
             sees_registrations,
-            regions: FxHashSet::default(),
+            regions: Regions::default(),
             searches: FxHashMap::default(),
         })
     }
@@ -116,33 +149,27 @@ impl Memory {
         }
     }
 
-    /// A range that is registered again is located only the first time.
     pub fn locate_region(
         &mut self,
         recorder: &mut Recorder,
-        (pid, kind): (u32, RegionKind),
+        owner: (u32, RegionKind),
         address: u64,
         bytes: u64,
     ) {
-        if address != 0 && self.regions.contains(&(pid, kind, address, bytes)) {
-            return;
-        }
-        // DMA-BUFs have no address to tell them apart by, so each gets a key of its own.
-        let key = if address == 0 { !(self.regions.len() as u64) } else { address };
-        let address = Some(address).filter(|address| *address != 0);
-        let request =
-            Request::Region(Region { pid: Pid(pid), kind, address, bytes, ..Region::default() });
-        if self.regions.len() < MAX_REGIONS && self.locator.try_send(request).is_ok() {
-            self.regions.insert((pid, kind, key, bytes));
-        } else {
-            recorder.caveat("The job registered too many buffers for all of them to be located.");
-        }
+        let ask = |_: &mut Recorder, region| self.locator.try_send(Request::Region(region)).is_ok();
+        self.regions.admit(recorder, unlocated(owner, address, bytes), ask);
     }
 
     pub fn release(&mut self, pids: &[Pid]) {
-        let pids: FxHashSet<_> = pids.iter().map(|pid| pid.0).collect();
-        self.regions.retain(|region| !pids.contains(&region.0));
-        self.searches.retain(|pid, _| !pids.contains(pid));
+        let pids: FxHashSet<_> = pids.iter().collect();
+        self.regions.0.retain(|region| !pids.contains(&region.0));
+        self.searches.retain(|pid, _| !pids.contains(&Pid(*pid)));
+    }
+
+    /// Its threads end once they have done what is due.
+    pub fn finish(mut self) -> Regions {
+        self.search_due();
+        self.regions
     }
 
     pub fn search_due(&mut self) {

@@ -21,7 +21,7 @@ use commprobe_trace::{
 };
 
 use self::affinity::Affinity;
-use self::memory::Memory;
+use self::memory::{Memory, Regions};
 pub use self::survey::Survey;
 use self::survey::Surveyed;
 use self::worker::{Finding, Reports};
@@ -87,15 +87,7 @@ impl EventSource for Placement {
             self.memory.locate_queues(&declared);
             self.affinity.expect_new_threads();
         }
-        for finding in self.reports.ready() {
-            match finding {
-                Finding::Registered { pid, address, bytes } => {
-                    let owner = (pid, RegionKind::Buffer);
-                    self.memory.locate_region(&mut sink.recorder, owner, address, bytes);
-                }
-                other => record(sink, other),
-            }
-        }
+        self.reports.ready().for_each(|finding| record(sink, &mut self.memory.regions, finding));
     }
 
     fn react(&mut self, sink: &mut Sink, kernel_event: &KernelEvent) {
@@ -118,16 +110,19 @@ impl EventSource for Placement {
 
     fn finish(self: Box<Self>, sink: &mut Sink, _end: u64) {
         // That asks for the devices' last readings.
-        drop((self.devices, self.memory));
-        self.reports.remaining().for_each(|finding| record(sink, finding));
+        drop(self.devices);
+        let mut regions = self.memory.finish();
+        self.reports.remaining().for_each(|finding| record(sink, &mut regions, finding));
     }
 }
 
-fn record(sink: &mut Sink, finding: Finding) {
+fn record(sink: &mut Sink, regions: &mut Regions, finding: Finding) {
     match finding {
         Finding::Note(note) => sink.recorder.note(&note),
         Finding::Uses { pid, gpu } => sink.catalogue.note_gpu(&mut sink.recorder, pid, gpu),
-        // The recording is over, and the job may be too.
-        Finding::Registered { .. } => {}
+        Finding::Registered(region) => regions.admit(&mut sink.recorder, region, |recorder, it| {
+            recorder.note(&Note::Region(it));
+            true
+        }),
     }
 }

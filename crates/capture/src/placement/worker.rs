@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use std::{io, iter, thread};
 
 use commprobe_topology::BusId;
-use commprobe_trace::Note;
+use commprobe_trace::{Note, Region};
 
 const QUEUE_LENGTH: usize = 4096;
 /// A driver that hangs must not keep the trace from ending.
@@ -18,11 +18,8 @@ pub enum Finding {
         pid: u32,
         gpu: Option<BusId>,
     },
-    Registered {
-        pid: u32,
-        address: u64,
-        bytes: u64,
-    },
+    /// A buffer that a search found and located. It may be known already.
+    Registered(Region),
 }
 
 #[derive(Clone)]
