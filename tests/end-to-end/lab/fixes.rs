@@ -56,6 +56,7 @@ fn a_far_proxy_is_brought_near_within_its_cpuset() {
         (SoftwareNicAside::on("8"), cgroup("partly-near", "1-2"), endless_transport(""));
     let patient = Patient {
         setting: &setting,
+        leaves: Some(["remote-numa-memory", "leaves its pinned buffers far"]),
         ..Patient::new("remote-numa-cpu", "taskset -c 2", &arguments)
     };
     assert_eq!(patient.cure(&Scratch::new(), BOTH)[1], "taskset -c 1 COMMAND");
@@ -75,8 +76,6 @@ fn a_far_proxy_is_brought_near_under_srun() {
 fn far_buffers_are_brought_near() {
     let (_nic, arguments) = (SoftwareNicAside::on("8"), endless_transport(""));
     let patient = Patient::new("remote-numa-memory", "numactl --membind=1 -C 0", &arguments);
-    // The search of its heap takes a while.
-    let patient = Patient { seconds: 2.0, ..patient };
     assert!(patient.cure(&Scratch::new(), [AT_LAUNCH])[0].starts_with("numactl"));
 }
 

@@ -75,13 +75,16 @@ pub struct Patient<'a> {
     pub arguments: &'a str,
     pub ranks: usize,
     pub seconds: f64,
+    /// A cause that "Fix now" must leave, and the words with which it must say so.
+    pub leaves: Option<[&'a str; 2]>,
     /// Traces the job, under whatever keeps the fault up.
     pub trace: fn(&Job, &Scratch, f64) -> Value,
 }
 
 impl<'a> Patient<'a> {
     pub fn new(cause: &'a str, launcher: &'a str, arguments: &'a str) -> Self {
-        Self { cause, setting: "", launcher, arguments, ranks: 1, seconds: 0.6, trace: Job::trace }
+        let (setting, leaves, trace) = ("", None, Job::trace);
+        Self { cause, setting, launcher, arguments, ranks: 1, seconds: 0.6, leaves, trace }
     }
 
     pub fn start(&self, scratch: &Scratch, line: &str) -> Job {
@@ -148,9 +151,15 @@ impl<'a> Patient<'a> {
                     && it["severity"] == finding.unwrap()["severity"]
                     && it["culprit"] == finding.unwrap()["culprit"]
             };
+            let mut remaining = warnings(&after);
+            let is_as_foretold =
+                self.leaves.filter(|_| *label == NOW).is_none_or(|[cause, words]| {
+                    printed(fix, NOW).contains(words) && remaining.remove(cause)
+                });
             assert!(
                 has_steps
-                    && warnings(&after).is_subset(&others)
+                    && is_as_foretold
+                    && remaining.is_subset(&others)
                     && !list(&after, "findings").iter().any(is_left),
                 "{details}\nafter `{command}`:\n{said}{}",
                 scratch.text()

@@ -7,7 +7,7 @@ use commprobe_text::units::{bytes, count, percent, time};
 use commprobe_topology::cpu_list::CpuSet;
 
 use super::case::{Case, Cost, its, times};
-use super::placement_fixes::launch_near;
+use super::placement_fixes::{launch_near, mostly_far_bytes};
 use super::room::Room;
 use crate::wording::{cpus, plain};
 use crate::{Action, Finding, FindingKind, Severity};
@@ -141,8 +141,7 @@ fn why_far(case: &Case, worker: &Worker, near: u32) -> Option<String> {
 
 fn far_memory(case: &Case, process: &ProcessPlacement) -> Option<Finding> {
     let (buffers, (device, node)) = (process.buffers.as_ref()?, home(process, None)?);
-    let located = buffers.bytes_by_node.values().copied().fold(0, u64::saturating_add);
-    let far = buffers.remote_bytes.filter(|far| *far > located / 2)?;
+    let (far, located) = mostly_far_bytes(process)?;
     let (there, _) = buffers.bytes_by_node.iter().max_by_key(|pair| *pair.1)?;
     let evidence = format!(
         "{} has {}{} of its {} of registered buffers away from {}'s NUMA node, {node}, mostly on node {there}. A memory policy put them \

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use commprobe_report::{Interference, Role, Worker};
+use commprobe_report::{Interference, ProcessPlacement, Role, Worker};
 use commprobe_text::units::counted;
 use commprobe_topology::cpu_list::CpuSet;
 use commprobe_trace::{Backend, Launcher};
@@ -72,13 +72,22 @@ pub fn add(case: &Case, findings: Vec<Finding>) -> Vec<Finding> {
                 .find(|it| it.name.is_some() && it.name == finding.culprit),
             alike: alike.map(|(_, worker)| *worker).collect(),
         };
-        finding.fixed(patient.now(), patient.at_launch()).only_at_launch_if_ended(case)
+        finding
+            .fixed(patient.with_what_is_left(patient.now()), patient.at_launch())
+            .only_at_launch_if_ended(case)
     });
     fixed.collect()
 }
 
 fn joined(ids: impl Iterator<Item = u32>, separator: &str) -> String {
     Vec::from_iter(BTreeSet::from_iter(ids).iter().map(u32::to_string)).join(separator)
+}
+
+/// How many bytes of its registered buffers are far from its NIC, of how many, if most are.
+pub fn mostly_far_bytes(process: &ProcessPlacement) -> Option<(u64, u64)> {
+    let buffers = process.buffers.as_ref()?;
+    let located = buffers.bytes_by_node.values().copied().fold(0, u64::saturating_add);
+    Some((buffers.remote_bytes.filter(|far| *far > located / 2)?, located))
 }
 
 /// For a process whose threads or buffers are far from the device on `node`.
@@ -152,6 +161,18 @@ impl Patient<'_> {
                 let pids = joined(pids.iter().map(|pid| pid.0), " ");
                 Action::run(format!("for pid in {pids}; do taskset -acp {free} $pid; done"))
             }
+        }
+    }
+
+    /// No move takes pinned pages along, so the next trace would find them.
+    fn with_what_is_left(&self, fix: Action) -> Action {
+        let mut processes = self.case.report.placement.processes.iter();
+        let leaves_buffers = self.cause == RemoteNumaCpu
+            && fix.command.is_some()
+            && processes.any(|it| it.pid == self.worker.pid && mostly_far_bytes(it).is_some());
+        match leaves_buffers {
+            true => fix.followed_by(", which leaves its pinned buffers far until the next launch"),
+            false => fix,
         }
     }
 

@@ -1,7 +1,7 @@
 //! Proxies that run far from their NICs. Ranks 0 and 1 are on node 0, and rank 2 on node 1.
 
 use commprobe_topology::{Device, Nic};
-use commprobe_trace::{Pid, Tid};
+use commprobe_trace::{Pid, Region, Tid};
 
 use super::*;
 
@@ -35,6 +35,22 @@ fn a_far_proxy_without_local_steps_has_no_price() {
         "{finding:#?}"
     );
     assert!(finding.fix.to_string().contains("`taskset -c 0-1 COMMAND`"), "{finding:#?}");
+}
+
+#[test]
+fn a_move_says_that_far_buffers_stay_behind() {
+    for (node, is_said) in [(0, false), (1, true)] {
+        let mut ring = ring_with_nics_on(0, &[(3, "2")]);
+        ring.script.notes.push(Note::Region(Region {
+            pid: Pid(3),
+            bytes: 4096,
+            pages_asked: 1,
+            pages_on_node: vec![(node, 1)],
+            ..Region::default()
+        }));
+        let fix = ring.only_finding("remote-numa-cpu", 2).fix.to_string();
+        assert_eq!(fix.contains("--apply`, which leaves its pinned buffers"), is_said, "{fix}");
+    }
 }
 
 #[test]
