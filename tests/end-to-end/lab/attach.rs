@@ -129,7 +129,9 @@ fn a_default_attach_has_every_hop_and_the_first_finding_of_a_launch() {
     }
     let job = start_narrowly_bound(&scratch, scratch.program("env", ""), 0);
     job.begin(&scratch);
-    let (report, _) = scratch.record(&mut scratch.tracer(&format!("-p {}", job.group.pid())));
+    // The default time gives an emulated hop about five steps, and by chance none.
+    let time = if needs::is_thorough() { "" } else { " -d 30" };
+    let (report, _) = scratch.record(&mut scratch.tracer(&format!("-p {}{time}", job.group.pid())));
     report.assert_whole();
     assert_ends_with_the_last_switch(&scratch);
     assert_has_the_fault_and_both_hops(&scratch);
