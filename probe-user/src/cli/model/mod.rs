@@ -7,7 +7,7 @@ mod record;
 pub mod values;
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use commprobe_formats::host_file;
@@ -53,17 +53,14 @@ struct Host {
 }
 
 impl Host {
-    /// This shell's, which bear on NCCL's channels.
-    fn settings(&self) -> Settings {
-        Job::from_this_shell(self.sysroot.as_deref().unwrap_or(Path::new("/"))).settings
-    }
-
-    fn read(&self) -> Result<Option<Topology>> {
-        match (&self.from, &self.sysroot) {
-            (Some(file), _) => Ok(Some(host_file::read(file)?.0)),
-            (_, Some(root)) if root.as_os_str() == "/" => Ok(Some(commprobe_host::topology())),
-            (_, root) => root.as_deref().map(commprobe_host::sysfs::read_copy).transpose(),
-        }
+    fn read(&self) -> Result<Option<(Topology, Settings)>> {
+        let (topology, root) = match (&self.from, &self.sysroot) {
+            (Some(file), _) => return host_file::read(file).map(Some),
+            (_, Some(root)) if root.as_os_str() == "/" => (commprobe_host::topology(), root),
+            (_, Some(root)) => (commprobe_host::sysfs::read_copy(root)?, root),
+            (None, None) => return Ok(None),
+        };
+        Ok(Some((topology, Job::from_this_shell(root).settings)))
     }
 }
 

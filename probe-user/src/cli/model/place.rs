@@ -42,7 +42,7 @@ impl Arguments {
     pub fn place(&self) -> Result<Placement> {
         ensure!((1..=MAX_BYTES).contains(&self.bytes), "give --bytes from 1 B to 16 TiB");
         ensure!(self.groups.len() <= MAX_GROUPS, "give at most {MAX_GROUPS} groups");
-        let topology = self.host.read()?.unwrap_or_else(commprobe_host::topology);
+        let topology = self.host.read()?.map_or_else(commprobe_host::topology, |host| host.0);
         let all: Vec<_> = (0..topology.gpus.len()).collect();
         ensure!(
             all.len() > 1,

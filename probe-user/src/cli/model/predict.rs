@@ -11,6 +11,7 @@ use commprobe_model::figures::{Figures, Fitted};
 use commprobe_model::predict::{Fabric, Prediction, flow_share};
 use commprobe_model::{Algorithm, Collective, Operation, Sides, benchmarks, figures};
 use commprobe_topology::Topology;
+use commprobe_topology::nccl::Settings;
 
 use super::{Host, values};
 
@@ -111,7 +112,7 @@ impl Arguments {
         for path in &self.fit {
             fits.extend(read_fits(path)?);
         }
-        let topology = self.host.read()?;
+        let (topology, settings) = self.host.read()?.unzip();
         let collective = self.collective(&fits, topology.as_ref())?;
         let (mut notes, mut rails) = (Vec::new(), self.links.rails);
         let mut sides = fits.iter().fold(self.links.sides(), |sides, fit| sides.or(fit.sides()));
@@ -125,10 +126,10 @@ impl Arguments {
             "the fit's β is that of all its rails together, so --rails would count them twice. `model record --rails` and `model export` give one rail's"
         );
         if self.channels {
-            let topology = topology.as_ref().context(
+            let (topology, settings) = topology.as_ref().zip(settings).context(
                 "--channels needs a topology. Give --from, or --sysroot / for this host",
             )?;
-            let (searched, nics, note) = self.searched(topology, collective)?;
+            let (searched, nics, note) = Self::searched(topology, &settings, collective)?;
             (sides, rails) = (sides.or(searched), rails.or(nics.filter(|_| !is_of_all_rails)));
             notes.push(note);
         }
@@ -164,16 +165,12 @@ impl Arguments {
 
     /// The β of NCCL's rings, how many rails they use, and a note that says so.
     fn searched(
-        &self,
         topology: &Topology,
+        settings: &Settings,
         collective: Collective,
     ) -> Result<(Sides<Figures>, Option<u32>, String)> {
-        let mut scenario = Scenario::new(
-            topology,
-            &self.host.settings(),
-            Some(collective.hosts),
-            Given::default(),
-        )?;
+        let mut scenario =
+            Scenario::new(topology, settings, Some(collective.hosts), Given::default())?;
         let first = Vec::from_iter(
             scenario
                 .settings

@@ -274,6 +274,8 @@ fn a_prediction_takes_its_beta_from_the_rings() {
         (Scratch::new(), (0..).map(topologies::random).find(|it| it.gpus.len() == 8).unwrap());
     host.gpus.iter_mut().for_each(|gpu| gpu.add_links(Fabric::NvLink, LinkEnd::Switch, 6));
     fs::write(scratch.path("host.xml"), nccl_search::xml(&host)).unwrap();
+    // It is this machine's, and the file is of another.
+    fs::write(scratch.path("nccl.conf"), "NCCL_MAX_NCHANNELS=1\n").unwrap();
     for hosts in [1, 4] {
         let bus_gb_s =
             channels(&scratch, &format!("--from host.xml --hosts {hosts}"), "")["bus_gb_s"]
@@ -282,9 +284,8 @@ fn a_prediction_takes_its_beta_from_the_rings() {
         let words = format!(
             "model predict all-reduce --bytes 1GB --alpha 0us --from host.xml --channels --hosts {hosts} --json"
         );
-        let json: Value =
-            serde_json::from_str(&succeeded(scratch.command(&words).env_clear().output().unwrap()))
-                .unwrap();
+        let said = scratch.command(&words).env_clear().env("NCCL_CONF_FILE", "nccl.conf").output();
+        let json: Value = serde_json::from_str(&succeeded(said.unwrap())).unwrap();
         assert!(
             (json["busbw_gb_s"].as_f64().unwrap() / bus_gb_s - 1.0).abs() < 1e-9,
             "{bus_gb_s}: {json}"
