@@ -41,10 +41,7 @@ impl Scenario {
     }
 
     fn device(&self, wanted: &str) -> Result<Device, Refusal> {
-        self.host.device(wanted).cloned().ok_or_else(|| Refusal::NoSuchDevice {
-            wanted: wanted.to_owned(),
-            known: self.host.devices().map(|device| device.name.clone()).collect(),
-        })
+        Ok(self.host.device(wanted)?.clone())
     }
 
     fn nic(&mut self, wanted: &str) -> Result<&mut Nic, Refusal> {

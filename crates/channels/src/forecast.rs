@@ -202,13 +202,16 @@ impl Scenario {
         let routes = |is_kept: &dyn Fn(&Gpu) -> bool| {
             Routes::new(Wiring::new(&self.host, &ranks, &nets, is_kept), &self.settings)
         };
-        let members = parts(&routes(&|_| true), ranks[0]);
+        let whole = routes(&|_| true);
+        let members = parts(&whole, ranks[0]);
         let spans_hosts = self.hosts > 1 || members.len() > 1;
         if spans_hosts && nets.is_empty() {
             return Err(Refusal::NoNic);
         }
-        let all =
-            Vec::from_iter(members.iter().map(|part| routes(&|gpu| part.contains(&gpu.index))));
+        let all = match members.len() {
+            1 => vec![whole],
+            _ => members.iter().map(|part| routes(&|gpu| part.contains(&gpu.index))).collect(),
+        };
         let searches =
             Vec::from_iter(all.iter().map(|it| Search::new(it, &self.settings, spans_hosts)));
         let mut work = WORK;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use commprobe_topology::nccl::{Settings, usable_nets};
-use commprobe_topology::{BusId, Fabric, Link, Topology, pci};
+use commprobe_topology::{BusId, Fabric, Link, NoSuchDevice, Topology, pci};
 
 use crate::{Assumption, Given};
 
@@ -43,8 +43,8 @@ pub enum Refusal {
     TooLarge,
     #[error("the channels name GPUs that this topology lacks. Give that of the job's own host")]
     OtherHost,
-    #[error("there is no device {wanted}. This host has: {}", known.join(", "))]
-    NoSuchDevice { wanted: String, known: Vec<String> },
+    #[error(transparent)]
+    NoSuchDevice(#[from] NoSuchDevice),
     #[error("{device} has no {link} to change")]
     NoSuchLink { device: String, link: &'static str },
 }

@@ -138,3 +138,13 @@ impl Nic {
         self.ports.is_empty() || self.ports.iter().any(Port::is_usable)
     }
 }
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error(
+    "there is no device {wanted}. This host has: {}",
+    if known.is_empty() { "none".to_owned() } else { known.join(", ") }
+)]
+pub struct NoSuchDevice {
+    pub(crate) wanted: String,
+    pub(crate) known: Vec<String>,
+}

@@ -18,7 +18,7 @@ use std::iter;
 use serde::{Deserialize, Serialize};
 
 pub use self::bus_id::BusId;
-pub use self::devices::{Device, Fabric, Gpu, GpuLink, LinkEnd, Nic, Port};
+pub use self::devices::{Device, Fabric, Gpu, GpuLink, LinkEnd, Nic, NoSuchDevice, Port};
 pub use self::path::{Class, Path, StatedClasses};
 pub use self::pci::{BridgePort, Link, PciDevice};
 use crate::cpu_list::CpuSet;
@@ -101,10 +101,14 @@ impl Topology {
     }
 
     /// By its name, in either case, or by its bus id.
-    pub fn device(&self, wanted: &str) -> Option<&Device> {
+    pub fn device(&self, wanted: &str) -> Result<&Device, NoSuchDevice> {
         let bus_id = BusId::parse(wanted);
-        self.devices().find(|device| {
+        let found = self.devices().find(|device| {
             device.name.eq_ignore_ascii_case(wanted) || bus_id.is_some() && device.bus_id == bus_id
+        });
+        found.ok_or_else(|| NoSuchDevice {
+            wanted: wanted.to_owned(),
+            known: self.devices().map(|device| device.name.clone()).collect(),
         })
     }
 

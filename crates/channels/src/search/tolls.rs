@@ -1,5 +1,7 @@
 //! What a channel takes off each wire of a path.
 
+use std::ops::Range;
+
 use commprobe_topology::nccl::{Distance, Medium, Node, Route, Routes};
 
 use super::{Lane, Shape};
@@ -88,11 +90,15 @@ impl Tolls {
 
 impl Shape {
     /// Those of a channel's GPUs that send to the network.
-    pub fn senders(self, gpus: &[usize]) -> &[usize] {
+    pub fn sending_places(self, gpus: usize) -> Range<usize> {
         match self {
-            Self::Ring => &gpus[gpus.len().saturating_sub(1)..],
-            Self::BalancedTree => &gpus[..gpus.len().min(2)],
-            Self::Tree => &gpus[..gpus.len().min(1)],
+            Self::Ring => gpus.saturating_sub(1)..gpus,
+            Self::BalancedTree => 0..gpus.min(2),
+            Self::Tree => 0..gpus.min(1),
         }
+    }
+
+    pub fn senders(self, gpus: &[usize]) -> &[usize] {
+        &gpus[self.sending_places(gpus.len())]
     }
 }

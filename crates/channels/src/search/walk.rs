@@ -152,12 +152,8 @@ impl<'a> Walk<'a> {
 
     /// Whether the GPU at this place of a channel sends to the network.
     fn sends(&self, place: usize) -> bool {
-        self.search.spans_hosts
-            && match self.terms.shape {
-                Shape::Ring => place + 1 == self.search.gpus(),
-                Shape::BalancedTree => place < 2,
-                Shape::Tree => place == 0,
-            }
+        let Self { search, terms, .. } = self;
+        search.spans_hosts && terms.shape.sending_places(search.gpus()).contains(&place)
     }
 
     fn step_on(&mut self, gpu: usize, order: Order) {

@@ -5,12 +5,12 @@ mod channels;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use commprobe_formats::host_file;
 use commprobe_host::job::Job;
 use commprobe_topology::description::{Description, PathEntry};
 use commprobe_topology::nccl::Settings;
-use commprobe_topology::{Device, Topology, comparison};
+use commprobe_topology::{Topology, comparison};
 use commprobe_views::topo::diff::Comparison;
 use commprobe_views::{json, topo};
 
@@ -115,7 +115,7 @@ fn show(arguments: &Arguments, view: &View) -> Result<u8> {
     let (topology, settings) = one_host(arguments)?;
     if let View::Path { devices } = view {
         let entry =
-            PathEntry::new(&topology, find(&topology, &devices[0])?, find(&topology, &devices[1])?);
+            PathEntry::new(&topology, topology.device(&devices[0])?, topology.device(&devices[1])?);
         ensure!(entry.from != entry.to, "give two different devices");
         return conclude(io::stdout().lock(), false, |out| match arguments.json {
             true => json::write(out, &entry),
@@ -131,16 +131,6 @@ fn show(arguments: &Arguments, view: &View) -> Result<u8> {
         View::Matrix => topo::write_matrix(out, &description),
         View::Dot { .. } => topo::dot::write(out, &topology),
         _ => topo::write_tree(out, &description),
-    })
-}
-
-fn find<'a>(topology: &'a Topology, wanted: &str) -> Result<&'a Device> {
-    topology.device(wanted).with_context(|| {
-        let names: Vec<_> = topology.devices().map(|device| device.name.as_str()).collect();
-        format!(
-            "there is no device {wanted}. This host has: {}",
-            if names.is_empty() { "none".to_owned() } else { names.join(", ") }
-        )
     })
 }
 
