@@ -10,7 +10,7 @@ use commprobe_topology::nccl::Settings;
 use commprobe_trace::{Block, Note, Reader, SIGNATURE};
 use serde::Deserialize;
 
-use super::{TOPOLOGY_LIMIT_MIB, text};
+use super::{TOPOLOGY_LIMIT_MIB, json, text};
 
 /// The host, and this shell's settings with what the file shows of its job.
 pub fn read(path: &Path) -> Result<(Topology, Settings)> {
@@ -40,19 +40,14 @@ fn by_content(path: &Path, settings: &mut Settings) -> Result<Topology> {
     topology.excess().map_or(Ok(topology), |excess| bail!(excess))
 }
 
-/// What `topo --json` printed, which may follow a prompt or a fence.
+/// What `topo --json` printed.
 fn from_own_json(text: &str) -> Option<Result<Topology>> {
     #[derive(Deserialize)]
     struct Stored {
         schema: u32,
         topology: Option<Topology>,
     }
-    let before = text.split_inclusive('\n').take_while(|line| !line.trim_start().starts_with('{'));
-    let (lines, bytes) =
-        before.fold((0, 0), |(lines, bytes), line| (lines + 1, bytes + line.len()));
-    let json = Some(&text[bytes..]).filter(|json| json.contains("\"schema\""))?;
-    let stored = serde_json::Deserializer::from_str(json).into_iter::<Stored>().next()?;
-    Some(stored.map_err(|error| anyhow::anyhow!("line {}: broken JSON: {error}", lines + error.line())).and_then(|stored| {
+    Some(json::objects::<Stored>(text, &["\"schema\""]).next()?.and_then(|stored| {
         ensure!(stored.schema == 1, "it is from a newer commprobe (schema {}). Upgrade this one", stored.schema);
         stored.topology.context("it is the JSON of another command. Give that of `commprobe topo --json`, or the trace itself")
     }))

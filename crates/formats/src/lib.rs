@@ -1,6 +1,7 @@
 //! Readers of what other programs write.
 
 pub mod host_file;
+pub mod json;
 mod nccl_graphs;
 pub mod nccl_log;
 pub mod nccl_xml;

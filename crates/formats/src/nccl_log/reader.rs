@@ -12,13 +12,15 @@ use super::lines::Lines;
 use super::processes::{Processes, remember};
 use super::torch::{self, Torch};
 use super::{Log, Position, Writer, identity, message, ras, record};
-use crate::{TOPOLOGY_LIMIT_MIB, nccl_graphs, pickle, text};
+use crate::{TOPOLOGY_LIMIT_MIB, json, nccl_graphs, pickle, text};
 
 const START_BYTES: u64 = 4096;
 const DUMP_LIMIT_MIB: u64 = 64;
 const MAX_MEMORY_MIB: u64 = 320;
 const LOOK_AT_MEMORY_EVERY: u64 = 1 << 18;
 const NCCL_MARKS: [&str; 4] = ["CCL", "via NET", "GDRDMA", "ffinity for GPU"];
+const DUMP_MARKS: [&str; 2] = ["\"collective_seq_id\":", "\"pg_config\":"];
+const RAS_MARKS: [&str; 1] = ["\"communicators_count\":"];
 const WANTED: &str = "Give a job's output, best with NCCL_DEBUG=INFO, its flight recorder's dumps, or a report of RAS";
 
 #[derive(Default)]
@@ -33,25 +35,10 @@ pub struct Reader {
     refusal: Option<Error>,
 }
 
-/// The objects in it, which may follow a prompt or a fence.
-fn documents<T: DeserializeOwned>(input: impl Read) -> Result<Vec<T>> {
+fn documents<T: DeserializeOwned>(input: impl Read, marks: &[&str]) -> Result<Vec<T>> {
     let text = text::decode(&text::read_limited(input, DUMP_LIMIT_MIB)?)?;
-    let (mut all, mut rest) = (Vec::new(), &text[..]);
-    while let Some(at) = rest.find('{') {
-        let mut stream = serde_json::Deserializer::from_str(&rest[at..]).into_iter();
-        match stream.next() {
-            Some(Ok(one)) => all.push(one),
-            Some(Err(error)) => {
-                let before = text[..text.len() - rest.len() + at].matches('\n').count();
-                return Err(anyhow!(
-                    "line {}: the JSON is altered or cut short",
-                    before + error.line()
-                ));
-            }
-            None => break,
-        }
-        rest = &rest[at + stream.byte_offset()..];
-    }
+    let all = json::objects(&text, marks).collect::<Result<Vec<_>>>()?;
+    ensure!(!all.is_empty(), "the JSON lacks its beginning. Give the whole file");
     Ok(all)
 }
 
@@ -71,11 +58,13 @@ impl Reader {
         let refusal = if is_pickle {
             self.add_dump(Dump::unpickle(&text::read_limited(whole, DUMP_LIMIT_MIB)?)?, name)?;
             None
-        } else if is_marked_by(&["\"collective_seq_id\":", "\"pg_config\":"]) {
-            documents(whole)?.into_iter().try_for_each(|dump| self.add_dump(dump, name))?;
+        } else if is_marked_by(&DUMP_MARKS) {
+            documents(whole, &DUMP_MARKS)?
+                .into_iter()
+                .try_for_each(|dump| self.add_dump(dump, name))?;
             None
-        } else if is_marked_by(&["\"communicators_count\":"]) {
-            for json in documents::<ras::Json>(whole)? {
+        } else if is_marked_by(&RAS_MARKS) {
+            for json in documents::<ras::Json>(whole, &RAS_MARKS)? {
                 remember(
                     &mut self.log.versions,
                     message::version(&format!("NCCL version {}", json.nccl_version)),

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use clap::ValueEnum;
+use commprobe_formats::json;
 use serde_json::Value;
 
 use super::words::{Draft, Line, Torn, amount, is_consistent};
@@ -28,17 +29,7 @@ pub fn read(text: &str) -> Vec<Run> {
 
 /// What `-J` writes.
 pub fn read_json(text: &str) -> Result<Option<Run>> {
-    let Some(start) = text.find('{').filter(|_| text.contains("\"out_of_place\"")) else {
-        return Ok(None);
-    };
-    let json =
-        serde_json::Deserializer::from_str(&text[start..]).into_iter::<Value>().next().transpose();
-    let json = json.map_err(|error| {
-        anyhow!(
-            "line {}: the JSON is broken or cut short",
-            text[..start].matches('\n').count() + error.line()
-        )
-    })?;
+    let json = json::objects(text, &["\"out_of_place\""]).next().transpose()?;
     Ok(json.map(|json| Table::from_json(&json).finish()))
 }
 

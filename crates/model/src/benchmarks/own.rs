@@ -1,7 +1,8 @@
 //! What `commprobe bench` prints, as text or as JSON.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
+use commprobe_formats::json;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -15,30 +16,14 @@ pub fn read(text: &str) -> Vec<Run> {
     Table::read_all(text)
 }
 
-/// The JSON objects of commprobe's commands in the text. Each begins a line, and has a schema.
+/// The JSON objects of commprobe's commands in the text.
 pub fn objects(text: &str) -> Result<Vec<Value>> {
-    const MARK: &str = "\"schema\"";
-    let (mut objects, mut rest) = (Vec::new(), if text.contains(MARK) { text } else { "" });
-    let mut strays = 0;
-    while !rest.is_empty() && objects.len() <= MAX_RUNS && strays <= MAX_RUNS {
-        let (line, later) = rest.split_once('\n').unwrap_or((rest, ""));
-        let mut stream = serde_json::Deserializer::from_str(rest).into_iter::<Value>();
-        match line.trim_start().starts_with('{').then(|| stream.next()).flatten() {
-            Some(Ok(object)) => {
-                let schema = object["schema"].as_u64();
-                ensure!(schema <= Some(1), "it is from a newer commprobe. Upgrade this one");
-                objects.extend(schema.map(|_| object));
-                rest = &rest[stream.byte_offset()..];
-            }
-            Some(Err(error)) if rest.lines().take(error.line()).any(|line| line.contains(MARK)) => {
-                let before = text[..text.len() - rest.len()].lines().count();
-                bail!("line {}: the JSON is broken or cut short", before + error.line());
-            }
-            // A job's log has braces of its own.
-            other => (rest, strays) = (later, strays + usize::from(other.is_some())),
-        }
-    }
-    Ok(objects)
+    let is_anothers = |it: &Result<Value>| it.as_ref().is_ok_and(|it| !it["schema"].is_u64());
+    let all = json::objects(text, &["\"schema\""]).filter(|it| !is_anothers(it));
+    let all = all.take(MAX_RUNS + 1).collect::<Result<Vec<_>>>()?;
+    let is_known = all.iter().all(|object| object["schema"].as_u64() <= Some(1));
+    ensure!(is_known, "it is from a newer commprobe. Upgrade this one");
+    Ok(all)
 }
 
 pub fn from_json(json: Value) -> Result<Run> {
