@@ -162,7 +162,8 @@ fn a_proxy_that_is_moved_about_is_tied_down() {
     );
     let patient = Patient::new("migration", "", &arguments);
     let patient = Patient { setting: &setting, seconds: 1.0, trace: trace_while_moving, ..patient };
-    assert!(patient.cure(&Scratch::new(), BOTH)[1].starts_with("NCCL_PROXY_CPUSET="));
+    let [_, at_launch] = patient.cure(&Scratch::new(), BOTH);
+    assert!(at_launch.starts_with("NCCL_PROXY_CPUSET=") && at_launch.contains(" taskset -c "));
 }
 
 fn limits_without_a_fix_name_their_owner_and_a_quota_is_lifted() {

@@ -254,10 +254,19 @@ impl Patient<'_> {
 
     fn on_one_cpu(&self) -> Action {
         let cpu = self.worker.busiest_cpu.or_else(|| self.room.near().iter().next()).unwrap_or(0);
-        match self.worker.role == Role::Proxy && self.case.uses(Backend::Nccl) {
-            true => Action::run(format!("NCCL_PROXY_CPUSET={cpu} COMMAND"))
+        if self.worker.role != Role::Proxy || !self.case.uses(Backend::Nccl) {
+            return format!("tie that thread to one CPU, such as CPU {cpu}").into();
+        }
+        // Once it is tied down it cannot make way, so the rank's other threads must keep off.
+        let own = self.case.member(self.worker.pid).main_thread_allowed.as_ref();
+        let rest = own.unwrap_or(&self.room.allowed).without(&CpuSet::from_iter([cpu]));
+        match rest.is_empty() {
+            true => format!(
+                "give this rank CPU {cpu} for its proxy alone, and more for its other threads"
+            )
+            .into(),
+            false => Action::run(format!("NCCL_PROXY_CPUSET={cpu} taskset -c {rest} COMMAND"))
                 .followed_by(", for this rank alone, from NCCL 2.28 on"),
-            false => format!("tie that thread to one CPU, such as CPU {cpu}").into(),
         }
     }
 
