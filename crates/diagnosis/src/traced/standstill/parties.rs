@@ -72,7 +72,9 @@ fn parties_of<'a>(
     pid: Pid,
     sampled: &'a Sampled,
 ) -> Option<Vec<Party<'a>>> {
-    let (member, end) = (report.evidence.members.get(&pid), sampled.samples.last()?.at);
+    // Sampling outlasts the sources that see progress, and that time is no standstill.
+    let end = sampled.samples.last()?.at.min(report.capture.duration_ns);
+    let member = report.evidence.members.get(&pid);
     let has_ended = member.is_some_and(|it| it.ending.is_some());
     (!has_ended && end.saturating_add(STALE_NS) >= report.capture.duration_ns).then_some(())?;
     let progress_at = sampled.progress_at.max(member.and_then(|it| it.last_transfer));

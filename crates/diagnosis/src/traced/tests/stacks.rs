@@ -36,7 +36,12 @@ fn sample(
 
 /// Each rank stays in its function for this long, with its counts of all-reduces in each communicator.
 fn standing(ns: u64, ranks: [(&'static str, &[u64]); 3]) -> Diagnosed {
+    standing_beyond(ns, ns, ranks)
+}
+
+fn standing_beyond(end: u64, ns: u64, ranks: [(&'static str, &[u64]); 3]) -> Diagnosed {
     let mut script = Script::new();
+    script.on(3, end, HOG, EventKind::Switch { next: Tid(0), leave: Leave::Slept });
     for ((called, counts), rank) in ranks.into_iter().zip(0..) {
         let pid = Pid(rank + 1);
         script.notes.push(Note::Process(Process { pid, rank: Some(rank), ..Process::default() }));
@@ -64,6 +69,15 @@ fn a_rank_that_is_at_work_is_only_a_warning_and_only_after_a_second() {
     let expected = (FindingKind::StalledRank, Severity::Warning, Some(1));
     assert_eq!(hang(standing(2000 * MS, ranks)), Some(expected));
     assert_eq!(hang(standing(900 * MS, ranks)), None);
+}
+
+#[test]
+fn samples_after_the_recordings_end_make_no_standstill() {
+    for (end_ms, is_hang) in [(900, false), (1100, true)] {
+        let ranks = [ALL_REDUCE, "sgemm", ALL_REDUCE].map(|called| (called, &[][..]));
+        let diagnosed = standing_beyond(end_ms * MS, 2000 * MS, ranks);
+        assert_eq!(hang(diagnosed).is_some(), is_hang, "{end_ms} ms");
+    }
 }
 
 #[test]
