@@ -16,7 +16,12 @@ pub fn objects<T: DeserializeOwned>(text: &str, marks: &[&str]) -> impl Iterator
                 return Some(serde_json::from_str(object).map_err(|error| {
                     next = None;
                     let line = text[..start].matches('\n').count() + error.line();
-                    anyhow!("line {line}: the JSON is broken or cut short")
+                    match error.is_data() {
+                        true => {
+                            anyhow!("line {line}: the JSON is altered. Give it as it was written")
+                        }
+                        false => anyhow!("line {line}: the JSON is broken or cut short"),
+                    }
                 }));
             }
         }
@@ -44,6 +49,8 @@ fn length(text: &str, start: usize) -> usize {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use serde_json::{Value, json};
 
     use super::*;
@@ -63,6 +70,13 @@ mod tests {
     fn a_part_of_a_broken_object_is_not_taken_for_it() {
         let text = "$ cat\n{\n  \"b\": ...,\n  \"c\": [\n    {\"a\": 1}\n  ]\n}";
         assert_eq!(read(text), Err("line 3: the JSON is broken or cut short".to_owned()));
+    }
+
+    #[test]
+    fn a_value_of_another_type_is_told_from_broken_text() {
+        let mut all = objects::<BTreeMap<String, u32>>("\n{\"a\": \"1\"}", &["\"a\""]);
+        let error = all.next().unwrap().unwrap_err().to_string();
+        assert!(error.starts_with("line 2: the JSON is altered"), "{error}");
     }
 
     #[test]
