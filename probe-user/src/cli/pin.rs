@@ -16,11 +16,15 @@ use commprobe_views::json;
 use super::targets::Targets;
 use super::{conclude, say, values};
 use crate::pin::change::Stores;
+use crate::pin::plan::{Plan, Situation};
 use crate::pin::view::{Outcome, Pinning};
 use crate::pin::{plan, survey};
 
 /// A starved proxy may miss a short window, so the search has long ones, and few.
 const SEARCH: (Duration, f64) = (Duration::from_secs(1), 0.2);
+const GLANCE: Duration = Duration::from_millis(500);
+/// A passing task can fill a CPU for a whole glance.
+const LONG_LOOK: Duration = Duration::from_secs(2);
 const VERIFYING_BUDGET: f64 = 0.05;
 
 /// Plan where each proxy thread should run, and move it there or back
@@ -111,8 +115,17 @@ fn undo(roots: &[u32]) -> Result<Pinning> {
     Ok(Pinning { restored, ..Pinning::new(Outcome::Undone) })
 }
 
+fn plan_for(situation: &Situation, changes: bool) -> Result<(Plan, Option<Stores>)> {
+    let threads = situation.proxies.iter().map(|proxy| &proxy.thread).chain(&situation.others);
+    let active =
+        threads.enumerate().filter(|(at, it)| *at < situation.proxies.len() || it.demand() > 0.0);
+    let stores = Stores::open(active.map(|(_, thread)| thread.pid), changes);
+    let stores = if changes { Some(stores?) } else { stores.ok() };
+    let pinned_before = stores.as_ref().map(Stores::pinned_proxies).unwrap_or_default();
+    Ok((plan::plan(situation, &pinned_before), stores))
+}
+
 fn pin(arguments: &Arguments, roots: &[u32]) -> Result<Pinning> {
-    const UNCHANGED: &str = "nothing was changed";
     let verifying = (arguments.duration, VERIFYING_BUDGET);
     let search = record(&arguments.targets, SEARCH);
     let before = arguments.verify.then(|| {
@@ -122,19 +135,22 @@ fn pin(arguments: &Arguments, roots: &[u32]) -> Result<Pinning> {
     });
     let before = before.transpose()?;
     let recording = search.as_ref().ok().map(|series| &series.report);
-    let situation = survey::situation(roots, &arguments.threads, recording);
-    go_on().context(UNCHANGED)?;
-    let situation = situation?;
-
     let changes = arguments.apply || arguments.verify;
-    let threads = situation.proxies.iter().map(|proxy| &proxy.thread).chain(&situation.others);
-    let active =
-        threads.enumerate().filter(|(at, it)| *at < situation.proxies.len() || it.demand() > 0.0);
-    let stores = Stores::open(active.map(|(_, thread)| thread.pid), changes);
-    let stores = if changes { Some(stores?) } else { stores.ok() };
-    let pinned_before = stores.as_ref().map(Stores::pinned_proxies).unwrap_or_default();
+    let plan_after = |watching| -> Result<_> {
+        let situation = survey::situation(roots, &arguments.threads, recording, watching);
+        go_on().context("nothing was changed")?;
+        plan_for(&situation?, changes)
+    };
+    let mut planned = plan_after(GLANCE)?;
+    if planned.0.lacks_room() {
+        // Its stores are locked.
+        drop(planned);
+        say("found no better CPU at a glance, so watching for longer");
+        planned = plan_after(LONG_LOOK)?;
+    }
+    let (plan, stores) = planned;
     let mut pinning = Pinning {
-        plan: plan::plan(&situation, &pinned_before),
+        plan,
         not_recorded: search.err().map(|error| format!("{error:#}")),
         ..Pinning::new(Outcome::Planned)
     };

@@ -11,7 +11,6 @@ use super::plan::{CpuLoad, Thread};
 use super::task::{Task, ticks_to_ns};
 
 const LOOKS: u32 = 10;
-const BETWEEN_LOOKS: Duration = Duration::from_millis(50);
 
 pub struct Load {
     pub cpus: BTreeMap<u16, CpuLoad>,
@@ -81,7 +80,7 @@ impl Watched {
     }
 }
 
-pub fn watch(pids: &[u32]) -> Load {
+pub fn watch(pids: &[u32], length: Duration) -> Load {
     let watched =
         |task: Task| Watched { first: task.clone(), last: task, run_ns_by_cpu: [].into() };
     let own_pid = std::process::id();
@@ -89,7 +88,7 @@ pub fn watch(pids: &[u32]) -> Load {
     let mut threads: Vec<_> = pids.flat_map(|pid| Task::all_of(*pid)).map(watched).collect();
     let (start, (ticks_before, interrupts_before)) = (Instant::now(), counters());
     for look in 1..=LOOKS {
-        sleep(BETWEEN_LOOKS);
+        sleep(length / LOOKS);
         // A job has thousands of idle threads, and reading them all would itself keep a CPU busy.
         let is_due =
             |it: &&mut Watched| [1, LOOKS].contains(&look) || it.last.run_ns > it.first.run_ns;

@@ -1,6 +1,7 @@
 //! Finds a job's proxies, and what each should be near.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use commprobe_host::{limits, process, ranks};
@@ -18,10 +19,15 @@ const NCCL_PROXY_NAMES: [&str; 4] = ["NCCL Progress", "NCCL GIN P", "NCCL RMA P"
 const LEAST_DEMAND: f64 = 0.2;
 
 /// `recording` is a short trace of the job, where one could be taken. `named` are the user's own choice.
-pub fn situation(roots: &[u32], named: &[u32], recording: Option<&Report>) -> Result<Situation> {
+pub fn situation(
+    roots: &[u32],
+    named: &[u32],
+    recording: Option<&Report>,
+    length: Duration,
+) -> Result<Situation> {
     let (family, topology) = (process::family(roots.iter().copied()), commprobe_host::topology());
     let ranks = ranks::read(roots, &family, &topology);
-    let mut load = load::watch(&family);
+    let mut load = load::watch(&family, length);
     recording.iter().for_each(|report| add_interrupts(&mut load.cpus, report));
     let traced = recording.iter().flat_map(|report| &report.threads);
     let posting = traced.filter(|it| it.role == Role::Proxy).map(|it| it.tid.0).collect();

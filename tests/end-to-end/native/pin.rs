@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
@@ -17,6 +18,7 @@ use crate::workloads;
 
 trials! {
     a_starved_proxy_recovers_and_every_mask_is_restored [workloads, ebpf, two_cpus],
+    a_passing_task_does_not_rule_a_cpu_out [workloads, ebpf, two_cpus],
     verify_keeps_a_good_change [workloads, ebpf, two_cpus],
     verify_undoes_a_bad_change [workloads, ebpf, two_cpus],
     ctrl_c_during_verify_undoes_the_change [workloads, ebpf, two_cpus],
@@ -90,6 +92,21 @@ fn a_starved_proxy_recovers_and_every_mask_is_restored() {
     assert_eq!(masks(pid), original);
     let (code, _, stderr) = outcome(&mut scratch.command(&format!("pin -p {pid} --undo")));
     assert!(code == 1 && stderr.contains("nothing to undo"), "{stderr}");
+    job.finish();
+}
+
+fn a_passing_task_does_not_rule_a_cpu_out() {
+    let scratch = Scratch::new();
+    let (job, _hog) = starved(&scratch);
+    let original = masks(job.pid());
+    let others = allowed_cpus().into_iter().skip(1);
+    let passing = Vec::from_iter(others.map(|cpu| workloads::spinner(&scratch, "passing", cpu)));
+    let mut apply = scratch.command(&format!("pin -p {} --apply", job.pid()));
+    let mut apply = Background::start_with(&mut apply, Stdio::piped());
+    let mut said = BufReader::new(apply.0.stderr.take().unwrap()).lines();
+    assert!(said.any(|line| line.unwrap().contains("watching for longer")));
+    drop(passing);
+    assert!(apply.0.wait().unwrap().success() && masks(job.pid()) != original);
     job.finish();
 }
 

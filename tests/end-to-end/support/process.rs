@@ -198,7 +198,7 @@ impl Background {
         Self::start_with(command, Stdio::null())
     }
 
-    fn start_with(command: &mut Command, stderr: Stdio) -> Self {
+    pub fn start_with(command: &mut Command, stderr: Stdio) -> Self {
         Self(command.process_group(0).stdout(Stdio::null()).stderr(stderr).spawn().unwrap())
     }
 

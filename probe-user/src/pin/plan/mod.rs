@@ -71,6 +71,12 @@ pub struct Launch {
     pub taskset: CpuSet,
 }
 
+impl Plan {
+    pub fn lacks_room(&self) -> bool {
+        self.proxies.iter().any(|it| it.action == Action::NoBetterCpu)
+    }
+}
+
 impl Move {
     fn of(thread: &Thread, is_proxy: bool, to: CpuSet) -> Self {
         let Thread { pid, tid, started, name, mask: from, .. } = thread.clone();
