@@ -31,11 +31,14 @@ pub fn endless_transport(flags: &str) -> String {
 }
 
 /// The causes of its warnings. A virtual CPU may truly be slow to wake at any time, and the host's own
-/// tasks may truly take one.
+/// tasks may truly take one. So may an emulated kernel's timers, and the tests cause only the network's interrupts.
 pub fn warnings(report: &Value) -> BTreeSet<&str> {
     let grave = list(report, "findings").iter().filter(|it| {
-        let is_the_hosts =
-            it["cause"] == "cpu-contention" && !OURS.iter().any(|name| it["culprit"] == *name);
+        let is_the_hosts = match it["cause"].as_str().unwrap() {
+            "cpu-contention" => !OURS.iter().any(|name| it["culprit"] == *name),
+            "irq-interference" => it["culprit"] != "soft NET_RX",
+            _ => false,
+        };
         it["severity"] != "info" && it["cause"] != "wakeup-latency" && !is_the_hosts
     });
     grave.map(|finding| finding["cause"].as_str().unwrap()).collect()
