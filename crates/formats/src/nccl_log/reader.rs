@@ -19,8 +19,6 @@ const DUMP_LIMIT_MIB: u64 = 64;
 const MAX_MEMORY_MIB: u64 = 320;
 const LOOK_AT_MEMORY_EVERY: u64 = 1 << 18;
 const NCCL_MARKS: [&str; 4] = ["CCL", "via NET", "GDRDMA", "ffinity for GPU"];
-const DUMP_MARKS: [&str; 2] = ["\"collective_seq_id\":", "\"pg_config\":"];
-const RAS_MARKS: [&str; 1] = ["\"communicators_count\":"];
 const WANTED: &str = "Give a job's output, best with NCCL_DEBUG=INFO, its flight recorder's dumps, or a report of RAS";
 
 #[derive(Default)]
@@ -35,9 +33,10 @@ pub struct Reader {
     refusal: Option<Error>,
 }
 
-fn documents<T: DeserializeOwned>(input: impl Read, marks: &[&str]) -> Result<Vec<T>> {
+/// Every object counts, since one may be cut short before any key that would mark it.
+fn documents<T: DeserializeOwned>(input: impl Read) -> Result<Vec<T>> {
     let text = text::decode(&text::read_limited(input, DUMP_LIMIT_MIB)?)?;
-    let all = json::objects(&text, marks).collect::<Result<Vec<_>>>()?;
+    let all = json::objects(&text, &["{"]).collect::<Result<Vec<_>>>()?;
     ensure!(!all.is_empty(), "the JSON lacks its beginning. Give the whole file");
     Ok(all)
 }
@@ -58,13 +57,11 @@ impl Reader {
         let refusal = if is_pickle {
             self.add_dump(Dump::unpickle(&text::read_limited(whole, DUMP_LIMIT_MIB)?)?, name)?;
             None
-        } else if is_marked_by(&DUMP_MARKS) {
-            documents(whole, &DUMP_MARKS)?
-                .into_iter()
-                .try_for_each(|dump| self.add_dump(dump, name))?;
+        } else if is_marked_by(&["\"collective_seq_id\":", "\"pg_config\":"]) {
+            documents(whole)?.into_iter().try_for_each(|dump| self.add_dump(dump, name))?;
             None
-        } else if is_marked_by(&RAS_MARKS) {
-            for json in documents::<ras::Json>(whole, &RAS_MARKS)? {
+        } else if is_marked_by(&["\"communicators_count\":"]) {
+            for json in documents::<ras::Json>(whole)? {
                 remember(
                     &mut self.log.versions,
                     message::version(&format!("NCCL version {}", json.nccl_version)),
@@ -182,5 +179,17 @@ fn wrong_kind(start: &str) -> Error {
             ),
             None => anyhow!("it is empty. {WANTED}"),
         },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_later_document_that_is_cut_short_is_an_error() {
+        let text = "$ cat ${F}\n{\"pg_config\": {}}\n{\"version\": \"2.";
+        let error = documents::<serde_json::Value>(text.as_bytes()).unwrap_err();
+        assert_eq!(error.to_string(), "line 3: the JSON is broken or cut short");
     }
 }
