@@ -9,7 +9,7 @@ use commprobe_trace::{Backend, Launcher};
 
 use super::case::Case;
 use super::launch;
-use super::room::{Room, gpu_node};
+use super::room::{Room, gpu_node, placement};
 use crate::FindingKind::{CpuContention, IrqInterference, Migration, NarrowBinding, RemoteNumaCpu};
 use crate::wording::{cpus, listed, plain};
 use crate::{Action, Finding, FindingKind};
@@ -166,10 +166,9 @@ impl Patient<'_> {
 
     /// No move takes pinned pages along, so the next trace would find them.
     fn with_what_is_left(&self, fix: Action) -> Action {
-        let mut processes = self.case.report.placement.processes.iter();
         let leaves_buffers = self.cause == RemoteNumaCpu
             && fix.command.is_some()
-            && processes.any(|it| it.pid == self.worker.pid && mostly_far_bytes(it).is_some());
+            && placement(self.case, self.worker.pid).and_then(mostly_far_bytes).is_some();
         match leaves_buffers {
             true => fix.followed_by(", which leaves its pinned buffers far until the next launch"),
             false => fix,

@@ -23,7 +23,7 @@ pub struct Room<'a> {
     pub is_led_by_gpu: bool,
 }
 
-fn placement<'a>(case: &Case<'a>, pid: Pid) -> Option<&'a ProcessPlacement> {
+pub fn placement<'a>(case: &Case<'a>, pid: Pid) -> Option<&'a ProcessPlacement> {
     case.report.placement.processes.iter().find(|process| process.pid == pid)
 }
 
