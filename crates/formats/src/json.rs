@@ -5,14 +5,15 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 
 /// The objects that have one of these `marks`, up to the first that is broken.
 pub fn objects<T: DeserializeOwned>(text: &str, marks: &[&str]) -> impl Iterator<Item = Result<T>> {
-    let mut next = Some(0);
+    let is_marked = |text: &str| marks.iter().any(|mark| text.contains(mark));
+    let mut next = is_marked(text).then_some(0);
     std::iter::from_fn(move || {
         loop {
             let from = next?;
             let start = from + opening(&text[from..])?;
             let object = &text[start..start + length(text, start)];
             next = Some(start + object.len());
-            if marks.iter().any(|mark| object.contains(mark)) {
+            if is_marked(object) {
                 return Some(serde_json::from_str(object).map_err(|error| {
                     next = None;
                     let line = text[..start].matches('\n').count() + error.line();
