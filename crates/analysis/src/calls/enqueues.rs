@@ -114,6 +114,7 @@ impl Calls {
                 ranks: None,
                 arrived,
                 left: arrived,
+                is_timed_by_gpu: false,
                 blocked_ns: 0,
                 approach: Approach { queued_ns, ..participant.approach(arrived, stalls) },
             });

@@ -16,13 +16,26 @@ const MAX_OPEN_CALLS: usize = 1 << 15;
 const MAX_REMEMBERED: usize = 1 << 16;
 /// Two GPUs' times may disagree by this much once they are on the host's clock.
 const GPU_LEEWAY_NS: u64 = 1_000_000;
+/// A proxy that shares its CPU with a busy thread may see every kernel this late.
+const PROXY_DELAY_NS: u64 = 20_000_000;
 
 struct Collective {
     kind: Kind,
     sequence: Option<u32>,
+    /// At the earliest.
     last_arrival: Timestamp,
     first_exit: Timestamp,
     calls: Vec<Call>,
+}
+
+impl Collective {
+    /// A rank that seems to arrive after another has left has a clock that is late by that much, or more.
+    fn set_clocks_back(&mut self) {
+        for call in self.calls.iter_mut().filter(|call| call.is_timed_by_gpu) {
+            let ns = call.arrived.since(self.first_exit);
+            (call.arrived, call.left) = (call.arrived - ns, call.left - ns);
+        }
+    }
 }
 
 #[derive(Default)]
@@ -54,15 +67,16 @@ impl Matcher {
         let joined = self.joined.entry((call.caller, call.kind)).or_default();
         let from = joined.saturating_sub(self.first);
         let leeway_ns = self.leeway_ns + call.sequence.map_or(0, |_| GPU_LEEWAY_NS);
+        let arrived = call.arrived - if call.is_timed_by_gpu { PROXY_DELAY_NS } else { 0 };
         let fitting = (from..).zip(self.open.range(from..)).filter(|(_, it)| {
             (it.kind, it.sequence) == (call.kind, call.sequence)
-                && call.arrived <= it.first_exit + leeway_ns
+                && arrived <= it.first_exit + leeway_ns
                 && it.last_arrival <= call.left + leeway_ns
         });
         let nearest = fitting.min_by_key(|(_, it)| it.first_exit.0.abs_diff(call.left.0));
         let place = nearest.map_or(self.open.len(), |(place, _)| place);
         *joined = self.first + place + 1;
-        let Call { kind, sequence, arrived, left, .. } = call;
+        let Call { kind, sequence, left, .. } = call;
         match self.open.get_mut(place) {
             Some(known) => {
                 known.last_arrival = known.last_arrival.max(arrived);
@@ -83,6 +97,7 @@ impl Matcher {
     fn judge_oldest(&mut self) {
         if let Some(mut oldest) = self.open.pop_front() {
             (self.first, self.open_calls) = (self.first + 1, self.open_calls - oldest.calls.len());
+            oldest.set_clocks_back();
             if self.lateness.add(&mut oldest.calls)
                 && let Some(matched) = &mut self.matched
             {

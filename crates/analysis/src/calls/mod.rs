@@ -66,7 +66,9 @@ pub struct Call {
     pub ranks: Option<u32>,
     pub arrived: Timestamp,
     pub left: Timestamp,
-    /// The part of that in which its process did not work on meanwhile.
+    /// Both are then too late by the least delay with which its proxy has seen a kernel.
+    pub is_timed_by_gpu: bool,
+    /// The part of its time inside in which its process did not work on meanwhile.
     pub blocked_ns: u64,
     pub approach: Approach,
 }
@@ -291,6 +293,7 @@ impl Calls {
             ranks,
             arrived,
             left,
+            is_timed_by_gpu: false,
             blocked_ns,
             approach,
         });

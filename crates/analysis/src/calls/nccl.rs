@@ -101,6 +101,7 @@ impl Calls {
             ranks,
             arrived: event.time,
             left: event.time,
+            is_timed_by_gpu: false,
             blocked_ns: 0,
             approach: Approach::default(),
         };
@@ -166,7 +167,7 @@ impl Calls {
                 if call.kind.operation.synchronises() {
                     self.participants.get_mut(&caller)?.free(time, *self.stalls.get(&caller.pid)?);
                 }
-                self.finish(Call { left: time.max(call.arrived), ..call });
+                self.finish(Call { left: time.max(call.arrived), is_timed_by_gpu: true, ..call });
             }
             (None, true) => {}
         }

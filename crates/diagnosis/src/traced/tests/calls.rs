@@ -165,3 +165,37 @@ fn a_last_send_that_follows_the_next_enqueue_is_no_arrival() {
         assert_eq!(Vec::from_iter(blamed), Vec::from_iter((late_ns > 0).then_some(Some(1))));
     }
 }
+
+/// Two ranks of NCCL, in rounds of 10 ms. Each one's kernel begins at the given time of a round, and
+/// its proxy sees all that its GPU does after the given delay.
+fn on_gpus(arrivals: [u64; 2], delays: [u64; 2]) -> Diagnosed {
+    let (mut script, function) = (Script::new(), Some("AllReduce".to_owned()));
+    script.notes.push(Note::CollectiveKind(CollectiveKind { function, ..Default::default() }));
+    for (rank, pid) in [(0, 1), (1, 2)] {
+        let process = Process { pid: Pid(pid), rank: Some(rank), ..Process::default() };
+        script.notes.push(Note::Process(process));
+        let (arrived, left) = (arrivals[rank as usize], arrivals[0].max(arrivals[1]) + 10 * US);
+        for round in 0..ROUNDS {
+            let (start, id) = (MS + round * 10 * MS, 2 * (u64::from(pid) << 32 | round));
+            let member = Some(Member { rank, ..Member::default() });
+            let collective = Collective { id, kind: 0, sequence: round as u32, member };
+            script.at(start, pid, EventKind::CollectiveSize { bytes: Some(8), ranks: Some(2) });
+            script.at(start + 1, pid, EventKind::Collective(collective));
+            for (gpu_ns, has_ended) in [(start + arrived, false), (start + left, true)] {
+                let kernel = EventKind::Kernel { collective: id, gpu_ns, has_ended };
+                script.at(gpu_ns + delays[rank as usize], pid, kernel);
+            }
+        }
+    }
+    diagnosed(script)
+}
+
+#[test]
+fn a_proxy_that_sees_every_kernel_late_neither_hides_its_ranks_delay_nor_makes_one() {
+    for delay in [0, 500 * US, 4 * MS] {
+        assert_costs(&on_gpus([5 * MS, 8 * MS], [0, delay]).findings[0], 3 * (ROUNDS - 2));
+        assert_eq!(on_gpus([8 * MS, 8 * MS], [0, delay]).findings.len(), 0);
+        let findings = on_gpus([8 * MS, 5 * MS], [0, delay]).findings;
+        assert!(findings.iter().all(|finding| finding.rank == Some(0)), "{findings:?}");
+    }
+}
