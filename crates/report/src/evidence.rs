@@ -94,6 +94,8 @@ pub struct Interference {
     pub count: u64,
     pub cost_ns: u64,
     pub at_least_ns: u64,
+    /// The part of the cost that began with a yield, and that no transfer is known to have waited for.
+    pub yielded_ns: u64,
     pub longest_ns: u64,
     pub longest_at: u64,
     pub cpu: Option<u16>,

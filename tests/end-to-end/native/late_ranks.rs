@@ -27,6 +27,7 @@ trials! {
     the_late_rank_of_nccl_without_the_tap_is_named [workloads, ebpf, two_cpus],
     the_late_rank_of_more_ranks_than_cpus_is_named [workloads, ebpf, two_cpus, torchrun, late_jobs],
     the_late_rank_of_a_launched_job_is_named [workloads, ebpf, two_cpus, torchrun, late_jobs, mpich],
+    a_rank_that_starves_its_own_proxy_is_named_alone [workloads, ebpf, two_cpus],
     top_names_the_late_rank [ebpf, two_cpus, late_jobs],
     the_agent_counts_each_ranks_lateness [ebpf, two_cpus, late_jobs],
     healthy_jobs_have_no_late_rank [workloads, ebpf, two_cpus, torchrun, late_jobs],
@@ -104,6 +105,8 @@ struct Score {
     /// The reason and the function are right, or another reason is given.
     explained: usize,
     misexplained: usize,
+    /// The report opens with a warning about a rank that was not late.
+    misled: usize,
     /// The stated cost is within a quarter of the job's loss.
     priced: usize,
     /// The job was 1.3 times as slow or more.
@@ -130,6 +133,12 @@ impl Score {
         let is_explained = late["reason"] == why && named.contains(function) && is_said;
         self.explained += usize::from(is_explained);
         self.misexplained += usize::from(late["reason"].is_string() && late["reason"] != why);
+        let opening = &report["findings"][0];
+        let is_another = opening["rank"].as_u64().is_some_and(|rank| !culprits.contains(&rank));
+        if is_another && opening["severity"] != "info" {
+            self.misled += 1;
+            eprintln!("\nmisled: {program:?} of {ranks}, {fault:?}: {}", verdict(report));
+        }
         if !is_explained {
             eprintln!("\nunexplained: {program:?} of {ranks}, {fault:?}: {}", late["evidence"]);
         }
@@ -240,6 +249,25 @@ fn the_late_rank_of_a_launched_job_is_named() {
         }
     }
     score.assert_right(10);
+}
+
+/// That proxy sees every kernel a time slice late, and the other rank's threads yield to each other.
+fn a_rank_that_starves_its_own_proxy_is_named_alone() {
+    let job = LateJob::start(Program::Nccl("reduce-scatter --net local"), 2);
+    let healthy_s = job.iteration_s();
+    job.inflict(Fault { how: How::Computes, share: 0.9, ..HALF_ASLEEP }, healthy_s);
+    for _ in 0..if is_thorough() { 20 } else { 3 } {
+        let (report, slowed_s) = job.timed_sample(SECONDS);
+        let (findings, loss) = (list(&report, "findings"), 1.0 - healthy_s / slowed_s);
+        let first = &findings[0];
+        assert!(first["cause"] == "late-rank" && first["rank"] == 1, "{findings:?}");
+        assert!(
+            (first["cost_share"].as_f64().unwrap() / loss - 1.0).abs() < 0.25,
+            "{loss}: {first}"
+        );
+        let is_on_the_other = |it: &Value| it["cause"] == "narrow-binding" && it["rank"] == 0;
+        assert!(!findings.iter().any(is_on_the_other), "{findings:?}");
+    }
 }
 
 fn top_names_the_late_rank() {

@@ -111,6 +111,7 @@ fn interferences(analyser: &Analyser, thread: &Thread, calls_are_seen: bool) -> 
             count: 0,
             cost_ns: 0,
             at_least_ns: 0,
+            yielded_ns: 0,
             longest_ns: 0,
             longest_at: 0,
             cpu: None,
@@ -122,7 +123,11 @@ fn interferences(analyser: &Analyser, thread: &Thread, calls_are_seen: bool) -> 
         interference.pids.extend(culprit.and_then(|culprit| culprit.pid));
         interference.count += cost.count;
         add(&mut interference.cost_ns, cost.total_ns);
-        add(&mut interference.at_least_ns, if calls_are_seen { loss.drained_ns } else { 0 });
+        let yielded_ns = loss.yielded.total_ns;
+        match calls_are_seen {
+            true => add(&mut interference.at_least_ns, loss.drained_ns),
+            false => add(&mut interference.yielded_ns, less_idle(yielded_ns, yielded_ns)),
+        }
         if loss.all.max_ns > interference.longest_ns {
             let at = loss.longest.0.since(analyser.capture.start.time);
             (interference.longest_ns, interference.longest_at, interference.cpu) =

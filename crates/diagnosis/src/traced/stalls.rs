@@ -127,6 +127,14 @@ fn culprit_name(interference: &Interference) -> String {
     }
 }
 
+/// While a rank waits for a late one, its threads hand their CPU to one another at no cost.
+fn idle_ns(case: &Case, worker: &Worker, interferences: &[&Interference]) -> u64 {
+    let own = interferences.iter().filter(|it| it.pids.first() == Some(&worker.pid));
+    let ranks = case.report.ranks.iter().filter(|rank| rank.pid == worker.pid);
+    let waited_ns = ranks.map(|rank| rank.waited_ns).min().flatten().unwrap_or(0);
+    own.map(|it| it.yielded_ns).fold(0, u64::saturating_add).min(waited_ns)
+}
+
 fn finding(
     case: &Case,
     worker: &Worker,
@@ -138,7 +146,11 @@ fn finding(
     };
     let cost = Cost::between(
         sum(|interference| interference.at_least_ns),
-        sum(|interference| interference.cost_ns),
+        sum(|interference| interference.cost_ns).saturating_sub(idle_ns(
+            case,
+            worker,
+            interferences,
+        )),
         worker.span_ns,
     );
     let (first, others) = interferences.split_first()?;
