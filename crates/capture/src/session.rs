@@ -23,6 +23,8 @@ use super::{Mode, Options, ProbeChoice, Target, tap};
 
 /// A command that ends sooner than this did no real work.
 const AT_ONCE: Duration = Duration::from_millis(200);
+/// Sources that start within this time do not make a recording longer.
+const USUAL_START: Duration = Duration::from_millis(500);
 const UNDER_WAY: Duration = Duration::from_secs(2);
 const QUIET: Duration = Duration::from_millis(1400);
 
@@ -93,11 +95,12 @@ pub fn record_watched(
         let (mut seeing_since, mut last_look) = (start, start);
         let is_over = |sources: &Sources| {
             // The time for which it cannot see yet does not count.
-            let passed = std::mem::replace(&mut last_look, Instant::now()).elapsed();
-            if sources.is_attaching() && start.elapsed() < ATTACH_TIMEOUT {
+            let since = std::mem::replace(&mut last_look, Instant::now());
+            let is_patient = start.elapsed() < ATTACH_TIMEOUT;
+            if is_patient && sources.is_attaching() {
                 seeing_since = Instant::now();
-            } else if sources.awaits_stacks() && job.is_none() {
-                seeing_since += passed;
+            } else if is_patient && job.is_none() && sources.was_starting(since) {
+                seeing_since += last_look.saturating_duration_since(since.max(start + USUAL_START));
             }
             if start.elapsed() >= UNDER_WAY && !std::mem::replace(&mut is_under_way, true) {
                 tell(Milestone::UnderWay);

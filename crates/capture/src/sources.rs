@@ -1,7 +1,7 @@
 //! The sources of one recording, and which process each of them covers.
 
 use std::io::Write;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use commprobe_host::process;
@@ -239,10 +239,11 @@ impl Sources {
         self.read();
         let Self { sink, kernel, set, .. } = self;
         if let Some(kernel) = kernel {
+            // The sampler reads its symbols while the kernel verifies TCP's programs.
+            set.stacks.iter_mut().for_each(|stacks| stacks.watch(sink));
             if set.uprobes.as_ref().is_some_and(|uprobes| uprobes.calls.has_found_any) {
                 set.sockets.watch(kernel, sink);
             }
-            set.stacks.iter_mut().for_each(|stacks| stacks.watch(sink));
         }
         let loaded = set.uprobes.as_mut().map(|uprobes| uprobes.inject(sink));
         loaded.into_iter().flatten().for_each(|pid| self.inspect(pid));
@@ -316,8 +317,11 @@ impl Sources {
         self.set.uprobes.as_ref().is_some_and(|it| it.is_attaching() || it.is_injecting())
     }
 
-    pub fn awaits_stacks(&self) -> bool {
-        self.set.stacks.as_ref().is_some_and(StackSource::is_slow_to_start)
+    /// Whether the time since then went into starting a source, which takes seconds on a slow host.
+    pub fn was_starting(&self, since: Instant) -> bool {
+        self.set.sockets.loaded > Some(since)
+            || self.set.stacks.as_ref().is_some_and(StackSource::is_starting)
+            || self.set.uprobes.as_ref().is_some_and(Uprobes::awaits_calls)
     }
 
     /// For how long no process with a collective library has called it.

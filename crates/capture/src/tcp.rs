@@ -1,6 +1,7 @@
 //! The steps of Gloo, MPI and NCCL on TCP, from the kernel's events.
 
 use std::net::{IpAddr, Ipv6Addr};
+use std::time::Instant;
 
 use commprobe_abi::tcp::{Flow, TcpEvent};
 use commprobe_host::reasons::OrLog;
@@ -26,7 +27,8 @@ type End = (u32, [[u32; 2]; 2], bool);
 
 pub struct Sockets {
     budget: Budget,
-    has_tried: bool,
+    /// When its programs had been loaded, or had failed to.
+    pub loaded: Option<Instant>,
     ends: FxHashMap<End, ConnectionId>,
 }
 
@@ -49,16 +51,17 @@ fn describe(event: &TcpEvent, sends: bool) -> Connection {
 
 impl Sockets {
     pub fn new(budget: f64) -> Self {
-        Self { budget: Budget::new(budget, EVENT_NS), has_tried: false, ends: FxHashMap::default() }
+        Self { budget: Budget::new(budget, EVENT_NS), loaded: None, ends: FxHashMap::default() }
     }
 
     /// Attaches the programs the first time, and then keeps them within their budget.
     pub fn watch(&mut self, kernel: &mut Kernel, sink: &mut Sink) {
-        if !std::mem::replace(&mut self.has_tried, true) {
+        if self.loaded.is_none() {
             let (state, detail) = match kernel.attach_tcp() {
                 Ok(()) => (State::On, "sends, reads and retransmits of those libraries".to_owned()),
                 Err(error) => (State::Off, explain(&error)),
             };
+            self.loaded = Some(Instant::now());
             sink.recorder.note(&Source::note(Probe::Tcp.name(), state, detail));
             let cost = Cost { call_ns: EVENT_NS, ..Cost::default() };
             sink.recorder.note(&Note::Cost { probe: Probe::Tcp, cost });

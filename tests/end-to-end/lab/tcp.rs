@@ -2,10 +2,12 @@
 
 use crate::native::other_paths::assert_steps_on_tcp;
 use crate::support::late_job::{LateJob, Program};
-use crate::support::wait_for;
+use crate::support::whole_job::list;
+use crate::support::{bench, wait_for};
 
 trials! {
     open_mpi_has_steps_on_tcp [lab],
+    a_slow_start_does_not_use_up_a_short_attach [lab],
 }
 
 fn open_mpi_has_steps_on_tcp() {
@@ -18,4 +20,16 @@ fn open_mpi_has_steps_on_tcp() {
         (2 * first?.min(second?) > first?.max(second?) + 40).then_some(())
     });
     assert_steps_on_tcp(&job.scratch.json(), None);
+}
+
+/// Under emulation, finding MPI's functions and loading the programs takes seconds.
+fn a_slow_start_does_not_use_up_a_short_attach() {
+    let job = LateJob::start(Program::OpenMpiOnTcp(3000), 2);
+    let words = format!("-p {} -d 3 --no-stacks --budget 100%", job.group.pid());
+    job.scratch.record(&mut job.scratch.tracer(&words));
+    let report = bench::json(&mut job.scratch.command("report job.trace --steps"));
+    let starts = list(&report, "steps").iter().map(|step| step["start_ns"].as_u64().unwrap());
+    let seen_ns = starts.clone().max().unwrap_or(0) - starts.min().unwrap_or(0);
+    eprint!("steps for {:.1} s. ", seen_ns as f64 / 1e9);
+    assert!(seen_ns > 2_000_000_000, "{}", report["capture"]);
 }

@@ -26,7 +26,6 @@ const LASTING_HERTZ: u32 = 5;
 const MAX_PROCESSES: usize = 512;
 /// Reading PyTorch's symbols from a slow disk takes a few seconds.
 const MAX_SILENT_UPKEEPS: u32 = 60;
-const USUAL_START: Duration = Duration::from_millis(500);
 const LAST_BATCH: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -48,8 +47,8 @@ pub struct StackSource {
     serial: u64,
     has_news: bool,
     silent_upkeeps: u32,
-    /// Since when the helper has been reading symbols, until its first answer.
-    starting_since: Option<Instant>,
+    /// The helper reads symbols before it first does.
+    has_answered: bool,
     /// When a process last made a call, or the first batch came.
     last_progress: Option<Instant>,
 }
@@ -69,7 +68,7 @@ impl StackSource {
             serial: 0,
             has_news: false,
             silent_upkeeps: 0,
-            starting_since: None,
+            has_answered: false,
             last_progress: None,
         }
     }
@@ -97,8 +96,8 @@ impl StackSource {
     }
 
     /// On a busy host the first samples can take seconds, and a hang shows only in them.
-    pub fn is_slow_to_start(&self) -> bool {
-        self.helper.is_some() && self.starting_since.is_some_and(|it| it.elapsed() > USUAL_START)
+    pub fn is_starting(&self) -> bool {
+        self.helper.is_some() && !self.has_answered
     }
 
     /// Starts a helper, once there is a process for it.
@@ -115,7 +114,7 @@ impl StackSource {
             self.helper
                 .iter()
                 .for_each(|it| sink.recorder.note(&Note::Helper { pid: Pid(it.pid()) }));
-            (self.silent_upkeeps, self.starting_since) = (0, Some(Instant::now()));
+            (self.silent_upkeeps, self.has_answered) = (0, false);
         }
         self.request(sink);
     }
@@ -133,7 +132,7 @@ impl StackSource {
     }
 
     fn take(&mut self, sink: &mut Sink, batches: Vec<Stacks>) {
-        (self.silent_upkeeps, self.starting_since) = (0, None);
+        (self.silent_upkeeps, self.has_answered) = (0, true);
         for mut batch in batches {
             let pid = batch.pid.0;
             if self.last_progress.is_none() {

@@ -177,6 +177,12 @@ impl Uprobes {
         !self.is_ready && self.unanswered.contains(&true)
     }
 
+    /// Whether nothing is probed yet, and a collective library is on its way to that.
+    pub fn awaits_calls(&self) -> bool {
+        let is_under_way = self.calls.is_searching() || !self.unanswered.is_empty();
+        is_under_way && !self.is_ready && !self.calls.is_ready
+    }
+
     /// Probes the host's providers in a command that has not begun, and waits until that is done.
     pub fn cover_launched(&mut self, sink: &mut Sink, pid: u32) {
         self.surveyed = survey::run();
@@ -238,6 +244,7 @@ impl Uprobes {
         if let Reply::Attached { pid } = reply {
             if self.requested.get(&pid).is_some_and(|sites| sites.iter().any(|it| it.0.is_call())) {
                 sink.progress.watch(pid);
+                self.calls.is_ready = true;
             }
             let was_data_path = self.unanswered.pop_front() == Some(true);
             self.is_ready |= was_data_path && !self.is_attaching();
@@ -306,7 +313,7 @@ impl EventSource for Uprobes {
             self.take_found(sink, found);
         }
         self.follow_up_on_silence(sink);
-        while let Ok((pid, sites)) = self.calls.found.try_recv() {
+        for (pid, sites) in self.calls.take_found() {
             let has_calls = sites.iter().any(|site| site.function.is_call());
             if sink.catalogue.is_traced(pid) && self.request(sink, pid, sites) && has_calls {
                 sink.job_sizes.extend(process::job_size(pid).map(|ranks| (pid, ranks)));
