@@ -3,12 +3,13 @@
 use std::cell::OnceCell;
 use std::fs::File;
 use std::ops::{Deref, Range};
+use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
 use addr2line::Context;
 use framehop::ExplicitModuleSectionInfo;
 use gimli::{EndianRcSlice, LittleEndian};
-use memmap2::Mmap;
+use memmap2::{Mmap, MmapMut};
 use object::elf::{FileHeader64, PF_X, PT_LOAD, SHT_DYNSYM, SHT_SYMTAB, STT_FUNC};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, SectionTable, Sym, SymbolTable};
 use object::{LittleEndian as Little, SymbolIndex};
@@ -46,7 +47,17 @@ impl Binary {
     pub fn open(file: &File) -> Option<Self> {
         // SAFETY: every read checks its bounds, and takes any bytes. A job that cuts the file short
         // ends this process with SIGBUS, which the recorder expects.
-        let bytes = unsafe { Mmap::map(file) }.ok()?;
+        Self::of(unsafe { Mmap::map(file) }.ok()?)
+    }
+
+    /// One that lies whole in a process's memory.
+    pub fn copy(memory: &File, range: &Range<u64>) -> Option<Self> {
+        let mut bytes = MmapMut::map_anon(range.end.checked_sub(range.start)? as usize).ok()?;
+        memory.read_exact_at(&mut bytes, range.start).ok()?;
+        Self::of(bytes.make_read_only().ok()?)
+    }
+
+    fn of(bytes: Mmap) -> Option<Self> {
         Header::parse(&*bytes).ok()?;
         Some(Self { bytes: bytes.into(), functions: OnceCell::new(), lines: OnceCell::new() })
     }

@@ -25,6 +25,8 @@ use self::binary::Section;
 const MAX_FRAMES: usize = 64;
 const MAX_MAPPINGS: usize = 4096;
 const MAX_NAMED: usize = 1 << 13;
+/// The kernel's code for reading the clock, where polling threads spend much time. It has no file.
+const VDSO: &str = "[vdso]";
 
 /// The files that any process has in use, by device, inode and the time of their last change.
 #[derive(Default)]
@@ -72,14 +74,23 @@ impl Mapping {
         })
     }
 
+    fn open(&self, pid: u32, known: &mut Binaries) -> Option<Rc<Binary>> {
+        if self.path.as_deref() == Some(VDSO) {
+            let memory = File::open(format!("/proc/{pid}/mem")).ok()?;
+            return Binary::copy(&memory, &self.range).map(Rc::new);
+        }
+        let file = untrusted::open(&self.pin(pid)?)?;
+        let id = file.metadata().map(|it| (it.dev(), it.ino(), it.ctime())).ok()?;
+        known.0.retain(|_, binary| binary.strong_count() > 0);
+        let shared = known.0.get(&id).and_then(Weak::upgrade);
+        let binary = shared.or_else(|| Binary::open(&file).map(Rc::new))?;
+        known.0.insert(id, Rc::downgrade(&binary));
+        Some(binary)
+    }
+
     pub fn binary(&self, pid: u32, known: &mut Binaries) -> Option<&(Rc<Binary>, u64)> {
         let open = || {
-            let file = untrusted::open(&self.pin(pid)?)?;
-            let id = file.metadata().map(|it| (it.dev(), it.ino(), it.ctime())).ok()?;
-            known.0.retain(|_, binary| binary.strong_count() > 0);
-            let shared = known.0.get(&id).and_then(Weak::upgrade);
-            let binary = shared.or_else(|| Binary::open(&file).map(Rc::new))?;
-            known.0.insert(id, Rc::downgrade(&binary));
+            let binary = self.open(pid, known)?;
             binary.bias(self.range.start, self.offset).map(|bias| (binary, bias))
         };
         self.binary.get_or_init(open).as_ref()
@@ -141,7 +152,7 @@ impl Code {
             let (range, offset, inode) = (map.address.0..map.address.1, map.offset, map.inode);
             let (path, is_program) = match &map.pathname {
                 MMapPath::Path(path) => (path.to_str(), Some(path) == program.as_ref()),
-                MMapPath::Vdso => (Some("[vdso]"), false),
+                MMapPath::Vdso => (Some(VDSO), false),
                 // A return probe leads here, and `unwind` knows where it leads on to.
                 MMapPath::Other(name) if name == "uprobes" => continue,
                 _ => (None, false),
@@ -238,6 +249,23 @@ mod tests {
         code.update();
         let mapping = code.mappings.iter().find(|it| it.file_name().starts_with(name)).unwrap();
         fs::read(mapping.path.as_ref().unwrap()).unwrap()
+    }
+
+    #[test]
+    fn a_thread_that_reads_the_clock_has_its_caller_without_a_frame_pointer() {
+        let (mut code, known) = (Code::new(std::process::id()), &mut Binaries::default());
+        code.update();
+        let mut start_of = |file: &str, names: &[&str]| {
+            let mapping = code.mappings.iter().find(|it| it.file_name().starts_with(file)).unwrap();
+            let (binary, bias) = mapping.binary(code.pid, known).unwrap();
+            names.iter().find_map(|name| binary.symbol(name)).unwrap().0.wrapping_add(*bias)
+        };
+        let pc = start_of(VDSO, &["__vdso_clock_gettime", "__kernel_clock_gettime"]);
+        let caller = start_of("libc.so", &["clock_gettime"]) + 4;
+        let thread = Snapshot { pc, sp: 4096, lr: caller, ..Snapshot::zeroed() };
+        let frames = code.unwind(&thread, |at| (at == 4096).then_some(caller), |_| false, known);
+        assert!(frames[0].path() == VDSO && frames[1].path().contains("libc.so"), "{frames:?}");
+        assert!(frames[..2].iter().all(|it| it.name().ends_with("clock_gettime")), "{frames:?}");
     }
 
     proptest! {
