@@ -2,6 +2,8 @@
 
 /// Of a running thread's stack. What lies further out is read from its memory afterwards.
 pub const COPIED_BYTES: usize = 16 << 10;
+/// It is copied in pieces, each of which fails as a whole.
+pub const PIECE_BYTES: usize = 1024;
 
 plain! {
     struct Snapshot[96] {
@@ -30,4 +32,28 @@ plain! {
     }
 
     struct Interrupted { thread: Snapshot, stack: [u8; COPIED_BYTES] }
+}
+
+impl Snapshot {
+    /// Where the copy of its stack begins. No piece may span two pages: the outer one may be
+    /// unmapped, as by NUMA balancing, while the thread is busy in the inner one.
+    #[inline(always)]
+    pub fn copied_from(&self) -> u64 {
+        self.sp & !(PIECE_BYTES as u64 - 1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Plain;
+
+    #[test]
+    fn the_piece_with_the_innermost_frame_lies_in_one_page() {
+        for sp in (1 << 40..).step_by(8).take(1024) {
+            let first = Snapshot { sp, ..Snapshot::zeroed() }.copied_from();
+            let last = first + PIECE_BYTES as u64 - 1;
+            assert!((first..=last).contains(&sp) && first / 4096 == last / 4096, "{sp:x}");
+        }
+    }
 }

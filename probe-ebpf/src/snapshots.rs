@@ -6,7 +6,7 @@ use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::Array;
 use aya_ebpf::programs::RawTracePointContext;
 use commprobe_abi::Plain;
-use commprobe_abi::snapshot::{COPIED_BYTES, Interrupted, Snapshot};
+use commprobe_abi::snapshot::{COPIED_BYTES, Interrupted, PIECE_BYTES, Snapshot};
 
 use crate::output;
 use crate::task::{KernelTask, offset, read_field};
@@ -17,9 +17,6 @@ use crate::task::{KernelTask, offset, read_field};
 const REGISTERS: [u32; 5] = [256, 248, 232, 240, 272];
 #[cfg(not(bpf_target_arch = "aarch64"))]
 const REGISTERS: [u32; 5] = [128, 152, 32, commprobe_abi::kernel::ABSENT, 112];
-
-/// A piece that reaches past the stack's end fails as a whole.
-const PIECE_BYTES: usize = 1024;
 
 #[map]
 static INTERRUPTED: Array<Interrupted> = Array::with_max_entries(1, 0);
@@ -88,7 +85,7 @@ pub fn interrupt_thread(_: RawTracePointContext) {
     }
     slot.thread = snapshot(task);
     for start in (0..COPIED_BYTES / PIECE_BYTES).map(|piece| piece * PIECE_BYTES) {
-        let from = slot.thread.sp.wrapping_add(start as u64) as *const u8;
+        let from = slot.thread.copied_from().wrapping_add(start as u64) as *const u8;
         // SAFETY: the helper checks the address.
         if unsafe { bpf_probe_read_user_buf(from, &mut slot.stack[start..][..PIECE_BYTES]) }
             .is_err()

@@ -132,7 +132,8 @@ impl Process {
         let copied =
             interrupted.as_ref().and_then(|it| it.stack.get(..thread.copied_bytes as usize));
         let read = |address: u64| {
-            let inside = address.checked_sub(thread.sp).and_then(|at| copied?.get(at as usize..));
+            let inside =
+                address.checked_sub(thread.copied_from()).and_then(|at| copied?.get(at as usize..));
             inside.and_then(u64::from_bytes).or_else(|| after.read(address))
         };
         // Python's own frames say more than those of its interpreter.
