@@ -32,6 +32,7 @@ trials! {
     the_agent_counts_each_ranks_lateness [ebpf, two_cpus, late_jobs],
     healthy_jobs_have_no_late_rank [workloads, ebpf, two_cpus, torchrun, late_jobs],
     ddps_own_clock_confirms_only_the_slow_rank [ebpf, two_cpus, torchrun, late_jobs],
+    ddps_buckets_of_one_size_make_one_iteration [ebpf, two_cpus, torchrun, late_jobs],
     a_launched_job_has_its_calls_sizes_and_iteration [ebpf, two_cpus, late_jobs],
     a_trace_for_each_rank_names_the_late_one [workloads, ebpf, two_cpus, late_jobs],
     diff_gives_the_ratio_of_the_jobs_progress [ebpf, two_cpus, late_jobs],
@@ -317,6 +318,15 @@ fn ddps_own_clock_confirms_only_the_slow_rank() {
     assert!(is_confirmed(&job, &report, &late, &iterations), "{late}");
     late["affected"] = serde_json::json!([{ "rank": 0 }]);
     assert!(!is_confirmed(&job, &report, &late, &iterations), "{late}");
+}
+
+fn ddps_buckets_of_one_size_make_one_iteration() {
+    let job = LateJob::start(Program::Ddp(0.3), 2);
+    let (report, iteration_s) = job.timed_sample(SECONDS);
+    let (ranks, job_ns) = (list(&report, "ranks"), iteration_s * 1e9);
+    let is_right =
+        |rank: &Value| (0.7..1.5).contains(&(rank["iteration_ns"].as_f64().unwrap() / job_ns));
+    assert!(ranks.len() == 2 && ranks.iter().all(is_right), "{job_ns}: {ranks:?}");
 }
 
 fn healthy_jobs_have_no_late_rank() {

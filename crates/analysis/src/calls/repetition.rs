@@ -9,6 +9,13 @@ use super::Kind;
 const KEPT: usize = 1024;
 const FEWEST_ROUNDS: usize = 4;
 const MAX_ALIKE: usize = 64;
+/// A gap of so many times the mean is a pause, if nearly all rounds have it.
+const PAUSE: f64 = 1.25;
+const NEARLY_ALL: f64 = 0.95;
+/// A longer one need only be in most. A rank that shares its CPU takes one tick and two by turns
+/// in most rounds too, which is 1.33.
+const LONG_PAUSE: f64 = 1.4;
+const MOST: f64 = 0.75;
 
 #[derive(Default)]
 pub struct Repetition(VecDeque<(Kind, Timestamp)>);
@@ -33,27 +40,34 @@ impl Repetition {
     }
 
     /// The mean over the latest calls. DDP's buckets may all be of one size, so a round is the
-    /// fewest repetitions that keep time to a tenth, or about as well as any.
+    /// fewest repetitions that have a pause in a fixed place, or else one.
     pub fn round_ns(&self) -> Option<u64> {
         let (times, shortest) = self.repeating()?;
-        let spread = |length: usize| {
-            let mut all = Vec::from_iter(
-                times.iter().zip(&times[length..]).map(|(later, earlier)| later.since(*earlier)),
-            );
-            all.sort_unstable();
-            all[all.len() * 9 / 10] - all[all.len() / 10]
-        };
-        let lengths =
-            (shortest..=(times.len() - 1) / FEWEST_ROUNDS).step_by(shortest).take(MAX_ALIKE);
-        let spreads = Vec::from_iter(lengths.map(|length| (length, spread(length))));
-        let least = spreads.iter().map(|it| it.1).min()?;
-        let each_ns = times[0].since(*times.last()?) / times.len() as u64;
-        let keeps_time =
-            |&(length, ns): &(usize, u64)| ns / 2 <= least || ns / length as u64 <= each_ns / 10;
-        let (length, _) = spreads.into_iter().find(keeps_time)?;
-        let rounds = (times.len() - 1) / length;
-        Some(times[0].since(times[rounds * length]) / rounds as u64)
+        let starts = times.iter().step_by(shortest);
+        let gaps = starts.clone().zip(starts.skip(1)).map(|(later, earlier)| later.since(*earlier));
+        let gaps = Vec::from_iter(gaps);
+        let mut counts = 2..=MAX_ALIKE.min(gaps.len() / FEWEST_ROUNDS);
+        let alike = counts.find(|count| pauses_every(*count, &gaps)).unwrap_or(1);
+        let rounds = gaps.len() / alike;
+        Some(times[0].since(times[rounds * alike * shortest]) / rounds as u64)
     }
+}
+
+/// Whether a round's longest gap keeps to one place, which noise and a change of pace do not.
+fn pauses_every(count: usize, gaps: &[u64]) -> bool {
+    let (rounds, mut pauses) = (gaps.chunks_exact(count), vec![0_u32; count]);
+    let mean = |gaps: &[u64]| gaps.iter().map(|gap| *gap as f64).sum::<f64>() / gaps.len() as f64;
+    for round in rounds.clone() {
+        let longest = round.iter().enumerate().max_by_key(|(_, gap)| **gap);
+        if let Some((place, _)) = longest.filter(|(_, gap)| **gap as f64 > PAUSE * mean(round)) {
+            pauses[place] += 1;
+        }
+    }
+    pauses.into_iter().enumerate().any(|(place, pauses)| {
+        let share = f64::from(pauses) / rounds.len() as f64;
+        let there = || mean(&Vec::from_iter(rounds.clone().map(|round| round[place])));
+        share > NEARLY_ALL || share > MOST && there() > LONG_PAUSE * mean(gaps)
+    })
 }
 
 #[cfg(test)]
@@ -62,24 +76,52 @@ mod tests {
 
     use super::*;
 
-    /// Each call of an iteration of 1,000 ns has its size and its time.
-    fn round_ns(calls: &[(u64, u64)], iterations: u64) -> Option<u64> {
-        let mut repetition = Repetition::default();
-        for iteration in 0..iterations {
+    /// Each call has its size and its time within an iteration, and each iteration its length.
+    fn round_ns(calls: &[(u64, u64)], iterations: impl Iterator<Item = u64>) -> Option<u64> {
+        let (mut repetition, mut start) = (Repetition::default(), 0);
+        for length in iterations {
             for (bytes, time) in calls {
                 let (backend, operation) = (Backend::Gloo, Operation::AllReduce);
                 let kind = Kind { backend, operation, bytes: Some(*bytes), communicator: None };
-                repetition.add(kind, Timestamp(1000 * iteration + time + iteration.pow(3) % 23));
+                repetition.add(kind, Timestamp(start + time));
             }
+            start += length;
         }
         repetition.round_ns()
     }
 
     #[test]
     fn a_round_is_an_iteration_also_where_its_calls_are_alike() {
-        for calls in [&[(8, 0)][..], &[(8, 0), (4, 500)], &[(8, 0), (8, 100), (8, 200)]] {
-            assert!(round_ns(calls, 100).is_some_and(|ns| ns.abs_diff(1000) <= 1), "{calls:?}");
+        let many = Vec::from_iter((0..12).map(|bucket| (8, 40 * bucket)));
+        let alike = [&[(8, 0), (8, 200)][..], &[(8, 0), (8, 100), (8, 200)], &many];
+        for calls in [&[(8, 0)][..], &[(8, 0), (4, 500)]].into_iter().chain(alike) {
+            for jitter in [10, 400] {
+                let lengths = (0..80_u64).map(|it| 1000 - jitter + it.pow(3) % 23 * jitter / 11);
+                let ns = round_ns(calls, lengths).unwrap();
+                assert!(ns.abs_diff(1000) <= 50, "{calls:?} ± {jitter}: {ns}");
+            }
         }
-        assert_eq!(round_ns(&[(8, 0)], 3), None);
+        assert_eq!(round_ns(&[(8, 0)], [1000; 3].into_iter()), None);
+    }
+
+    #[test]
+    fn a_short_pause_makes_a_round_only_if_it_does_not_slip() {
+        assert_eq!(round_ns(&[(8, 0), (8, 400)], [1200; 80].into_iter()), Some(1200));
+        // NCCL's iterations beside a busy task, in microseconds.
+        let ticks = [
+            8083, 3918, 8108, 3908, 8077, 8067, 3835, 8096, 3918, 6036, 1952, 4104, 3911, 8101,
+            3018, 4870, 3993, 8113, 3905, 8093, 3901, 8098, 3910, 8091, 3893, 4084, 4032, 12038,
+            2044, 5773, 4011, 8120, 3926, 8073, 3895, 8107, 3908, 7745, 231, 8111, 3935,
+        ];
+        assert_eq!(round_ns(&[(8, 0)], ticks.into_iter()), Some(5602));
+    }
+
+    #[test]
+    fn a_change_of_pace_makes_no_longer_round() {
+        for fast in 0..100 {
+            let lengths = (0..380).map(|it| if it < fast { 500 } else { 1000 });
+            let ns = round_ns(&[(8, 0)], lengths).unwrap();
+            assert!(ns.abs_diff(1000 - 500 * fast / 379) <= 1, "{fast}: {ns}");
+        }
     }
 }
