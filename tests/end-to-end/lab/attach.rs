@@ -170,8 +170,7 @@ fn a_failure_between_windows_is_found() {
     std::thread::sleep(Duration::from_secs(1));
     fs::write(scratch.path("go"), "").unwrap();
     assert!(tracer.0.wait().unwrap().success());
-    let report = scratch.json();
-    assert_eq!(report["findings"][0]["cause"], "completion-error", "{}", scratch.text());
+    scratch.assert_opens_with("completion-error, critical");
     stop(job, &scratch);
 }
 

@@ -84,7 +84,7 @@ fn a_failed_completion_is_found_while_summing() {
     tracer.0.wait().unwrap();
     let report = scratch.json();
     assert!(summed_share(&report) > 0.0, "{}", scratch.text());
-    assert_eq!(report["findings"][0]["cause"], "completion-error", "{}", scratch.text());
+    scratch.assert_opens_with("completion-error, critical");
 }
 
 fn summed_share(report: &Value) -> f64 {

@@ -152,6 +152,13 @@ impl Scratch {
         succeeded(self.command(&format!("report {} --details", Self::TRACE)).output().unwrap())
     }
 
+    /// The text opens with the gravest finding, where the JSON has the costliest.
+    #[track_caller]
+    pub fn assert_opens_with(&self, tag: &str) {
+        let text = self.text();
+        assert_eq!(text.split(['[', ']']).nth(1), Some(tag), "{text}");
+    }
+
     /// The default report, which must fit one screen.
     #[track_caller]
     pub fn brief(&self) -> String {
