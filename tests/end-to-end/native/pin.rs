@@ -114,12 +114,12 @@ fn verify_keeps_a_good_change() {
     let scratch = Scratch::new();
     let (job, _hog) = starved(&scratch);
     let original = masks(job.pid());
-    let result = json(&mut scratch.command(&format!("pin -p {} --verify -d 1", job.pid())));
+    let result = json(&mut scratch.command(&format!("pin -p {} --verify", job.pid())));
     assert!(result["outcome"] == "applied" && masks(job.pid()) != original, "{result}");
-    assert_eq!(
-        result["verification"]["threads"][0]["stalled_share"]["verdict"], "better",
-        "{result}"
-    );
+    // One burst of other work widens this measure's interval beyond a verdict.
+    let stalled =
+        |side| result["verification"]["threads"][0]["stalled_share"][side].as_f64().unwrap();
+    assert!(stalled("after") < stalled("before") / 2.0, "{result}");
     job.finish();
 }
 

@@ -22,6 +22,8 @@ pub use self::threads::{Place, ThreadChange};
 const CONFIDENCE: f64 = 0.95;
 /// A job that keeps this much of its speed has lost nothing that two traces could tell.
 const UNHURT_RATIO: f64 = 0.98;
+/// A thread that waits for a CPU for more of its time than this is starved.
+const STARVED_SHARE: f64 = 0.2;
 
 #[derive(Serialize)]
 pub struct Comparison {
@@ -214,7 +216,13 @@ impl Comparison {
 
     /// The job is as fast as before. Where its progress is unseen, something must have got better.
     pub fn shows_no_loss(&self) -> bool {
-        let has_gain = || self.parts().any(|measure| measure.verdict == Verdict::Better);
+        // One burst of other work leaves a share without a verdict, however far it fell.
+        let is_relieved = |it: &Measure| it.before > STARVED_SHARE && it.after < it.before / 2.0;
+        let stalled = || self.threads.iter().filter_map(|thread| thread.stalled_share.as_ref());
+        let has_gain = || {
+            self.parts().any(|measure| measure.verdict == Verdict::Better)
+                || stalled().any(is_relieved)
+        };
         !self.shows_harm() && self.progress.map_or_else(has_gain, |it| it.ratio >= UNHURT_RATIO)
     }
 }
