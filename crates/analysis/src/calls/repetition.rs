@@ -95,6 +95,8 @@ mod tests {
         let many = Vec::from_iter((0..12).map(|bucket| (8, 40 * bucket)));
         let alike = [&[(8, 0), (8, 200)][..], &[(8, 0), (8, 100), (8, 200)], &many];
         for calls in [&[(8, 0)][..], &[(8, 0), (4, 500)]].into_iter().chain(alike) {
+            let steady = (0..100_u64).map(|it| 1000 + (it + 1).pow(3) % 23 - it.pow(3) % 23);
+            assert!(round_ns(calls, steady).is_some_and(|ns| ns.abs_diff(1000) <= 1), "{calls:?}");
             for jitter in [10, 400] {
                 let lengths = (0..80_u64).map(|it| 1000 - jitter + it.pow(3) % 23 * jitter / 11);
                 let ns = round_ns(calls, lengths).unwrap();
